@@ -1,0 +1,1 @@
+"""Benchmarks that run Gesso and a peer in turns."""

@@ -1,0 +1,34 @@
+# Every file that includes LibTorch shares one precompiled header, so all of them need the same compiler flags.
+add_library(gesso_torch INTERFACE)
+target_link_libraries(gesso_torch INTERFACE Torch::headers Torch::libraries)
+# at::parallel_for is a template. It calls the OpenMP runtime that LibTorch brings.
+target_compile_options(gesso_torch INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-fopenmp>)
+target_link_options(gesso_torch INTERFACE -fopenmp)
+
+file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/precompiled.cpp" CONTENT "")
+add_library(gesso_precompiled OBJECT "${PROJECT_BINARY_DIR}/precompiled.cpp")
+target_link_libraries(gesso_precompiled PRIVATE gesso_torch)
+target_precompile_headers(gesso_precompiled PRIVATE <ATen/ATen.h> <filesystem> <nlohmann/json.hpp>)
+
+function(gesso_use_torch target)
+  target_link_libraries(${target} PRIVATE gesso_torch)
+  target_precompile_headers(${target} REUSE_FROM gesso_precompiled)
+  set_target_properties(${target} PROPERTIES DEFINE_SYMBOL "")
+endfunction()
+
+# gesso_add_plugin(name SOURCES file... [DIRECTORY folder] [NO_TORCH])
+# Builds name.so with one visible symbol, the entry that GESSO_PLUGIN defines.
+function(gesso_add_plugin name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "NO_TORCH" "DIRECTORY" "SOURCES")
+  if(NOT arg_DIRECTORY)
+    set(arg_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gesso/plugins")
+  endif()
+  add_library(${name} MODULE ${arg_SOURCES})
+  set_target_properties(${name} PROPERTIES
+    PREFIX "" CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY "${arg_DIRECTORY}")
+  target_link_libraries(${name} PRIVATE Gesso::core)
+  target_link_options(${name} PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+  if(NOT arg_NO_TORCH)
+    gesso_use_torch(${name})
+  endif()
+endfunction()

@@ -1,0 +1,38 @@
+add_library(gesso_host_headers INTERFACE)
+target_include_directories(gesso_host_headers INTERFACE .)
+target_link_libraries(gesso_host_headers INTERFACE gesso_runtime_headers nlohmann_json::nlohmann_json)
+
+# The files that need no LibTorch.
+add_library(gesso_host_basics OBJECT
+  checkpoint/run_folder.cpp
+  cli/arguments.cpp cli/config_from.cpp
+  config/check.cpp config/document.cpp config/quantities.cpp config/schema.cpp
+  data/buckets.cpp data/manifest.cpp data/order.cpp data/picture_codec.cpp
+  files/atomic_write.cpp files/descriptor.cpp files/digest.cpp files/mapped_file.cpp files/paths.cpp files/text_file.cpp
+  plugins/catalog.cpp plugins/note.cpp plugins/shared_library.cpp
+  report/progress.cpp
+  util/signals.cpp util/text.cpp)
+target_link_libraries(gesso_host_basics
+  PRIVATE gesso_host_headers Boost::filesystem PkgConfig::tomlplusplus PkgConfig::xxhash ${CMAKE_DL_LIBS})
+
+add_library(gesso_host STATIC
+  checkpoint/checkpoint.cpp checkpoint/export.cpp checkpoint/resume.cpp
+  cli/init.cpp cli/plugins.cpp cli/sample.cpp cli/train.cpp
+  config/components.cpp config/config.cpp
+  data/cache.cpp data/encoded.cpp data/pixels.cpp
+  files/safetensors.cpp
+  memory/device.cpp memory/pool.cpp
+  model/lora.cpp model/lora_file.cpp model/pipeline.cpp model/weight_files.cpp
+  plan/forecast.cpp plan/plan.cpp
+  plugins/loader.cpp
+  report/plan_report.cpp
+  train/batch.cpp train/learner.cpp train/objective.cpp train/sampling.cpp train/trainer.cpp)
+target_link_libraries(gesso_host PUBLIC gesso_host_headers Gesso::core Torch::cuda PRIVATE gesso_host_basics)
+gesso_use_torch(gesso_host)
+
+add_library(pictures MODULE data/vips_codec.cpp)
+target_link_libraries(pictures PRIVATE gesso_host_headers PkgConfig::vips)
+set_target_properties(pictures PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gesso")
+
+add_executable(gesso main.cpp)
+target_link_libraries(gesso PRIVATE gesso_host Torch::headers Torch::libraries)

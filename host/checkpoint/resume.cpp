@@ -1,0 +1,85 @@
+#include "checkpoint/resume.h"
+
+#include <gesso/log.h>
+
+#include <set>
+
+#include "files/digest.h"
+#include "util/text.h"
+
+namespace gesso {
+namespace {
+
+/// By dotted keys. Lists of plain values stay whole.
+void flatten(const Json& value, const std::string& key, std::map<std::string, std::string>& flat) {
+  if (!value.is_object() && !(value.is_array() && std::ranges::all_of(value, &Json::is_object))) {
+    flat[key] = to_text(value);
+    return;
+  }
+  for (const auto& [name, inner] : value.items()) flatten(inner, key.empty() ? name : concat(key, ".", name), flat);
+}
+
+/// What decides the names, shapes and meaning of the saved tensors.
+std::map<std::string, std::string> fixed_settings(const RunState& state) {
+  std::map<std::string, std::string> flat{{"model.family", state.family}};
+  Json adapter = state.settings.at("adapter");
+  if (adapter.value("alpha", Json()) == "auto") adapter["alpha"] = adapter["rank"].get<double>();
+  flatten(adapter, "adapter", flat);
+  flatten(state.settings.at("optimizer").at("name"), "optimizer.name", flat);
+  return flat;
+}
+
+std::map<std::string, std::string> all_settings(const RunState& state) {
+  std::map<std::string, std::string> flat;
+  flatten(state.settings, "", flat);
+  return flat;
+}
+
+std::vector<std::string> differences(const std::map<std::string, std::string>& before,
+                                     const std::map<std::string, std::string>& now) {
+  std::set<std::string> keys;
+  for (const auto* side : {&before, &now}) {
+    for (const auto& [key, value] : *side) keys.insert(key);
+  }
+  std::vector<std::string> lines;
+  for (const std::string& key : keys) {
+    const auto value = [&](const auto& side) { return side.contains(key) ? side.at(key) : "not set"; };
+    if (value(before) != value(now)) lines.push_back(concat(key, " was ", value(before), " and is now ", value(now)));
+  }
+  return lines;
+}
+
+}  // namespace
+
+RunState initial_state(const Plan& plan) {
+  Digest data;
+  for (const Picture& picture : plan.manifest.pictures) {
+    data.add(concat(picture.path.filename(), picture.caption, '\n', picture.bucket, ' ', picture.repeats));
+  }
+  RunState state{.global_batch = plan.global_batch,
+                 .family = plan.config.family.name,
+                 .data = data.hex(),
+                 .settings = plan.config.settings};
+  state.settings["output"]["dir"] = ".";  // as the run folder's own config has it, so that the folder can move
+  return state;
+}
+
+void check_resume(const Checkpoint& checkpoint, const Plan& plan) {
+  const RunState& saved = checkpoint.state();
+  const RunState now = initial_state(plan);
+  if (const auto fixed = differences(fixed_settings(saved), fixed_settings(now)); !fixed.empty()) {
+    fail("Cannot continue from ", checkpoint.folder().string(), ": ", join(fixed, "; "),
+         ". Change that back, or start again with --new.");
+  }
+  for (const std::string& line : differences(all_settings(saved), all_settings(now)))
+    log::info("Changed since the checkpoint: " + line);
+  if (saved.data != now.data)
+    log::warn("The pictures or captions have changed since the checkpoint, so the order changes from here on.");
+  if (saved.global_batch != plan.config.train.global_batch) {
+    log::warn(concat("The run keeps its ", counted(saved.global_batch, "picture"),
+                     " an update, although the config now gives ", plan.config.train.global_batch,
+                     ". Pass --new to start again with that."));
+  }
+}
+
+}  // namespace gesso

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+#include "plan/plan.h"
+
+namespace gesso {
+
+/// The state of a run of this plan, before its first update.
+RunState initial_state(const Plan& plan);
+
+/// Shows each setting that changed since the checkpoint, and refuses those that its tensors cannot follow.
+void check_resume(const Checkpoint& checkpoint, const Plan& plan);
+
+}  // namespace gesso

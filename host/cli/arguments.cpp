@@ -1,0 +1,143 @@
+#include "cli/arguments.h"
+
+#include <CLI/CLI.hpp>
+#include <gesso/error.h>
+#include <gesso/version.h>
+
+#include "util/json.h"
+#include "util/text.h"
+
+namespace gesso {
+namespace {
+
+class Parser {
+ public:
+  Parser() {
+    app_.set_version_flag("--version",
+                          "Gesso " GESSO_VERSION " (SDK " GESSO_SDK_VERSION ", LibTorch " GESSO_LIBTORCH_VERSION ")");
+    app_.require_subcommand(0, 1);
+    app_.fallthrough();
+    app_.add_option("--plugin", plugins_, "Load this plugin, before all others")
+        ->type_name("FILE")
+        ->allow_extra_args(false);
+    app_.add_option("--plugin-dir", plugin_folders_, "Look for plugins here too")
+        ->type_name("DIR")
+        ->allow_extra_args(false);
+
+    CLI::App* init = command("init", "Write a short, commented gesso.toml");
+    add_path(init, "DIR", result_.folder, "Where to write it");
+    add_path(init, "--model", result_.model, "A diffusers folder")->required();
+    add_path(init, "--data", result_.data, "A folder of pictures, each with a .txt caption")->required();
+
+    add_json(run_command("plan", "Show what a run would do: data, steps, rates, memory and disk"));
+    CLI::App* train = run_command("train", "Train, continuing from the newest good checkpoint");
+    train->add_flag("--new", result_.fresh, "Start again in a numbered folder");
+    add_path(train, "--from", result_.from, "Continue from this checkpoint");
+    run_command("cache", "Only encode pictures and captions");
+    add_sample();
+    add_json(command("plugins", "List the plugins, their options, and each family's wrap classes and exclusions"));
+  }
+
+  std::optional<Arguments> parse(int count, const char* const* words) && {
+    try {
+      app_.parse(count, words);
+    } catch (const CLI::Success& answered) {
+      app_.exit(answered);
+      return std::nullopt;
+    } catch (const CLI::ParseError& error) {
+      const auto chosen = app_.get_subcommands();
+      fail(error.what(), ". See `gesso ", chosen.empty() ? "" : chosen[0]->get_name() + " ", "--help`.");
+    }
+    if (app_.get_subcommands().empty()) fail("Name a command.\n", trim(app_.help()));
+    result_.command = app_.get_subcommands()[0]->get_name();
+    if (result_.config.empty() && result_.model.empty()) result_.config = "gesso.toml";
+    result_.plugins.assign(plugins_.begin(), plugins_.end());
+    result_.plugin_folders.assign(plugin_folders_.begin(), plugin_folders_.end());
+    // What is unset goes first, so that one command can unset a table and set a key in it.
+    std::ranges::stable_partition(result_.changes, [](const auto& change) { return !change.value; });
+    return std::move(result_);
+  }
+
+ private:
+  CLI::App* command(const std::string& name, const std::string& help) {
+    return app_.add_subcommand(name, help)->footer("--plugin FILE and --plugin-dir DIR work with every command.");
+  }
+
+  static CLI::Option* add_path(CLI::App* app, const std::string& name, fs::path& target, const std::string& help) {
+    return app->add_option_function<std::string>(
+                  name, [&target](const std::string& text) { target = text; }, help)
+        ->type_name("PATH");
+  }
+
+  void add_json(CLI::App* app) { app->add_flag("--json", result_.json, "Print JSON"); }
+
+  enum class Given : bool { as_toml, as_text };
+
+  void add_key(CLI::App* app, const std::string& flag, const std::string& type, const std::string& key, Given given,
+               const std::string& help) {
+    const auto change = [this, flag, key, given](const std::string& text) {
+      result_.changes.push_back({.origin = flag, .key = key, .value = given == Given::as_text ? to_text(text) : text});
+    };
+    app->add_option_function<std::string>(flag, change, help)->type_name(type);
+  }
+
+  void add_changes(CLI::App* app) {
+    using Texts = std::vector<std::string>;
+    const auto set = [this](const Texts& settings) {
+      for (const std::string& setting : settings) {
+        const size_t equals = setting.find('=');
+        if (equals == std::string::npos) fail("--set ", setting, " has no value. Write it as --set train.steps=1000.");
+        result_.changes.push_back({.origin = "--set",
+                                   .key = std::string(trim(setting.substr(0, equals))),
+                                   .value = setting.substr(equals + 1)});
+      }
+    };
+    const auto unset = [this](const Texts& keys) {
+      for (const std::string& key : keys) result_.changes.push_back({.origin = "--unset", .key = key});
+    };
+    app->add_option_function<Texts>("--set", set, "Change a setting, as in data.0.path=photos")
+        ->type_name("KEY=VALUE")
+        ->allow_extra_args(false);
+    app->add_option_function<Texts>("--unset", unset, "Return a setting to its default")
+        ->type_name("KEY")
+        ->allow_extra_args(false);
+    add_key(app, "--device", "NAME", "train.device", Given::as_text, "auto, cpu, cuda or cuda:N");
+  }
+
+  CLI::App* run_command(const std::string& name, const std::string& help) {
+    CLI::App* app = command(name, help);
+    add_path(app, "CONFIG", result_.config, "gesso.toml by default");
+    add_changes(app);
+    return app;
+  }
+
+  void add_sample() {
+    CLI::App* app = command("sample", "Draw one picture");
+    add_path(app, "--config", result_.config, "Take the model and the settings from this config")
+        ->excludes(add_path(app, "--model", result_.model, "A diffusers folder"));
+    app->add_option("--prompt", result_.prompt, "What to draw")->required();
+    add_path(app, "--out", result_.out, "The PNG file to write")->required();
+    app->add_option("--strength", result_.strength, "Scales the adapter; 1 by default")
+        ->needs(add_path(app, "--adapter", result_.adapter, "A LoRA in kohya's or diffusers' form"));
+    add_changes(app);
+    add_key(app, "--negative", "TEXT", "sample.negative", Given::as_text,
+            "What to steer away from, if the model takes that");
+    add_key(app, "--seed", "N", "sample.seed", Given::as_toml, "0 by default");
+    add_key(app, "--steps", "N", "sample.steps", Given::as_toml, "Sampler steps");
+    add_key(app, "--guidance", "X", "sample.guidance", Given::as_toml, "Guidance scale");
+    add_key(app, "--size", "WxH", "sample.size", Given::as_text, "In pixels");
+    add_key(app, "--sampler", "NAME", "sample.sampler", Given::as_text, "The model folder's by default");
+    add_key(app, "--max-tokens", "N", "model.max_tokens", Given::as_toml,
+            "The length that the prompt is cut and padded to");
+  }
+
+  CLI::App app_{"Gesso fine-tunes text-to-image diffusion models.", "gesso"};
+  Arguments result_;
+  std::vector<std::string> plugins_, plugin_folders_;
+};
+
+}  // namespace
+
+std::optional<Arguments> parse_arguments(int count, const char* const* words) { return Parser().parse(count, words); }
+
+}  // namespace gesso

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "files/paths.h"
+
+namespace gesso {
+
+/// The command line, parsed and not yet checked.
+struct Arguments {
+  /// A change to the config: `--set`, `--unset`, or a flag that stands for a key.
+  struct Change {
+    std::string origin, key;
+    std::optional<std::string> value;  ///< empty to unset
+  };
+
+  std::string command;
+  fs::path config;  ///< empty where only --model is given
+  std::vector<Change> changes;
+  std::vector<fs::path> plugins, plugin_folders;
+  bool json = false;
+
+  fs::path folder = ".", model, data;  // init
+
+  bool fresh = false;  // train
+  fs::path from;
+
+  std::string prompt;  // sample
+  fs::path out, adapter;
+  double strength = 1;
+};
+
+/// Gives nothing once it has answered --help or --version.
+std::optional<Arguments> parse_arguments(int count, const char* const* words);
+
+}  // namespace gesso

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "cli/arguments.h"
+#include "config/config.h"
+#include "plugins/catalog.h"
+
+/// Each command prints its result on standard output, and throws if it has none.
+namespace gesso {
+
+void init_command(const Arguments& arguments, Catalog& catalog);
+void plan_command(const Arguments& arguments, Catalog& catalog);
+void cache_command(const Arguments& arguments, Catalog& catalog);
+void train_command(const Arguments& arguments, Catalog& catalog);
+void sample_command(const Arguments& arguments, Catalog& catalog);
+void plugins_command(const Arguments& arguments, Catalog& catalog);
+
+/// The config that the arguments name, with their changes.
+Config config_from(const Arguments& arguments, Catalog& catalog, Need need);
+
+}  // namespace gesso

@@ -1,0 +1,160 @@
+#include "config/check.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "config/quantities.h"
+#include "config/schema.h"
+#include "util/text.h"
+
+namespace gesso {
+namespace {
+
+std::string range(const Option& option) {
+  const auto show = [](double bound) { return with_digits(bound, 12); };
+  if (std::isfinite(option.max)) {
+    return std::isfinite(option.min) ? " from " + show(option.min) + " to " + show(option.max)
+                                     : " up to " + show(option.max);
+  }
+  return std::isfinite(option.min) ? " of at least " + show(option.min) : "";
+}
+
+size_t list_length(const Option& option) {
+  const auto* list = std::get_if<std::vector<double>>(&option.fallback);
+  return list != nullptr ? list->size() : 0;
+}
+
+std::string describe_type(const Option& option) {
+  switch (option.type) {
+    case OptionType::boolean: return "true or false";
+    case OptionType::integer: return "a whole number" + range(option);
+    case OptionType::number: return "a number" + range(option);
+    case OptionType::text: return "text in quotes";
+    case OptionType::path: return "a path in quotes";
+    case OptionType::numbers:
+      return concat("a list of ", list_length(option) > 0 ? concat(list_length(option), " ") : "", "numbers",
+                    range(option));
+    case OptionType::texts: return "a list of texts in quotes";
+    case OptionType::interval: return "a number of updates, or text such as \"1 epoch\"";
+    case OptionType::bytes: return "an amount such as \"12GiB\"";
+    case OptionType::size: break;
+  }
+  return "a size such as \"1024x768\"";
+}
+
+/// The value as the option's type, or nothing if it is not valid.
+std::optional<Value> convert(const Json& given, const Option& option, const fs::path& folder) {
+  const auto in_range = [&](const Json& number) {
+    return number.is_number() && std::isfinite(number.get<double>()) && number >= option.min && number <= option.max;
+  };
+  const auto when = [](bool valid, const auto& make) { return valid ? std::optional<Value>(make()) : std::nullopt; };
+  const std::string text = given.is_string() ? given.get<std::string>() : to_text(given);
+  const auto as_text = [&] { return text; };
+  if (given.is_string() && std::ranges::count(option.words, text) > 0) return text;
+
+  switch (option.type) {
+    case OptionType::boolean: return when(given.is_boolean(), [&] { return given.get<bool>(); });
+    case OptionType::integer: {
+      const bool whole = given.is_number_integer() || (given.is_number() && std::fabs(given.get<double>()) < 0x1p53 &&
+                                                       std::trunc(given.get<double>()) == given.get<double>());
+      return when(whole && in_range(given), [&] { return given.get<int64_t>(); });
+    }
+    case OptionType::number: return when(in_range(given), [&] { return given.get<double>(); });
+    case OptionType::text: return when(given.is_string() && option.words.empty(), as_text);
+    case OptionType::path:
+      return when(given.is_string() && !text.empty(), [&] { return resolve(folder, text).string(); });
+    case OptionType::numbers: {
+      const bool fits = given.is_array() && (list_length(option) == 0 || given.size() == list_length(option));
+      return when(fits && std::ranges::all_of(given, in_range), [&] { return given.get<std::vector<double>>(); });
+    }
+    case OptionType::texts:
+      return when(given.is_array() && std::ranges::all_of(given, &Json::is_string),
+                  [&] { return given.get<std::vector<std::string>>(); });
+    case OptionType::interval:
+      return when(parse_interval(text).has_value(),
+                  [&] { return given.is_string() ? Value(text) : given.get<int64_t>(); });
+    case OptionType::bytes: return when(parse_bytes(text).has_value(), as_text);
+    case OptionType::size: break;
+  }
+  return when(parse_size(text).has_value(), as_text);
+}
+
+/// A key of that name in another of the host's tables.
+std::optional<std::string> elsewhere(const std::string& name) {
+  std::vector<std::string> found;
+  for (const TableSchema& table : host_schema()) {
+    if (std::ranges::count(table.options, name, &Option::name) > 0) found.push_back(table.name + "." + name);
+  }
+  return found.empty() ? std::nullopt : std::optional(join(found, " or "));
+}
+
+}  // namespace
+
+Table Table::child(const std::string& name) const {
+  const Json child = values.value(name, Json::object());
+  if (!child.is_object())
+    reject(name, path(name), " is ", to_text(child), ", but should be a table. Start it with [", path(name), "].");
+  return {.document = document, .key = path(name), .values = child};
+}
+
+void Table::allow_only(const std::vector<std::string>& known) const {
+  for (const auto& [name, value] : values.items()) {
+    if (std::ranges::count(known, name) > 0) continue;
+    auto guess = nearest(name, known);
+    if (guess) guess = path(*guess);
+    if (const auto other = value.is_object() ? std::nullopt : elsewhere(name))
+      guess = guess ? *guess + " or " + *other : other;
+    reject(name, "unknown key ", path(name), ". ",
+           guess ? "Did you mean " + *guess + "?" : "The keys here are: " + join(known) + ".");
+  }
+}
+
+Value Table::value(const Option& option) const {
+  if (!values.contains(option.name)) return option.fallback;
+  Json given = values[option.name];
+  const bool textual = option.type == OptionType::text || option.type == OptionType::path;
+  if (const auto typed = document.typed(path(option.name)); typed && textual && !given.is_string()) given = *typed;
+
+  const auto converted = convert(given, option, document.folder());
+  if (!converted) {
+    const bool not_finite = given.is_number_float() && !std::isfinite(given.get<double>());
+    reject(option.name, path(option.name), " is ", not_finite ? concat(given.get<double>()) : to_text(given),
+           ", but should be ", describe(option), ".");
+  }
+  return *converted;
+}
+
+Options Table::check(const std::vector<Option>& options) const {
+  std::vector<std::string> names;
+  std::ranges::transform(options, std::back_inserter(names), &Option::name);
+  allow_only(names);
+  Options checked;
+  for (const Option& option : options) checked.set(option.name, value(option));
+  return checked;
+}
+
+void Table::allow_one_of(const std::string& first, const std::string& second) const {
+  if (!values.contains(first) || !values.contains(second)) return;
+  reject(second, path(first), " and ", path(second), " are both set (", to_text(values[first]), " and ",
+         to_text(values[second]), "). Keep one.");
+}
+
+std::string describe(const Option& option) {
+  if (option.words.empty()) return describe_type(option);
+  const std::string words = "\"" + join(option.words, "\", \"") + "\"";
+  return option.type == OptionType::text ? "one of " + words : describe_type(option) + ", or " + words;
+}
+
+Json to_json(const Value& value) {
+  return std::visit(
+      []<class T>(const T& held) {
+        if constexpr (std::is_same_v<T, std::monostate>) {
+          return Json();
+        } else {
+          return Json(held);
+        }
+      },
+      value);
+}
+
+}  // namespace gesso

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <gesso/options.h>
+
+#include "config/document.h"
+
+/// Checks what a document says against declared options.
+namespace gesso {
+
+/// One table of a document.
+struct Table {
+  const Document& document;
+  std::string key;
+  Json values;
+
+  /// Throws an `Error` that starts with where `name` was written.
+  template <class... Parts>
+  [[noreturn]] void reject(const std::string& name, const Parts&... parts) const {
+    fail(document.origin(path(name)), ": ", parts...);
+  }
+
+  std::string path(const std::string& name) const { return key.empty() ? name : key + "." + name; }
+
+  /// The table under `name`, which is empty if there is none.
+  Table child(const std::string& name) const;
+
+  /// Refuses any key that is not among `known`, and suggests the nearest.
+  void allow_only(const std::vector<std::string>& known) const;
+
+  /// The checked value of one key, or its default.
+  Value value(const Option& option) const;
+
+  /// The checked values of all keys, with the defaults.
+  Options check(const std::vector<Option>& options) const;
+
+  /// Refuses two keys that are both set.
+  void allow_one_of(const std::string& first, const std::string& second) const;
+};
+
+/// What an option accepts, such as "a whole number from 1 to 4096, or auto".
+std::string describe(const Option& option);
+
+Json to_json(const Value& value);
+
+}  // namespace gesso

@@ -1,0 +1,101 @@
+#include "config/components.h"
+
+#include <gesso/family.h>
+#include <gesso/log.h>
+#include <gesso/optimizer.h>
+#include <gesso/scheduler.h>
+#include <gesso/strategy.h>
+
+#include "config/schema.h"
+#include "plugins/catalog.h"
+#include "util/text.h"
+
+namespace gesso {
+namespace {
+
+Value host_value(const Table& table, const std::string& name) {
+  return table.value(*std::ranges::find(host_options(table.key), name, &Option::name));
+}
+
+/// `selector` is the key that names the component.
+template <class Kind>
+Chosen<Kind> choose(const Table& table, const std::string& selector, const std::string& name, Catalog& catalog,
+                    const std::string& kind) {
+  Chosen<Kind> chosen{.name = name};
+  try {
+    chosen.component = &dynamic_cast<const Kind&>(catalog.get(kind, name));
+  } catch (const Error& error) {
+    table.reject(selector, error.what());
+  }
+  std::vector<Option> options = host_options(table.key);
+  std::ranges::copy(chosen.component->options(), std::back_inserter(options));
+
+  // A subtable is for the plugin of its name, and wins over the table when that plugin is chosen.
+  Table shared = table;
+  for (const auto& [key, value] : table.values.items()) {
+    if (!value.is_object()) continue;
+    shared.values.erase(key);
+    if (catalog.provider(concat(kind, ":", key)) == nullptr) {
+      log::warn(concat(table.document.origin(table.path(key)), ": [", table.path(key), "] is not used, because no ",
+                       kind, " plugin has that name. The choices are: ", join(catalog.names(kind)), "."));
+    }
+  }
+  chosen.options = shared.check(options);
+  std::erase_if(options, [&](const Option& option) { return option.name == selector || option.name == "path"; });
+  const Table own = table.child(name);
+  const Options overrides = own.check(options);
+  for (const auto& [key, value] : own.values.items()) chosen.options.set(key, overrides.values().at(key));
+  return chosen;
+}
+
+std::string detect_family(const Table& table, const fs::path& path, Catalog& catalog) {
+  const ModelFiles files(path);
+  for (const auto& [name, family] : catalog.usable(kind::family)) {
+    if (dynamic_cast<const Family&>(*family).recognises(files)) return name;
+  }
+  const std::string found =
+      files.has("model_index.json")
+          ? "It is a " + files.config("model_index.json").text("_class_name", "pipeline without a name")
+          : "It has no model_index.json, so it is not a diffusers folder";
+  table.reject("path", "No family recognises the model in ", path.string(), ". ", found,
+               ". The families are: ", join(catalog.names(kind::family)), ".", catalog.refusals(kind::family));
+}
+
+}  // namespace
+
+Chosen<Family> choose_family(const Table& table, Catalog& catalog) {
+  if (!table.values.contains("path")) {
+    table.check(host_options(table.key));  // it may be there, misspelt
+    table.reject("path", "model.path is missing. Under [model], set path to the model's diffusers folder.");
+  }
+  const fs::path path = std::get<std::string>(host_value(table, "path"));
+  if (!fs::is_directory(path)) {
+    table.reject("path", "The model ", path.string(), fs::exists(path) ? " is a file" : " does not exist",
+                 ". Set model.path to a diffusers folder, the one that holds model_index.json.");
+  }
+  const auto name = std::get<std::string>(host_value(table, "family"));
+  return choose<Family>(table, "family", name == "auto" ? detect_family(table, path, catalog) : name, catalog,
+                        kind::family);
+}
+
+Chosen<Optimizer> choose_optimizer(const Table& table, Catalog& catalog) {
+  return choose<Optimizer>(table, "name", std::get<std::string>(host_value(table, "name")), catalog, kind::optimizer);
+}
+
+Chosen<Scheduler> choose_scheduler(const Table& table, Catalog& catalog) {
+  return choose<Scheduler>(table, "name", std::get<std::string>(host_value(table, "name")), catalog, kind::scheduler);
+}
+
+Chosen<Strategy> choose_strategy(const Table& table, Catalog& catalog) {
+  auto name = std::get<std::string>(host_value(table, "name"));
+  if (name == "auto") {
+    const auto usable = catalog.usable(kind::compile);
+    if (usable.empty()) fail("There is no compile strategy to run the model with.", catalog.refusals(kind::compile));
+    name = std::ranges::max(usable, {}, [](const auto& entry) {
+             return dynamic_cast<const Strategy&>(*entry.second).priority();
+           }).first;
+  }
+  return choose<Strategy>(table, "name", name, catalog, kind::compile);
+}
+
+}  // namespace gesso

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "config/check.h"
+#include "config/config.h"
+
+/// Chooses the plugin that a table names, and checks the table against the host's and that plugin's options together.
+namespace gesso {
+
+Chosen<Family> choose_family(const Table& table, Catalog& catalog);
+Chosen<Optimizer> choose_optimizer(const Table& table, Catalog& catalog);
+Chosen<Scheduler> choose_scheduler(const Table& table, Catalog& catalog);
+Chosen<Strategy> choose_strategy(const Table& table, Catalog& catalog);
+
+}  // namespace gesso

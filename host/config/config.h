@@ -1,0 +1,104 @@
+#pragma once
+
+#include <gesso/options.h>
+
+#include "config/document.h"
+#include "config/quantities.h"
+
+namespace gesso {
+
+class Catalog;
+class Family;
+class Optimizer;
+class Scheduler;
+class Strategy;
+
+/// A component of a plugin, with the values of its table. The catalog owns the component.
+template <class Kind>
+struct Chosen {
+  std::string name;
+  const Kind* component = nullptr;
+  Options options;
+};
+
+struct Dataset {
+  fs::path path;
+  std::optional<int64_t> resolution;
+  int64_t repeats = 1;
+  bool upscale = true;
+};
+
+struct Prompt {
+  std::string text;
+  std::optional<std::string> negative;
+  std::optional<Size> size;
+  int64_t seed = 0;
+  std::optional<int64_t> steps;
+  std::optional<double> guidance;
+  std::optional<std::string> sampler;
+};
+
+struct LoraSettings {
+  int64_t rank = 0;
+  double alpha = 0;
+};
+
+/// A checked config. An empty optional is "auto", which the plan decides, or a setting that was left out.
+struct Config {
+  fs::path model_path;
+  Chosen<Family> family;
+  std::optional<LoraSettings> lora;  ///< empty: all weights are trained
+  std::vector<Dataset> data;
+
+  struct Train {
+    Interval length;
+    int64_t batch_size = 1, global_batch = 1, seed = 0;
+    std::string device;
+    std::optional<std::string> precision;
+    double max_grad_norm = 0;
+  } train;
+
+  struct Objective {
+    std::optional<std::string> timesteps;
+    std::optional<double> shift, guidance;
+  } objective;
+
+  Chosen<Optimizer> optimizer;
+  Chosen<Scheduler> scheduler;
+  struct Rates {
+    double peak = 0, final = 0;
+    std::optional<int64_t> warmup_steps;
+    std::optional<double> warmup_share;
+  } rates;
+
+  Chosen<Strategy> strategy;
+  struct Memory {
+    std::optional<int64_t> budget;
+    std::optional<std::string> recompute;
+  } memory;
+
+  fs::path cache_dir;
+  struct Sample {
+    Prompt defaults;
+    std::vector<Prompt> prompts;
+    Interval every;
+  } sample;
+
+  struct Output {
+    fs::path dir;
+    std::string name;
+    Interval save_every, export_every;
+    int64_t keep = 0, keep_exports = 0;
+    std::optional<std::string> dtype;
+  } output;
+
+  /// Every setting, defaults included, in the form of a config file.
+  Json settings;
+};
+
+/// Sampling needs neither data nor a length.
+enum class Need : uint8_t { model, training };
+
+Config load_config(const Document& document, Catalog& catalog, Need need);
+
+}  // namespace gesso

@@ -1,0 +1,162 @@
+#include "config/document.h"
+
+#include <gesso/error.h>
+#include <toml++/toml.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "files/text_file.h"
+#include "util/text.h"
+
+namespace gesso {
+namespace {
+
+std::string child_key(const std::string& parent, std::string_view name) {
+  return concat(parent, parent.empty() ? "" : ".", name);
+}
+
+using Visitor = std::function<void(const std::string& key, const toml::node& node)>;
+
+Json to_json(const toml::node& node, const std::string& key, const Visitor& visit) {
+  visit(key, node);
+  if (const auto* table = node.as_table()) {
+    Json result = Json::object();
+    for (const auto& [name, value] : *table)
+      result[std::string(name.str())] = to_json(value, child_key(key, name.str()), visit);
+    return result;
+  }
+  if (const auto* array = node.as_array()) {
+    Json result = Json::array();
+    for (const toml::node& value : *array)
+      result.push_back(to_json(value, child_key(key, std::to_string(result.size())), visit));
+    return result;
+  }
+  if (const auto* text = node.as_string()) return text->get();
+  if (const auto* integer = node.as_integer()) return integer->get();
+  if (const auto* number = node.as_floating_point()) return number->get();
+  if (const auto* flag = node.as_boolean()) return flag->get();
+  return concat(toml::node_view(node));  // a date
+}
+
+std::string line_of(const std::string& text, size_t number) {
+  std::istringstream lines(text);
+  std::string line;
+  for (size_t i = 0; i < number; ++i) std::getline(lines, line);
+  return std::string(trim(line));
+}
+
+std::string advice(const std::string& line) {
+  const auto has = [&](std::string_view text) { return line.find(text) != std::string::npos; };
+  if (has("\\")) return "Put a Windows path in 'single quotes', or use forward slashes.";
+  if (has("“") || has("”") || has("‘") || has("’")) return "Use straight quotes (\") in place of curly ones.";
+  if (has("\u00a0")) return "It has a no-break space; retype its spaces.";
+  return "Settings look like: name = \"text\", rank = 16, lr = 1e-4, upscale = true.";
+}
+
+std::vector<std::string> split_key(const std::string& key) {
+  std::vector<std::string> names;
+  std::istringstream parts(key + ".");
+  for (std::string name; std::getline(parts, name, '.');) names.push_back(name);
+  return names;
+}
+
+std::optional<size_t> as_index(const std::string& name) {
+  size_t index = 0;
+  const auto [end, error] = std::from_chars(name.data(), name.data() + name.size(), index);
+  return error == std::errc() && end == name.data() + name.size() ? std::optional(index) : std::nullopt;
+}
+
+void write_table(std::ostream& out, const std::string& key, const Json& table) {
+  const auto is_table_list = [](const Json& value) {
+    return value.is_array() && !value.empty() && value[0].is_object();
+  };
+  for (const auto& [name, value] : table.items()) {
+    if (!value.is_object() && !is_table_list(value)) out << name << " = " << to_text(value) << '\n';
+  }
+  for (const auto& [name, value] : table.items()) {
+    const std::string child = child_key(key, name);
+    if (value.is_object()) write_table(out << "\n[" << child << "]\n", child, value);
+    if (!is_table_list(value)) continue;
+    for (const Json& entry : value) write_table(out << "\n[[" << child << "]]\n", child, entry);
+  }
+}
+
+}  // namespace
+
+Document::Document(const fs::path& file) : folder_(resolve(fs::current_path(), file).parent_path()) {
+  if (!fs::exists(file)) fail("There is no config at ", file.string(), ". Name one, or write one with `gesso init`.");
+  const std::string text = read_text(file);
+  try {
+    root_ = to_json(toml::parse(text), "", [&](const std::string& key, const toml::node& node) {
+      origins_[key] = key.empty() ? file.string() : concat(file.string(), ":", node.source().begin.line);
+    });
+  } catch (const toml::parse_error& error) {
+    const std::string line = line_of(text, error.source().begin.line);
+    fail(file.string(), ":", error.source().begin.line, ": `", line, "` is not valid TOML. ", error.description(), ". ",
+         advice(line));
+  }
+  // With a single dataset, [data] can only mean [[data]].
+  if (root_.contains("data") && root_["data"].is_object()) {
+    for (const auto& [name, value] : root_["data"].items()) origins_["data.0." + name] = origin("data." + name);
+    root_["data"] = Json::array({root_["data"]});
+  }
+}
+
+void Document::set(const std::string& key, const std::string& text, const std::string& origin) {
+  Json* place = &root_;
+  for (const std::string& name : split_key(key)) {
+    const auto index = as_index(name);
+    if (index && (place->is_array() || place->is_null()) && *index <= place->size()) {
+      place = &(*place)[*index];
+    } else if (!index && !name.empty() && (place->is_object() || place->is_null())) {
+      place = &(*place)[name];
+    } else {
+      fail(origin, " ", key, ": there is no place called \"", name,
+           "\" there. Keys look like train.steps or data.0.path.");
+    }
+  }
+  std::erase_if(origins_, [&](const auto& entry) { return entry.first.starts_with(key + "."); });
+  origins_[key] = origin;
+  try {
+    *place = to_json(*toml::parse("value = " + text).get("value"), key, [](const auto&, const auto&) {});
+    if (place->is_number() || place->is_boolean()) typed_[key] = text;
+  } catch (const toml::parse_error&) {
+    *place = text;
+  }
+}
+
+void Document::unset(const std::string& key) {
+  Json* parent = &root_;
+  const std::vector<std::string> names = split_key(key);
+  for (const std::string& name : names) {
+    const auto index = as_index(name);
+    const bool listed = index && parent->is_array() && *index < parent->size();
+    if (!listed && !parent->contains(name)) return;
+    if (&name != &names.back()) {
+      parent = listed ? &(*parent)[*index] : &(*parent)[name];
+    } else if (listed) {
+      parent->erase(*index);
+    } else {
+      parent->erase(name);
+    }
+  }
+}
+
+std::string Document::origin(std::string key) const {
+  while (!origins_.contains(key)) key.resize(key.find('.') == std::string::npos ? 0 : key.rfind('.'));
+  return origins_.at(key);
+}
+
+std::optional<std::string> Document::typed(const std::string& key) const {
+  const auto entry = typed_.find(key);
+  return entry == typed_.end() ? std::nullopt : std::optional(entry->second);
+}
+
+std::string to_toml(const Json& settings) {
+  std::ostringstream out;
+  write_table(out, "", settings);
+  return out.str();
+}
+
+}  // namespace gesso

@@ -1,0 +1,131 @@
+#include "config/schema.h"
+
+#include <algorithm>
+
+namespace gesso {
+namespace {
+
+using enum OptionType;
+
+constexpr double unbounded = std::numeric_limits<double>::infinity();
+constexpr double most_updates = 1e9;
+const Value unset;
+
+Option plain(std::string name, OptionType type, Value fallback, std::string help) {
+  return {.name = std::move(name), .type = type, .fallback = std::move(fallback), .help = std::move(help)};
+}
+
+Option ranged(std::string name, OptionType type, Value fallback, double min, double max, std::string help) {
+  Option option = plain(std::move(name), type, std::move(fallback), std::move(help));
+  option.min = min;
+  option.max = max;
+  return option;
+}
+
+/// The first word is the default.
+Option choice(std::string name, std::vector<std::string> words, std::string help) {
+  Option option = plain(std::move(name), text, words.front(), std::move(help));
+  option.words = std::move(words);
+  return option;
+}
+
+/// "auto" is allowed too, and is the default.
+Option automatic(std::string name, OptionType type, std::string help, double min = -unbounded, double max = unbounded) {
+  Option option = ranged(std::move(name), type, "auto", min, max, std::move(help));
+  option.words = {"auto"};
+  return option;
+}
+
+/// What `[sample]` sets for all prompts and each prompt may set for itself.
+std::vector<Option> picture_options() {
+  return {plain("negative", text, unset, "What to steer away from, for models that take a negative prompt"),
+          automatic("size", size, "Width and height; auto is a square of the first dataset's resolution"),
+          ranged("seed", integer, 0, 0, unbounded, "The seed of the starting noise"),
+          automatic("steps", integer, "Sampler steps; auto is what the release recommends", 1, 1000),
+          automatic("guidance", number, "Guidance scale; auto is what the release recommends", 0, 100),
+          plain("sampler", text, "auto", "auto is the model folder's sampler")};
+}
+
+std::vector<Option> sample_options() {
+  std::vector<Option> options = picture_options();
+  options.insert(options.begin(), automatic("every", interval, "When to draw the prompts; auto is at every export"));
+  return options;
+}
+
+}  // namespace
+
+const std::vector<TableSchema>& host_schema() {
+  static const std::vector<TableSchema> tables{
+      {"model",
+       {plain("path", path, unset, "A diffusers folder"),
+        plain("family", text, "auto", "auto detects it from the files"),
+        automatic("max_tokens", integer, "The length that captions are cut and padded to", 2, 65536)}},
+      {"adapter",
+       {choice("name", {"lora", "none"}, "none trains all of the denoiser's weights"),
+        ranged("rank", integer, 16, 1, 4096, "The rank of each matrix's update"),
+        automatic("alpha", number, "The update is scaled by alpha / rank; auto is the rank", 1e-6, 65504)}},
+      {"data",
+       {plain("path", path, unset, "A folder of pictures, each with a .txt caption"),
+        automatic("resolution", integer, "The side of a square of the buckets' area; auto is the model's", 8, 8192),
+        ranged("repeats", integer, 1, 1, 100000, "How often each picture appears in an epoch"),
+        plain("upscale", boolean, true, "Whether small pictures are enlarged, or get smaller buckets")}},
+      {"train",
+       {ranged("epochs", integer, unset, 1, most_updates, "The length in passes over the data"),
+        ranged("steps", integer, unset, 1, most_updates, "The length in updates"),
+        ranged("batch_size", integer, 1, 1, 65536, "Pictures in a pass"),
+        ranged("accumulation", integer, unset, 1, 65536, "Passes in an update; 1 unless global_batch is set"),
+        ranged("global_batch", integer, unset, 1, 1e7, "Pictures in an update"),
+        ranged("seed", integer, 0, 0, unbounded, "Decides the order, the noise, the timesteps and the adapter's start"),
+        plain("device", text, "auto", "auto, cpu, cuda or cuda:N"),
+        choice("precision", {"auto", "fp32", "bf16"}, "The compute type; auto is bf16 on a GPU that has it"),
+        ranged("max_grad_norm", number, 1.0, 0, unbounded,
+               "Gradients are scaled down to this norm; 0 turns that off")}},
+      {"objective",
+       {choice("timesteps", {"auto", "uniform", "logit_normal"},
+               "How noise levels are drawn; auto is the family's way"),
+        automatic("shift", number, "Above 1 moves the draws towards noise; auto follows the model's sampler", 1e-3,
+                  1e3),
+        automatic("guidance", number, "What a model with a guidance input is told in training", 0, 100)}},
+      {"optimizer",
+       {plain("name", text, "adamw", "An optimizer plugin's name"),
+        ranged("lr", number, unset, 0, unbounded, "The learning rate; each optimizer has its own default")}},
+      {"scheduler",
+       {plain("name", text, "constant", "A scheduler plugin's name"),
+        ranged("warmup_steps", integer, unset, 0, most_updates, "Updates in which the rate climbs from 0"),
+        ranged("warmup_share", number, unset, 0, 1, "The same as a share of the run"),
+        ranged("final_lr", number, 0.0, 0, unbounded, "Where a falling rate ends")}},
+      {"compile", {plain("name", text, "auto", "A compile strategy's name; auto is the fastest")}},
+      {"memory",
+       {automatic("budget", bytes, "Device memory that the run may plan for; auto is what is free, less a margin"),
+        choice("recompute", {"auto", "none", "all"},
+               "Which blocks run again in backward; auto is all if none does not fit")}},
+      {"cache", {plain("dir", path, unset, "Where encoded pictures and captions are kept")}},
+      {"sample", sample_options()},
+      {"output",
+       {plain("dir", path, unset, "The run folder; runs/NAME by default"),
+        plain("name", text, unset, "What exports are called; the run folder's or the first dataset's name by default"),
+        plain("save_every", interval, 250, "When to write a checkpoint"),
+        plain("export_every", interval, unset, "When to export; save_every by default"),
+        ranged("keep", integer, 3, 1, most_updates, "How many checkpoints to keep"),
+        [] {
+          Option option =
+              automatic("keep_exports", integer, "auto is all for adapters and keep for full models", 1, most_updates);
+          option.words.emplace_back("all");
+          return option;
+        }(),
+        choice("dtype", {"auto", "fp32", "fp16", "bf16"}, "The type of exported weights; auto is the compute type")}},
+  };
+  return tables;
+}
+
+const std::vector<Option>& host_options(const std::string& table) {
+  return std::ranges::find(host_schema(), table, &TableSchema::name)->options;
+}
+
+std::vector<Option> prompt_options() {
+  std::vector<Option> options = picture_options();
+  options.insert(options.begin(), plain("prompt", text, unset, "What to draw"));
+  return options;
+}
+
+}  // namespace gesso

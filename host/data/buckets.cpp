@@ -1,0 +1,46 @@
+#include "data/buckets.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace gesso {
+namespace {
+
+constexpr int64_t widest_aspect = 4;
+
+double ratio(int64_t over, int64_t under) { return static_cast<double>(over) / static_cast<double>(under); }
+
+}  // namespace
+
+std::optional<Size> choose_bucket(Size picture, int64_t resolution, int64_t multiple, bool upscale) {
+  int64_t step = multiple;
+  while (step < 64 && 2 * step * 16 <= resolution) step *= 2;
+  const auto rounded_down = [&](int64_t side) { return side / step * step; };
+
+  // Found for the picture lying on its long side.
+  const double aspect = ratio(std::max(picture.width, picture.height), std::min(picture.width, picture.height));
+  const auto mismatch = [&](Size size) { return std::fabs(std::log(ratio(size.width, size.height) / aspect)); };
+  Size best{.width = rounded_down(resolution), .height = rounded_down(resolution)};
+  for (int64_t height = best.height; height > 0; height -= step) {
+    const Size candidate{.width = rounded_down(resolution * resolution / height), .height = height};
+    if (candidate.width > widest_aspect * height) break;
+    if (mismatch(candidate) < mismatch(best)) best = candidate;
+  }
+  if (picture.height > picture.width) std::swap(best.width, best.height);
+
+  if (!upscale) {
+    best = {.width = std::min(best.width, rounded_down(picture.width)),
+            .height = std::min(best.height, rounded_down(picture.height))};
+  }
+  return best.area() > 0 ? std::optional(best) : std::nullopt;
+}
+
+Size crop_offset(Size picture, Size bucket) {
+  const double scale = std::max(ratio(bucket.width, picture.width), ratio(bucket.height, picture.height));
+  const auto margin = [&](int64_t side, int64_t kept) {
+    return (std::llround(scale * static_cast<double>(side)) - kept) / 2;
+  };
+  return {.width = margin(picture.width, bucket.width), .height = margin(picture.height, bucket.height)};
+}
+
+}  // namespace gesso

@@ -1,0 +1,55 @@
+#include "data/cache.h"
+
+#include <gesso/error.h>
+#include <gesso/log.h>
+
+#include "files/digest.h"
+#include "model/weight_files.h"
+
+namespace gesso {
+namespace {
+
+Metadata checksum(const std::string& key, const TensorMap& tensors) {
+  Digest sum;
+  sum.add(key);
+  for (const auto& [name, tensor] : tensors)
+    sum.add(concat(name, tensor.scalar_type(), tensor.sizes())).add(bytes_of(tensor));
+  return {{"checksum", sum.hex()}};
+}
+
+}  // namespace
+
+bool Cache::has(const std::string& key) const {
+  if (!fs::exists(file(key))) return false;
+  try {
+    read(key);
+    return true;
+  } catch (const Error&) {
+    log::warn("The cache entry " + file(key).string() + " is damaged, and will be made again.");
+    return false;
+  }
+}
+
+TensorMap Cache::read(const std::string& key) const {
+  const Safetensors entry(file(key));
+  if (entry.metadata() != checksum(key, entry.tensors())) {
+    fail("The cache entry ", file(key).string(), " is damaged. Run the command again to remake it.");
+  }
+  return entry.tensors();
+}
+
+void Cache::write(const std::string& key, const TensorMap& tensors) const {
+  TensorMap on_host;
+  for (const auto& [name, tensor] : tensors) on_host[name] = tensor.cpu().contiguous();
+  write_safetensors(file(key), on_host, checksum(key, on_host));
+}
+
+std::string Cache::identity(const fs::path& network_folder) const {
+  Digest sum;
+  if (fs::exists(network_folder / "config.json")) sum.add(digest_file(network_folder / "config.json"));
+  for (const fs::path& weights : find_weight_files(network_folder))
+    sum.add(remembered_digest(weights, folder_ / "digests"));
+  return sum.hex();
+}
+
+}  // namespace gesso

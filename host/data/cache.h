@@ -1,0 +1,29 @@
+#pragma once
+
+#include <gesso/tensor.h>
+
+#include "files/paths.h"
+
+namespace gesso {
+
+/// Encoded pictures and captions on disk, shared between runs. An entry is a safetensors file with a checksum, named
+/// by a digest of all that went into it.
+class Cache {
+ public:
+  explicit Cache(const fs::path& folder) : folder_(folder / "v1") {}
+
+  /// Whether the entry is there and whole. A damaged one is reported, and counts as absent.
+  bool has(const std::string& key) const;
+  TensorMap read(const std::string& key) const;
+  void write(const std::string& key, const TensorMap& tensors) const;
+
+  /// A digest of a network's config and weights.
+  std::string identity(const fs::path& network_folder) const;
+
+ private:
+  fs::path file(const std::string& key) const { return folder_ / key.substr(0, 2) / (key + ".safetensors"); }
+
+  fs::path folder_;
+};
+
+}  // namespace gesso

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "data/cache.h"
+#include "plan/plan.h"
+
+namespace gesso {
+
+/// A plan's pictures, captions and sample prompts as the encoders give them. The constructor fills what the cache
+/// lacks, with one encoder loaded at a time and only if it is needed. Each item is encoded alone, so its bits do not
+/// depend on its neighbours.
+class Encoded {
+ public:
+  Encoded(const Plan& plan, const Pipeline& pipeline);
+
+  /// On the host, with a batch of one.
+  Posterior latents(size_t picture) const;
+  TensorMap text(const std::string& caption) const;
+
+  /// How many entries had to be made.
+  int64_t made() const { return made_; }
+
+ private:
+  std::string identity(const Plan& plan, const Pipeline& pipeline, const Network& network) const;
+  void encode_pictures(const Plan& plan, const Pipeline& pipeline);
+  void encode_texts(const Plan& plan, const Pipeline& pipeline, const TextEncoder& encoder);
+  void store(const std::string& key, const TensorMap& tensors, const std::string& source);
+
+  Cache cache_;
+  std::vector<std::string> picture_keys_;
+  std::map<std::string, std::vector<std::string>> text_keys_;  ///< by text, one for each encoder
+  int64_t made_ = 0;
+};
+
+/// Runs a text encoder, which must be loaded.
+TensorMap encode_tokens(const TextEncoder& encoder, const Tokens& tokens, at::Device device);
+
+}  // namespace gesso

@@ -1,0 +1,71 @@
+#include "data/order.h"
+
+#include <map>
+
+#include "util/random.h"
+
+namespace gesso {
+
+Order::Order(std::vector<Entry> pictures, int64_t global_batch, int64_t seed)
+    : pictures_(std::move(pictures)), global_batch_(global_batch), seed_(seed) {
+  for (const Entry& picture : pictures_) samples_ += picture.repeats;
+}
+
+// Each bucket fills as many whole updates as it can. What is left of the buckets shares the others, and the one short
+// update comes last.
+std::vector<size_t> Order::shuffled(int64_t epoch) const {
+  Random random(seed_, Purpose::order, epoch);
+  std::map<Size, std::vector<size_t>> by_bucket;
+  for (size_t i = 0; i < pictures_.size(); ++i) {
+    auto& members = by_bucket[pictures_[i].bucket];
+    members.insert(members.end(), pictures_[i].repeats, i);
+  }
+
+  std::vector<std::vector<size_t>> updates;
+  const auto take_whole_updates = [&](std::vector<size_t>& from) {
+    for (; std::ssize(from) >= global_batch_; from.resize(from.size() - global_batch_)) {
+      updates.emplace_back(from.end() - global_batch_, from.end());
+    }
+  };
+  std::vector<std::vector<size_t>> remainders;
+  for (auto& [bucket, members] : by_bucket) {
+    random.shuffle(members);
+    take_whole_updates(members);
+    remainders.push_back(members);
+  }
+  random.shuffle(remainders);
+  std::vector<size_t> left;
+  for (const auto& remainder : remainders) left.insert(left.end(), remainder.begin(), remainder.end());
+  take_whole_updates(left);
+  random.shuffle(updates);
+  updates.push_back(left);
+
+  std::vector<size_t> order;
+  for (const auto& update : updates) order.insert(order.end(), update.begin(), update.end());
+  return order;
+}
+
+Draws Order::update(int64_t step) const {
+  if (known_epoch_ != epoch(step)) {
+    known_epoch_ = epoch(step);
+    known_order_ = shuffled(known_epoch_);
+  }
+  const int64_t first = (step - 1) % updates_per_epoch() * global_batch_;
+  Draws draws;
+  for (int64_t i = first; i < std::min(first + global_batch_, samples_); ++i) {
+    draws.push_back({.picture = known_order_[i], .position = (known_epoch_ - 1) * samples_ + i});
+  }
+  return draws;
+}
+
+std::vector<Draws> Order::passes(const Draws& update, int64_t batch_size) const {
+  std::vector<Draws> passes;
+  for (const Draw& draw : update) {
+    const bool joins = !passes.empty() && std::ssize(passes.back()) < batch_size &&
+                       pictures_[passes.back()[0].picture].bucket == pictures_[draw.picture].bucket;
+    (joins ? passes.back() : passes.emplace_back()).push_back(draw);
+  }
+  return passes;
+}
+
+}  // namespace gesso

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "util/size.h"
+
+namespace gesso {
+
+/// One use of a picture. All that is random about it is a function of the seed and `position`.
+struct Draw {
+  size_t picture = 0;
+  int64_t position = 0;  ///< how many draws the run makes before it
+
+  bool operator==(const Draw&) const = default;
+};
+
+using Draws = std::vector<Draw>;
+
+/// The one clock: which pictures each update holds. It knows the size of an update, and nothing of how that is cut
+/// into passes or ranks.
+class Order {
+ public:
+  struct Entry {
+    Size bucket;
+    int64_t repeats = 1;
+  };
+
+  Order(std::vector<Entry> pictures, int64_t global_batch, int64_t seed);
+
+  int64_t samples() const { return samples_; }
+  int64_t updates_per_epoch() const { return (samples_ + global_batch_ - 1) / global_batch_; }
+
+  /// Steps and epochs count from 1.
+  int64_t epoch(int64_t step) const { return (step - 1) / updates_per_epoch() + 1; }
+  Draws update(int64_t step) const;
+
+  /// Cuts an update into passes of one bucket and at most `batch_size` pictures.
+  std::vector<Draws> passes(const Draws& update, int64_t batch_size) const;
+
+ private:
+  std::vector<size_t> shuffled(int64_t epoch) const;
+
+  std::vector<Entry> pictures_;
+  int64_t global_batch_, seed_;
+  int64_t samples_ = 0;
+  mutable int64_t known_epoch_ = 0;
+  mutable std::vector<size_t> known_order_;
+};
+
+}  // namespace gesso

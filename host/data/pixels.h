@@ -1,0 +1,14 @@
+#pragma once
+
+#include <gesso/tensor.h>
+
+#include "files/paths.h"
+#include "util/size.h"
+
+/// Between picture files and tensors [1, 3, height, width] that run from -1 to 1.
+namespace gesso {
+
+Tensor read_pixels(const fs::path& file, Size size);
+void write_png(const fs::path& file, const Tensor& pixels);
+
+}  // namespace gesso

@@ -1,0 +1,52 @@
+#include "files/digest.h"
+
+#include <gesso/error.h>
+#include <sys/stat.h>
+#include <xxhash.h>
+
+#include <iomanip>
+
+#include "files/atomic_write.h"
+#include "files/mapped_file.h"
+
+namespace gesso {
+
+Digest::Digest() : state_(XXH3_createState(), &XXH3_freeState) { XXH3_128bits_reset(state_.get()); }
+
+Digest& Digest::add(std::string_view bytes) {
+  XXH3_128bits_update(state_.get(), bytes.data(), bytes.size());
+  return *this;
+}
+
+std::string Digest::hex() const {
+  const XXH128_hash_t hash = XXH3_128bits_digest(state_.get());
+  return concat(std::hex, std::setfill('0'), std::setw(16), hash.high64, std::setw(16), hash.low64);
+}
+
+std::string digest_file(const fs::path& file) {
+  constexpr size_t chunk = size_t{16} << 20;
+  const MappedFile mapped(file);
+  Digest result;
+  for (size_t offset = 0; offset < mapped.bytes().size(); offset += chunk) {
+    const std::string_view part = mapped.bytes().substr(offset, chunk);
+    result.add(part);
+    MappedFile::release(part);
+  }
+  return result.hex();
+}
+
+std::string remembered_digest(const fs::path& file, const fs::path& memo_folder) {
+  struct stat status = {};
+  if (stat(file.c_str(), &status) != 0) return digest_file(file);
+  const std::string stamp =
+      concat(fs::canonical(file), status.st_ino, ' ', status.st_size, ' ', status.st_mtim.tv_sec, '.',
+             status.st_mtim.tv_nsec, ' ', status.st_ctim.tv_sec, '.', status.st_ctim.tv_nsec);
+  const fs::path memo = memo_folder / digest(stamp);
+  std::error_code absent;
+  if (fs::file_size(memo, absent) == digest("").size()) return std::string(MappedFile(memo).bytes());
+  std::string result = digest_file(file);
+  write_file(memo, result);
+  return result;
+}
+
+}  // namespace gesso

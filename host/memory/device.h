@@ -1,0 +1,39 @@
+#pragma once
+
+#include <gesso/tensor.h>
+
+namespace gesso {
+
+/// The device that a config names. It may be one that this machine lacks, to plan for another machine.
+class Device {
+ public:
+  /// "auto", "cpu", "cuda" or "cuda:N".
+  explicit Device(const std::string& name = "cpu");
+
+  at::Device get() const { return device_; }
+  bool present() const;
+
+  /// The type for `train.precision`: "fp32", "bf16", or nothing for the best that the device has.
+  at::ScalarType compute_type(const std::optional<std::string>& precision) const;
+
+  /// The free memory less a margin. Nothing for a device that is not present.
+  std::optional<int64_t> usable_bytes() const;
+
+  /// Makes it the device that work goes to. An `Error` if it is not present.
+  void activate() const;
+
+  /// Waits for queued work.
+  void synchronize() const;
+  int64_t peak_bytes() const;
+  void restart_peak() const;
+  void release_unused() const;
+
+ private:
+  at::Device device_ = at::kCPU;
+};
+
+/// "fp32", "fp16" or "bf16", both ways.
+at::ScalarType type_named(const std::string& name);
+std::string name_of(at::ScalarType type);
+
+}  // namespace gesso

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <gesso/family.h>
+#include <gesso/runtime/network.h>
+
+#include "config/config.h"
+
+namespace gesso {
+
+/// A network's weights on a device. They are freed when this ends.
+class Loaded {
+ public:
+  explicit Loaded(Network& network) : network_(&network, &unload) {}
+
+ private:
+  static void unload(Network* network);
+  std::unique_ptr<Network, void (*)(Network*)> network_;
+};
+
+enum class Training : bool { no, yes };
+
+/// An opened model with its networks. Opening reads config files only.
+class Pipeline final : private Networks {
+ public:
+  explicit Pipeline(const Config& config);
+
+  const Model& model() const { return *model_; }
+  const ModelInfo& info() const { return info_; }
+  const fs::path& root() const { return root_; }
+  const std::vector<std::shared_ptr<Network>>& networks() const { return networks_; }
+
+  Network& network(Role role) const;
+  Network& network(const TextEncoder& encoder) const;
+
+  /// Checks every network's files by their headers, so that a fault shows before any slow work.
+  void check_weights() const;
+
+  /// `compute` is the device and the compute type. On the meta device no file is read.
+  [[nodiscard]] Loaded load(Network& network, at::TensorOptions compute, Training training = Training::no) const;
+
+ private:
+  Scope add(NetworkSpec spec) override;
+
+  fs::path root_;
+  std::vector<std::shared_ptr<Network>> networks_;
+  std::unique_ptr<Model> model_;
+  ModelInfo info_;
+};
+
+/// The loaded weights by their names in the files, as views.
+TensorMap stored_tensors(const Network& network);
+
+}  // namespace gesso

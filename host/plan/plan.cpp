@@ -1,0 +1,121 @@
+#include "plan/plan.h"
+
+#include <gesso/log.h>
+#include <gesso/scheduler.h>
+
+#include "plan/forecast.h"
+#include "util/text.h"
+
+namespace gesso {
+namespace {
+
+/// Gesso must never write among its inputs, nor read its own samples as training pictures.
+void check_folders(const Config& config) {
+  std::vector<std::pair<std::string, fs::path>> inputs{{"model.path", config.model_path}};
+  for (const Dataset& dataset : config.data)
+    inputs.emplace_back(concat("data.", inputs.size() - 1, ".path"), dataset.path);
+  for (const auto& [key, input] : inputs) {
+    for (const auto& [own_key, own] :
+         {std::pair("output.dir", config.output.dir), std::pair("cache.dir", config.cache_dir)}) {
+      if (is_within(own, input)) {
+        fail(own_key, " (", own.string(), ") is inside ", key, " (", input.string(), "), which Gesso only reads. Set ",
+             own_key, " to a folder elsewhere.");
+      }
+    }
+    for (const char* managed : {"checkpoints", "exports", "samples", "superseded"}) {
+      if (is_within(input, config.output.dir / managed)) {
+        fail(key, " (", input.string(), ") is inside the ", managed,
+             " of output.dir, where Gesso moves and removes files. Choose another output.dir.");
+      }
+    }
+  }
+}
+
+Order make_order(const Manifest& manifest, int64_t global_batch, int64_t seed) {
+  std::vector<Order::Entry> entries;
+  for (const Picture& picture : manifest.pictures)
+    entries.push_back({.bucket = picture.bucket, .repeats = picture.repeats});
+  return {std::move(entries), global_batch, seed};
+}
+
+int64_t warmup_updates(const Config::Rates& rates, int64_t updates) {
+  const int64_t warmup =
+      rates.warmup_steps.value_or(std::llround(rates.warmup_share.value_or(0) * static_cast<double>(updates)));
+  if (warmup > updates) {
+    log::warn(concat("scheduler.warmup_steps is ", warmup, ", but the run has ", counted(updates, "update"),
+                     ", so the rate never reaches optimizer.lr."));
+  }
+  return warmup;
+}
+
+void choose_memory(Plan& plan, const Pipeline& pipeline) {
+  const Config::Memory& memory = plan.config.memory;
+  plan.budget = memory.budget ? memory.budget : plan.device.usable_bytes();
+  plan.recompute = memory.recompute == "all";
+  plan.forecast = forecast(plan, pipeline);
+  if (!memory.recompute && plan.budget && plan.forecast.update > *plan.budget) {
+    plan.recompute = true;
+    plan.forecast = forecast(plan, pipeline);
+  }
+}
+
+}  // namespace
+
+double Plan::rate(int64_t step) const {
+  const Schedule schedule{
+      .done = step - 1, .total = updates, .warmup = warmup, .peak = config.rates.peak, .final = config.rates.final};
+  return config.scheduler.component->rate(schedule, config.scheduler.options);
+}
+
+std::map<Size, int64_t> Plan::buckets() const {
+  std::map<Size, int64_t> counts;
+  for (const Picture& picture : manifest.pictures) counts[picture.bucket] += picture.repeats;
+  return counts;
+}
+
+Plan make_plan(Config config, const Pipeline& pipeline, std::optional<int64_t> saved_global_batch) {
+  check_folders(config);
+  const ModelInfo& info = pipeline.info();
+  const Device device(config.train.device);
+  const at::ScalarType type = device.compute_type(config.train.precision);
+  Manifest manifest = scan_datasets(config.data, info.resolution, info.size_multiple);
+  const int64_t global_batch = saved_global_batch.value_or(config.train.global_batch);
+  Order order = make_order(manifest, global_batch, config.train.seed);
+
+  Plan plan{.config = std::move(config),
+            .device = device,
+            .type = type,
+            .manifest = std::move(manifest),
+            .order = std::move(order),
+            .global_batch = global_batch};
+  plan.updates = plan.config.train.length.updates(plan.order.updates_per_epoch());
+  plan.warmup = warmup_updates(plan.config.rates, plan.updates);
+  plan.timesteps = plan.config.objective.timesteps.value_or(info.timesteps);
+  plan.guidance = plan.config.objective.guidance.value_or(info.training_guidance);
+  for (const Prompt& prompt : plan.config.sample.prompts) {
+    plan.samples.push_back(settle(prompt, info, plan.config.data[0].resolution.value_or(info.resolution)));
+  }
+  choose_memory(plan, pipeline);
+  return plan;
+}
+
+void require_fit(const Plan& plan) {
+  const Forecast& needs = plan.forecast;
+  if (!plan.budget || needs.most() <= *plan.budget) return;
+  const int64_t resident = needs.frozen + needs.trained + needs.optimizer;
+  std::string advice = "The most is needed for encoding. Lower the resolution or model.max_tokens, or use more memory.";
+  if (resident > *plan.budget) {
+    advice = concat("The weights and the optimizer's state alone take ", format_bytes(resident), ". ",
+                    plan.config.lora ? "Use a device with more memory." : "Train a LoRA instead, or use more memory.");
+  } else if (needs.update > *plan.budget) {
+    advice = !plan.recompute ? "Set memory.recompute = \"auto\"."
+             : plan.config.train.batch_size > 1
+                 ? "Lower train.batch_size and raise train.accumulation, which trains the same."
+                 : "Lower the resolution, or use more memory.";
+  } else if (needs.sampling > *plan.budget) {
+    advice = "The most is needed for samples. Lower sample.size.";
+  }
+  fail("This run needs ", format_bytes(needs.most()), " and the budget is ", format_bytes(*plan.budget), ". ", advice);
+}
+
+}  // namespace gesso

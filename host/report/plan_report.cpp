@@ -1,0 +1,174 @@
+#include "report/plan_report.h"
+
+#include <gesso/version.h>
+
+#include <iomanip>
+
+#include "plugins/catalog.h"
+#include "util/text.h"
+
+namespace gesso {
+namespace {
+
+Json versions(Catalog& catalog) {
+  Json plugins = Json::object();
+  for (const Plugin& plugin : catalog.plugins()) {
+    if (plugin.loaded) plugins[plugin.note.name] = plugin.note.version;
+  }
+  return {{"gesso", GESSO_VERSION}, {"libtorch", GESSO_LIBTORCH_VERSION}, {"plugins", plugins}};
+}
+
+/// The checkpoints and exports that are left at the end. A full export also links to the model's other parts.
+int64_t disk_bytes(const Plan& plan) {
+  const Config::Output& output = plan.config.output;
+  const auto kept = [&](const Interval& every, int64_t most) {
+    const int64_t interval = every.updates(plan.order.updates_per_epoch());
+    return std::min(most, (plan.updates + interval - 1) / interval);
+  };
+  int64_t exported = plan.forecast.parameters * static_cast<int64_t>(at::elementSize(plan.export_type()));
+  if (plan.config.lora) exported *= 2;
+  return kept(output.save_every, output.keep) * (plan.forecast.trained + plan.forecast.optimizer) +
+         kept(output.export_every, output.keep_exports) * exported;
+}
+
+Json data_json(const Plan& plan) {
+  Json buckets = Json::array();
+  for (const auto& [size, samples] : plan.buckets()) {
+    buckets.push_back({{"width", size.width}, {"height", size.height}, {"samples", samples}});
+  }
+  Json excluded = Json::array();
+  for (const auto& [path, reason] : plan.manifest.excluded)
+    excluded.push_back({{"path", path.string()}, {"reason", reason}});
+  const auto count = [&](const auto& condition) { return std::ranges::count_if(plan.manifest.pictures, condition); };
+  return {{"pictures", plan.manifest.pictures.size()},
+          {"samples", plan.order.samples()},
+          {"upscaled", count([](const Picture& p) {
+             return p.bucket.width > p.original.width || p.bucket.height > p.original.height;
+           })},
+          {"empty_captions", count([](const Picture& p) { return p.caption.empty(); })},
+          {"buckets", buckets},
+          {"excluded", excluded}};
+}
+
+std::string data_text(const Json& plan) {
+  std::vector<std::string> buckets;
+  for (const Json& bucket : plan["buckets"])
+    buckets.push_back(concat(bucket["width"], "x", bucket["height"], " (", bucket["samples"], ")"));
+  std::string text =
+      concat(counted(plan["pictures"], "picture"), ", ", counted(plan["samples"], "sample"), " an epoch");
+  if (plan["upscaled"] > 0) text += concat("; ", plan["upscaled"], " enlarged");
+  if (plan["empty_captions"] > 0) text += "; " + counted(plan["empty_captions"], "empty caption");
+  return text + "\nbuckets: " + join_some(buckets, 8);
+}
+
+std::string memory_text(const Json& plan) {
+  const auto bytes = [](const Json& value) { return format_bytes(value); };
+  const Json& resident = plan["resident_bytes"];
+  std::vector<std::string> phases;
+  for (const auto& [phase, peak] : plan["phase_bytes"].items()) {
+    if (peak > 0 && phase != "update") phases.push_back(phase + " " + bytes(peak));
+  }
+  return concat(
+      bytes(plan["peak_bytes"]), " in an update; ",
+      plan["budget_bytes"].is_null() ? "no budget (set memory.budget)" : "the budget is " + bytes(plan["budget_bytes"]),
+      "\nfrozen weights ", bytes(resident["frozen"]), ", trained ", bytes(resident["trained"]), ", optimizer ",
+      bytes(resident["optimizer"]), "\n", join(phases));
+}
+
+}  // namespace
+
+Json sharding_json(const Family& family) {
+  Json exclusions = Json::array();
+  for (const auto& [name, reason] : family.exclusions()) exclusions.push_back({{"class", name}, {"reason", reason}});
+  return {{"wrap_classes", family.wrap_classes()}, {"exclusions", exclusions}};
+}
+
+Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int64_t resumes_at) {
+  const Config& config = plan.config;
+  const Forecast& forecast = plan.forecast;
+  Json blocks = Json::object();
+  for (const auto& block : pipeline.network(Role::denoiser).blocks)
+    blocks[block->class_name] = blocks.value(block->class_name, 0) + 1;
+  Json tokens = Json::object();
+  for (const TextEncoder* encoder : pipeline.model().text_encoders()) tokens[encoder->folder()] = encoder->length();
+
+  Json report{
+      {"family", config.family.name},
+      {"model", pipeline.info().name},
+      {"device", plan.device.get().str()},
+      {"precision", name_of(plan.type)},
+      {"compile", config.strategy.name},
+      {"adapter", config.lora ? Json{{"name", "lora"}, {"rank", config.lora->rank}, {"alpha", config.lora->alpha}}
+                              : Json{{"name", "none"}}},
+      {"trained_parameters", forecast.parameters},
+      {"tokens", tokens}};
+  report.update(data_json(plan));
+  report.update(
+      {{"updates", plan.updates},
+       {"updates_per_epoch", plan.order.updates_per_epoch()},
+       {"resumes_at", resumes_at},
+       {"global_batch", plan.global_batch},
+       {"batch_size", config.train.batch_size},
+       {"optimizer", config.optimizer.name},
+       {"scheduler", config.scheduler.name},
+       {"lr", {{"peak", config.rates.peak}, {"warmup_steps", plan.warmup}, {"final", plan.rate(plan.updates + 1)}}},
+       {"timesteps", plan.timesteps},
+       {"guidance", plan.guidance},
+       {"blocks", blocks},
+       {"recompute", plan.recompute ? "all" : "none"},
+       {"flops", forecast.flops},
+       {"peak_bytes", forecast.update},
+       {"budget_bytes", plan.budget ? Json(*plan.budget) : Json()},
+       {"phase_bytes",
+        {{"encoding", forecast.encoding},
+         {"update", forecast.update},
+         {"sampling", forecast.sampling},
+         {"saving", forecast.saving}}},
+       {"resident_bytes",
+        {{"frozen", forecast.frozen}, {"trained", forecast.trained}, {"optimizer", forecast.optimizer}}},
+       {"output", config.output.dir.string()},
+       {"disk_bytes", disk_bytes(plan)}});
+  report.update(sharding_json(*config.family.component));
+  report["versions"] = versions(catalog);
+  return report;
+}
+
+std::string plan_text(const Json& plan) {
+  constexpr int label_width = 10;
+  const auto word = [&](const char* key) { return plan[key].get<std::string>(); };
+  std::ostringstream out;
+  const auto row = [&](const char* label, const auto&... parts) {
+    std::istringstream lines(concat(parts...));
+    for (std::string line; std::getline(lines, line); label = "")
+      out << std::left << std::setw(label_width) << label << line << '\n';
+  };
+
+  std::vector<std::string> excluded;
+  for (const Json& file : plan["excluded"])
+    excluded.push_back(file["path"].get<std::string>() + ": " + file["reason"].get<std::string>());
+  std::vector<std::string> blocks;
+  for (const auto& [name, count] : plan["blocks"].items()) blocks.push_back(concat(count, " ", name));
+  const Json& adapter = plan["adapter"];
+  const Json& lr = plan["lr"];
+
+  row("Model", word("model"), " on ", word("device"), " in ", word("precision"), ", ", word("compile"));
+  row("Trains",
+      adapter.contains("rank") ? concat("a LoRA of rank ", adapter["rank"], ", alpha ", adapter["alpha"].get<double>())
+                               : "all weights",
+      ": ", with_digits(plan["trained_parameters"].get<double>() / 1e6, 5), " million values");
+  row("Data", data_text(plan));
+  row("Excluded", join_some(excluded, 10, "\n"));
+  row("Steps", counted(plan["updates"], "update"), " of ", counted(plan["global_batch"], "picture"), ", at most ",
+      plan["batch_size"], " a pass; an epoch is ", counted(plan["updates_per_epoch"], "update"),
+      plan["resumes_at"] > 0 ? concat("; ", plan["resumes_at"], " done") : "");
+  row("Rate", word("optimizer"), " at ", lr["peak"].get<double>(), ", ", word("scheduler"),
+      lr["warmup_steps"] > 0 ? " after " + counted(lr["warmup_steps"], "warm-up update") : "",
+      lr["final"] != lr["peak"] ? concat(", ending at ", lr["final"].get<double>()) : "");
+  row("Blocks", join(blocks), "; ", word("recompute"), " recomputed; ",
+      with_digits(plan["flops"].get<double>() / 1e12, 4), " TFLOP an update");
+  row("Memory", memory_text(plan));
+  row("Output", word("output"), ", about ", format_bytes(plan["disk_bytes"]));
+  return out.str();
+}
+
+}  // namespace gesso

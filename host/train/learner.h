@@ -1,0 +1,42 @@
+#pragma once
+
+#include <gesso/optimizer.h>
+
+#include "model/pipeline.h"
+#include "train/batch.h"
+
+namespace gesso {
+
+/// The denoiser in training: its weights, what of it is trained, and the optimizer. The planner runs the same code on
+/// meta tensors.
+class Learner {
+ public:
+  Learner(const Config& config, const Pipeline& pipeline, at::TensorOptions compute, bool recompute);
+  ~Learner();
+  Learner(const Learner&) = delete;
+  Learner& operator=(const Learner&) = delete;
+
+  const TensorMap& trained() const { return trained_; }
+  TensorMap optimizer_state() const { return stepper_->state(); }
+
+  /// Runs a pass and adds to the gradients. Returns the pass's share of the mean loss of the update's pictures.
+  Tensor accumulate(const Batch& batch, int64_t pictures_in_update);
+
+  /// Scales the gradients down to `max_norm` unless that is 0, and returns their norm from before.
+  Tensor clip(double max_norm);
+
+  /// Applies the gradients, and frees them.
+  void step(double rate);
+
+ private:
+  Tensors gradients() const;
+
+  const Model& model_;
+  Network& denoiser_;
+  Loaded loaded_;
+  TensorMap trained_;
+  Tensors parameters_;
+  std::unique_ptr<Stepper> stepper_;
+};
+
+}  // namespace gesso

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "data/encoded.h"
+#include "train/batch.h"
+
+namespace gesso {
+
+/// One pass, on the device. Each picture's latent, noise and timestep depend only on the seed and its position in the
+/// run, and are drawn on the host, so they are the same on any device and in any batch.
+Batch draw_batch(const Plan& plan, const Model& model, const Encoded& encoded, const Draws& pass);
+
+}  // namespace gesso

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/run_folder.h"
+#include "data/encoded.h"
+#include "train/learner.h"
+
+namespace gesso {
+
+/// A failure after training began, as opposed to a refusal to begin.
+struct RunFailure : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// Executes a plan. The constructor loads the denoiser and any checkpoint, and changes no file.
+class Trainer {
+ public:
+  Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& encoded, RunFolder& folder,
+          const std::optional<Checkpoint>& from);
+
+  /// Trains to the end. Throws `Stopped` after saving if a signal comes, and `RunFailure` for anything else.
+  void run();
+
+ private:
+  void train();
+  /// Returns the line for metrics.jsonl.
+  Json update();
+  void draw_samples();
+  void export_weights();
+  void save();
+  void require_finite_weights() const;
+
+  const Plan& plan_;
+  const Pipeline& pipeline_;
+  const Encoded& encoded_;
+  RunFolder& folder_;
+  Learner learner_;
+  RunState state_;
+  int64_t saved_step_ = 0;
+};
+
+}  // namespace gesso

@@ -1,0 +1,34 @@
+#include "util/signals.h"
+
+#include <atomic>
+#include <csignal>
+
+namespace gesso {
+namespace {
+
+std::atomic<int> received = 0;
+
+void note_signal(int number) { received = number; }
+
+}  // namespace
+
+void catch_stop_signals() {
+  struct sigaction action = {};
+  action.sa_handler = note_signal;
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGTERM, &action, nullptr);  // job schedulers may send several
+  action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);
+  sigaction(SIGINT, &action, nullptr);
+  // With `gesso train | tee`, Ctrl-C ends the reader first. That must not prevent the save.
+  action.sa_handler = SIG_IGN;
+  action.sa_flags = 0;
+  sigaction(SIGPIPE, &action, nullptr);
+}
+
+bool stop_requested() { return received != 0; }
+
+void stop_if_requested() {
+  if (stop_requested()) throw Stopped(received);
+}
+
+}  // namespace gesso

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <exception>
+
+namespace gesso {
+
+/// Thrown to end the program with status 128 + signal, once all that must be saved has been.
+struct Stopped : std::exception {
+  explicit Stopped(int number) : signal(number) {}
+  int signal;
+};
+
+/// From now on SIGINT and SIGTERM only ask the program to stop. A second SIGINT ends it at once.
+void catch_stop_signals();
+
+bool stop_requested();
+
+/// Throws `Stopped` if a signal has come.
+void stop_if_requested();
+
+}  // namespace gesso

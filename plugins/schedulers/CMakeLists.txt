@@ -1,0 +1,1 @@
+gesso_add_plugin(schedulers NO_TORCH SOURCES schedulers.cpp)

@@ -1,0 +1,20 @@
+configure_file("${PROJECT_SOURCE_DIR}/cmake/version.h.in" include/gesso/version.h @ONLY)
+
+add_library(gesso_headers INTERFACE)
+target_include_directories(gesso_headers INTERFACE include "${CMAKE_CURRENT_BINARY_DIR}/include")
+
+# The host's view of what lies behind the handles. Plugins do not get it.
+add_library(gesso_runtime_headers INTERFACE)
+target_include_directories(gesso_runtime_headers INTERFACE runtime)
+target_link_libraries(gesso_runtime_headers INTERFACE gesso_headers)
+
+# Debian's spdlog does not compile against the fmt in LibTorch's include folder, so these never see that folder.
+add_library(gesso_core_basics OBJECT src/log.cpp src/model_files.cpp)
+target_link_libraries(gesso_core_basics PRIVATE gesso_runtime_headers spdlog::spdlog nlohmann_json::nlohmann_json)
+
+add_library(gesso_core SHARED
+  src/autograd.cpp src/block.cpp src/kernel_trial.cpp src/layers.cpp src/meta_kernels.cpp src/meta_trace.cpp
+  src/op_examples.cpp src/op_table.cpp src/ops.cpp src/scope.cpp)
+target_link_libraries(gesso_core PUBLIC gesso_headers PRIVATE gesso_core_basics gesso_runtime_headers)
+gesso_use_torch(gesso_core)
+add_library(Gesso::core ALIAS gesso_core)

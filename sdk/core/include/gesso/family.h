@@ -1,0 +1,38 @@
+#pragma once
+
+#include <gesso/component.h>
+#include <gesso/model.h>
+#include <gesso/model_files.h>
+
+#include <memory>
+
+namespace gesso {
+
+/// A block class that FSDP must leave whole on every rank.
+struct Exclusion {
+  std::string class_name;
+  std::string reason;
+};
+
+/// Collects the networks of a model. It is valid only during `Family::open`.
+class GESSO_API Networks {
+ public:
+  virtual ~Networks() = default;
+  /// The root scope of a new network.
+  virtual Scope add(NetworkSpec spec) = 0;
+};
+
+class GESSO_API Family : public Component {
+ public:
+  /// The block classes that FSDP shards as units.
+  virtual std::vector<std::string> wrap_classes() const = 0;
+  virtual std::vector<Exclusion> exclusions() const = 0;
+
+  virtual bool recognises(const ModelFiles& files) const = 0;
+
+  /// Declares the model from its config files alone. `options` has this family's options, and "max_tokens", which is
+  /// an integer where the user chose one.
+  virtual std::unique_ptr<Model> open(const ModelFiles& files, const Options& options, Networks& networks) const = 0;
+};
+
+}  // namespace gesso

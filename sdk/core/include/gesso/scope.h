@@ -1,0 +1,61 @@
+#pragma once
+
+#include <gesso/block.h>
+#include <gesso/weight.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace gesso {
+
+struct Network;
+
+/// When a network is needed. The host loads it only for that phase.
+enum class Role : uint8_t { denoiser, text_encoder, picture_encoder, picture_decoder };
+
+/// Describes a set of weights that is loaded and freed as one.
+struct NetworkSpec {
+  Role role = Role::denoiser;
+  /// Its folder in the model, which is also its prefix in diffusers' adapter files.
+  std::string folder;
+  /// Its prefix in kohya's adapter files, such as "lora_unet". Empty if it takes no adapter.
+  std::string adapter_prefix;
+  /// From a tensor's name in the files to its declared name, or to nothing if this network does not use it.
+  /// Unset, names are taken as they are. A tensor that is neither declared nor dropped here is an error.
+  std::function<std::optional<std::string>(const std::string&)> declared_name;
+  /// From a linear layer's path (its first part's, if fused) to its path in the original layout, or to empty text
+  /// if it has no exact twin there. Unset if the layouts are the same.
+  std::function<std::string(const std::string&)> original_path;
+};
+
+/// A place in a network's tree of names, where layers declare their weights. Declaring allocates nothing.
+/// Use a scope while constructing, and do not keep it.
+class GESSO_API Scope {
+ public:
+  explicit Scope(std::shared_ptr<Network> network) : network_(std::move(network)) {}
+
+  Scope operator/(const std::string& name) const;
+  Scope operator/(int64_t index) const { return *this / std::to_string(index); }
+
+  Weight weight(const std::string& name, Shape shape) const;
+
+  /// Declares a block here, whose body is `Body(scope, args...)`. `class_name` is what FSDP's settings refer to.
+  template <class Body, class... Args>
+  Block block(const std::string& class_name, const Args&... args) const {
+    return declare_block(class_name, [&](const Scope& inside) { return BlockBody(Body(inside, args...)); });
+  }
+
+ private:
+  friend class Linear;
+
+  Block declare_block(const std::string& class_name, const std::function<BlockBody(const Scope&)>& build) const;
+  Weight declare(std::shared_ptr<WeightState> state) const;
+
+  std::shared_ptr<Network> network_;
+  std::string path_;
+  std::vector<std::shared_ptr<BlockState>> enclosing_;
+};
+
+}  // namespace gesso

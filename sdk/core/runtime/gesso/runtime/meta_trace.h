@@ -1,0 +1,30 @@
+#pragma once
+
+#include <gesso/api.h>
+
+#include <cstdint>
+
+namespace gesso {
+
+/// Counts what code on meta tensors would cost on a device: the bytes of live tensors, and the FLOPs of matrix
+/// products, convolutions and attention. One exists at a time, and its thread does the work.
+class GESSO_API MetaTrace {
+ public:
+  MetaTrace();
+  ~MetaTrace();
+  MetaTrace(const MetaTrace&) = delete;
+  MetaTrace& operator=(const MetaTrace&) = delete;
+
+  /// Starts the peak and the FLOPs afresh.
+  void restart();
+
+  int64_t live_bytes() const;
+  int64_t peak_bytes() const;
+  double flops() const;
+
+ private:
+  int64_t bytes_before_;
+  uint64_t callback_;
+};
+
+}  // namespace gesso

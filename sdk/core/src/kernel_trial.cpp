@@ -1,0 +1,124 @@
+// Compares a fast kernel with its op's plain version.
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <gesso/error.h>
+#include <gesso/log.h>
+#include <gesso/runtime/network.h>
+#include <gesso/runtime/op_table.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <random>
+
+namespace gesso {
+namespace {
+
+constexpr uint64_t trials_before_use = 6;
+
+/// The same seed gives the same values. They are rounded to `precision` and then held in `compute`'s type, so that
+/// an fp32 reference can start from exactly the values that a half-precision kernel sees.
+class SeededTrial final : public Trial {
+ public:
+  SeededTrial(uint64_t seed, at::ScalarType precision, at::TensorOptions compute)
+      : choices_(seed), values_(at::detail::createCPUGenerator(seed)), precision_(precision), compute_(compute) {}
+
+  int64_t between(int64_t low, int64_t high) override {
+    return low + static_cast<int64_t>(choices_() % static_cast<uint64_t>(high - low + 1));
+  }
+
+  Tensor input(const Shape& shape) override {
+    Tensor x = laid_out(constant(shape).to(compute_));
+    return leaves_.empty() || between(0, 3) != 0 ? leaf(x) : x;
+  }
+
+  Tensor parameter(const Shape& shape) override { return leaf(constant(shape)); }
+
+  Tensor constant(const Shape& shape) override {
+    return at::randn(shape, values_).to(precision_).to(compute_.device(), at::kFloat);
+  }
+
+  Weight weight(const Shape& shape) override {
+    auto state = std::make_shared<WeightState>();
+    state->compute_type = compute_.dtype().toScalarType();
+    state->value = between(0, 1) == 0 ? parameter(shape) : constant(shape).to(compute_);
+    return Weight(std::move(state));
+  }
+
+  /// The output, then the gradient of each leaf.
+  Tensors results(const Tensor& output) {
+    const Tensor seed = laid_out(constant(output.sizes().vec()).to(compute_));
+    Tensors all = torch::autograd::grad({output}, leaves_, {seed});
+    all.insert(all.begin(), output.detach());
+    return all;
+  }
+
+ private:
+  Tensor leaf(const Tensor& x) { return leaves_.emplace_back(x.detach().requires_grad_()); }
+
+  /// The same values: contiguous, or as a slice of a wider tensor, or with the last two dimensions transposed.
+  Tensor laid_out(const Tensor& x) {
+    const int64_t layout = between(0, 3);
+    if (layout == 0) return at::cat({x, x}, -1).narrow(-1, x.size(-1), x.size(-1));
+    return layout == 1 && x.dim() > 1 ? x.mT().contiguous().mT() : x;
+  }
+
+  std::mt19937_64 choices_;
+  at::Generator values_;
+  at::ScalarType precision_;
+  at::TensorOptions compute_;
+  Tensors leaves_;
+};
+
+/// A few roundings of the type, as a relative L2 error.
+double tolerance(at::ScalarType type) {
+  if (type == at::kBFloat16) return 2e-2;
+  return type == at::kHalf ? 3e-3 : 2e-5;
+}
+
+std::optional<std::string> compare(const Kernel& kernel, at::TensorOptions compute, uint64_t seed) {
+  const at::AutoGradMode recording(true);
+  const at::ScalarType type = compute.dtype().toScalarType();
+  SeededTrial trial(seed, type, compute);
+  const Tensor output = kernel.fast(kernel.example(trial).get());
+  if (!output.defined()) return std::nullopt;
+  if (output.scalar_type() != type) return concat("it returns ", output.scalar_type(), " for ", type);
+
+  SeededTrial reference(seed, type, compute.dtype(at::kFloat));
+  const Tensors expected = reference.results(kernel.plain(kernel.example(reference).get()));
+  if (output.sizes() != expected[0].sizes()) return concat("it returns ", output.sizes(), " for ", expected[0].sizes());
+  const Tensors actual = trial.results(output);
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const auto difference = (actual[i].to(at::kFloat) - expected[i]).norm().item<double>();
+    const auto size = expected[i].norm().item<double>();
+    if (!(difference <= tolerance(type) * size)) {
+      return concat(i == 0 ? "its output" : "a gradient", " is off by ", difference / size, " (relative)");
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::string> try_kernel(const Kernel& kernel, at::TensorOptions compute, uint64_t seed) {
+  try {
+    return compare(kernel, compute, seed);
+  } catch (const std::exception& error) {
+    const std::string what = error.what();
+    return "it failed with \"" + what.substr(0, what.find('\n')) + "\"";
+  }
+}
+
+std::vector<Kernel> trusted_kernels(std::vector<Kernel> kernels, at::TensorOptions compute) {
+  std::erase_if(kernels, [&](const Kernel& kernel) {
+    for (uint64_t seed = 0; seed < trials_before_use; ++seed) {
+      if (const auto fault = try_kernel(kernel, compute, seed)) {
+        log::warn(concat("Not using the ", kernel.label, " kernel for ", kernel.op, " on ", compute.device(), ": ",
+                         *fault, ". The next version runs in its place."));
+        return true;
+      }
+    }
+    return false;
+  });
+  return kernels;
+}
+
+}  // namespace gesso

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <gesso/tensor.h>
+
+namespace gesso::meta {
+
+/// Adds to the count that `MetaTrace` reports.
+void count_flops(double flops);
+
+/// Attention on meta tensors. It allocates and saves what the flash kernels of every device do.
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v);
+
+}  // namespace gesso::meta

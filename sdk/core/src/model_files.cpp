@@ -1,0 +1,95 @@
+#include <gesso/error.h>
+#include <gesso/model_files.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <fstream>
+
+namespace gesso {
+
+using nlohmann::json;
+
+struct ConfigFile::State {
+  std::filesystem::path file;
+  json object;
+};
+
+namespace {
+
+/// Far above any real width or depth, and small enough that a product of two does not overflow.
+constexpr int64_t largest_size = int64_t{1} << 24;
+
+bool is_size(const json& value) { return value.is_number_integer() && value > 0 && value <= largest_size; }
+
+}  // namespace
+
+ConfigFile::ConfigFile(const std::filesystem::path& file) {
+  std::ifstream stream(file);
+  if (!stream || std::filesystem::is_directory(file)) {
+    fail("Cannot read ", file.string(), ". The model is incomplete: download that file again.");
+  }
+  json object;
+  try {
+    object = json::parse(stream);
+  } catch (const json::exception& error) {
+    fail(file.string(), " is not valid JSON (", error.what(), "). Download it again.");
+  }
+  if (!object.is_object()) fail(file.string(), " should hold a JSON object. Download it again.");
+  state_ = std::make_shared<const State>(State{.file = file, .object = std::move(object)});
+}
+
+bool ConfigFile::has(const std::string& key) const {
+  return state_->object.contains(key) && !state_->object[key].is_null();
+}
+
+void ConfigFile::reject(const std::string& key, const std::string& expected) const {
+  fail(state_->file.string(), ": \"", key, "\" is ", has(key) ? state_->object[key].dump() : "missing",
+       ", but Gesso needs ", expected, ". Check that the file is the one published with this model.");
+}
+
+bool ConfigFile::flag(const std::string& key, bool fallback) const {
+  if (!has(key)) return fallback;
+  if (!state_->object[key].is_boolean()) reject(key, "true or false");
+  return state_->object[key];
+}
+
+double ConfigFile::number(const std::string& key, std::optional<double> fallback) const {
+  if (!has(key) && fallback) return *fallback;
+  if (!has(key) || !state_->object[key].is_number()) reject(key, "a number");
+  return state_->object[key];
+}
+
+int64_t ConfigFile::integer(const std::string& key, std::optional<int64_t> fallback) const {
+  if (!has(key) && fallback) return *fallback;
+  if (!has(key) || !state_->object[key].is_number_integer()) reject(key, "a whole number");
+  return state_->object[key];
+}
+
+int64_t ConfigFile::size(const std::string& key, std::optional<int64_t> fallback) const {
+  const int64_t value = integer(key, fallback);
+  if (!is_size(value)) reject(key, concat("a number from 1 to ", largest_size));
+  return value;
+}
+
+std::vector<int64_t> ConfigFile::sizes(const std::string& key, const std::vector<int64_t>& fallback) const {
+  if (!has(key) && !fallback.empty()) return fallback;
+  const json list = state_->object.value(key, json());
+  if (!list.is_array() || list.empty() || !std::ranges::all_of(list, is_size)) {
+    reject(key, "a list of positive whole numbers");
+  }
+  return list;
+}
+
+std::string ConfigFile::text(const std::string& key, const std::optional<std::string>& fallback) const {
+  if (!has(key) && fallback) return *fallback;
+  if (!has(key) || !state_->object[key].is_string()) reject(key, "text");
+  return state_->object[key];
+}
+
+ConfigFile ConfigFile::section(const std::string& key) const {
+  if (has(key) && !state_->object[key].is_object()) reject(key, "an object");
+  return ConfigFile(std::make_shared<const State>(
+      State{.file = state_->file, .object = has(key) ? state_->object[key] : json::object()}));
+}
+
+}  // namespace gesso

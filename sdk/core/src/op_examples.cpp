@@ -1,0 +1,87 @@
+// Small arguments for each op. Sizes are odd on purpose, and widths fall on both sides of a vector's and a warp's.
+
+#include <gesso/ops.h>
+
+namespace gesso::ops {
+namespace {
+
+Shape tokens(Trial& trial) { return {trial.between(1, 3), trial.between(1, 37), trial.between(5, 700)}; }
+Shape per_picture(const Shape& tokens) { return {tokens[0], tokens[2]}; }
+bool maybe(Trial& trial) { return trial.between(0, 3) != 0; }
+
+}  // namespace
+
+Linear Linear::example(Trial& trial) {
+  const Shape x = maybe(trial) ? tokens(trial) : per_picture(tokens(trial));
+  const int64_t out = trial.between(3, 70);
+  const int64_t rank = trial.between(2, 9);
+  Linear op{.x = trial.input(x), .weight = trial.weight({out, x.back()})};
+  if (maybe(trial)) op.bias = trial.weight({out});
+  if (maybe(trial))
+    op.lora = {.down = trial.parameter({rank, x.back()}), .up = trial.parameter({out, rank}), .scale = 0.3};
+  return op;
+}
+
+Convolution Convolution::example(Trial& trial) {
+  const int64_t in = trial.between(1, 9);
+  const int64_t out = trial.between(1, 9);
+  return {.x = trial.input({2, in, trial.between(3, 12), trial.between(3, 12)}),
+          .weight = trial.weight({out, in, 3, 3}),
+          .bias = trial.weight({out}),
+          .stride = trial.between(1, 2),
+          .padding = trial.between(0, 1)};
+}
+
+Attention Attention::example(Trial& trial) {
+  const int64_t heads = trial.between(1, 3);
+  const int64_t queries = trial.between(2, 37);
+  const Shape keys{2, trial.between(2, 37), heads, 8 * trial.between(1, 8)};
+  Attention op{.q = trial.input({2, queries, heads * trial.between(1, 2), keys[3]}),
+               .k = trial.input(keys),
+               .v = trial.input(keys)};
+  if (!maybe(trial)) op.mask = trial.constant({1, 1, queries, keys[1]}).to(op.q.scalar_type());
+  op.causal = !op.mask.defined() && !maybe(trial);
+  return op;
+}
+
+LayerNorm LayerNorm::example(Trial& trial) {
+  const Shape x = tokens(trial);
+  return {.x = trial.input(x), .weight = trial.weight({x[2]}), .bias = trial.weight({x[2]})};
+}
+
+RmsNorm RmsNorm::example(Trial& trial) {
+  const Shape x = tokens(trial);
+  return {.x = trial.input(x), .weight = trial.weight({x[2]})};
+}
+
+GroupNorm GroupNorm::example(Trial& trial) {
+  const int64_t groups = trial.between(1, 4);
+  const int64_t channels = groups * trial.between(1, 5);
+  return {.x = trial.input({2, channels, trial.between(2, 9), trial.between(2, 9)}),
+          .weight = trial.weight({channels}),
+          .bias = trial.weight({channels}),
+          .groups = groups,
+          .silu = maybe(trial)};
+}
+
+NormModulate NormModulate::example(Trial& trial) {
+  const Shape x = tokens(trial);
+  return {.x = trial.input(x), .shift = trial.input(per_picture(x)), .scale = trial.input(per_picture(x))};
+}
+
+NormRope NormRope::example(Trial& trial) {
+  const Shape x{trial.between(1, 3), trial.between(1, 37), trial.between(1, 5), 2 * trial.between(2, 70)};
+  return {.x = trial.input(x), .weight = trial.weight({x[3]}), .rotation = trial.constant({x[1], x[3]})};
+}
+
+GatedActivation GatedActivation::example(Trial& trial) {
+  const Shape x = tokens(trial);
+  return {.gate = trial.input(x), .x = trial.input(x), .activation = static_cast<Activation>(trial.between(0, 3))};
+}
+
+GatedResidual GatedResidual::example(Trial& trial) {
+  const Shape x = tokens(trial);
+  return {.x = trial.input(x), .gate = trial.input(per_picture(x)), .y = trial.input(x)};
+}
+
+}  // namespace gesso::ops

@@ -1,0 +1,50 @@
+#include <gesso/error.h>
+#include <gesso/runtime/network.h>
+
+namespace gesso {
+
+Tensor Weight::get() const {
+  if (!state_) return {};
+  if (!state_->value.defined()) {
+    fail("The weight ", state_->stored.front().name, " was used while its network is not loaded. ",
+         "The family has given that network the wrong role.");
+  }
+  return state_->value.to(state_->compute_type);
+}
+
+at::ScalarType Weight::type() const { return state_->compute_type; }
+
+bool Weight::trainable() const { return state_ && state_->value.defined() && state_->value.requires_grad(); }
+
+Scope Scope::operator/(const std::string& name) const {
+  Scope child = *this;
+  child.path_ += path_.empty() || name.empty() ? name : "." + name;
+  return child;
+}
+
+Weight Scope::weight(const std::string& name, Shape shape) const {
+  auto state = std::make_shared<WeightState>();
+  state->stored = {{.name = (*this / name).path_, .shape = shape}};
+  state->shape = std::move(shape);
+  return declare(std::move(state));
+}
+
+Weight Scope::declare(std::shared_ptr<WeightState> state) const {
+  network_->weights.push_back(state);
+  for (const auto& block : enclosing_) block->weights.push_back(state);
+  return Weight(std::move(state));
+}
+
+Block Scope::declare_block(const std::string& class_name, const std::function<BlockBody(const Scope&)>& build) const {
+  auto block = std::make_shared<BlockState>();
+  block->path = path_;
+  block->class_name = class_name;
+  network_->blocks.push_back(block);
+
+  Scope inside = *this;
+  inside.enclosing_.push_back(block);
+  block->body = build(inside);
+  return Block(std::move(block));
+}
+
+}  // namespace gesso

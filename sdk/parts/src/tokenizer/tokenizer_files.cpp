@@ -1,0 +1,63 @@
+#include "tokenizer_files.h"
+
+#include <gesso/error.h>
+
+#include <algorithm>
+#include <fstream>
+
+namespace gesso::parts {
+
+using nlohmann::json;
+
+TokenizerFiles::TokenizerFiles(std::filesystem::path folder)
+    : folder_(std::move(folder)),
+      combined_(json_or("tokenizer.json", nullptr)),
+      config_(json_or("tokenizer_config.json", json::object())),
+      special_(json_or("special_tokens_map.json", json::object())) {}
+
+json TokenizerFiles::json_or(const std::string& name, json fallback) const {
+  return std::filesystem::exists(folder_ / name) ? json::parse(read(name)) : std::move(fallback);
+}
+
+std::string TokenizerFiles::read(const std::string& name) const {
+  const std::ifstream stream(folder_ / name, std::ios::binary);
+  if (!stream) {
+    fail("Cannot read ", (folder_ / name).string(), ", and there is no usable tokenizer.json beside it. ",
+         "Download that folder again.");
+  }
+  return concat(stream.rdbuf());
+}
+
+std::vector<AddedToken> TokenizerFiles::listed_tokens() const {
+  std::vector<AddedToken> tokens;
+  const auto add = [&](const json& token, int64_t id) {
+    if (std::ranges::find(tokens, id, &AddedToken::id) != tokens.end()) return;
+    tokens.push_back({.text = token.at("content"), .id = id, .normalised = token.value("normalized", false)});
+  };
+  const json by_id = config_.value("added_tokens_decoder", json::object());
+  for (const auto& [id, token] : by_id.items()) add(token, json::parse(id));
+  if (combined_.contains("added_tokens")) {
+    for (const json& token : combined_["added_tokens"]) add(token, token.at("id"));
+  }
+  return tokens;
+}
+
+int64_t TokenizerFiles::special(const std::string& role, const std::string& fallback, const Vocabulary& vocabulary,
+                                std::vector<AddedToken>& added) const {
+  // transformers reads special_tokens_map.json only for folders from before added_tokens_decoder.
+  const bool from_map = !config_.contains("added_tokens_decoder") && special_.contains(role);
+  const json token = from_map ? special_[role] : config_.value(role, json(fallback));
+  const std::string text = token.is_object() ? token.at("content") : token;
+  if (const auto listed = std::ranges::find(added, text, &AddedToken::text); listed != added.end()) return listed->id;
+
+  const auto entry = vocabulary.find(text);
+  if (entry == vocabulary.end()) {
+    fail("The tokenizer in ", folder_.string(), " has no id for its ", role, " \"", text,
+         "\". Download that folder again.");
+  }
+  added.push_back(
+      {.text = text, .id = entry->second, .normalised = token.is_object() && token.value("normalized", false)});
+  return entry->second;
+}
+
+}  // namespace gesso::parts

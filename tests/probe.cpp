@@ -1,0 +1,122 @@
+// Shows the tests what the host computes on the way, by calling the same code as `gesso train`.
+//
+//   gesso-probe tokenize clip|t5 FOLDER LENGTH   a JSON list of texts on standard input, their ids on standard output
+//   gesso-probe tensors plan CONFIG ...          the tensors that the model asks for, as lines of folder, name and
+//   shape gesso-probe batches FILE plan CONFIG ...     each picture's encoding, and every pass of the run gesso-probe
+//   gradients FILE plan CONFIG ...   the same, and the first update's predictions, loss and gradients
+
+#include <gesso/parts/tokenizer.h>
+
+#include <iostream>
+
+#include "cli/commands.h"
+#include "data/pixels.h"
+#include "files/safetensors.h"
+#include "train/kernels.h"
+#include "train/learner.h"
+#include "train/objective.h"
+
+namespace {
+
+using namespace gesso;
+
+void tokenize(const std::string& kind, const fs::path& folder, int64_t length) {
+  const auto tokenizer = kind == "clip" ? parts::Tokenizer::clip(folder) : parts::Tokenizer::t5(folder);
+  Json ids = Json::array();
+  for (const Json& text : Json::parse(std::cin)) ids.push_back(tokenizer(text, length).ids);
+  std::cout << ids << '\n';
+}
+
+void list_tensors(const Pipeline& pipeline) {
+  for (const auto& network : pipeline.networks()) {
+    for (const auto& weight : network->weights) {
+      for (const auto& [name, shape] : weight->stored)
+        std::cout << network->spec.folder << '\t' << name << '\t' << Json(shape) << '\n';
+    }
+  }
+}
+
+void add_all(TensorMap& dump, const std::string& prefix, const TensorMap& tensors) {
+  for (const auto& [name, tensor] : tensors) dump[concat(prefix, "/", name)] = tensor.detach().clone();
+}
+
+void add_pictures(TensorMap& dump, const Plan& plan, const Model& model, const Encoded& encoded) {
+  for (size_t i = 0; i < plan.manifest.pictures.size(); ++i) {
+    const Picture& picture = plan.manifest.pictures[i];
+    const Posterior posterior = encoded.latents(i);
+    TensorMap tensors = encoded.text(picture.caption);
+    tensors.insert({{"pixels", read_pixels(picture.path, picture.bucket)},
+                    {"mean", posterior.mean},
+                    {"deviation", posterior.deviation}});
+    for (const TextEncoder* encoder : model.text_encoders())
+      tensors[encoder->folder()] = at::tensor(encoder->tokenize(picture.caption).ids);
+    add_all(dump, "pictures/" + picture.path.filename().string(), tensors);
+  }
+}
+
+std::vector<Batch> add_update(TensorMap& dump, const Plan& plan, const Model& model, const Encoded& encoded,
+                              int64_t step) {
+  std::vector<Batch> batches;
+  for (const Draws& pass : plan.order.passes(plan.order.update(step), plan.config.train.batch_size)) {
+    const Batch batch = draw_batch(plan, model, encoded, pass);
+    TensorMap tensors = batch.conditioning;
+    tensors.insert({{"latents", batch.latents}, {"noise", batch.noise}, {"time", batch.levels.select(1, 0)}});
+    add_all(dump, concat("updates/", step, "/", batches.size()), tensors);
+    batches.push_back(batch);
+  }
+  return batches;
+}
+
+void add_gradients(TensorMap& dump, const Plan& plan, const Pipeline& pipeline, const std::vector<Batch>& batches) {
+  Learner learner(plan.config, pipeline, plan.compute(), plan.recompute);
+  add_all(dump, "initial", learner.trained());
+  // While the up matrices are zero, so are the gradients of the down matrices.
+  at::manual_seed(0);
+  for (const auto& [name, tensor] : learner.trained()) {
+    if (name.ends_with("lora_up")) tensor.detach().copy_(0.1 * at::randn(tensor.sizes()));
+  }
+  add_all(dump, "weights", learner.trained());
+
+  Tensors losses;
+  for (const Batch& batch : batches) {
+    dump[concat("updates/1/", losses.size(), "/prediction")] = predict(pipeline.model(), batch).value.detach();
+    losses.push_back(learner.accumulate(batch, std::ssize(plan.order.update(1))));
+  }
+  dump["loss"] = at::stack(losses).sum();
+  for (const auto& [name, tensor] : learner.trained()) dump["gradients/" + name] = tensor.grad();
+}
+
+void run(int count, char** words) {
+  const std::string command = count > 3 ? words[1] : "";
+  if (command == "tokenize" && count == 5) return tokenize(words[2], words[3], std::stoll(words[4]));
+
+  const int skipped = command == "tensors" ? 1 : 2;
+  const Arguments arguments = parse_arguments(count - skipped, words + skipped).value();
+  Catalog catalog(arguments.plugins, arguments.plugin_folders);
+  const Config config = config_from(arguments, catalog, Need::training);
+  const Pipeline pipeline(config);
+  if (command == "tensors") return list_tensors(pipeline);
+
+  const Plan plan = make_plan(config, pipeline, std::nullopt);
+  const ActiveKernels kernels = start_device(plan.device, plan.type, config.strategy);
+  const Encoded encoded(plan, pipeline);
+  TensorMap dump;
+  add_pictures(dump, plan, pipeline.model(), encoded);
+  for (int64_t step = 1; step <= plan.updates; ++step) {
+    const std::vector<Batch> batches = add_update(dump, plan, pipeline.model(), encoded, step);
+    if (step == 1 && command == "gradients") add_gradients(dump, plan, pipeline, batches);
+  }
+  write_safetensors(words[2], dump);
+}
+
+}  // namespace
+
+int main(int count, char** words) {
+  try {
+    run(count, words);
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}

@@ -1,0 +1,110 @@
+"""Runs Gesso as a user would."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tools.photographs import write_photographs
+from tools.programs import BUILD, GESSO, PROBE, ROOT, read_metrics, set_flags
+
+DEVICE = os.environ.get("GESSO_TEST_DEVICE", "cpu")
+MINIATURE = ROOT / "demo/model"
+TEST_PLUGINS = BUILD / "lib/test-plugins"
+
+CONFIG = """version = 1
+
+[model]
+path = "{model}"
+
+[[data]]
+path = "photos"
+resolution = 64
+
+[train]
+steps = 4
+device = "{device}"
+precision = "fp32"
+
+[cache]
+dir = "cache"
+
+[output]
+dir = "run"
+name = "cat"
+"""
+
+
+def release_data(name):
+    """A path in the published configs and tokenizers, which are not part of the repository."""
+    path = Path(os.environ.get("GESSO_RELEASE_DATA", ROOT.parent / "shared/data")) / name
+    if not path.exists():
+        pytest.skip(f"{name} is not there; GESSO_RELEASE_DATA names the folder of published configs and tokenizers")
+    return path
+
+
+def call(*command, status=0, **options):
+    result = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace", timeout=600, **options)
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def refusal(result, *words):
+    """Checks that there is one message, and that it has these words."""
+    assert result.stderr.count("error: ") == 1, result.stderr
+    message = result.stderr[result.stderr.index("error: ") :]
+    for word in words:
+        assert str(word) in message
+    return message
+
+
+class Project:
+    """A folder with a config and photographs. Settings are by dotted keys, and change the config for one command."""
+
+    def __init__(self, folder, model=MINIATURE):
+        self.folder, self.model = folder, model
+        self.photos = write_photographs(folder / "photos")
+        self.config = folder / "gesso.toml"
+        self.run = folder / "run"
+        self.config.write_text(CONFIG.format(model=model, device=DEVICE))
+
+    def own_model(self):
+        """Switches to a copy of the model, which the test may damage."""
+        copy = shutil.copytree(self.model, self.folder / "model")
+        self.config.write_text(self.config.read_text().replace(str(self.model), "model"))
+        self.model = copy
+        return copy
+
+    def gesso(self, *words, settings=None, status=0):
+        return call(GESSO, *words, *set_flags(settings or {}), status=status, cwd=self.folder)
+
+    def train(self, settings=None, *words):
+        self.gesso("train", *words, settings=settings)
+        return read_metrics(self.folder / (settings or {}).get("output.dir", "run"))
+
+    def plan(self, settings=None, *words):
+        return json.loads(self.gesso("plan", "--json", *words, settings=settings).stdout)
+
+    def refuses(self, *expected, settings=None, words=("train",)):
+        return refusal(self.gesso(*words, settings=settings, status=2), *expected)
+
+    def probe(self, command, settings=None):
+        dump = self.folder / "dump.safetensors"
+        call(PROBE, command, dump, "plan", self.config, *set_flags(settings or {}))
+        return dump
+
+    def names(self, subfolder):
+        return sorted(path.name for path in (self.run / subfolder).iterdir())
+
+
+def column(metrics, key):
+    return [line[key] for line in metrics]
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    return ((actual - expected).norm() / expected.norm()).item()

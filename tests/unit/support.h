@@ -1,0 +1,31 @@
+#pragma once
+
+#include <gesso/strategy.h>
+
+#include "memory/device.h"
+#include "plugins/catalog.h"
+
+// LibTorch has a CHECK of its own.
+#undef CHECK
+#include <doctest/doctest.h>
+
+namespace gesso::test {
+
+/// GESSO_TEST_DEVICE, or the CPU.
+inline Device device() {
+  const char* name = std::getenv("GESSO_TEST_DEVICE");
+  const Device chosen(name != nullptr ? name : "cpu");
+  chosen.activate();
+  return chosen;
+}
+
+inline std::vector<Kernel> kernels_of(const std::string& strategy) {
+  static Catalog catalog({}, {});
+  return dynamic_cast<const Strategy&>(catalog.get(kind::compile, strategy)).kernels(device().get().type(), {});
+}
+
+inline double relative_error(const Tensor& actual, const Tensor& expected) {
+  return ((actual - expected).norm() / expected.norm()).item<double>();
+}
+
+}  // namespace gesso::test

@@ -1,0 +1,67 @@
+"""Sets up, builds, tests and benchmarks Gesso. Every command first installs what is missing, and builds."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from tools.dev import bundle, gpu
+from tools.dev.build import build
+from tools.dev.lint import lint
+from tools.dev.shell import BUILD, PYTHON, DevError, run
+
+# These hand the rest of the command line on.
+PROGRAMS: dict[str, tuple[str, list[str | Path]]] = {
+    "demo": ("fine-tune the miniature model, and draw it before and after", [PYTHON, "-m", "demo.run"]),
+    "test": ("run every test; -R NAME picks some", ["ctest", "--test-dir", BUILD, "--verbose", "--no-tests=error"]),
+    "bench": ("time Gesso beside diffusers + PEFT", [PYTHON, "-m", "bench.flux1_lora"]),
+}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="./dev", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("build", help="only set up and build")
+    for name, (summary, _) in PROGRAMS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    commands.add_parser("lint", help="run the linters").add_argument("--fix", action="store_true", help="also reformat")
+    checks = commands.add_parser("gpu", help="run the checks that need a GPU, from a bundle")
+    checks.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(gpu.PARTS)}; all by default")
+    checks.add_argument("--device", default="cuda", help="cpu rehearses the checks")
+    source = checks.add_mutually_exclusive_group()
+    source.add_argument("--pack", action="store_true", help="only write the bundle")
+    source.add_argument("--bundle", type=Path, help="run this bundle, with no set-up, build or network")
+    return parser
+
+
+def gpu_command(args: argparse.Namespace) -> None:
+    if unknown := set(args.parts) - set(gpu.PARTS):
+        raise DevError(f"There is no part called {unknown.pop()}. The parts are: {', '.join(gpu.PARTS)}.")
+    if not args.bundle:
+        build()
+    file = args.bundle.resolve() if args.bundle else bundle.pack()
+    if not args.pack:
+        gpu.check(file, args.parts or list(gpu.PARTS), args.device, Path(sys.executable) if args.bundle else PYTHON)
+
+
+def main() -> None:
+    parser = make_parser()
+    args, rest = parser.parse_known_args()
+    if rest and args.command not in PROGRAMS:
+        parser.error(f"unrecognised arguments: {' '.join(rest)}")
+    if args.command == "gpu":
+        gpu_command(args)
+        return
+    build()
+    if args.command == "lint":
+        lint(fix=args.fix)
+    elif args.command in PROGRAMS:
+        run(*PROGRAMS[args.command][1], *rest)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except DevError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,73 @@
+"""Runs the GPU checks from a bundle. Nothing here builds, installs or uses the network."""
+
+import subprocess
+import tempfile
+import time
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from tools.dev.bundle import SYSTEM_LIBRARY, linked_libraries
+from tools.dev.shell import DevError, output, run, say
+
+# Each part takes under ten minutes. {python} and {device} are filled in.
+PARTS = {
+    "ops": ["build/bin/gesso-unit-tests", "--test-suite=ops"],
+    "parity": ["{python}", "-m", "pytest", "tests/test_parity.py", "tests/test_sample.py"],
+    "bench": ["{python}", "-m", "bench.flux1_lora", "--device", "{device}"],
+}
+
+
+def package_folder(python: Path, name: str) -> str:
+    return output(python, "-c", f"import importlib.util as u; print(u.find_spec('{name}').submodule_search_locations[0])").strip()
+
+
+def unpack_wheels(top: Path, python: Path) -> None:
+    """The pure ones always, so that diffusers is the pinned one. Pillow only where the machine has none."""
+    tag = output(python, "-c", "import sys; print('cp%d%d' % sys.version_info[:2])").strip()
+    needs_pillow = not package_folder(python, "PIL")
+    for wheel in (top / "wheels").iterdir():
+        if wheel.name.endswith("none-any.whl") or (needs_pillow and f"-{tag}-" in wheel.name):
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(top / "site")
+
+
+def require_self_contained(top: Path, torch: Path) -> None:
+    """On the machine that built it, a library that the bundle lacks would be found anyway."""
+    search = f"LD_LIBRARY_PATH={top}/build/lib:{top}/build/lib/system:{torch}/lib"
+    own = {library.name for library in linked_libraries(output("ldd", torch / "lib/libtorch.so"))}
+    for binary in [*top.glob("build/libexec/*"), *top.glob("build/lib/gesso/**/*.so")]:
+        listing = output("env", search, "ldd", binary)
+        outside = [
+            library
+            for library in linked_libraries(listing)
+            if not (library.is_relative_to(top) or library.name in own or SYSTEM_LIBRARY.fullmatch(library.name))
+        ]
+        if outside or "not found" in listing:
+            raise DevError(f"{binary.name} needs libraries that are not in the bundle:\n{outside or listing}")
+
+
+def check(bundle: Path, parts: Sequence[str], device: str, python: Path) -> None:
+    torch = package_folder(python, "torch")
+    if not torch:
+        raise DevError(f"{python} has no PyTorch. Run ./dev gpu with the Python that has it first on PATH.")
+    if device != "cpu" and not output(python, "-c", "import torch; torch.cuda.init(); print(1)"):
+        raise DevError("PyTorch finds no GPU here. To rehearse the checks on the CPU, add --device cpu.")
+
+    failed = []
+    with tempfile.TemporaryDirectory() as work:
+        top = Path(work)
+        run("tar", "-C", top, "-xf", bundle)
+        unpack_wheels(top, python)
+        require_self_contained(top, Path(torch))
+        settings = [f"GESSO_TORCH={torch}", f"GESSO_TEST_DEVICE={device}", f"PYTHONPATH={top}:{top}/site", "HF_HUB_OFFLINE=1"]
+        for part in parts:
+            say(f"{part} on {device}")
+            start = time.monotonic()
+            command = [word.format(python=python, device=device) for word in PARTS[part]]
+            status = subprocess.run(["env", "PYTHONUNBUFFERED=1", *settings, *command], cwd=top, check=False).returncode
+            say(f"{part} {'failed' if status else 'passed'} in {time.monotonic() - start:.0f} s")
+            if status:
+                failed.append(part)
+    if failed:
+        raise DevError(f"These parts failed: {', '.join(failed)}.")

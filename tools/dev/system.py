@@ -1,0 +1,48 @@
+"""Installs the Debian packages that are missing."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+
+from tools.dev.shell import DevError, output, run, say
+
+BUILD_PACKAGES = [
+    *("ca-certificates", "ccache", "cmake", "g++", "git", "ninja-build", "pkg-config", "python3-venv", "xz-utils"),
+    *("doctest-dev", "libboost-dev", "libboost-filesystem-dev", "libcli11-dev", "libpcre2-dev", "libspdlog-dev"),
+    *("libtomlplusplus-dev", "libutf8proc-dev", "libvips-dev", "libxxhash-dev", "nlohmann-json3-dev"),
+]
+
+
+def not_installed(packages: Sequence[str]) -> list[str]:
+    listing = subprocess.run(
+        ["dpkg-query", "-W", "-f", "${Package} ${db:Status-Status}\n", *packages], capture_output=True, text=True, check=False
+    )
+    return [package for package in packages if f"{package} installed" not in listing.stdout.splitlines()]
+
+
+def apt(*arguments: str) -> None:
+    as_root = [] if os.geteuid() == 0 else ["sudo"]
+    run(*as_root, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-o", "Dpkg::Use-Pty=0", *arguments)
+
+
+def install(packages: Sequence[str]) -> None:
+    if not shutil.which("dpkg-query"):
+        say(f"This system has no apt, so install its versions of these yourself: {' '.join(packages)}")
+    elif missing := not_installed(packages):
+        say(f"Installing {' '.join(missing)}")
+        apt("update")
+        apt("install", "-y", "--no-install-recommends", *missing)
+
+
+def first_available(programs: Sequence[str]) -> str:
+    """The first of these that is installed, or else the first that apt has. Each is a package's name too."""
+    if installed := next(filter(shutil.which, programs), None):
+        return installed
+    if shutil.which("apt-get"):
+        apt("update")
+    for program in programs:
+        if output("apt-cache", "show", program):
+            install([program])
+            return program
+    raise DevError(f"None of {', '.join(programs)} is installed or offered by apt. Install one.")

@@ -1,0 +1,75 @@
+"""Runs clang-tidy, and remembers each file that passed by the contents of all that it includes from the project."""
+
+import functools
+import hashlib
+import json
+import re
+import shlex
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tools.dev.shell import BUILD, CORES, HOME, ROOT, DevError, output, say
+
+INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
+
+
+def clang_flags(command: str) -> list[str]:
+    """The flags that decide how a file parses. GCC's precompiled header is of no use to clang."""
+    words = shlex.split(command)
+    flags = [word for word in words if word.startswith(("-I", "-D", "-std=", "-Wall", "-Wextra", "-Wno-"))]
+    return flags + [f"-isystem{words[i + 1]}" for i, word in enumerate(words) if word == "-isystem"]
+
+
+def cuda_flags(command: str) -> list[str]:
+    nvcc = next(Path(word) for word in shlex.split(command) if word.endswith("nvcc"))
+    toolkit = nvcc.resolve().parents[1]
+    return ["-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version", "-std=c++17"]
+
+
+@functools.cache
+def included_by(file: Path) -> list[str]:
+    return INCLUDE.findall(file.read_text())
+
+
+def project_files(source: Path, folders: Sequence[Path]) -> list[Path]:
+    found = [source]
+    for file in found:
+        for name in included_by(file):
+            header = next((path for folder in (file.parent, *folders) if (path := folder / name).is_file()), None)
+            if header and header.resolve() not in found:
+                found.append(header.resolve())
+    return found
+
+
+def check(program: str, setup: str, source: Path, flags: list[str]) -> bool:
+    folders = [Path(flag[2:]) for flag in flags if flag.startswith(f"-I{ROOT}")]
+    contents = [setup, *flags, *(f"{file}\n{file.read_text()}" for file in project_files(source, folders))]
+    passed = HOME / "tidy" / hashlib.sha256("\0".join(contents).replace(str(ROOT), "").encode()).hexdigest()
+    if passed.exists():
+        return True
+    result = subprocess.run([program, "--quiet", source, "--", *flags], capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        print(result.stdout or result.stderr, flush=True)
+        return False
+    passed.parent.mkdir(exist_ok=True)
+    passed.touch()
+    return True
+
+
+def tidy(program: str, sources: Sequence[Path]) -> None:
+    commands = {Path(entry["file"]): entry["command"] for entry in json.loads((BUILD / "compile_commands.json").read_text())}
+    jobs = {}
+    for source in sources:
+        if source in commands:
+            jobs[source] = (cuda_flags if source.suffix == ".cu" else clang_flags)(commands[source])
+        elif source.suffix == ".cu":
+            say(f"Skipping {source.relative_to(ROOT)}: there is no nvcc")
+        else:
+            raise DevError(f"No target builds {source.relative_to(ROOT)}. Add it to one, or delete it.")
+    setup = output(program, "--version").split("Host CPU")[0] + (ROOT / ".clang-tidy").read_text()
+    with ThreadPoolExecutor(CORES) as pool:
+        results = list(pool.map(lambda source: check(program, setup, source, jobs[source]), jobs))
+    if not all(results):
+        raise DevError(f"clang-tidy found faults in {results.count(False)} of {len(results)} files.")

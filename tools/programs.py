@@ -1,0 +1,21 @@
+"""Finds the built programs, and reads what they write."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+BUILD = Path(os.environ.get("GESSO_BUILD", ROOT / "build"))
+GESSO = BUILD / "bin/gesso"
+PROBE = BUILD / "bin/gesso-probe"
+
+
+def set_flags(settings: dict[str, Any]) -> list[str]:
+    """Settings by dotted keys, as arguments for gesso."""
+    values = {key: json.dumps(value, default=str, ensure_ascii=False) for key, value in settings.items()}
+    return [word for key, value in values.items() for word in ("--set", f"{key}={value}")]
+
+
+def read_metrics(run: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
