@@ -90,6 +90,7 @@ def test_a_plugins_subtable_applies_only_when_it_is_chosen(project):
     edit(project, "[cache]", "[scheduler]\nwarmup_steps = 1\n[scheduler.cosine]\nwarmup_steps = 3\n[cache]")
     assert project.plan()["lr"]["warmup_steps"] == 1
     assert project.plan({"scheduler.name": "cosine"})["lr"]["warmup_steps"] == 3
+    assert project.plan({"scheduler.name": "cosine", "scheduler.warmup_steps": 2})["lr"]["warmup_steps"] == 2
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

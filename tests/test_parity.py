@@ -191,16 +191,18 @@ def test_bf16_is_as_close_to_fp32_as_diffusers_bf16_is(standins, tmp_path, strat
     assert {tensor.dtype for tensor in under(tensors, "weights").values()} == {torch.float32}
     assert passes[0]["text"].dtype == torch.bfloat16
 
-    def gradients(dtype):
+    def gradients(dtype, batches):
         transformer, matrices = peft_twin(model, under(tensors, "weights"))
         for parameter in transformer.parameters():
             parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
-        reference.accumulate(transformer, passes)
+        reference.accumulate(transformer, batches)
         return torch.cat([part.grad.flatten() for name in sorted(matrices) for part in matrices[name]])
 
     ours = torch.cat([gradient.flatten() for _, gradient in sorted(under(tensors, "gradients").items())])
-    exact = gradients(torch.float32)
-    assert relative_error(ours, exact) < 1.2 * relative_error(gradients(torch.bfloat16), exact)
+    # diffusers rounds the timestep in bf16 and Gesso does not, so each is compared with fp32 at its own timestep.
+    rounded = [batch | {"time": (batch["time"].bfloat16() * 1000).float() / 1000} for batch in passes]
+    theirs = relative_error(gradients(torch.bfloat16, passes), gradients(torch.float32, rounded))
+    assert relative_error(ours, gradients(torch.float32, passes)) < 1.2 * theirs
 
 
 def test_what_is_drawn_for_each_picture(standins, tmp_path):

@@ -103,7 +103,7 @@ def test_sampling_does_not_change_training(project):
 def test_a_stopped_and_resumed_run_is_the_unbroken_one_bit_for_bit(project, more):
     settings = LONG | more | {"output.save_every": 7}
     unbroken = project.train(settings | {"output.dir": "unbroken"})
-    for step, stop in ((3, signal.SIGINT), (17, signal.SIGKILL), (31, signal.SIGTERM)):
+    for step, stop in ((3, signal.SIGINT), (17, signal.SIGKILL), (31, signal.SIGTERM), (40, signal.SIGHUP)):
         with start(project, settings) as process:
             wait_for_step(project, process, step)
             process.send_signal(stop)
@@ -231,3 +231,22 @@ def test_a_loss_that_is_not_finite_fails_the_run_and_exports_nothing(project):
     save_file(weights, file)
     assert "Step 1" in project.gesso("train", status=1).stderr
     assert not (project.run / "exports").exists()
+
+
+def test_a_failure_saves_the_steps_so_far_and_a_resume_makes_the_missed_export(project):
+    settings = {"output.export_every": 3}
+    project.run.mkdir()
+    (project.run / "exports").write_text("in the way")
+    assert "step 3 is safe" in project.gesso("train", settings=settings, status=1).stderr
+    (project.run / "exports").unlink()
+    assert column(project.train(settings), "step") == [1, 2, 3, 4]
+    assert "cat-000003.safetensors" in project.names("exports")
+
+
+def test_from_another_runs_last_checkpoint_replaces_this_runs_export(project):
+    project.train()
+    project.train({"output.dir": "other", "train.seed": 1})
+    project.gesso("train", "--from", "other/checkpoints/step-000004")
+    export = "exports/cat-000004.safetensors"
+    assert (project.run / export).read_bytes() == (project.folder / "other" / export).read_bytes()
+    assert (project.run / "superseded/1" / export).read_bytes() != (project.run / export).read_bytes()

@@ -31,6 +31,7 @@ class Checkpoint {
                     const TensorMap& optimizer);
 
   const fs::path& folder() const { return folder_; }
+  bool belongs_to(const fs::path& run_folder) const { return is_within(folder_, run_folder / "checkpoints"); }
   const RunState& state() const { return state_; }
 
   /// Copies into the tensors, which must have the saved names and shapes.

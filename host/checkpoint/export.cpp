@@ -24,15 +24,12 @@ Metadata lora_metadata(const Plan& plan, const LoraSettings& lora, const ModelIn
   return metadata;
 }
 
-/// Weights are hard-linked where the file system allows, since a text encoder can take 10 GB.
 void copy_files(const fs::path& from, const fs::path& to, bool with_weights) {
   make_folder(to);
   for (const fs::path& file : fs::directory_iterator(from)) {
     const bool weights = file.filename().string().find(".safetensors") != std::string::npos;
     if (!fs::is_regular_file(file) || (weights && !with_weights) || file.extension() == ".bin") continue;
-    std::error_code not_linked = std::make_error_code(std::errc::not_supported);
-    if (file.extension() == ".safetensors") fs::create_hard_link(fs::canonical(file), to / file.filename(), not_linked);
-    if (not_linked) write_file(to / file.filename(), MappedFile(file).bytes());
+    clone_file(file, to / file.filename());
   }
 }
 
@@ -57,6 +54,10 @@ std::vector<fs::path> export_names(const Config& config, int64_t step) {
   const std::string stem = concat("exports/", config.output.name, "-", padded(step));
   if (!config.lora) return {stem};
   return {stem + ".safetensors", stem + ".diffusers.safetensors"};
+}
+
+bool has_exports(const Config& config, int64_t step) {
+  return std::ranges::all_of(export_names(config, step), [&](const fs::path& name) { return fs::exists(config.output.dir / name); });
 }
 
 void write_exports(const Plan& plan, const Pipeline& pipeline, int64_t step, RunFolder& folder) {

@@ -8,6 +8,8 @@ namespace gesso {
 /// The exports of a step, from the run folder: both forms of a LoRA, or a diffusers folder.
 std::vector<fs::path> export_names(const Config& config, int64_t step);
 
+bool has_exports(const Config& config, int64_t step);
+
 /// Writes them from the loaded denoiser.
 void write_exports(const Plan& plan, const Pipeline& pipeline, int64_t step, RunFolder& folder);
 

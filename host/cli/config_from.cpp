@@ -1,3 +1,5 @@
+#include <gesso/log.h>
+
 #include "cli/commands.h"
 
 namespace gesso {
@@ -19,8 +21,8 @@ Config config_from(const Arguments& arguments, Catalog& catalog, Need need) {
   for (const auto& change : arguments.changes) {
     if (change.value) {
       document.set(change.key, *change.value, change.origin);
-    } else {
-      document.unset(change.key);
+    } else if (!document.unset(change.key)) {
+      log::warn("--unset " + change.key + " changes nothing, because the config does not set that key.");
     }
   }
   Config config = load_config(document, catalog, need);

@@ -52,7 +52,7 @@ void sample_command(const Arguments& arguments, Catalog& catalog) {
   prompt.text = arguments.prompt;
   const auto resolution = config.data.empty() ? std::nullopt : config.data[0].resolution;
   const SampleJob job = settle(prompt, pipeline.info(), resolution.value_or(pipeline.info().resolution));
-  pipeline.check_weights();
+  pipeline.check_files();
 
   const Device device(config.train.device);
   const at::ScalarType type = device.compute_type(config.train.precision);

@@ -61,9 +61,8 @@ void train_command(const Arguments& arguments, Catalog& catalog) {
                               : std::optional(Checkpoint(resolve(fs::current_path(), arguments.from)));
   const Plan plan = plan_from(config, pipeline, checkpoint);
 
-  const std::vector<fs::path> results = export_names(config, std::max(plan.updates, steps_done(checkpoint)));
-  const auto written = [&](const fs::path& name) { return fs::exists(config.output.dir / name); };
-  if (steps_done(checkpoint) >= plan.updates && std::ranges::all_of(results, written)) {
+  const int64_t last_step = std::max(plan.updates, steps_done(checkpoint));
+  if (steps_done(checkpoint) == last_step && arguments.from.empty() && has_exports(config, last_step)) {
     std::cout << "Nothing to do: " << config.output.dir.string() << " has finished "
               << counted(steps_done(checkpoint), "update")
               << ". Raise the length to go on, or pass --new to start again.\n";
@@ -71,7 +70,7 @@ void train_command(const Arguments& arguments, Catalog& catalog) {
   }
 
   require_fit(plan);
-  pipeline.check_weights();
+  pipeline.check_files();
   const ActiveKernels kernels = start_device(plan.device, plan.type, config.strategy);
   const Json report = plan_json(plan, pipeline, catalog, steps_done(checkpoint));
   log::info(trim(plan_text(report)));
@@ -84,7 +83,7 @@ void train_command(const Arguments& arguments, Catalog& catalog) {
   folder->describe("config.toml", to_toml(initial_state(plan).settings));
   write_file(config.output.dir / "plan.json", to_text(report, 2) + "\n");
   trainer.run();
-  for (const fs::path& name : results) std::cout << (config.output.dir / name).string() << '\n';
+  for (const fs::path& name : export_names(config, last_step)) std::cout << (config.output.dir / name).string() << '\n';
 }
 
 }  // namespace gesso

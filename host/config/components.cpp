@@ -30,7 +30,7 @@ Chosen<Kind> choose(const Table& table, const std::string& selector, const std::
   std::vector<Option> options = host_options(table.key);
   std::ranges::copy(chosen.component->options(), std::back_inserter(options));
 
-  // A subtable is for the plugin of its name, and wins over the table when that plugin is chosen.
+  // A subtable is for the plugin of its name, and wins over the file's table when that plugin is chosen.
   Table shared = table;
   for (const auto& [key, value] : table.values.items()) {
     if (!value.is_object()) continue;
@@ -44,7 +44,10 @@ Chosen<Kind> choose(const Table& table, const std::string& selector, const std::
   std::erase_if(options, [&](const Option& option) { return option.name == selector || option.name == "path"; });
   const Table own = table.child(name);
   const Options overrides = own.check(options);
-  for (const auto& [key, value] : own.values.items()) chosen.options.set(key, overrides.values().at(key));
+  for (const auto& [key, value] : own.values.items()) {
+    const bool overruled = table.document.from_command_line(table.path(key)) && !table.document.from_command_line(own.path(key));
+    if (!overruled) chosen.options.set(key, overrides.values().at(key));
+  }
   return chosen;
 }
 

@@ -1,5 +1,6 @@
 #include "config/config.h"
 
+#include <gesso/log.h>
 #include <gesso/optimizer.h>
 
 #include "config/components.h"
@@ -86,8 +87,12 @@ class Reader {
   void read_adapter() {
     Options options = check("adapter");
     if (options.get<std::string>("name") == "none") {
-      options.set("rank", {});
-      options.set("alpha", {});
+      for (const char* key : {"rank", "alpha"}) {
+        if (root_.child("adapter").values.contains(key)) {
+          log::warn(concat("adapter.", key, " is not used, because adapter.name is \"none\": all weights are trained."));
+        }
+        options.set(key, {});
+      }
     } else {
       const auto rank = options.get<int64_t>("rank");
       config_.lora = {.rank = rank, .alpha = given<double>(options, "alpha").value_or(rank)};

@@ -126,13 +126,13 @@ void Document::set(const std::string& key, const std::string& text, const std::s
   }
 }
 
-void Document::unset(const std::string& key) {
+bool Document::unset(const std::string& key) {
   Json* parent = &root_;
   const std::vector<std::string> names = split_key(key);
   for (const std::string& name : names) {
     const auto index = as_index(name);
     const bool listed = index && parent->is_array() && *index < parent->size();
-    if (!listed && !parent->contains(name)) return;
+    if (!listed && !parent->contains(name)) return false;
     if (&name != &names.back()) {
       parent = listed ? &(*parent)[*index] : &(*parent)[name];
     } else if (listed) {
@@ -141,6 +141,7 @@ void Document::unset(const std::string& key) {
       parent->erase(name);
     }
   }
+  return true;
 }
 
 std::string Document::origin(std::string key) const {

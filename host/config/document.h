@@ -18,13 +18,16 @@ class Document {
 
   /// `text` is a TOML value, or else plain text. `origin` is how the user asked for it, such as "--set".
   void set(const std::string& key, const std::string& text, const std::string& origin);
-  void unset(const std::string& key);
+  /// Returns whether it was set.
+  bool unset(const std::string& key);
 
   const Json& root() const { return root_; }
   const fs::path& folder() const { return folder_; }
 
   /// Where a key, or the nearest table around it, was written, such as "gesso.toml:14".
   std::string origin(std::string key) const;
+
+  bool from_command_line(const std::string& key) const { return origin(key).starts_with("--"); }
 
   /// A value from the command line as it was typed, for when 2024 is meant as a name.
   std::optional<std::string> typed(const std::string& key) const;

@@ -24,14 +24,8 @@ std::string Digest::hex() const {
 }
 
 std::string digest_file(const fs::path& file) {
-  constexpr size_t chunk = size_t{16} << 20;
-  const MappedFile mapped(file);
   Digest result;
-  for (size_t offset = 0; offset < mapped.bytes().size(); offset += chunk) {
-    const std::string_view part = mapped.bytes().substr(offset, chunk);
-    result.add(part);
-    MappedFile::release(part);
-  }
+  MappedFile(file).for_each_part([&](std::string_view part) { result.add(part); });
   return result.hex();
 }
 

@@ -22,6 +22,14 @@ MappedFile::MappedFile(const fs::path& file) {
   data_.reset(static_cast<char*>(data), [size = size_](char* start) { munmap(start, size); });
 }
 
+void MappedFile::for_each_part(const std::function<void(std::string_view)>& visit) const {
+  constexpr size_t part_size = size_t{16} << 20;
+  for (size_t offset = 0; offset < size_; offset += part_size) {
+    visit(bytes().substr(offset, part_size));
+    release(bytes().substr(offset, part_size));
+  }
+}
+
 void MappedFile::release(std::string_view part) {
   const size_t into_page = reinterpret_cast<uintptr_t>(part.data()) % getpagesize();
   if (!part.empty()) madvise(const_cast<char*>(part.data()) - into_page, part.size() + into_page, MADV_DONTNEED);

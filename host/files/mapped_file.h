@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string_view>
 
@@ -13,6 +14,9 @@ class MappedFile {
   explicit MappedFile(const fs::path& file);
 
   std::string_view bytes() const { return {data_.get(), size_}; }
+
+  /// Goes through the whole file, with only a little of it resident at a time.
+  void for_each_part(const std::function<void(std::string_view)>& visit) const;
 
   /// Takes a part of `bytes()` out of the process's resident memory. It can still be read.
   static void release(std::string_view part);

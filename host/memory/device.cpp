@@ -1,6 +1,7 @@
 #include "memory/device.h"
 
 #include <ATen/DeviceAccelerator.h>
+#include <dlfcn.h>
 #include <gesso/error.h>
 
 #include <fstream>
@@ -28,6 +29,24 @@ bool has_bf16(at::Device gpu) {
   load_function<int(int*, int)>(driver, "cuDeviceGet")(&handle, gpu.index());
   load_function<int(int*, int, int)>(driver, "cuDeviceGetAttribute")(&major, compute_capability_major, handle);
   return major >= ampere;
+}
+
+/// cuDNN and ATen compile some kernels at run time. The wheel's NVRTC opens its builtins by name and has no search
+/// path for them, so they must be loaded already, as `import torch` does in Python.
+void preload_runtime_compiler() {
+  std::ifstream maps("/proc/self/maps");
+  std::string line;
+  while (std::getline(maps, line) && line.find("/libcudart.so") == std::string::npos) {
+  }
+  if (!maps) return;
+  const fs::path runtime = fs::path(line.substr(line.find('/'))).parent_path();
+  for (const fs::path& folder : {runtime, runtime / "../../cuda_nvrtc/lib"}) {  // CUDA 13's wheels, and CUDA 12's
+    std::error_code absent;
+    for (const fs::path& file : fs::directory_iterator(folder, absent)) {
+      const std::string name = file.filename();
+      if (name.starts_with("libnvrtc-builtins.so.") || name.starts_with("libnvrtc.so.")) dlopen(file.c_str(), RTLD_NOW);
+    }
+  }
 }
 
 /// What the system could give without swapping, within the container's limit.
@@ -80,6 +99,7 @@ void Device::activate() const {
          " here. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use --device cpu.");
   }
   if (device_.is_cpu()) return pool::install();
+  preload_runtime_compiler();
   at::globalContext().lazyInitDevice(at::kCUDA);
   at::accelerator::setDeviceIndex(device_.index());
   at::globalContext().setAllowTF32CuDNN(false);  // fp32 means fp32

@@ -47,7 +47,8 @@ Network& Pipeline::network(const TextEncoder& encoder) const {
   fail("The family of ", info_.name, " declares no text encoder network in ", encoder.folder(), ".");
 }
 
-void Pipeline::check_weights() const {
+void Pipeline::check_files() const {
+  for (const TextEncoder* encoder : model_->text_encoders()) encoder->tokenize("");
   for (const auto& network : networks_) open_weights(*network, root_ / network->spec.folder);
 }
 

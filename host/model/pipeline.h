@@ -32,8 +32,8 @@ class Pipeline final : private Networks {
   Network& network(Role role) const;
   Network& network(const TextEncoder& encoder) const;
 
-  /// Checks every network's files by their headers, so that a fault shows before any slow work.
-  void check_weights() const;
+  /// Checks the weights' headers and the tokenizers, so that a fault shows before any slow work.
+  void check_files() const;
 
   /// `compute` is the device and the compute type. On the meta device no file is read.
   [[nodiscard]] Loaded load(Network& network, at::TensorOptions compute, Training training = Training::no) const;

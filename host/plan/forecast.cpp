@@ -84,6 +84,12 @@ class Tracer {
     result_.optimizer = bytes_in(learner.optimizer_state());
     result_.frozen = plan_.config.lora ? bytes_in(stored_tensors(pipeline_.network(Role::denoiser))) : 0;
     for (const auto& [name, tensor] : learner.trained()) result_.parameters += tensor.numel();
+    for (const auto& network : pipeline_.networks()) {
+      if (network->spec.role == Role::denoiser) continue;
+      for (const auto& weight : network->weights) {
+        result_.encoders += c10::multiply_integers(weight->shape) * static_cast<int64_t>(at::elementSize(plan_.type));
+      }
+    }
     result_.saving = trace_.live_bytes();
   }
 

@@ -18,7 +18,7 @@ Json versions(Catalog& catalog) {
   return {{"gesso", GESSO_VERSION}, {"libtorch", GESSO_LIBTORCH_VERSION}, {"plugins", plugins}};
 }
 
-/// The checkpoints and exports that are left at the end. A full export also links to the model's other parts.
+/// The checkpoints and exports that are left at the end. A full export also copies the model's other parts.
 int64_t disk_bytes(const Plan& plan) {
   const Config::Output& output = plan.config.output;
   const auto kept = [&](const Interval& every, int64_t most) {
@@ -26,7 +26,7 @@ int64_t disk_bytes(const Plan& plan) {
     return std::min(most, (plan.updates + interval - 1) / interval);
   };
   int64_t exported = plan.forecast.parameters * static_cast<int64_t>(at::elementSize(plan.export_type()));
-  if (plan.config.lora) exported *= 2;
+  exported += plan.config.lora ? exported : plan.forecast.encoders;
   return kept(output.save_every, output.keep) * (plan.forecast.trained + plan.forecast.optimizer) +
          kept(output.export_every, output.keep_exports) * exported;
 }

@@ -24,7 +24,7 @@ Trainer::Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& enco
   if (!from) return;
   from->restore(learner_.trained(), learner_.optimizer_state());
   state_.step = from->state().step;
-  if (is_within(from->folder(), folder.path() / "checkpoints")) saved_step_ = state_.step;
+  if (from->belongs_to(folder.path())) saved_step_ = state_.step;
 }
 
 void Trainer::run() {
@@ -33,6 +33,7 @@ void Trainer::run() {
   } catch (const Stopped&) {
     throw;
   } catch (const std::exception& error) {
+    rescue();
     throw RunFailure(concat(message_of(error),
                             saved_step_ > 0 ? concat("\nThe checkpoint of step ", saved_step_, " is safe.") : ""));
   }
@@ -41,28 +42,43 @@ void Trainer::run() {
 void Trainer::train() {
   // A checkpoint from another folder has nothing to do with the steps that this one holds.
   folder_.rewind(saved_step_);
-  if (state_.step != saved_step_) save();
-  if (state_.step >= plan_.updates) export_weights();
-
   const Config::Output& output = plan_.config.output;
+  if (state_.step > 0) {
+    save();
+    const bool due = state_.step > plan_.updates || plan_.due(output.export_every, state_.step);
+    if (due && !has_exports(plan_.config, state_.step)) export_weights();
+  }
+
   Progress progress("Training", state_.step, plan_.updates);
   std::optional<double> recent_loss;
   while (state_.step < plan_.updates && !stop_requested()) {
     const Json metrics = update();
     folder_.add_metrics(metrics);
+    between_updates_ = true;
     recent_loss = std::lerp(recent_loss.value_or(metrics["loss"]), metrics["loss"].get<double>(), 0.1);
     progress.advance(concat("loss ", with_digits(*recent_loss, 4), "  ", format_bytes(metrics["peak_bytes"])));
 
-    // The export comes before the checkpoint, so that no resume can pass over it.
+    if (plan_.due(output.save_every, state_.step)) {
+      save();
+      folder_.prune("checkpoints", output.keep);
+    }
     if (plan_.due(output.export_every, state_.step)) export_weights();
-    if (plan_.due(output.save_every, state_.step)) save();
     if (plan_.due(plan_.config.sample.every, state_.step)) draw_samples();
   }
-  if (state_.step < plan_.updates) {
-    if (state_.step != saved_step_) save();
-    log::info(concat("Stopped after step ", state_.step, " of ", plan_.updates, ". To continue: gesso train ",
-                     (folder_.path() / "config.toml").string()));
-    stop_if_requested();
+  if (!stop_requested()) return;
+  save();
+  folder_.prune("checkpoints", output.keep);
+  log::info(concat("Stopped after step ", state_.step, " of ", plan_.updates, ". To continue: gesso train ",
+                   (folder_.path() / "config.toml").string()));
+  stop_if_requested();
+}
+
+// No older checkpoint is pruned for this one: the weights may already be on their way to the failure.
+void Trainer::rescue() {
+  try {
+    if (between_updates_) save();
+  } catch (const std::exception& error) {
+    log::warn(concat("Step ", state_.step, " could not be saved: ", message_of(error)));
   }
 }
 
@@ -86,6 +102,7 @@ Json Trainer::update() {
          "), so it was not applied. Lower optimizer.lr, and check the model's weights.");
   }
   const double rate = plan_.rate(step);
+  between_updates_ = false;
   learner_.step(rate);
   plan_.device.synchronize();
   state_.step = step;
@@ -134,12 +151,12 @@ void Trainer::export_weights() {
 }
 
 void Trainer::save() {
+  if (state_.step == saved_step_) return;
   require_finite_weights();
   folder_.add(state_.step, checkpoint_name(state_.step), [&](const fs::path& path) {
     Checkpoint::write(path, state_, learner_.trained(), learner_.optimizer_state());
   });
   saved_step_ = state_.step;
-  folder_.prune("checkpoints", plan_.config.output.keep);
 }
 
 }  // namespace gesso

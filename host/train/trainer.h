@@ -28,6 +28,8 @@ class Trainer {
   void draw_samples();
   void export_weights();
   void save();
+  /// Saves what a failure has left whole.
+  void rescue();
   void require_finite_weights() const;
 
   const Plan& plan_;
@@ -37,6 +39,7 @@ class Trainer {
   Learner learner_;
   RunState state_;
   int64_t saved_step_ = 0;
+  bool between_updates_ = false;  ///< whether the weights and the metrics are those of `state_.step`
 };
 
 }  // namespace gesso

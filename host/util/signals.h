@@ -10,7 +10,7 @@ struct Stopped : std::exception {
   int signal;
 };
 
-/// From now on SIGINT and SIGTERM only ask the program to stop. A second SIGINT ends it at once.
+/// From now on SIGINT, SIGTERM and SIGHUP only ask the program to stop. A second SIGINT ends it at once.
 void catch_stop_signals();
 
 bool stop_requested();
