@@ -57,7 +57,8 @@ std::vector<fs::path> export_names(const Config& config, int64_t step) {
 }
 
 bool has_exports(const Config& config, int64_t step) {
-  return std::ranges::all_of(export_names(config, step), [&](const fs::path& name) { return fs::exists(config.output.dir / name); });
+  return std::ranges::all_of(export_names(config, step),
+                             [&](const fs::path& name) { return fs::exists(config.output.dir / name); });
 }
 
 void write_exports(const Plan& plan, const Pipeline& pipeline, int64_t step, RunFolder& folder) {

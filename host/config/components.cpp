@@ -45,7 +45,8 @@ Chosen<Kind> choose(const Table& table, const std::string& selector, const std::
   const Table own = table.child(name);
   const Options overrides = own.check(options);
   for (const auto& [key, value] : own.values.items()) {
-    const bool overruled = table.document.from_command_line(table.path(key)) && !table.document.from_command_line(own.path(key));
+    const bool overruled =
+        table.document.from_command_line(table.path(key)) && !table.document.from_command_line(own.path(key));
     if (!overruled) chosen.options.set(key, overrides.values().at(key));
   }
   return chosen;

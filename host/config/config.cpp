@@ -89,7 +89,8 @@ class Reader {
     if (options.get<std::string>("name") == "none") {
       for (const char* key : {"rank", "alpha"}) {
         if (root_.child("adapter").values.contains(key)) {
-          log::warn(concat("adapter.", key, " is not used, because adapter.name is \"none\": all weights are trained."));
+          log::warn(
+              concat("adapter.", key, " is not used, because adapter.name is \"none\": all weights are trained."));
         }
         options.set(key, {});
       }

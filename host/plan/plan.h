@@ -12,7 +12,7 @@ namespace gesso {
 struct Forecast {
   int64_t encoding = 0, update = 0, sampling = 0, saving = 0;  ///< the peak of each phase
   int64_t frozen = 0, trained = 0, optimizer = 0;              ///< what stays on the device between updates
-  int64_t encoders = 0;  ///< the weights of all networks but the denoiser
+  int64_t encoders = 0;                                        ///< the weights of all networks but the denoiser
   int64_t parameters = 0;                                      ///< the number of trained values
   double flops = 0;                                            ///< of an update in the largest bucket
 
