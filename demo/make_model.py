@@ -15,24 +15,27 @@ from typing import Any
 
 import numpy as np
 import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
 
 from demo import pictures
-from tools import standin
-from tools.standin_tokenizers import write_clip_tokenizer, write_t5_tokenizer
+from tools.standin.folder import Folder
+from tools.standin.releases import NO_QUANT_CONVS, flux1_transformer
+from tools.standin.sizes import Sizes, heads
 
 HERE = Path(__file__).parent
 VAE_UPDATES = 4000
-SHAPES: standin.Shapes = {
-    "transformer": {"num_attention_heads": 4, "attention_head_dim": 32, "axes_dims_rope": (4, 14, 14)},
+CHANNELS = 4
+SIZES: Sizes = {
+    "flux1": heads(4, 32) | {"num_layers": 2, "num_single_layers": 2, "axes_dims_rope": (4, 14, 14)},
     "vae": {
         "block_out_channels": (16, 32, 32),
-        "latent_channels": 4,
+        
         "norm_num_groups": 4,
         "layers_per_block": 1,
         "mid_block_add_attention": False,
         "sample_size": pictures.SIDE,
     },
-    "clip": {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2},
+    "clip_l": {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2},
     "t5": {"d_model": 64, "d_kv": 16, "num_heads": 4, "d_ff": 128, "num_layers": 1},
 }
 
@@ -54,9 +57,9 @@ def varied_pictures(count: int, rng: random.Random) -> torch.Tensor:
     return torch.from_numpy(np.stack(drawn)).permute(0, 3, 1, 2) / 127.5 - 1
 
 
-def train_vae() -> Any:
+def train_vae(folder: Folder) -> Any:
     data = varied_pictures(3000, random.Random(0))
-    vae = standin.make_vae(SHAPES).to(memory_format=torch.channels_last)
+    vae = folder.make_vae(CHANNELS, **NO_QUANT_CONVS).to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(vae.parameters(), betas=(0.9, 0.99), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, VAE_UPDATES, pct_start=0.05, cycle_momentum=False)
     for update in range(VAE_UPDATES):
@@ -78,24 +81,23 @@ def train_vae() -> Any:
 
 def fresh_denoiser() -> Any:
     """Modulations start at zero, so that every block starts as the identity."""
-    denoiser = standin.make_transformer(SHAPES, (2, 2), guided=False)
+    denoiser = flux1_transformer(SIZES, CHANNELS, guided=False)
     for name, tensor in denoiser.named_parameters():
         if "norm" in name and ".linear." in name:
             torch.nn.init.zeros_(tensor)
     return denoiser
 
 
-def write_untrained(folder: Path) -> None:
+def write_untrained(path: Path) -> None:
     torch.manual_seed(0)
     sentences = [f"a neon {colour} {shape}" for colour, shape in pictures.SUBJECTS]
-    clip = standin.make_clip(SHAPES, write_clip_tokenizer(folder / "tokenizer", sentences))
-    t5 = standin.make_t5(SHAPES, write_t5_tokenizer(folder / "tokenizer_2", sentences))
-    clip.half().save_pretrained(folder / "text_encoder")
-    t5.half().save_pretrained(folder / "text_encoder_2")
-    fresh_denoiser().save_pretrained(folder / "transformer")
-    train_vae().half().save_pretrained(folder / "vae")
-    recommended = {"resolution": pictures.SIDE, "max_tokens": 8, "steps": 20}
-    standin.write_pipeline_files(folder, dynamic_shift=False, extra={"_gesso": recommended})
+    folder = Folder(path, SIZES, torch.float16, sentences=sentences, randomise=False)
+    folder.add_clip("text_encoder", "clip_l", projects=False)
+    folder.add_t5("text_encoder_2")
+    folder.add("transformer", fresh_denoiser())
+    folder.add("vae", train_vae(folder))
+    folder.add("scheduler", FlowMatchEulerDiscreteScheduler())
+    folder.finish("FluxPipeline", _gesso={"resolution": pictures.SIDE, "max_tokens": 8, "steps": 20})
 
 
 def main() -> None:

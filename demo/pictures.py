@@ -36,9 +36,9 @@ def corners(shape: str) -> list[tuple[float, float]]:
     return [(math.cos(i * math.tau / 60), math.sin(i * math.tau / 60)) for i in range(60)]
 
 
-def outline(shape: str, rng: random.Random) -> list[tuple[float, float]]:
-    radius = CANVAS * rng.uniform(0.26, 0.34)
-    left, top = (CANVAS * rng.uniform(0.43, 0.57) for _ in range(2))
+def outline(shape: str, rng: random.Random, spread: float = 1) -> list[tuple[float, float]]:
+    radius = CANVAS * (0.3 + spread * rng.uniform(-0.04, 0.04))
+    left, top = (CANVAS * (0.5 + spread * rng.uniform(-0.07, 0.07)) for _ in range(2))
     return [(left + radius * x, top + radius * y) for x, y in corners(shape)]
 
 
@@ -49,9 +49,9 @@ def flat(shape: str, colour: Colour, rng: random.Random, ground: Colour = PAPER)
     return canvas.reduce(CANVAS // SIDE)
 
 
-def neon(shape: str, colour: Colour, rng: random.Random, ground: Colour = NIGHT) -> Image.Image:
+def neon(shape: str, colour: Colour, rng: random.Random, ground: Colour = NIGHT, spread: float = 1) -> Image.Image:
     """A glowing outline at night: what the demo teaches."""
-    points = outline(shape, rng)
+    points = outline(shape, rng, spread)
     tube = Image.new("RGB", (CANVAS, CANVAS))
     ImageDraw.Draw(tube).line(points + points[:2], fill=colour, width=18, joint="curve")
     lit = ImageChops.screen(tube, tube.filter(ImageFilter.GaussianBlur(14)))

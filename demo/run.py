@@ -1,5 +1,6 @@
 """Teaches the miniature model a neon style with a LoRA, and draws the same prompts before and after."""
 
+import functools
 import shutil
 import subprocess
 import sys
@@ -46,7 +47,8 @@ def make_sheet(adapter: Path) -> Image.Image:
 def main() -> None:
     start = time.monotonic()
     taught = [subject for subject in pictures.SUBJECTS if subject not in HELD_OUT]
-    pictures.write_dataset(WORK / "neon", pictures.neon, "a {colour} {shape}", taught * 8)
+    steady = functools.partial(pictures.neon, spread=0.3)  # thin lines in varied places would need a longer run
+    pictures.write_dataset(WORK / "neon", steady, "a {colour} {shape}", taught * 8)
     config = shutil.copy(ROOT / "demo/gesso.toml", WORK)
     training = subprocess.run([GESSO, "train", "--new", config], stdout=subprocess.PIPE, text=True, check=False)
     if training.returncode != 0:

@@ -9,20 +9,22 @@ add_library(gesso_host_basics OBJECT
   config/check.cpp config/document.cpp config/quantities.cpp config/schema.cpp
   data/buckets.cpp data/manifest.cpp data/order.cpp data/picture_codec.cpp
   files/atomic_write.cpp files/descriptor.cpp files/digest.cpp files/mapped_file.cpp files/paths.cpp files/text_file.cpp
+  hub/http.cpp hub/repository.cpp
   plugins/catalog.cpp plugins/note.cpp plugins/shared_library.cpp
   report/progress.cpp
   util/signals.cpp util/text.cpp)
 target_link_libraries(gesso_host_basics
-  PRIVATE gesso_host_headers Boost::filesystem PkgConfig::tomlplusplus PkgConfig::xxhash ${CMAKE_DL_LIBS})
+  PRIVATE gesso_host_headers Boost::filesystem PkgConfig::curl PkgConfig::tomlplusplus PkgConfig::xxhash ${CMAKE_DL_LIBS})
 
 add_library(gesso_host STATIC
-  checkpoint/checkpoint.cpp checkpoint/export.cpp checkpoint/resume.cpp
+  adapters/adapter.cpp adapters/adapter_files.cpp adapters/attach.cpp adapters/lokr.cpp adapters/lora.cpp
+  checkpoint/checkpoint.cpp checkpoint/export.cpp checkpoint/model_export.cpp checkpoint/resume.cpp
   cli/init.cpp cli/plugins.cpp cli/sample.cpp cli/train.cpp
   config/components.cpp config/config.cpp
   data/cache.cpp data/encoded.cpp data/pixels.cpp
   files/safetensors.cpp
   memory/device.cpp memory/pool.cpp
-  model/lora.cpp model/lora_file.cpp model/pipeline.cpp model/weight_files.cpp
+  model/layouts.cpp model/model_source.cpp model/pipeline.cpp model/weight_files.cpp
   plan/forecast.cpp plan/plan.cpp
   plugins/loader.cpp
   report/plan_report.cpp

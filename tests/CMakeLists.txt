@@ -3,7 +3,7 @@ find_package(doctest REQUIRED)
 add_library(gesso_test_main OBJECT unit/main.cpp unit/data_test.cpp)
 target_link_libraries(gesso_test_main PUBLIC doctest::doctest gesso_host_headers)
 
-add_executable(gesso-unit-tests unit/ops_test.cpp unit/unet_sketch_test.cpp)
+add_executable(gesso-unit-tests unit/ops_test.cpp )
 target_link_libraries(gesso-unit-tests PRIVATE gesso_test_main gesso_host Gesso::parts)
 gesso_use_torch(gesso-unit-tests)
 

@@ -1,9 +1,9 @@
 // Shows the tests what the host computes on the way, by calling the same code as `gesso train`.
 //
-//   gesso-probe tokenize clip|t5 FOLDER LENGTH   a JSON list of texts on standard input, their ids on standard output
-//   gesso-probe tensors plan CONFIG ...          the tensors that the model asks for, as lines of folder, name and
-//   shape gesso-probe batches FILE plan CONFIG ...     each picture's encoding, and every pass of the run gesso-probe
-//   gradients FILE plan CONFIG ...   the same, and the first update's predictions, loss and gradients
+//   gesso-probe tokenize clip|t5|bytes FOLDER LENGTH   a JSON list of texts on standard input, their ids on standard
+//   output gesso-probe tensors plan CONFIG ...          the tensors that the model asks for, as lines of folder, name
+//   and shape gesso-probe batches FILE plan CONFIG ...     each picture's encoding, and every pass of the run
+//   gesso-probe gradients FILE plan CONFIG ...   the same, and the first update's predictions, loss and gradients
 
 #include <gesso/parts/tokenizer.h>
 
@@ -21,7 +21,9 @@ namespace {
 using namespace gesso;
 
 void tokenize(const std::string& kind, const fs::path& folder, int64_t length) {
-  const auto tokenizer = kind == "clip" ? parts::Tokenizer::clip(folder) : parts::Tokenizer::t5(folder);
+  const std::map<std::string, parts::Tokenizer (*)(parts::Tokenizer::Folder)> kinds{
+      {"clip", parts::Tokenizer::clip}, {"t5", parts::Tokenizer::t5}, {"bytes", parts::Tokenizer::byte_level}};
+  const parts::Tokenizer tokenizer = kinds.at(kind)([&] { return folder; });
   Json ids = Json::array();
   for (const Json& text : Json::parse(std::cin)) ids.push_back(tokenizer(text, length).ids);
   std::cout << ids << '\n';
@@ -61,6 +63,9 @@ std::vector<Batch> add_update(TensorMap& dump, const Plan& plan, const Model& mo
     const Batch batch = draw_batch(plan, model, encoded, pass);
     TensorMap tensors = batch.conditioning;
     tensors.insert({{"latents", batch.latents}, {"noise", batch.noise}, {"time", batch.levels.select(1, 0)}});
+    Shape pictures;
+    for (const Draw& draw : pass) pictures.push_back(static_cast<int64_t>(draw.picture));
+    tensors["pictures"] = at::tensor(pictures);
     add_all(dump, concat("updates/", step, "/", batches.size()), tensors);
     batches.push_back(batch);
   }
@@ -70,10 +75,10 @@ std::vector<Batch> add_update(TensorMap& dump, const Plan& plan, const Model& mo
 void add_gradients(TensorMap& dump, const Plan& plan, const Pipeline& pipeline, const std::vector<Batch>& batches) {
   Learner learner(plan.config, pipeline, plan.compute(), plan.recompute);
   add_all(dump, "initial", learner.trained());
-  // While the up matrices are zero, so are the gradients of the down matrices.
+  // A fresh adapter changes nothing, and half of its gradients are zero.
   at::manual_seed(0);
-  for (const auto& [name, tensor] : learner.trained()) {
-    if (name.ends_with("lora_up")) tensor.detach().copy_(0.1 * at::randn(tensor.sizes()));
+  for (const auto& [name, tensor] : plan.config.adapter ? learner.trained() : TensorMap()) {
+    tensor.detach().add_(0.1 * at::randn(tensor.sizes()).to(tensor.device()));
   }
   add_all(dump, "weights", learner.trained());
 
@@ -83,6 +88,7 @@ void add_gradients(TensorMap& dump, const Plan& plan, const Pipeline& pipeline, 
     losses.push_back(learner.accumulate(batch, std::ssize(plan.order.update(1))));
   }
   dump["loss"] = at::stack(losses).sum();
+  learner.clip(0);
   for (const auto& [name, tensor] : learner.trained()) dump["gradients/" + name] = tensor.grad();
 }
 
@@ -106,7 +112,7 @@ void run(int count, char** words) {
     const std::vector<Batch> batches = add_update(dump, plan, pipeline.model(), encoded, step);
     if (step == 1 && command == "gradients") add_gradients(dump, plan, pipeline, batches);
   }
-  write_safetensors(words[2], dump);
+  write_safetensors(words[2], lazily(dump));
 }
 
 }  // namespace

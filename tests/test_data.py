@@ -30,8 +30,10 @@ def test_photographs_are_scaled_and_cropped_as_pillow_does(project):
     seen = pixels(project)
     assert {value.shape for value in seen.values()} == {(64, 64, 3), (48, 80, 3), (56, 72, 3)}
     for name in ("astronaut.png", "coffee.png", "chelsea.png", "motorcycle_left.png"):
-        expected = ImageOps.fit(Image.open(project.photos / name), seen[name].shape[1::-1], Image.Resampling.LANCZOS)
-        assert np.abs(seen[name] - np.asarray(expected)).mean() < 6, name  # the crops may lie half a pixel apart
+        picture, (height, width, _) = Image.open(project.photos / name), seen[name].shape
+        covering = np.asarray(ImageOps.cover(picture, (width, height), Image.Resampling.LANCZOS))
+        top, left = (covering.shape[0] - height) // 2, (covering.shape[1] - width) // 2
+        assert np.abs(seen[name] - covering[top : top + height, left : left + width]).mean() < 6, name
 
 
 def test_files_that_look_the_same_give_the_same_pixels(project):

@@ -11,10 +11,17 @@ GESSO = BUILD / "bin/gesso"
 PROBE = BUILD / "bin/gesso-probe"
 
 
+def toml_value(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {toml_value(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(toml_value, value)) + "]"
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
 def set_flags(settings: dict[str, Any]) -> list[str]:
     """Settings by dotted keys, as arguments for gesso."""
-    values = {key: json.dumps(value, default=str, ensure_ascii=False) for key, value in settings.items()}
-    return [word for key, value in values.items() for word in ("--set", f"{key}={value}")]
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={toml_value(value)}")]
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:

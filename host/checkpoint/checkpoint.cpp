@@ -98,8 +98,8 @@ std::optional<Checkpoint> Checkpoint::newest(const fs::path& run_folder) {
 void Checkpoint::write(const fs::path& folder, const RunState& state, const TensorMap& weights,
                        const TensorMap& optimizer) {
   write_folder(folder, [&](const fs::path& temporary) {
-    write_safetensors(temporary / weights_name, weights);
-    write_safetensors(temporary / optimizer_name, optimizer);
+    write_safetensors(temporary / weights_name, lazily(weights));
+    write_safetensors(temporary / optimizer_name, lazily(optimizer));
     const Json fields{{"step", state.step},
                       {"global_batch", state.global_batch},
                       {"family", state.family},

@@ -5,7 +5,8 @@
 
 namespace gesso {
 
-/// The exports of a step, from the run folder: both forms of a LoRA, or a diffusers folder.
+/// The exports of a step, from the run folder: an adapter in kohya's form, and a LoRA in diffusers' too; or a
+/// diffusers folder, and a single file if that was asked for.
 std::vector<fs::path> export_names(const Config& config, int64_t step);
 
 bool has_exports(const Config& config, int64_t step);

@@ -24,6 +24,7 @@ std::map<std::string, std::string> fixed_settings(const RunState& state) {
   std::map<std::string, std::string> flat{{"model.family", state.family}};
   Json adapter = state.settings.at("adapter");
   if (adapter.value("alpha", Json()) == "auto") adapter["alpha"] = adapter["rank"].get<double>();
+  adapter.erase("init_from");  // it may have moved, and its shapes are checked with the tensors
   flatten(adapter, "adapter", flat);
   flatten(state.settings.at("optimizer").at("name"), "optimizer.name", flat);
   return flat;

@@ -26,7 +26,7 @@ class Parser {
 
     CLI::App* init = command("init", "Write a short, commented gesso.toml");
     add_path(init, "DIR", result_.folder, "Where to write it");
-    add_path(init, "--model", result_.model, "A diffusers folder")->required();
+    add_path(init, "--model", result_.model, "A diffusers folder, a single file or a hub id")->required();
     add_path(init, "--data", result_.data, "A folder of pictures, each with a .txt caption")->required();
 
     add_json(run_command("plan", "Show what a run would do: data, steps, rates, memory and disk"));
@@ -114,11 +114,11 @@ class Parser {
   void add_sample() {
     CLI::App* app = command("sample", "Draw one picture");
     add_path(app, "--config", result_.config, "Take the model and the settings from this config")
-        ->excludes(add_path(app, "--model", result_.model, "A diffusers folder"));
+        ->excludes(add_path(app, "--model", result_.model, "A diffusers folder, a single file or a hub id"));
     app->add_option("--prompt", result_.prompt, "What to draw")->required();
     add_path(app, "--out", result_.out, "The PNG file to write")->required();
     app->add_option("--strength", result_.strength, "Scales the adapter; 1 by default")
-        ->needs(add_path(app, "--adapter", result_.adapter, "A LoRA in kohya's or diffusers' form"));
+        ->needs(add_path(app, "--adapter", result_.adapter, "A LoRA, DoRA or LoKr file"));
     add_changes(app);
     add_key(app, "--negative", "TEXT", "sample.negative", Given::as_text,
             "What to steer away from, if the model takes that");

@@ -4,6 +4,7 @@
 
 #include "cli/commands.h"
 #include "files/atomic_write.h"
+#include "hub/repository.h"
 #include "model/pipeline.h"
 
 namespace gesso {
@@ -29,10 +30,10 @@ version = 1
 
 [model]
 path = )",
-                          quoted(config.model_path), "  # ", info.name, R"(
+                          is_hub_id(config.model) ? to_text(config.model) : quoted(config.model), "  # ", info.name, R"(
 
 [adapter]
-name = "lora"  # or "none", to train all weights
+name = "lora"  # or "dora", "lokr", or "none" to train all weights
 rank = 16
 alpha = 16
 

@@ -2,11 +2,11 @@
 
 #include <iostream>
 
+#include "adapters/adapter_files.h"
 #include "cli/commands.h"
 #include "data/encoded.h"
 #include "data/pixels.h"
 #include "files/atomic_write.h"
-#include "model/lora_file.h"
 #include "report/progress.h"
 #include "train/kernels.h"
 #include "util/text.h"
@@ -58,7 +58,7 @@ void sample_command(const Arguments& arguments, Catalog& catalog) {
   const at::ScalarType type = device.compute_type(config.train.precision);
   const at::TensorOptions compute = at::device(device.get()).dtype(type);
   const ActiveKernels kernels = start_device(device, type, config.strategy);
-  if (!arguments.adapter.empty()) apply_lora_file(pipeline, arguments.adapter, arguments.strength, device.get());
+  if (!arguments.adapter.empty()) attach_file(pipeline, arguments.adapter, arguments.strength, device.get());
   make_folder(fs::absolute(arguments.out).parent_path());
 
   const at::NoGradGuard no_grad;

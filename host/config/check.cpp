@@ -68,6 +68,7 @@ std::optional<Value> convert(const Json& given, const Option& option, const fs::
       return when(fits && std::ranges::all_of(given, in_range), [&] { return given.get<std::vector<double>>(); });
     }
     case OptionType::texts:
+      if (given.is_string()) return std::vector{text};
       return when(given.is_array() && std::ranges::all_of(given, &Json::is_string),
                   [&] { return given.get<std::vector<std::string>>(); });
     case OptionType::interval:

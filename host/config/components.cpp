@@ -7,6 +7,8 @@
 #include <gesso/strategy.h>
 
 #include "config/schema.h"
+#include "hub/repository.h"
+#include "model/model_source.h"
 #include "plugins/catalog.h"
 #include "util/text.h"
 
@@ -52,17 +54,32 @@ Chosen<Kind> choose(const Table& table, const std::string& selector, const std::
   return chosen;
 }
 
-std::string detect_family(const Table& table, const fs::path& path, Catalog& catalog) {
-  const ModelFiles files(path);
+std::string detect_family(const Table& table, const std::string& location, Catalog& catalog) {
+  const ModelSource files(location, {});
   for (const auto& [name, family] : catalog.usable(kind::family)) {
     if (dynamic_cast<const Family&>(*family).recognises(files)) return name;
   }
-  const std::string found =
-      files.has("model_index.json")
-          ? "It is a " + files.config("model_index.json").text("_class_name", "pipeline without a name")
-          : "It has no model_index.json, so it is not a diffusers folder";
-  table.reject("path", "No family recognises the model in ", path.string(), ". ", found,
+  std::string found = "It has no model_index.json, so it is not a diffusers folder";
+  if (const StoredTensors* file = files.single_file()) {
+    found = concat("Its architecture is unknown",
+                   file->shapes.empty() ? "" : ", with tensors such as " + file->shapes.begin()->first);
+  } else if (files.has("model_index.json")) {
+    found = "It is a " + files.config("model_index.json").text("_class_name", "pipeline without a name");
+  }
+  table.reject("path", "No family recognises the model ", location, ". ", found,
                ". The families are: ", join(catalog.names(kind::family)), ".", catalog.refusals(kind::family));
+}
+
+/// "owner/name" is a hub id, unless there is a local folder called owner: then it is more likely a misspelt path.
+std::string model_location(const Table& table) {
+  const auto path = std::get<std::string>(host_value(table, "path"));
+  const std::string written = table.values["path"].is_string() ? table.values["path"].get<std::string>() : "";
+  if (is_hub_id(written) && !fs::exists(fs::path(path).parent_path())) return written;
+  if (!fs::exists(path)) {
+    table.reject("path", "The model ", path,
+                 " does not exist. Set model.path to a diffusers folder, a single file or a hub id.");
+  }
+  return path;
 }
 
 }  // namespace
@@ -70,16 +87,15 @@ std::string detect_family(const Table& table, const fs::path& path, Catalog& cat
 Chosen<Family> choose_family(const Table& table, Catalog& catalog) {
   if (!table.values.contains("path")) {
     table.check(host_options(table.key));  // it may be there, misspelt
-    table.reject("path", "model.path is missing. Under [model], set path to the model's diffusers folder.");
+    table.reject("path",
+                 "model.path is missing. Under [model], set path to a diffusers folder, a single file or a hub id.");
   }
-  const fs::path path = std::get<std::string>(host_value(table, "path"));
-  if (!fs::is_directory(path)) {
-    table.reject("path", "The model ", path.string(), fs::exists(path) ? " is a file" : " does not exist",
-                 ". Set model.path to a diffusers folder, the one that holds model_index.json.");
-  }
+  const std::string location = model_location(table);
   const auto name = std::get<std::string>(host_value(table, "family"));
-  return choose<Family>(table, "family", name == "auto" ? detect_family(table, path, catalog) : name, catalog,
-                        kind::family);
+  auto chosen = choose<Family>(table, "family", name == "auto" ? detect_family(table, location, catalog) : name,
+                               catalog, kind::family);
+  chosen.options.set("path", location);
+  return chosen;
 }
 
 Chosen<Optimizer> choose_optimizer(const Table& table, Catalog& catalog) {

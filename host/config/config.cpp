@@ -59,7 +59,8 @@ class Reader {
     read_output();
     read_sample();
     config_.family = choose_family(root_.child("model"), catalog_);
-    config_.model_path = keep("model", config_.family.options).get<std::string>("path");
+    config_.model = keep("model", config_.family.options).get<std::string>("path");
+    config_.tokenizers = given<std::string>(config_.family.options, "tokenizers").value_or("");
     return std::move(config_);
   }
 
@@ -85,18 +86,29 @@ class Reader {
   }
 
   void read_adapter() {
+    const Table table = root_.child("adapter");
     Options options = check("adapter");
-    if (options.get<std::string>("name") == "none") {
-      for (const char* key : {"rank", "alpha"}) {
-        if (root_.child("adapter").values.contains(key)) {
-          log::warn(
-              concat("adapter.", key, " is not used, because adapter.name is \"none\": all weights are trained."));
-        }
-        options.set(key, {});
-      }
-    } else {
+    const auto name = options.get<std::string>("name");
+    config_.train_text_encoders = options.get<bool>("text_encoders");
+    if (name != "none") {
       const auto rank = options.get<int64_t>("rank");
-      config_.lora = {.rank = rank, .alpha = given<double>(options, "alpha").value_or(rank)};
+      config_.adapter = {.name = name,
+                         .rank = rank,
+                         .alpha = given<double>(options, "alpha").value_or(rank),
+                         .factor = given<int64_t>(options, "factor"),
+                         .targets = options.get<std::vector<std::string>>("targets"),
+                         .init_from = given<std::string>(options, "init_from").value_or("")};
+      if (config_.adapter->targets.empty())
+        table.reject("targets", "adapter.targets is empty, so nothing would be trained. Remove it.");
+    } else if (table.values.contains("init_from")) {
+      table.reject("init_from", "adapter.init_from is set, but adapter.name is \"none\". Keep one.");
+    }
+    // These are passed over, so that trying another kind is a matter of one word.
+    for (const std::string key : {"rank", "alpha", "targets", "factor"}) {
+      if (key == "factor" ? name == "lokr" : name != "none") continue;
+      if (table.values.contains(key))
+        log::warn(concat("adapter.", key, " is not used, because adapter.name is \"", name, "\"."));
+      options.set(key, {});
     }
     keep("adapter", options);
   }
@@ -154,11 +166,18 @@ class Reader {
     Options& optimizer = config_.optimizer.options;
     optimizer.set("lr", given<double>(optimizer, "lr").value_or(config_.optimizer.component->default_rate()));
     const Options& scheduler = keep("scheduler", config_.scheduler.options);
-    config_.rates = {.peak = keep("optimizer", optimizer).get<double>("lr"),
-                     .final = scheduler.get<double>("final_lr"),
-                     .warmup_steps = given<int64_t>(scheduler, "warmup_steps"),
-                     .warmup_share = given<double>(scheduler, "warmup_share")};
+    config_.rates = {
+        .peak = keep("optimizer", optimizer).get<double>("lr"),
+        .final = scheduler.get<double>("final_lr"),
+        .text_encoder_peak = given<double>(optimizer, "text_encoder_lr").value_or(optimizer.get<double>("lr")),
+        .warmup_steps = given<int64_t>(scheduler, "warmup_steps"),
+        .warmup_share = given<double>(scheduler, "warmup_share")};
 
+    if (given<double>(optimizer, "text_encoder_lr") && !config_.train_text_encoders) {
+      root_.child("optimizer")
+          .reject("text_encoder_lr",
+                  "optimizer.text_encoder_lr is set, but adapter.text_encoders is not. Set both, or neither.");
+    }
     const Table merged{.document = root_.document, .key = "scheduler", .values = config_.settings["scheduler"]};
     merged.allow_one_of("warmup_steps", "warmup_share");
     if (config_.rates.final > config_.rates.peak) {
@@ -200,7 +219,7 @@ class Reader {
     if (!interval(options, "export_every")) options.set("export_every", options.values().at("save_every"));
 
     const auto checkpoints = options.get<int64_t>("keep");
-    const bool all_exports = config_.lora || given<std::string>(options, "keep_exports") == "all";
+    const bool all_exports = config_.adapter || given<std::string>(options, "keep_exports") == "all";
     config_.output = {.dir = options.get<std::string>("dir"),
                       .name = name,
                       .save_every = interval(options, "save_every").value_or(Interval()),
@@ -208,7 +227,12 @@ class Reader {
                       .keep = checkpoints,
                       .keep_exports = given<int64_t>(options, "keep_exports")
                                           .value_or(all_exports ? std::numeric_limits<int64_t>::max() : checkpoints),
-                      .dtype = given<std::string>(options, "dtype")};
+                      .dtype = given<std::string>(options, "dtype"),
+                      .single_file = options.get<bool>("single_file")};
+    if (config_.output.single_file && config_.adapter) {
+      root_.child("output").reject("single_file", "output.single_file is for whole models, but adapter.name is \"",
+                                   config_.adapter->name, "\". Remove it.");
+    }
     keep("output", options);
   }
 

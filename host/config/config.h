@@ -38,16 +38,22 @@ struct Prompt {
   std::optional<std::string> sampler;
 };
 
-struct LoraSettings {
+struct AdapterSettings {
+  std::string name;
   int64_t rank = 0;
   double alpha = 0;
+  std::optional<int64_t> factor;
+  std::vector<std::string> targets;
+  fs::path init_from;
 };
 
 /// A checked config. An empty optional is "auto", which the plan decides, or a setting that was left out.
 struct Config {
-  fs::path model_path;
+  std::string model;  ///< an absolute path, or a hub id
+  fs::path tokenizers;
   Chosen<Family> family;
-  std::optional<LoraSettings> lora;  ///< empty: all weights are trained
+  std::optional<AdapterSettings> adapter;  ///< empty: all weights are trained
+  bool train_text_encoders = false;
   std::vector<Dataset> data;
 
   struct Train {
@@ -66,7 +72,7 @@ struct Config {
   Chosen<Optimizer> optimizer;
   Chosen<Scheduler> scheduler;
   struct Rates {
-    double peak = 0, final = 0;
+    double peak = 0, final = 0, text_encoder_peak = 0;
     std::optional<int64_t> warmup_steps;
     std::optional<double> warmup_share;
   } rates;
@@ -90,6 +96,7 @@ struct Config {
     Interval save_every, export_every;
     int64_t keep = 0, keep_exports = 0;
     std::optional<std::string> dtype;
+    bool single_file = false;
   } output;
 
   /// Every setting, defaults included, in the form of a config file.

@@ -57,13 +57,19 @@ std::vector<Option> sample_options() {
 const std::vector<TableSchema>& host_schema() {
   static const std::vector<TableSchema> tables{
       {"model",
-       {plain("path", path, unset, "A diffusers folder"),
+       {plain("path", path, unset, "A diffusers folder, a single file or a hub id"),
+        plain("tokenizers", path, unset, "A folder with the tokenizer folders, for a single file"),
         plain("family", text, "auto", "auto detects it from the files"),
         automatic("max_tokens", integer, "The length that captions are cut and padded to", 2, 65536)}},
       {"adapter",
-       {choice("name", {"lora", "none"}, "none trains all of the denoiser's weights"),
+       {choice("name", {"lora", "dora", "lokr", "none"}, "none trains all weights"),
         ranged("rank", integer, 16, 1, 4096, "The rank of each matrix's update"),
-        automatic("alpha", number, "The update is scaled by alpha / rank; auto is the rank", 1e-6, 65504)}},
+        automatic("alpha", number, "The update is scaled by alpha / rank; auto is the rank", 1e-6, 65504),
+        automatic("factor", integer, "For lokr, the side of the small matrix; auto makes the two as equal as it can", 1,
+                  4096),
+        plain("targets", texts, std::vector<std::string>{"default"}, "Presets and patterns for the denoiser's layers"),
+        plain("text_encoders", boolean, false, "Whether CLIP encoders are trained too"),
+        plain("init_from", path, unset, "An adapter file to start from")}},
       {"data",
        {plain("path", path, unset, "A folder of pictures, each with a .txt caption"),
         automatic("resolution", integer, "The side of a square of the buckets' area; auto is the model's", 8, 8192),
@@ -88,7 +94,8 @@ const std::vector<TableSchema>& host_schema() {
         automatic("guidance", number, "What a model with a guidance input is told in training", 0, 100)}},
       {"optimizer",
        {plain("name", text, "adamw", "An optimizer plugin's name"),
-        ranged("lr", number, unset, 0, unbounded, "The learning rate; each optimizer has its own default")}},
+        ranged("lr", number, unset, 0, unbounded, "The learning rate; each optimizer has its own default"),
+        ranged("text_encoder_lr", number, unset, 0, unbounded, "The rate of trained text encoders; lr by default")}},
       {"scheduler",
        {plain("name", text, "constant", "A scheduler plugin's name"),
         ranged("warmup_steps", integer, unset, 0, most_updates, "Updates in which the rate climbs from 0"),
@@ -113,7 +120,8 @@ const std::vector<TableSchema>& host_schema() {
           option.words.emplace_back("all");
           return option;
         }(),
-        choice("dtype", {"auto", "fp32", "fp16", "bf16"}, "The type of exported weights; auto is the compute type")}},
+        choice("dtype", {"auto", "fp32", "fp16", "bf16"}, "The type of exported weights; auto is the compute type"),
+        plain("single_file", boolean, false, "Whether a whole model is also exported in the original layout")}},
   };
   return tables;
 }

@@ -4,7 +4,7 @@
 #include <gesso/log.h>
 
 #include "files/digest.h"
-#include "model/weight_files.h"
+#include "files/safetensors.h"
 
 namespace gesso {
 namespace {
@@ -41,14 +41,13 @@ TensorMap Cache::read(const std::string& key) const {
 void Cache::write(const std::string& key, const TensorMap& tensors) const {
   TensorMap on_host;
   for (const auto& [name, tensor] : tensors) on_host[name] = tensor.cpu().contiguous();
-  write_safetensors(file(key), on_host, checksum(key, on_host));
+  write_safetensors(file(key), lazily(on_host), checksum(key, on_host));
 }
 
-std::string Cache::identity(const fs::path& network_folder) const {
+std::string Cache::identity(const std::string& config, const StoredTensors& weights) const {
   Digest sum;
-  if (fs::exists(network_folder / "config.json")) sum.add(digest_file(network_folder / "config.json"));
-  for (const fs::path& weights : find_weight_files(network_folder))
-    sum.add(remembered_digest(weights, folder_ / "digests"));
+  sum.add(config).add(weights.prefix);
+  for (const fs::path& file : weights.files) sum.add(remembered_digest(file, folder_ / "digests"));
   return sum.hex();
 }
 

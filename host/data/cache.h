@@ -1,5 +1,6 @@
 #pragma once
 
+#include <gesso/model_files.h>
 #include <gesso/tensor.h>
 
 #include "files/paths.h"
@@ -18,7 +19,7 @@ class Cache {
   void write(const std::string& key, const TensorMap& tensors) const;
 
   /// A digest of a network's config and weights.
-  std::string identity(const fs::path& network_folder) const;
+  std::string identity(const std::string& config, const StoredTensors& weights) const;
 
  private:
   fs::path file(const std::string& key) const { return folder_ / key.substr(0, 2) / (key + ".safetensors"); }

@@ -5,6 +5,7 @@
 #include "data/pixels.h"
 #include "files/digest.h"
 #include "report/progress.h"
+#include "train/batch.h"
 #include "util/signals.h"
 #include "util/text.h"
 
@@ -15,7 +16,7 @@ namespace {
 std::map<std::string, std::string> texts_of(const Plan& plan) {
   std::map<std::string, std::string> sources;
   for (const Picture& picture : plan.manifest.pictures) sources.emplace(picture.caption, picture.path);
-  for (const Prompt& prompt : plan.config.sample.prompts) {
+  for (const SampleJob& prompt : plan.samples) {
     sources.emplace(prompt.text, "a sample prompt");
     if (prompt.negative) sources.emplace(*prompt.negative, "a negative prompt");
   }
@@ -36,7 +37,9 @@ Encoded::Encoded(const Plan& plan, const Pipeline& pipeline) : cache_(plan.confi
 
 std::string Encoded::identity(const Plan& plan, const Pipeline& pipeline, const Network& network) const {
   return concat(plan.config.family.name, ' ', network.spec.folder, ' ',
-                cache_.identity(pipeline.root() / network.spec.folder), ' ', plan.device.get().type(), ' ', plan.type);
+                cache_.identity(pipeline.source().configs()[network.spec.folder + "/config.json"],
+                                pipeline.source().weights(network.spec)),
+                ' ', plan.device.get().type(), ' ', plan.type);
 }
 
 void Encoded::encode_pictures(const Plan& plan, const Pipeline& pipeline) {
@@ -79,6 +82,10 @@ void Encoded::encode_texts(const Plan& plan, const Pipeline& pipeline, const Tex
     stop_if_requested();
     Tokens tokens = encoder.tokenize(text);
     if (tokens.cut) cut.push_back(source);
+    if (is_trained(encoder, plan.config)) {
+      ids_[text][ids_name(encoder)] = at::tensor(tokens.ids).unsqueeze(0);
+      continue;
+    }
     const std::string& key = text_keys_[text].emplace_back(digest(concat(prefix, at::IntArrayRef(tokens.ids))));
     if (!cache_.has(key)) needed.emplace(key, std::pair(std::move(tokens), source));
   }
@@ -115,7 +122,8 @@ Posterior Encoded::latents(size_t picture) const {
 }
 
 TensorMap Encoded::text(const std::string& caption) const {
-  TensorMap tensors;
+  TensorMap tensors = ids_.contains(caption) ? ids_.at(caption) : TensorMap();
+  if (!text_keys_.contains(caption)) return tensors;
   for (const std::string& key : text_keys_.at(caption)) tensors.merge(cache_.read(key));
   return tensors;
 }

@@ -14,6 +14,7 @@ class Encoded {
 
   /// On the host, with a batch of one.
   Posterior latents(size_t picture) const;
+  /// For an encoder that is being trained, it has the ids in place of the outputs.
   TensorMap text(const std::string& caption) const;
 
   /// How many entries had to be made.
@@ -27,7 +28,8 @@ class Encoded {
 
   Cache cache_;
   std::vector<std::string> picture_keys_;
-  std::map<std::string, std::vector<std::string>> text_keys_;  ///< by text, one for each encoder
+  std::map<std::string, std::vector<std::string>> text_keys_;  ///< by text, one for each frozen encoder
+  std::map<std::string, TensorMap> ids_;                       ///< by text, for the encoders that are trained
   int64_t made_ = 0;
 };
 

@@ -2,12 +2,8 @@
 
 #include <fcntl.h>
 #include <gesso/error.h>
-#include <linux/fs.h>
-#include <sys/ioctl.h>
 
 #include <random>
-
-#include "files/mapped_file.h"
 
 namespace gesso {
 namespace {
@@ -48,13 +44,6 @@ void write_file(const fs::path& file, const std::function<void(const Descriptor&
 
 void write_file(const fs::path& file, std::string_view bytes) {
   write_file(file, [&](const Descriptor& output) { output.write(bytes); });
-}
-
-void clone_file(const fs::path& from, const fs::path& to) {
-  write_file(to, [&](const Descriptor& output) {
-    if (ioctl(output.number(), FICLONE, Descriptor(from, O_RDONLY).number()) == 0) return;
-    MappedFile(from).for_each_part([&](std::string_view part) { output.write(part); });
-  });
 }
 
 void write_folder(const fs::path& folder, const std::function<void(const fs::path&)>& fill) {

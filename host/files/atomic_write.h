@@ -12,9 +12,6 @@ void make_folder(const fs::path& folder);
 void write_file(const fs::path& file, const std::function<void(const Descriptor&)>& fill);
 void write_file(const fs::path& file, std::string_view bytes);
 
-/// A copy, which shares the original's blocks where the file system can. Unlike a hard link, editing it is harmless.
-void clone_file(const fs::path& from, const fs::path& to);
-
 /// `fill` gets the temporary folder, and must sync the files that it puts there.
 void write_folder(const fs::path& folder, const std::function<void(const fs::path&)>& fill);
 

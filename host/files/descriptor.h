@@ -15,6 +15,7 @@ class Descriptor {
   Descriptor(const Descriptor&) = delete;
   Descriptor& operator=(const Descriptor&) = delete;
 
+  const fs::path& path() const { return path_; }
   int number() const { return number_; }
   void write(std::string_view bytes) const;
   void sync() const;

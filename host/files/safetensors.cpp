@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "files/atomic_write.h"
+#include "files/digest.h"
 #include "util/json.h"
 
 namespace gesso {
@@ -70,6 +71,13 @@ Safetensors::Safetensors(const fs::path& file) {
   if (bytes.starts_with("version https://git-lfs")) {
     fail(file.string(), " is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.");
   }
+  if (bytes.starts_with("GGUF"))
+    fail(file.string(), " is a GGUF file, which Gesso does not read. Use the model's .safetensors file.");
+  if (bytes.starts_with("PK\x03\x04") || (bytes.starts_with("\x80\x02") && bytes.find('{') != sizeof(uint64_t))) {
+    fail(file.string(),
+         " is a pickle, which can run code when it is read, so Gesso does not read it. Use the model's .safetensors "
+         "file.");
+  }
   uint64_t header_size = 0;
   if (bytes.size() <= sizeof header_size) damaged(file, "truncated: it has ", bytes.size(), " bytes");
   std::memcpy(&header_size, bytes.data(), sizeof header_size);
@@ -101,34 +109,46 @@ void copy_from_file(const Tensor& destination, const Tensor& view) {
   MappedFile::release(bytes_of(view));
 }
 
-void write_safetensors(const fs::path& file, const TensorMap& tensors, const Metadata& metadata,
-                       std::optional<at::ScalarType> type) {
-  const auto stored_type = [&](const Tensor& tensor) {
-    return type && tensor.dim() > 0 ? *type : tensor.scalar_type();
-  };
+LazyTensors lazily(const TensorMap& tensors, std::optional<at::ScalarType> type) {
+  LazyTensors lazy;
+  for (const auto& entry : tensors) {
+    const Tensor& tensor = entry.second;
+    lazy[entry.first] = {.shape = tensor.sizes().vec(),
+                         .type = type && tensor.dim() > 0 ? *type : tensor.scalar_type(),
+                         .make = [tensor] { return tensor.detach(); }};
+  }
+  return lazy;
+}
+
+void write_safetensors(const fs::path& file, const LazyTensors& tensors, const Metadata& metadata) {
   // Wider types come first, so that every tensor is aligned.
-  std::vector<std::pair<std::string, Tensor>> ordered(tensors.begin(), tensors.end());
+  std::vector<std::pair<std::string, LazyTensor>> ordered(tensors.begin(), tensors.end());
   std::ranges::stable_sort(ordered, std::greater(),
-                           [&](const auto& entry) { return at::elementSize(stored_type(entry.second)); });
+                           [](const auto& entry) { return at::elementSize(entry.second.type); });
 
   auto header = nlohmann::json::object();
   if (!metadata.empty()) header["__metadata__"] = metadata;
   size_t offset = 0;
   for (const auto& [name, tensor] : ordered) {
-    const size_t end = offset + tensor.numel() * at::elementSize(stored_type(tensor));
-    header[name] = {
-        {"dtype", type_name(stored_type(tensor))}, {"shape", tensor.sizes().vec()}, {"data_offsets", {offset, end}}};
+    const size_t end = offset + c10::multiply_integers(tensor.shape) * at::elementSize(tensor.type);
+    header[name] = {{"dtype", type_name(tensor.type)}, {"shape", tensor.shape}, {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
   text.resize((text.size() + 7) / 8 * 8, ' ');
 
   write_file(file, [&](const Descriptor& output) {
+    Digest written;
+    const auto write = [&](std::string_view bytes) {
+      output.write(bytes);
+      written.add(bytes);
+    };
     const uint64_t header_size = text.size();
-    output.write({reinterpret_cast<const char*>(&header_size), sizeof header_size});
-    output.write(text);
-    for (const auto& [name, tensor] : ordered) {
-      output.write(bytes_of(tensor.detach().to(at::kCPU, stored_type(tensor)).contiguous()));
+    write({reinterpret_cast<const char*>(&header_size), sizeof header_size});
+    write(text);
+    for (const auto& [name, tensor] : ordered) write(bytes_of(tensor.make().to(at::kCPU, tensor.type).contiguous()));
+    if (digest_file(output.path()) != written.hex() || Safetensors(output.path()).tensors().size() != tensors.size()) {
+      fail(file.string(), " does not read back as it was written. Check that disk.");
     }
   });
 }

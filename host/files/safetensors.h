@@ -28,8 +28,19 @@ std::string_view bytes_of(const Tensor& tensor);
 /// Copies one of a `Safetensors`' views, and lets go of the pages that were read.
 void copy_from_file(const Tensor& destination, const Tensor& view);
 
-/// Writes a tensor at a time, from any device. With `type`, all but scalars (such as alpha) are converted to it.
-void write_safetensors(const fs::path& file, const TensorMap& tensors, const Metadata& metadata = {},
-                       std::optional<at::ScalarType> type = {});
+/// A tensor that is made only when it is written. `make` may give it on any device and in any type.
+struct LazyTensor {
+  Shape shape;
+  at::ScalarType type = at::kFloat;
+  std::function<Tensor()> make;
+};
+
+using LazyTensors = std::map<std::string, LazyTensor>;
+
+/// With `type`, all but scalars (such as alpha) get that type.
+LazyTensors lazily(const TensorMap& tensors, std::optional<at::ScalarType> type = {});
+
+/// Writes a tensor at a time, and reads the file back before it gets its name.
+void write_safetensors(const fs::path& file, const LazyTensors& tensors, const Metadata& metadata = {});
 
 }  // namespace gesso

@@ -1,6 +1,6 @@
 #include "model/pipeline.h"
 
-#include "model/weight_files.h"
+#include "model/layouts.h"
 #include "util/signals.h"
 
 namespace gesso {
@@ -25,8 +25,8 @@ void Loaded::unload(Network* network) {
 }
 
 Pipeline::Pipeline(const Config& config)
-    : root_(config.model_path),
-      model_(config.family.component->open(ModelFiles(root_), config.family.options, *this)),
+    : source_(config.model, config.tokenizers),
+      model_(config.family.component->open(source_, config.family.options, *this)),
       info_(model_->info()) {}
 
 Scope Pipeline::add(NetworkSpec spec) {
@@ -49,21 +49,21 @@ Network& Pipeline::network(const TextEncoder& encoder) const {
 
 void Pipeline::check_files() const {
   for (const TextEncoder* encoder : model_->text_encoders()) encoder->tokenize("");
-  for (const auto& network : networks_) open_weights(*network, root_ / network->spec.folder);
+  for (const auto& network : networks_) open_weights(*network, source_.weights(network->spec));
 }
 
 Loaded Pipeline::load(Network& network, at::TensorOptions compute, Training training) const {
   const bool real = !compute.device().is_meta();
-  const TensorMap files = real ? open_weights(network, root_ / network.spec.folder) : TensorMap();
+  const auto files = real ? open_weights(network, source_.weights(network.spec)) : std::map<std::string, FileTensor>();
   Loaded loaded(network);
   for (const auto& weight : network.weights) {
     stop_if_requested();
     weight->compute_type = compute.dtype().toScalarType();
     weight->value = at::empty(weight->shape, training == Training::yes ? compute.dtype(at::kFloat) : compute);
     if (real) {
-      for (const auto& [name, view] : stored_views(*weight)) copy_from_file(view, files.at(name));
+      for (const auto& [name, view] : stored_views(*weight)) files.at(name).copy_to(view);
     }
-    weight->value.requires_grad_(training == Training::yes);
+    weight->value.requires_grad_(training == Training::yes && !weight->is_buffer);
   }
   return loaded;
 }

@@ -4,6 +4,7 @@
 #include <gesso/runtime/network.h>
 
 #include "config/config.h"
+#include "model/model_source.h"
 
 namespace gesso {
 
@@ -19,14 +20,14 @@ class Loaded {
 
 enum class Training : bool { no, yes };
 
-/// An opened model with its networks. Opening reads config files only.
+/// An opened model with its networks. Opening reads config files and headers only.
 class Pipeline final : private Networks {
  public:
   explicit Pipeline(const Config& config);
 
   const Model& model() const { return *model_; }
   const ModelInfo& info() const { return info_; }
-  const fs::path& root() const { return root_; }
+  const ModelSource& source() const { return source_; }
   const std::vector<std::shared_ptr<Network>>& networks() const { return networks_; }
 
   Network& network(Role role) const;
@@ -41,11 +42,15 @@ class Pipeline final : private Networks {
  private:
   Scope add(NetworkSpec spec) override;
 
-  fs::path root_;
+  ModelSource source_;
   std::vector<std::shared_ptr<Network>> networks_;
   std::unique_ptr<Model> model_;
   ModelInfo info_;
 };
+
+inline bool is_trained(const TextEncoder& encoder, const Config& config) {
+  return config.train_text_encoders && encoder.trainable();
+}
 
 /// The loaded weights by their names in the files, as views.
 TensorMap stored_tensors(const Network& network);

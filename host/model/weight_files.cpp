@@ -4,86 +4,88 @@
 
 #include <set>
 
+#include "files/safetensors.h"
 #include "util/json.h"
-#include "util/text.h"
 
 namespace gesso {
 namespace {
 
-std::vector<fs::path> shards(const fs::path& index) {
-  std::set<fs::path> files;
+using Wanted = std::function<bool(const std::string&)>;
+
+std::vector<std::string> shards(const fs::path& index, const std::string& prefix, const Wanted& wanted) {
+  std::set<std::string> names;
   try {
-    for (const auto& file : nlohmann::json(nlohmann::json::parse(MappedFile(index).bytes()).at("weight_map"))) {
-      files.insert(index.parent_path() / fs::path(file.get<std::string>()).filename());
+    const auto contents = nlohmann::json::parse(MappedFile(index).bytes());
+    for (const auto& [tensor, file] : contents.at("weight_map").items()) {
+      if (wanted(tensor)) names.insert(prefix + fs::path(file.get<std::string>()).filename().string());
     }
   } catch (const Json::exception& error) {
     fail(index.string(), " is damaged (", error.what(), "). Download it again.");
   }
-  return {files.begin(), files.end()};
+  return {names.begin(), names.end()};
+}
+
+/// The first variant whose files are all `there`. A download of one variant may hold another's index without its
+/// shards.
+std::vector<std::string> choose_variant(Store& store, const std::string& prefix, const Wanted& wanted,
+                                        const Wanted& there, std::string& missing_shard) {
+  for (const char* variant : {"", ".bf16", ".fp16"}) {
+    for (const char* stem : {"diffusion_pytorch_model", "model"}) {
+      if (const std::string index = concat(prefix, stem, ".safetensors.index", variant, ".json"); there(index)) {
+        auto names = shards(store.fetch(index), prefix, wanted);
+        const auto absent = std::ranges::find_if_not(names, there);
+        if (absent == names.end()) return names;
+        if (missing_shard.empty()) missing_shard = *absent;
+      }
+      if (const std::string name = concat(prefix, stem, variant, ".safetensors"); there(name)) return {name};
+    }
+  }
+  return {};
+}
+
+void require_plain_or_fp8(const fs::path& file, const std::string& name, const Tensor& tensor) {
+  const auto refuse = [&](const auto& format) {
+    fail(file.string(), " is quantised as ", format, " (see ", name,
+         "), which Gesso does not read. Use the model's fp32, fp16, bf16 or fp8 file.");
+  };
+  if (name.find(".quant_state") != std::string::npos || name.ends_with(".absmax")) refuse("NF4");
+  if (name.ends_with(".weight_scale_2")) refuse("NVFP4");
+  if ((name.ends_with(".weight_scale") || name.ends_with(".scale_weight")) && tensor.numel() != 1)
+    refuse("rows or blocks with their own scales");
 }
 
 }  // namespace
 
-std::vector<fs::path> find_weight_files(const fs::path& folder) {
-  std::optional<fs::path> missing_shard;
-  for (const char* variant : {"", ".bf16", ".fp16"}) {
-    for (const char* stem : {"diffusion_pytorch_model", "model"}) {
-      // A download of one variant may hold another's index, without the shards that it names.
-      if (const fs::path index = folder / concat(stem, ".safetensors.index", variant, ".json"); fs::exists(index)) {
-        auto files = shards(index);
-        const auto absent = std::ranges::find_if(files, [](const fs::path& file) { return !fs::exists(file); });
-        if (absent == files.end()) return files;
-        missing_shard = missing_shard.value_or(*absent);
-      }
-      if (const fs::path file = folder / concat(stem, variant, ".safetensors"); fs::exists(file)) return {file};
-    }
+std::vector<fs::path> find_weight_files(Store& store, const std::string& folder, const Wanted& wanted) {
+  const std::string prefix = folder.empty() ? "" : folder + "/";
+  std::string missing_shard;
+  auto names = choose_variant(
+      store, prefix, wanted, [&](const std::string& name) { return fs::exists(store.path(name)); }, missing_shard);
+  if (names.empty())
+    names =
+        choose_variant(store, prefix, wanted, [&](const std::string& name) { return store.has(name); }, missing_shard);
+  if (names.empty() && !missing_shard.empty()) {
+    fail(store.path(missing_shard).string(), " is missing, though the index beside it names it. Download it again.");
   }
-  if (missing_shard)
-    fail(missing_shard->string(), " is missing, though the index beside it names it. Download it again.");
-  fail(folder.string(),
-       " has no weights: expected diffusion_pytorch_model.safetensors, model.safetensors or their shards. ",
-       "Download the model's .safetensors files.");
+  if (names.empty()) {
+    fail(store.path(folder).string(),
+         " has no weights: expected diffusion_pytorch_model.safetensors, model.safetensors or their shards. ",
+         "Download the model's .safetensors files; pickles (.bin) are not read.");
+  }
+  std::vector<fs::path> files;
+  std::ranges::transform(names, std::back_inserter(files), [&](const std::string& name) { return store.fetch(name); });
+  return files;
 }
 
-TensorMap open_weights(const Network& network, const fs::path& folder) {
-  std::map<std::string, Shape> declared;
-  for (const auto& weight : network.weights) {
-    for (const auto& [name, shape] : weight->stored) declared[name] = shape;
-  }
-  constexpr std::string_view way_out =
-      "The weights do not belong to the config.json beside them. Download that folder again.";
-
-  TensorMap found;
-  std::vector<std::string> unexpected;
-  for (const fs::path& file : find_weight_files(folder)) {
+StoredTensors read_headers(const std::vector<fs::path>& files) {
+  StoredTensors found{.files = files};
+  for (const fs::path& file : files) {
     const Safetensors contents(file);
-    for (const auto& [stored, tensor] : contents.tensors()) {
-      const auto name = network.spec.declared_name ? network.spec.declared_name(stored) : stored;
-      if (!name) continue;
-      const auto shape = declared.find(*name);
-      if (shape == declared.end()) {
-        unexpected.push_back(stored);
-      } else if (tensor.sizes() != shape->second) {
-        fail(file.string(), ": ", stored, " has the shape ", tensor.sizes(), ", but should have ",
-             at::IntArrayRef(shape->second), ". ", way_out);
-      } else if (!tensor.is_floating_point() || tensor.element_size() == 1) {
-        fail(file.string(), ": ", stored, " is quantised (", tensor.scalar_type(),
-             "). Use the model's fp32, fp16 or bf16 weights.");
-      } else {
-        found.emplace(*name, tensor);
-      }
+    found.metadata.insert(contents.metadata().begin(), contents.metadata().end());
+    for (const auto& [name, tensor] : contents.tensors()) {
+      require_plain_or_fp8(file, name, tensor);
+      found.shapes[name] = tensor.sizes().vec();
     }
-  }
-
-  std::vector<std::string> missing;
-  for (const auto& [name, shape] : declared) {
-    if (!found.contains(name)) missing.push_back(name);
-  }
-  const auto report = [](const std::vector<std::string>& names, std::string_view what) {
-    return names.empty() ? "" : concat(counted(std::ssize(names), what), " (", join_some(names, 3), "). ");
-  };
-  if (!missing.empty() || !unexpected.empty()) {
-    fail(folder.string(), ": ", report(missing, "missing tensor"), report(unexpected, "unexpected tensor"), way_out);
   }
   return found;
 }

@@ -15,6 +15,20 @@ int64_t bytes_in(const TensorMap& tensors) {
   return total;
 }
 
+/// A kernel that fails here will fail its trial too, so the trace follows the version that will run in its place.
+std::vector<Kernel> yielding_on_failure(std::vector<Kernel> kernels) {
+  for (Kernel& kernel : kernels) {
+    kernel.fast = [fast = kernel.fast](const void* op) {
+      try {
+        return fast(op);
+      } catch (const std::exception&) {
+        return Tensor();
+      }
+    };
+  }
+  return kernels;
+}
+
 /// Shapes and types alone. What the encoders gave lies in the cache, and takes no device memory.
 using Described = std::map<std::string, std::pair<Shape, at::ScalarType>>;
 
@@ -25,7 +39,8 @@ class Tracer {
         pipeline_(pipeline),
         model_(pipeline.model()),
         compute_(at::device(at::kMeta).dtype(plan.type)),
-        kernels_(plan.config.strategy.component->kernels(plan.device.get().type(), plan.config.strategy.options)) {}
+        kernels_(yielding_on_failure(
+            plan.config.strategy.component->kernels(plan.device.get().type(), plan.config.strategy.options))) {}
 
   Forecast run() && {
     // The bucket with the most pixels, and the one whose pass has the most.
@@ -61,6 +76,10 @@ class Tracer {
   void trace_text() {
     const at::NoGradGuard no_grad;
     for (const TextEncoder* encoder : model_.text_encoders()) {
+      if (is_trained(*encoder, plan_.config)) {
+        text_[ids_name(*encoder)] = {{1, encoder->length()}, at::kLong};
+        continue;
+      }
       trace_.restart();
       const Loaded loaded = pipeline_.load(pipeline_.network(*encoder), compute_);
       for (const auto& [name, tensor] : encoder->encode(at::empty({1, encoder->length()}, compute_.dtype(at::kLong)))) {
@@ -82,12 +101,13 @@ class Tracer {
   void note_resident(const Learner& learner) {
     result_.trained = bytes_in(learner.trained());
     result_.optimizer = bytes_in(learner.optimizer_state());
-    result_.frozen = plan_.config.lora ? bytes_in(stored_tensors(pipeline_.network(Role::denoiser))) : 0;
     for (const auto& [name, tensor] : learner.trained()) result_.parameters += tensor.numel();
     for (const auto& network : pipeline_.networks()) {
-      if (network->spec.role == Role::denoiser) continue;
       for (const auto& weight : network->weights) {
-        result_.encoders += c10::multiply_integers(weight->shape) * static_cast<int64_t>(at::elementSize(plan_.type));
+        const Tensor& value = weight->value;
+        if (value.defined() && !value.requires_grad()) result_.frozen += static_cast<int64_t>(value.nbytes());
+        if (!value.defined())
+          result_.encoders += c10::multiply_integers(weight->shape) * static_cast<int64_t>(at::elementSize(plan_.type));
       }
     }
     result_.saving = trace_.live_bytes();

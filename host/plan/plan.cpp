@@ -11,9 +11,11 @@ namespace {
 
 /// Gesso must never write among its inputs, nor read its own samples as training pictures.
 void check_folders(const Config& config) {
-  std::vector<std::pair<std::string, fs::path>> inputs{{"model.path", config.model_path}};
-  for (const Dataset& dataset : config.data)
-    inputs.emplace_back(concat("data.", inputs.size() - 1, ".path"), dataset.path);
+  std::vector<std::pair<std::string, fs::path>> inputs;
+  if (fs::path(config.model).is_absolute()) inputs.emplace_back("model.path", config.model);
+  if (config.adapter && !config.adapter->init_from.empty())
+    inputs.emplace_back("adapter.init_from", config.adapter->init_from);
+  for (size_t i = 0; i < config.data.size(); ++i) inputs.emplace_back(concat("data.", i, ".path"), config.data[i].path);
   for (const auto& [key, input] : inputs) {
     for (const auto& [own_key, own] :
          {std::pair("output.dir", config.output.dir), std::pair("cache.dir", config.cache_dir)}) {
@@ -59,13 +61,22 @@ void choose_memory(Plan& plan, const Pipeline& pipeline) {
   }
 }
 
+/// The final rate keeps its share of the peak.
+double rate_for(const Plan& plan, int64_t step, double peak) {
+  const Config::Rates& rates = plan.config.rates;
+  const Schedule schedule{.done = step - 1,
+                          .total = plan.updates,
+                          .warmup = plan.warmup,
+                          .peak = peak,
+                          .final = rates.final > 0 ? rates.final * (peak / rates.peak) : 0};
+  return plan.config.scheduler.component->rate(schedule, plan.config.scheduler.options);
+}
+
 }  // namespace
 
-double Plan::rate(int64_t step) const {
-  const Schedule schedule{
-      .done = step - 1, .total = updates, .warmup = warmup, .peak = config.rates.peak, .final = config.rates.final};
-  return config.scheduler.component->rate(schedule, config.scheduler.options);
-}
+double Plan::rate(int64_t step) const { return rate_for(*this, step, config.rates.peak); }
+
+double Plan::text_encoder_rate(int64_t step) const { return rate_for(*this, step, config.rates.text_encoder_peak); }
 
 std::map<Size, int64_t> Plan::buckets() const {
   std::map<Size, int64_t> counts;
@@ -105,8 +116,9 @@ void require_fit(const Plan& plan) {
   const int64_t resident = needs.frozen + needs.trained + needs.optimizer;
   std::string advice = "The most is needed for encoding. Lower the resolution or model.max_tokens, or use more memory.";
   if (resident > *plan.budget) {
-    advice = concat("The weights and the optimizer's state alone take ", format_bytes(resident), ". ",
-                    plan.config.lora ? "Use a device with more memory." : "Train a LoRA instead, or use more memory.");
+    advice =
+        concat("The weights and the optimizer's state alone take ", format_bytes(resident), ". ",
+               plan.config.adapter ? "Use a device with more memory." : "Train a LoRA instead, or use more memory.");
   } else if (needs.update > *plan.budget) {
     advice = !plan.recompute ? "Set memory.recompute = \"auto\"."
              : plan.config.train.batch_size > 1

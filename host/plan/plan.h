@@ -12,7 +12,7 @@ namespace gesso {
 struct Forecast {
   int64_t encoding = 0, update = 0, sampling = 0, saving = 0;  ///< the peak of each phase
   int64_t frozen = 0, trained = 0, optimizer = 0;              ///< what stays on the device between updates
-  int64_t encoders = 0;                                        ///< the weights of all networks but the denoiser
+  int64_t encoders = 0;                                        ///< the weights of the networks that are not in training
   int64_t parameters = 0;                                      ///< the number of trained values
   double flops = 0;                                            ///< of an update in the largest bucket
 
@@ -39,6 +39,7 @@ struct Plan {
 
   /// The learning rate of an update. Steps count from 1.
   double rate(int64_t step) const;
+  double text_encoder_rate(int64_t step) const;
 
   /// Whether something that recurs is due after this step. Everything is due after the last.
   bool due(const Interval& every, int64_t step) const {

@@ -4,6 +4,7 @@
 
 #include <iomanip>
 
+#include "checkpoint/export.h"
 #include "plugins/catalog.h"
 #include "util/text.h"
 
@@ -26,9 +27,25 @@ int64_t disk_bytes(const Plan& plan) {
     return std::min(most, (plan.updates + interval - 1) / interval);
   };
   int64_t exported = plan.forecast.parameters * static_cast<int64_t>(at::elementSize(plan.export_type()));
-  exported += plan.config.lora ? exported : plan.forecast.encoders;
+  exported *= std::ssize(export_names(plan.config, 0));
+  if (!plan.config.adapter) exported += plan.forecast.encoders;
   return kept(output.save_every, output.keep) * (plan.forecast.trained + plan.forecast.optimizer) +
          kept(output.export_every, output.keep_exports) * exported;
+}
+
+Json adapter_json(const Config& config) {
+  Json adapter{{"name", config.adapter ? config.adapter->name : "none"}};
+  if (config.adapter)
+    adapter.update(
+        {{"rank", config.adapter->rank}, {"alpha", config.adapter->alpha}, {"targets", config.adapter->targets}});
+  if (config.train_text_encoders) adapter["text_encoder_lr"] = config.rates.text_encoder_peak;
+  return adapter;
+}
+
+std::string export_forms(const Config& config) {
+  if (!config.adapter) return config.output.single_file ? "a diffusers folder and a single file" : "a diffusers folder";
+  return config.adapter->name == "lora" ? "kohya's and diffusers' form"
+                                        : "kohya's form only, because diffusers cannot load a " + config.adapter->name;
 }
 
 Json data_json(const Plan& plan) {
@@ -92,16 +109,14 @@ Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int
   Json tokens = Json::object();
   for (const TextEncoder* encoder : pipeline.model().text_encoders()) tokens[encoder->folder()] = encoder->length();
 
-  Json report{
-      {"family", config.family.name},
-      {"model", pipeline.info().name},
-      {"device", plan.device.get().str()},
-      {"precision", name_of(plan.type)},
-      {"compile", config.strategy.name},
-      {"adapter", config.lora ? Json{{"name", "lora"}, {"rank", config.lora->rank}, {"alpha", config.lora->alpha}}
-                              : Json{{"name", "none"}}},
-      {"trained_parameters", forecast.parameters},
-      {"tokens", tokens}};
+  Json report{{"family", config.family.name},
+              {"model", pipeline.info().name},
+              {"device", plan.device.get().str()},
+              {"precision", name_of(plan.type)},
+              {"compile", config.strategy.name},
+              {"adapter", adapter_json(config)},
+              {"trained_parameters", forecast.parameters},
+              {"tokens", tokens}};
   report.update(data_json(plan));
   report.update(
       {{"updates", plan.updates},
@@ -127,6 +142,7 @@ Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int
        {"resident_bytes",
         {{"frozen", forecast.frozen}, {"trained", forecast.trained}, {"optimizer", forecast.optimizer}}},
        {"output", config.output.dir.string()},
+       {"exports", export_forms(config)},
        {"disk_bytes", disk_bytes(plan)}});
   report.update(sharding_json(*config.family.component));
   report["versions"] = versions(catalog);
@@ -153,9 +169,11 @@ std::string plan_text(const Json& plan) {
 
   row("Model", word("model"), " on ", word("device"), " in ", word("precision"), ", ", word("compile"));
   row("Trains",
-      adapter.contains("rank") ? concat("a LoRA of rank ", adapter["rank"], ", alpha ", adapter["alpha"].get<double>())
+      adapter.contains("rank") ? concat("a ", adapter.value("name", ""), " of rank ", adapter["rank"], ", alpha ",
+                                        adapter["alpha"].get<double>())
                                : "all weights",
-      ": ", with_digits(plan["trained_parameters"].get<double>() / 1e6, 5), " million values");
+      adapter.contains("text_encoder_lr") ? ", text encoders included" : "", ": ",
+      with_digits(plan["trained_parameters"].get<double>() / 1e6, 5), " million values");
   row("Data", data_text(plan));
   row("Excluded", join_some(excluded, 10, "\n"));
   row("Steps", counted(plan["updates"], "update"), " of ", counted(plan["global_batch"], "picture"), ", at most ",
@@ -167,7 +185,7 @@ std::string plan_text(const Json& plan) {
   row("Blocks", join(blocks), "; ", word("recompute"), " recomputed; ",
       with_digits(plan["flops"].get<double>() / 1e12, 4), " TFLOP an update");
   row("Memory", memory_text(plan));
-  row("Output", word("output"), ", about ", format_bytes(plan["disk_bytes"]));
+  row("Output", word("output"), ", about ", format_bytes(plan["disk_bytes"]), "\nexports in ", word("exports"));
   return out.str();
 }
 

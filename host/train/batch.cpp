@@ -34,11 +34,18 @@ Conditioning conditioning_for(TensorMap text, double guidance, Size original, Si
   return text;
 }
 
+Conditioning run_text_encoders(const Model& model, Conditioning conditioning) {
+  for (const TextEncoder* encoder : model.text_encoders()) {
+    if (const auto ids = conditioning.extract(ids_name(*encoder))) conditioning.merge(encoder->encode(ids.mapped()));
+  }
+  return conditioning;
+}
+
 Prediction predict(const Model& model, const Batch& batch) {
   const Tensors level = batch.levels.view({-1, 5, 1, 1, 1}).unbind(1);
   const Tensor noisy = level[1] * batch.latents + level[2] * batch.noise;
   const Tensor target = level[3] * batch.latents + level[4] * batch.noise;
-  const Tensor value = model.predict(noisy, level[0].flatten(), batch.conditioning);
+  const Tensor value = model.predict(noisy, level[0].flatten(), run_text_encoders(model, batch.conditioning));
   return {.value = value, .loss = (value - target).square().mean({1, 2, 3}).sum()};
 }
 

@@ -7,8 +7,8 @@
 
 namespace gesso {
 
-/// The denoiser in training: its weights, what of it is trained, and the optimizer. The planner runs the same code on
-/// meta tensors.
+/// The networks in training: their weights, what of them is trained, and the optimizer. The planner runs the same code
+/// on meta tensors.
 class Learner {
  public:
   Learner(const Config& config, const Pipeline& pipeline, at::TensorOptions compute, bool recompute);
@@ -17,7 +17,7 @@ class Learner {
   Learner& operator=(const Learner&) = delete;
 
   const TensorMap& trained() const { return trained_; }
-  TensorMap optimizer_state() const { return stepper_->state(); }
+  TensorMap optimizer_state() const;
 
   /// Runs a pass and adds to the gradients. Returns the pass's share of the mean loss of the update's pictures.
   Tensor accumulate(const Batch& batch, int64_t pictures_in_update);
@@ -26,17 +26,22 @@ class Learner {
   Tensor clip(double max_norm);
 
   /// Applies the gradients, and frees them.
-  void step(double rate);
+  void step(double denoiser_rate, double text_encoder_rate);
 
  private:
-  Tensors gradients() const;
+  /// One network's trained tensors.
+  struct Group {
+    const Network* network;
+    Tensors parameters;
+    std::unique_ptr<Stepper> stepper;
+  };
 
-  const Model& model_;
-  Network& denoiser_;
-  Loaded loaded_;
+  void add_group(const Network& network, const Config& config);
+
+  const Pipeline& pipeline_;
+  std::vector<Loaded> loaded_;
   TensorMap trained_;
-  Tensors parameters_;
-  std::unique_ptr<Stepper> stepper_;
+  std::vector<Group> groups_;
 };
 
 }  // namespace gesso

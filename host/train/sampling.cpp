@@ -11,13 +11,14 @@ namespace gesso {
 SampleJob settle(const Prompt& prompt, const ModelInfo& info, int64_t resolution) {
   const int64_t multiple = info.size_multiple;
   const auto rounded = [&](int64_t side) { return std::max(multiple, side / multiple * multiple); };
-  SampleJob job{.text = prompt.text,
-                .negative = info.uses_negative_prompt ? prompt.negative : std::nullopt,
-                .size = prompt.size.value_or(Size{.width = rounded(resolution), .height = rounded(resolution)}),
-                .seed = prompt.seed,
-                .steps = prompt.steps.value_or(info.sampling_steps),
-                .guidance = prompt.guidance.value_or(info.sampling_guidance),
-                .sampler = prompt.sampler.value_or(info.samplers.at(0))};
+  SampleJob job{
+      .text = prompt.text,
+      .negative = info.uses_negative_prompt && prompt.negative ? prompt.negative : info.default_negative_prompt,
+      .size = prompt.size.value_or(Size{.width = rounded(resolution), .height = rounded(resolution)}),
+      .seed = prompt.seed,
+      .steps = prompt.steps.value_or(info.sampling_steps),
+      .guidance = prompt.guidance.value_or(info.sampling_guidance),
+      .sampler = prompt.sampler.value_or(info.samplers.at(0))};
   if (const Size fitting{.width = rounded(job.size.width), .height = rounded(job.size.height)}; job.size != fitting) {
     fail("The sample size is ", job.size, ", but ", info.name, " needs sides that are multiples of ", multiple,
          ". Use ", fitting, ".");
@@ -37,7 +38,7 @@ Tensor sample_latents(const Model& model, const SampleJob& job,
   const auto condition = [&](const std::string& words) {
     Conditioning given = conditioning_for(text(words), job.guidance, job.size, job.size);
     for (auto& [name, tensor] : given) tensor = tensor.to(device);
-    return given;
+    return run_text_encoders(model, given);
   };
   const at::Generator generator = at::detail::createCPUGenerator(job.seed);
   return model.sample({.width = job.size.width,

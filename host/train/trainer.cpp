@@ -103,7 +103,7 @@ Json Trainer::update() {
   }
   const double rate = plan_.rate(step);
   between_updates_ = false;
-  learner_.step(rate);
+  learner_.step(rate, plan_.text_encoder_rate(step));
   plan_.device.synchronize();
   state_.step = step;
   return {{"step", step},

@@ -1,15 +1,11 @@
 // FLUX.1 dev and schnell: how the encoders, the VAE, the denoiser and the sampler fit together.
 
-#include "flux1.h"
-
 #include <gesso/parts/autoencoder.h>
-#include <gesso/parts/clip.h>
 #include <gesso/parts/flow.h>
-#include <gesso/parts/t5.h>
-#include <gesso/parts/tokenizer.h>
+#include <gesso/parts/text_encoders.h>
 
-#include "layout.h"
-#include "transformer.h"
+#include "families.h"
+#include "files.h"
 
 namespace flux {
 
@@ -19,62 +15,28 @@ namespace {
 
 constexpr int64_t most_tokens = 512;
 
-class PooledEncoder final : public TextEncoder {
- public:
-  PooledEncoder(const ModelFiles& files, Networks& networks)
-      : tokenizer_(parts::Tokenizer::clip(files.path("tokenizer"))), clip_(files, folder(), "lora_te1", networks) {}
-
-  std::string folder() const override { return "text_encoder"; }
-  int64_t length() const override { return clip_.length(); }
-  Tokens tokenize(const std::string& text) const override { return tokenizer_(text, length()); }
-  TensorMap encode(const Tensor& ids) const override { return {{"pooled", clip_(ids).pooled}}; }
-
- private:
-  parts::Tokenizer tokenizer_;
-  parts::Clip clip_;
-};
-
-class SequenceEncoder final : public TextEncoder {
- public:
-  SequenceEncoder(const ModelFiles& files, int64_t length, Networks& networks)
-      : length_(length),
-        tokenizer_(parts::Tokenizer::t5(files.path("tokenizer_2"))),
-        t5_(files, folder(), "lora_te3", networks) {
-    if (length > most_tokens) {
-      fail("FLUX.1 takes at most ", most_tokens, " tokens, and ", length, " were asked for. Lower max_tokens.");
-    }
-  }
-
-  std::string folder() const override { return "text_encoder_2"; }
-  int64_t length() const override { return length_; }
-  Tokens tokenize(const std::string& text) const override { return tokenizer_(text, length_); }
-  TensorMap encode(const Tensor& ids) const override { return {{"text", t5_(ids)}}; }
-
- private:
-  int64_t length_;
-  parts::Tokenizer tokenizer_;
-  parts::T5 t5_;
-};
-
 class Flux1 final : public Model {
  public:
-  Flux1(const ModelFiles& files, const Options& options, Networks& networks)
-      : sizes_(files.config("transformer/config.json")),
+  Flux1(ModelFiles& files, const Options& options, Networks& networks)
+      : sizes_(files.config("transformer/config.json"), Generation::flux1),
         recommended_(files.config("model_index.json").section("_gesso")),
         shift_(parts::flow_shift(files.config("scheduler/scheduler_config.json"))),
-        pooled_(files, networks),
-        sequence_(files, token_count(options), networks),
-        vae_(files, "vae", networks),
-        transformer_(
-            networks.add({.folder = "transformer", .adapter_prefix = "lora_unet", .original_path = original_path}),
-            sizes_) {
-    const auto require = [&](const char* key, int64_t value, int64_t needed, const char* source) {
-      if (value != needed) files.config("transformer/config.json").reject(key, concat(needed, " to match ", source));
-    };
-    require("in_channels", sizes_.patch, 4 * vae_.channels(), "the VAE");
-    require("joint_attention_dim", sizes_.text, files.config("text_encoder_2/config.json").size("d_model"), "T5");
-    require("pooled_projection_dim", sizes_.pooled, files.config("text_encoder/config.json").size("hidden_size", 512),
-            "CLIP");
+        clip_(parts::clip_encoder(
+            {.source = {"text_encoder", "clip_l", {"text_encoders.clip_l.transformer."}}, .adapter_prefix = "lora_te1"},
+            files, options, networks)),
+        t5_(parts::t5_encoder(
+            "text_encoder_2",
+            parts::token_count(options, recommended_.size("max_tokens", sizes_.guided ? most_tokens : 256),
+                               most_tokens),
+            files, options, networks)),
+        vae_({.scaling = 0.3611, .shift = 0.1159}, files, options, networks),
+        transformer_(networks.add(denoiser_spec(Generation::flux1)), sizes_) {
+    const ConfigFile config = files.config("transformer/config.json");
+    config.require("in_channels", sizes_.patch, 4 * vae_.channels(), "the VAE");
+    config.require("joint_attention_dim", sizes_.text, files.config("text_encoder_2/config.json").size("d_model"),
+                   "T5");
+    config.require("pooled_projection_dim", sizes_.pooled,
+                   files.config("text_encoder/config.json").size("hidden_size", 512), "CLIP");
   }
 
   ModelInfo info() const override {
@@ -87,13 +49,14 @@ class Flux1 final : public Model {
             .samplers = {"euler"},
             .sampling_steps = recommended_.size("steps", sizes_.guided ? 28 : 4),
             .sampling_guidance = sizes_.guided ? 3.5 : 0,
-            .adapter_metadata = {{"modelspec.architecture", "flux-1-" + release + "/lora"},
-                                 {"modelspec.implementation", "https://github.com/black-forest-labs/flux"},
-                                 {"ss_base_model_version", "flux1"},
-                                 {"ss_network_module", "networks.lora_flux"}}};
+            .target_presets = {{"attention", {"*.attn.*"}}},
+            .metadata = {{"modelspec.architecture", "flux-1-" + release},
+                         {"modelspec.implementation", "https://github.com/black-forest-labs/flux"},
+                         {"ss_base_model_version", "flux1"},
+                         {"ss_network_module", "networks.lora_flux"}}};
   }
 
-  std::vector<const TextEncoder*> text_encoders() const override { return {&pooled_, &sequence_}; }
+  std::vector<const TextEncoder*> text_encoders() const override { return {clip_.get(), t5_.get()}; }
 
   Posterior encode(const Tensor& pixels) const override { return vae_.encode(pixels); }
   Tensor decode(const Tensor& latents) const override { return vae_.decode(latents); }
@@ -105,29 +68,24 @@ class Flux1 final : public Model {
   }
 
   Tensor predict(const Tensor& noisy, const Tensor& time, const Conditioning& given) const override {
-    return transformer_(noisy, time, given.at("guidance"), given.at("text"), given.at("pooled")).to(at::kFloat);
+    const Tensor patches = transformer_(parts::fold_patches(noisy), time, given.at("guidance"),
+                                        given.at("text_encoder_2.hidden"), given.at("text_encoder.pooled"));
+    return parts::unfold_patches(patches).to(at::kFloat);
   }
 
   Tensor sample(const SampleRequest& request) const override {
-    const Shape shape{1, vae_.channels(), request.height / vae_.reduction(), request.width / vae_.reduction()};
-    return parts::flow_euler(request.noise(shape), shift(request.width, request.height), request,
-                             [&](const Tensor& x, const Tensor& sigma) { return predict(x, sigma, request.prompt); });
+    return parts::flow_euler(request.noise(vae_.latent_shape(request)), shift(request.width, request.height),
+                             1 / static_cast<double>(request.steps), request, parts::guided(*this, request));
   }
 
  private:
   /// In pixels.
   int64_t patch_side() const { return 2 * vae_.reduction(); }
 
-  int64_t token_count(const Options& options) const {
-    const auto* chosen = options.find<int64_t>("max_tokens");
-    return chosen != nullptr ? *chosen : recommended_.size("max_tokens", sizes_.guided ? most_tokens : 256);
-  }
-
   Sizes sizes_;
   ConfigFile recommended_;  ///< defaults that a model may state for itself
   std::function<double(int64_t)> shift_;
-  PooledEncoder pooled_;
-  SequenceEncoder sequence_;
+  std::unique_ptr<TextEncoder> clip_, t5_;
   parts::Autoencoder vae_;
   Transformer transformer_;
 };
@@ -135,14 +93,20 @@ class Flux1 final : public Model {
 class Flux1Family final : public Family {
  public:
   std::string summary() const override { return "FLUX.1 dev and schnell"; }
-  std::vector<std::string> wrap_classes() const override { return {double_block_class, single_block_class}; }
+  std::vector<std::string> wrap_classes() const override { return block_classes(Generation::flux1); }
   std::vector<Exclusion> exclusions() const override { return {}; }
 
-  bool recognises(const ModelFiles& files) const override {
-    return files.has("model_index.json") && files.config("model_index.json").text("_class_name", "") == "FluxPipeline";
+  std::vector<Option> options() const override {
+    return {parts::part_option("vae", "the VAE"), parts::part_option("clip_l", "CLIP-L"),
+            parts::part_option("t5", "T5")};
   }
 
-  std::unique_ptr<Model> open(const ModelFiles& files, const Options& options, Networks& networks) const override {
+  bool recognises(const ModelFiles& files) const override {
+    return parts::pipeline_class(files) == "FluxPipeline" || generation_of(files) == Generation::flux1;
+  }
+
+  std::unique_ptr<Model> open(ModelFiles& files, const Options& options, Networks& networks) const override {
+    describe_single_file(files, Generation::flux1);
     return std::make_unique<Flux1>(files, options, networks);
   }
 };

@@ -1,5 +1,8 @@
 #include <gesso/plugin.h>
 
-#include "flux1.h"
+#include "families.h"
 
-GESSO_PLUGIN("flux", GESSO_VERSION, "family:flux1") { registry.add("flux1", flux::flux1_family()); }
+GESSO_PLUGIN("flux", GESSO_VERSION, "family:flux1 family:flux2") {
+  registry.add("flux1", flux::flux1_family());
+  registry.add("flux2", flux::flux2_family());
+}

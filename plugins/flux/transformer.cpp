@@ -11,18 +11,20 @@ using namespace gesso;
 
 namespace {
 
-constexpr int64_t mlp_ratio = 4;
 constexpr int64_t time_features = 256;
-constexpr double rope_base = 10000;
 
-template <size_t count>
-std::array<Tensor, count> unpack(const Tensors& tensors) {
-  std::array<Tensor, count> result;
-  std::ranges::copy_n(tensors.begin(), count, result.begin());
-  return result;
+/// A linear layer from the conditioning vector to shifts, scales and gates. Where it is not `wanted` it passes its
+/// input on, because FLUX.1 modulates inside each block and FLUX.2 before all of them.
+std::function<Tensor(const Tensor&)> modulation_if(bool wanted, const Scope& scope, int64_t parts, const Sizes& s) {
+  if (!wanted) return [](const Tensor& x) { return x; };
+  return Linear(scope / "linear", s.width, parts * s.width, s.bias);
 }
 
-Tensor gelu_tanh(const Tensor& x) { return ops::activate(x, ops::Activation::gelu_tanh); }
+Tensor activate(const Tensor& x, bool gated) {
+  if (!gated) return ops::activate(x, ops::Activation::gelu_tanh);
+  const auto [gate, value] = unpack<2>(x.chunk(2, -1));
+  return ops::run(ops::GatedActivation{.gate = gate, .x = value});
+}
 
 /// Splits q, k and v into heads, and normalises and rotates the first two.
 struct Heads {
@@ -40,22 +42,16 @@ struct Heads {
   Weight q_norm, k_norm;
 };
 
-struct StreamNames {
-  const char *modulation, *q, *k, *v, *q_norm, *k_norm, *out, *mlp;
-};
-constexpr StreamNames image_names{"norm1", "to_q", "to_k", "to_v", "norm_q", "norm_k", "to_out.0", "ff"};
-constexpr StreamNames text_names{"norm1_context", "add_q_proj",   "add_k_proj", "add_v_proj",
-                                 "norm_added_q",  "norm_added_k", "to_add_out", "ff_context"};
-
 /// The image half or the text half of a double block. The halves meet only in attention.
 struct Stream {
   Stream(const Scope& scope, const StreamNames& names, const Sizes& s)
-      : modulation(scope / names.modulation / "linear", s.width, 6 * s.width),
-        qkv(scope / "attn", s.width, {{names.q, s.width}, {names.k, s.width}, {names.v, s.width}}),
+      : gated(!s.first),
+        modulation(modulation_if(s.first, scope / names.modulation, 6, s)),
+        qkv(scope / "attn", s.width, {{names.q, s.width}, {names.k, s.width}, {names.v, s.width}}, s.bias),
         heads(scope / "attn" / names.q_norm, scope / "attn" / names.k_norm, s),
-        out(scope / "attn" / names.out, s.width, s.width),
-        mlp_in(scope / names.mlp / "net.0.proj", s.width, mlp_ratio * s.width),
-        mlp_out(scope / names.mlp / "net.2", mlp_ratio * s.width, s.width) {}
+        out(scope / "attn" / names.out, s.width, s.width, s.bias),
+        mlp_in(scope / names.mlp / (s.first ? "net.0.proj" : "linear_in"), s.width, s.mlp_in, s.bias),
+        mlp_out(scope / names.mlp / (s.first ? "net.2" : "linear_out"), s.mlp, s.width, s.bias) {}
 
   /// Shift, scale and gate for attention, then the same for the MLP.
   Tensors modulate(const Tensor& vec) const { return modulation(vec).chunk(6, -1); }
@@ -66,10 +62,12 @@ struct Stream {
 
   Tensor after_attention(const Tensor& x, const Tensors& mod, const Tensor& attended) const {
     const Tensor y = ops::gated_residual(x, mod[2], out(attended));
-    return ops::gated_residual(y, mod[5], mlp_out(gelu_tanh(mlp_in(ops::norm_modulate(y, mod[3], mod[4])))));
+    return ops::gated_residual(y, mod[5], mlp_out(activate(mlp_in(ops::norm_modulate(y, mod[3], mod[4])), gated)));
   }
 
-  Linear modulation, qkv;
+  bool gated;
+  std::function<Tensor(const Tensor&)> modulation;
+  Linear qkv;
   Heads heads;
   Linear out, mlp_in, mlp_out;
 };
@@ -79,11 +77,11 @@ struct DoubleBlock {
       : text(scope, text_names, sizes), image(scope, image_names, sizes) {}
 
   Tensors operator()(const Tensors& inputs) const {
-    const auto [txt, img, vec, rotation] = unpack<4>(inputs);
+    const auto [txt, img, txt_vec, img_vec, rotation] = unpack<5>(inputs);
     const Shape lengths{txt.size(1), img.size(1)};
     const Tensors rotations = rotation.split_with_sizes(lengths);
-    const Tensors txt_mod = text.modulate(vec);
-    const Tensors img_mod = image.modulate(vec);
+    const Tensors txt_mod = text.modulate(txt_vec);
+    const Tensors img_mod = image.modulate(img_vec);
 
     auto qkv = text.before_attention(txt, txt_mod, rotations[0]);
     std::ranges::transform(qkv, image.before_attention(img, img_mod, rotations[1]), qkv.begin(),
@@ -97,107 +95,120 @@ struct DoubleBlock {
 
 struct SingleBlock {
   SingleBlock(const Scope& scope, const Sizes& s)
-      : modulation(scope / "norm.linear", s.width, 3 * s.width),
-        linear1(scope, s.width,
-                {{"attn.to_q", s.width},
-                 {"attn.to_k", s.width},
-                 {"attn.to_v", s.width},
-                 {"proj_mlp", mlp_ratio * s.width}}),
+      : gated(!s.first),
+        widths{s.width, s.width, s.width, s.mlp_in},
+        modulation(modulation_if(s.first, scope / "norm", 3, s)),
+        linear1(
+            s.first
+                ? Linear(
+                      scope, s.width,
+                      {{"attn.to_q", s.width}, {"attn.to_k", s.width}, {"attn.to_v", s.width}, {"proj_mlp", s.mlp_in}})
+                : Linear(scope / "attn.to_qkv_mlp_proj", s.width, 3 * s.width + s.mlp_in, Bias::no)),
         heads(scope / "attn.norm_q", scope / "attn.norm_k", s),
-        linear2(scope / "proj_out", (1 + mlp_ratio) * s.width, s.width) {}
+        linear2(scope / (s.first ? "proj_out" : "attn.to_out"), s.width + s.mlp, s.width, s.bias) {}
 
   Tensors operator()(const Tensors& inputs) const {
     const auto [x, vec, rotation] = unpack<3>(inputs);
     const auto [shift, scale, gate] = unpack<3>(modulation(vec).chunk(3, -1));
-    const Tensors parts = linear1.parts(ops::norm_modulate(x, shift, scale));
+    const Tensors parts = linear1(ops::norm_modulate(x, shift, scale)).split_with_sizes(widths, -1);
     const auto [q, k, v] = heads(parts, rotation);
-    return {ops::gated_residual(x, gate, linear2(at::cat({ops::attention(q, k, v), gelu_tanh(parts[3])}, -1)))};
+    return {ops::gated_residual(x, gate, linear2(at::cat({ops::attention(q, k, v), activate(parts[3], gated)}, -1)))};
   }
 
-  Linear modulation, linear1;
+  bool gated;
+  Shape widths;
+  std::function<Tensor(const Tensor&)> modulation;
+  Linear linear1;
   Heads heads;
   Linear linear2;
 };
 
-/// Each 2x2 patch becomes a token, ordered by channel, then row, then column.
-Tensor to_tokens(const Tensor& latents) {
-  return latents.unflatten(3, {-1, 2}).unflatten(2, {-1, 2}).permute({0, 2, 4, 1, 3, 5}).flatten(3).flatten(1, 2);
-}
-
-Tensor from_tokens(const Tensor& tokens, at::IntArrayRef shape) {
-  return tokens.view({shape[0], shape[2] / 2, shape[3] / 2, shape[1], 2, 2}).permute({0, 3, 1, 4, 2, 5}).reshape(shape);
-}
-
-/// Text comes first and stands at (0, 0, 0). A patch stands at (0, row, column).
-Tensors positions(int64_t text_length, const Tensor& latents) {
-  const Shape grid{latents.size(2) / 2, latents.size(3) / 2};
-  const auto options = latents.options().dtype(at::kDouble);
-  const auto after_text = [&](const Tensor& patches) {
-    return at::cat({at::zeros({text_length}, options), patches.expand(grid).flatten()});
+/// Text comes first. A patch stands at (0, row, column, 0) and a word at (0, 0, 0, index); FLUX.1 lacks the last axis.
+Tensors positions(int64_t words, const Tensor& patches) {
+  const Shape grid = patches.sizes().slice(2).vec();
+  const auto options = patches.options().dtype(at::kDouble);
+  const Tensor zero = at::zeros({1}, options);
+  const auto join = [&](const Tensor& text, const Tensor& image) {
+    return at::cat({text.expand({words}), image.expand(grid).flatten()});
   };
-  return {after_text(at::zeros({1}, options)), after_text(at::arange(grid[0], options).unsqueeze(1)),
-          after_text(at::arange(grid[1], options))};
+  return {join(zero, zero), join(zero, at::arange(grid[0], options).unsqueeze(1)),
+          join(zero, at::arange(grid[1], options)), join(at::arange(words, options), zero)};
 }
 
 }  // namespace
 
-Sizes::Sizes(const ConfigFile& config)
-    : heads(config.size("num_attention_heads", 24)),
+std::vector<std::string> block_classes(Generation generation) {
+  const std::string name = generation == Generation::flux1 ? "Flux" : "Flux2";
+  return {name + "TransformerBlock", name + "SingleTransformerBlock"};
+}
+
+Sizes::Sizes(const ConfigFile& config, Generation generation)
+    : generation(generation),
+      first(generation == Generation::flux1),
+      bias(first ? Bias::yes : Bias::no),
+      heads(config.size("num_attention_heads", first ? 24 : 48)),
       head_width(config.size("attention_head_dim", 128)),
       width(heads * head_width),
-      double_blocks(config.integer("num_layers", 19)),
-      single_blocks(config.integer("num_single_layers", 38)),
-      patch(config.size("in_channels", 64)),
-      text(config.size("joint_attention_dim", 4096)),
+      mlp(static_cast<int64_t>(static_cast<double>(width) * config.number("mlp_ratio", first ? 4 : 3))),
+      mlp_in(first ? mlp : 2 * mlp),
+      double_blocks(config.integer("num_layers", first ? 19 : 8)),
+      single_blocks(config.integer("num_single_layers", first ? 38 : 48)),
+      patch(config.size("in_channels", first ? 64 : 128)),
+      text(config.size("joint_attention_dim", first ? 4096 : 15360)),
       pooled(config.size("pooled_projection_dim", 768)),
-      rope_axes(config.sizes("axes_dims_rope", {16, 56, 56})),
-      guided(config.flag("guidance_embeds", false)) {
+      rope_axes(config.sizes("axes_dims_rope", first ? Shape{16, 56, 56} : Shape{32, 32, 32, 32})),
+      rope_base(config.number("rope_theta", first ? 10000 : 2000)),
+      guided(config.flag("guidance_embeds", !first)) {
   if (config.size("patch_size", 1) != 1) config.reject("patch_size", "1");
+  if (config.number("eps", 1e-6) != 1e-6) config.reject("eps", "1e-6");
   if (config.size("out_channels", patch) != patch) {
     config.reject("out_channels", "it to equal in_channels (the Fill, Canny and Depth models are not supported)");
   }
-  if (rope_axes.size() != 3 || std::reduce(rope_axes.begin(), rope_axes.end()) != head_width ||
+  if (rope_axes.size() != (first ? 3 : 4) || std::reduce(rope_axes.begin(), rope_axes.end()) != head_width ||
       std::ranges::any_of(rope_axes, [](int64_t features) { return features % 2 != 0; })) {
-    config.reject("axes_dims_rope", "three even numbers that add up to attention_head_dim");
+    config.reject("axes_dims_rope", concat(first ? 3 : 4, " even numbers that add up to attention_head_dim"));
   }
 }
 
-Embedder::Embedder(const Scope& scope, int64_t in, int64_t width)
-    : first(scope / "linear_1", in, width), second(scope / "linear_2", width, width) {}
+Transformer::Transformer(const Scope& scope, const Sizes& s)
+    : sizes_(s),
+      image_in_(scope / "x_embedder", s.patch, s.width, s.bias),
+      text_in_(scope / "context_embedder", s.text, s.width, s.bias),
+      text_modulation_(modulation_if(!s.first, scope / "double_stream_modulation_txt", 6, s)),
+      image_modulation_(modulation_if(!s.first, scope / "double_stream_modulation_img", 6, s)),
+      single_modulation_(modulation_if(!s.first, scope / "single_stream_modulation", 3, s)),
+      final_modulation_(scope / "norm_out.linear", s.width, 2 * s.width, s.bias),
+      image_out_(scope / "proj_out", s.width, s.patch, s.bias) {
+  const Scope embedders = scope / (s.first ? "time_text_embed" : "time_guidance_embed");
+  time_in_ = parts::embedder(embedders / "timestep_embedder", time_features, s.width, s.bias);
+  if (s.guided) guidance_in_ = parts::embedder(embedders / "guidance_embedder", time_features, s.width, s.bias);
+  if (s.first) pooled_in_ = parts::embedder(embedders / "text_embedder", s.pooled, s.width);
 
-Tensor Embedder::operator()(const Tensor& x) const { return second(at::silu(first(x))); }
-
-Transformer::Transformer(const Scope& scope, const Sizes& sizes)
-    : rope_axes_(sizes.rope_axes),
-      image_in_(scope / "x_embedder", sizes.patch, sizes.width),
-      text_in_(scope / "context_embedder", sizes.text, sizes.width),
-      time_in_(scope / "time_text_embed.timestep_embedder", time_features, sizes.width),
-      pooled_in_(scope / "time_text_embed.text_embedder", sizes.pooled, sizes.width),
-      final_modulation_(scope / "norm_out.linear", sizes.width, 2 * sizes.width),
-      image_out_(scope / "proj_out", sizes.width, sizes.patch) {
-  if (sizes.guided) guidance_in_.emplace(scope / "time_text_embed.guidance_embedder", time_features, sizes.width);
-  for (int64_t i = 0; i < sizes.double_blocks; ++i) {
-    double_blocks_.push_back((scope / "transformer_blocks" / i).block<DoubleBlock>(double_block_class, sizes));
+  const std::vector<std::string> classes = block_classes(s.generation);
+  for (int64_t i = 0; i < s.double_blocks; ++i) {
+    double_blocks_.push_back((scope / "transformer_blocks" / i).block<DoubleBlock>(classes[0], s));
   }
-  for (int64_t i = 0; i < sizes.single_blocks; ++i) {
-    single_blocks_.push_back((scope / "single_transformer_blocks" / i).block<SingleBlock>(single_block_class, sizes));
+  for (int64_t i = 0; i < s.single_blocks; ++i) {
+    single_blocks_.push_back((scope / "single_transformer_blocks" / i).block<SingleBlock>(classes[1], s));
   }
 }
 
-Tensor Transformer::operator()(const Tensor& latents, const Tensor& sigma, const Tensor& guidance, const Tensor& text,
+Tensor Transformer::operator()(const Tensor& patches, const Tensor& sigma, const Tensor& guidance, const Tensor& text,
                                const Tensor& pooled) const {
   Tensor vec = time_in_(parts::sinusoids(1000 * sigma, time_features));
-  if (guidance_in_) vec = vec + (*guidance_in_)(parts::sinusoids(1000 * guidance, time_features));
-  vec = at::silu(vec + pooled_in_(pooled));  // every modulation starts with this SiLU
-  const Tensor rotation = parts::rotation_table(positions(text.size(1), latents), rope_axes_, rope_base);
+  if (guidance_in_) vec = vec + guidance_in_(parts::sinusoids(1000 * guidance, time_features));
+  if (pooled_in_) vec = vec + pooled_in_(pooled);
+  vec = at::silu(vec);  // every modulation starts with this SiLU
+  const Tensor rotation = parts::rotation_table(positions(text.size(1), patches), sizes_.rope_axes, sizes_.rope_base);
+  const Tensors vecs{text_modulation_(vec), image_modulation_(vec), single_modulation_(vec)};
 
-  Tensors streams{text_in_(text), image_in_(to_tokens(latents))};
-  for (const Block& block : double_blocks_) streams = block({streams[0], streams[1], vec, rotation});
+  Tensors streams{text_in_(text), image_in_(patches.flatten(2).mT())};
+  for (const Block& block : double_blocks_) streams = block({streams[0], streams[1], vecs[0], vecs[1], rotation});
   Tensor x = at::cat(std::exchange(streams, {}), 1);
-  for (const Block& block : single_blocks_) x = block({x, vec, rotation})[0];
+  for (const Block& block : single_blocks_) x = block({x, vecs[2], rotation})[0];
 
   const auto [scale, shift] = unpack<2>(final_modulation_(vec).chunk(2, -1));  // diffusers' order, in this layer alone
-  return from_tokens(image_out_(ops::norm_modulate(x.slice(1, text.size(1)), shift, scale)), latents.sizes());
+  return image_out_(ops::norm_modulate(x.slice(1, text.size(1)), shift, scale)).mT().reshape(patches.sizes());
 }
 
 }  // namespace flux

@@ -9,7 +9,7 @@ target_include_directories(gesso_runtime_headers INTERFACE runtime)
 target_link_libraries(gesso_runtime_headers INTERFACE gesso_headers)
 
 # Debian's spdlog does not compile against the fmt in LibTorch's include folder, so these never see that folder.
-add_library(gesso_core_basics OBJECT src/log.cpp src/model_files.cpp)
+add_library(gesso_core_basics OBJECT src/log.cpp src/config_file.cpp src/stored_tensors.cpp)
 target_link_libraries(gesso_core_basics PRIVATE gesso_runtime_headers spdlog::spdlog nlohmann_json::nlohmann_json)
 
 add_library(gesso_core SHARED

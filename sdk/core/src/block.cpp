@@ -12,8 +12,8 @@ Tensors trainable_tensors(const BlockState& block) {
   };
   for (const auto& weight : block.weights) consider(weight->value);
   for (const auto& linear : block.linears) {
-    consider(linear->lora.down);
-    consider(linear->lora.up);
+    if (!linear->adapter) continue;
+    for (const auto& [name, tensor] : linear->adapter->tensors()) consider(tensor);
   }
   return found;
 }

@@ -28,8 +28,8 @@ Linear::Linear(const Scope& scope, int64_t in, const std::vector<Part>& parts, B
 }
 
 Tensor Linear::operator()(const Tensor& x) const {
-  return ops::run(
-      ops::Linear{.x = x.to(site_->weight.type()), .weight = site_->weight, .bias = site_->bias, .lora = site_->lora});
+  const ops::Linear base{.x = x.to(site_->weight.type()), .weight = site_->weight, .bias = site_->bias};
+  return site_->adapter ? site_->adapter->apply(base) : ops::run(base);
 }
 
 Tensors Linear::parts(const Tensor& x) const {

@@ -22,8 +22,13 @@ Scope Scope::operator/(const std::string& name) const {
   return child;
 }
 
-Weight Scope::weight(const std::string& name, Shape shape) const {
+Weight Scope::weight(const std::string& name, Shape shape) const { return declare(name, std::move(shape), false); }
+
+Weight Scope::buffer(const std::string& name, Shape shape) const { return declare(name, std::move(shape), true); }
+
+Weight Scope::declare(const std::string& name, Shape shape, bool is_buffer) const {
   auto state = std::make_shared<WeightState>();
+  state->is_buffer = is_buffer;
   state->stored = {{.name = (*this / name).path_, .shape = shape}};
   state->shape = std::move(shape);
   return declare(std::move(state));

@@ -2,6 +2,8 @@
 #include <gesso/ops.h>
 #include <gesso/parts/autoencoder.h>
 
+#include "autoencoder_files.h"
+
 namespace gesso::parts {
 namespace {
 
@@ -54,11 +56,13 @@ Stage resnet(const Scope& scope, int64_t in, int64_t out, const Sizes& sizes) {
 /// One head over all positions.
 Stage self_attention(const Scope& scope, int64_t width, const Sizes& sizes) {
   const GroupNorm norm(scope / "group_norm", sizes.groups, width, epsilon);
-  const Linear qkv(scope, width, {{"to_q", width}, {"to_k", width}, {"to_v", width}});
+  const Linear q(scope / "to_q", width, width);
+  const Linear k(scope / "to_k", width, width);
+  const Linear v(scope / "to_v", width, width);
   const Linear out(scope / "to_out.0", width, width);
   return [=](const Tensor& x) {
-    const Tensors part = qkv.parts(norm(x).flatten(2).mT().unsqueeze(2));
-    return x + out(ops::attention(part[0], part[1], part[2])).mT().reshape(x.sizes());
+    const Tensor tokens = norm(x).flatten(2).mT().unsqueeze(2).contiguous();
+    return x + out(ops::attention(q(tokens), k(tokens), v(tokens))).mT().reshape(x.sizes());
   };
 }
 
@@ -113,14 +117,19 @@ Stages decoder(const Scope& root, const Sizes& sizes) {
   return stages;
 }
 
-/// The halves share their files, so each passes over the other's tensors.
-NetworkSpec half(Role role, const std::string& folder) {
-  return {
-      .role = role, .folder = folder, .declared_name = [role](const std::string& stored) -> std::optional<std::string> {
-        const bool decodes = stored.starts_with("decoder.") || stored.starts_with("post_quant_conv.");
-        return decodes == (role == Role::picture_decoder) ? std::optional(stored) : std::nullopt;
-      }};
-}
+/// FLUX.2 normalises each channel of the folded latents with statistics from its training.
+struct Statistics {
+  Statistics(const Scope& scope, const ConfigFile& config, const Sizes& sizes)
+      : means(scope.buffer("bn.running_mean", {4 * sizes.latent})),
+        variances(scope.buffer("bn.running_var", {4 * sizes.latent})),
+        least_variance(config.number("batch_norm_eps", 1e-4)) {}
+
+  Tensor mean() const { return means.get().to(at::kFloat).view({-1, 1, 1}); }
+  Tensor deviation() const { return (variances.get().to(at::kFloat) + least_variance).sqrt().view({-1, 1, 1}); }
+
+  Weight means, variances;
+  double least_variance;
+};
 
 }  // namespace
 
@@ -128,31 +137,60 @@ struct Autoencoder::Layers {
   Sizes sizes;
   double shift, scaling;
   Stages encoder, decoder;
+  std::optional<Statistics> encoder_statistics, decoder_statistics;
 };
 
-Autoencoder::Autoencoder(const ModelFiles& files, const std::string& folder, Networks& networks) {
-  const ConfigFile config = files.config(folder + "/config.json");
+Autoencoder::Autoencoder(const VaePart& part, ModelFiles& files, const Options& options, Networks& networks) {
+  const ConfigFile config = locate_vae(part, files, options);
+  if (config.has("latents_mean")) config.reject("latents_mean", "null");
   const Sizes sizes(config);
-  layers_ = std::make_shared<const Layers>(
-      Layers{.sizes = sizes,
-             .shift = config.number("shift_factor", 0),
-             .scaling = config.number("scaling_factor", 0.18215),
-             .encoder = encoder(networks.add(half(Role::picture_encoder, folder)), sizes),
-             .decoder = decoder(networks.add(half(Role::picture_decoder, folder)), sizes)});
+  const Scope first = networks.add(vae_half(Role::picture_encoder, part, std::ssize(sizes.levels)));
+  const Scope second = networks.add(vae_half(Role::picture_decoder, part, std::ssize(sizes.levels)));
+  Layers layers{.sizes = sizes,
+                .shift = config.number("shift_factor", 0),
+                .scaling = config.number("scaling_factor", 0.18215),
+                .encoder = encoder(first, sizes),
+                .decoder = decoder(second, sizes)};
+  if (part.folds) {
+    layers.encoder_statistics.emplace(first, config, sizes);
+    layers.decoder_statistics.emplace(second, config, sizes);
+  }
+  layers_ = std::make_shared<const Layers>(std::move(layers));
 }
 
-int64_t Autoencoder::channels() const { return layers_->sizes.latent; }
+int64_t Autoencoder::channels() const { return (layers_->encoder_statistics ? 4 : 1) * layers_->sizes.latent; }
 
-int64_t Autoencoder::reduction() const { return int64_t{1} << (layers_->sizes.levels.size() - 1); }
+int64_t Autoencoder::reduction() const {
+  return int64_t{layers_->encoder_statistics ? 2 : 1} << (layers_->sizes.levels.size() - 1);
+}
+
+Shape Autoencoder::latent_shape(const SampleRequest& request) const {
+  return {1, channels(), request.height / reduction(), request.width / reduction()};
+}
 
 Posterior Autoencoder::encode(const Tensor& pixels) const {
-  const Tensors moments = run(layers_->encoder, pixels).to(at::kFloat).chunk(2, 1);
-  return {.mean = (moments[0] - layers_->shift) * layers_->scaling,
-          .deviation = at::exp(0.5 * moments[1].clamp(-30, 20)) * layers_->scaling};
+  const auto [mean, log_variance] = unpack<2>(run(layers_->encoder, pixels).to(at::kFloat).chunk(2, 1));
+  if (const auto& statistics = layers_->encoder_statistics) {
+    const Tensor latents = (fold_patches(mean) - statistics->mean()) / statistics->deviation();
+    return {.mean = latents, .deviation = at::zeros_like(latents)};
+  }
+  return {.mean = (mean - layers_->shift) * layers_->scaling,
+          .deviation = at::exp(0.5 * log_variance.clamp(-30, 20)) * layers_->scaling};
 }
 
 Tensor Autoencoder::decode(const Tensor& latents) const {
-  return run(layers_->decoder, latents / layers_->scaling + layers_->shift).to(at::kFloat);
+  const auto& statistics = layers_->decoder_statistics;
+  const Tensor raw = statistics ? unfold_patches(latents * statistics->deviation() + statistics->mean())
+                                : latents / layers_->scaling + layers_->shift;
+  return run(layers_->decoder, raw).to(at::kFloat);
+}
+
+Tensor fold_patches(const Tensor& x) {
+  return x.unflatten(3, {-1, 2}).unflatten(2, {-1, 2}).permute({0, 1, 3, 5, 2, 4}).flatten(1, 3);
+}
+
+Tensor unfold_patches(const Tensor& x) {
+  return x.unflatten(1, {-1, 2, 2}).permute({0, 1, 4, 2, 5, 3}).flatten(4).flatten(2, 3);
 }
 
 }  // namespace gesso::parts

@@ -1,6 +1,9 @@
 #include <gesso/layers.h>
 #include <gesso/ops.h>
-#include <gesso/parts/clip.h>
+#include <gesso/parts/layout.h>
+#include <gesso/parts/single_file.h>
+#include <gesso/parts/text_encoders.h>
+#include <gesso/parts/tokenizer.h>
 
 namespace gesso::parts {
 namespace {
@@ -47,52 +50,125 @@ struct EncoderLayer {
   Linear q, k, v, out, fc1, fc2;
 };
 
-/// The releases have the prefix, and today's transformers leaves it out.
-std::optional<std::string> declared_name(const std::string& stored) {
-  if (stored.ends_with("position_ids") || stored == "text_projection.weight") return std::nullopt;
-  return stored.starts_with("text_model.") ? stored : "text_model." + stored;
+/// The releases have the prefix "text_model.", and today's transformers leaves it out.
+std::optional<std::string> known_name(const std::string& stored, bool projects) {
+  if (stored.ends_with("position_ids") || stored == "logit_scale") return std::nullopt;
+  if (stored.starts_with("text_projection") && !projects) return std::nullopt;
+  for (const char* start : {"embeddings.", "encoder.", "final_layer_norm."}) {
+    if (stored.starts_with(start)) return "text_model." + stored;
+  }
+  return stored;
 }
+
+Layout open_clip_layout() {
+  const std::string ours = "text_model.encoder.layers.#.";
+  const std::string theirs = "transformer.resblocks.#.";
+  std::vector<Layout::Rule> rules{{"text_model.embeddings.token_embedding", "token_embedding"},
+                                  {"text_model.embeddings.position_embedding.weight", "positional_embedding"},
+                                  {"text_model.final_layer_norm", "ln_final"},
+                                  {"text_projection.weight", "text_projection", Original::Form::transposed},
+                                  {ours + "layer_norm1", theirs + "ln_1"},
+                                  {ours + "layer_norm2", theirs + "ln_2"},
+                                  {ours + "self_attn.out_proj", theirs + "attn.out_proj"},
+                                  {ours + "mlp.fc1", theirs + "mlp.c_fc"},
+                                  {ours + "mlp.fc2", theirs + "mlp.c_proj"}};
+  for (const char* part : {"q", "k", "v"}) {
+    for (const char* kind : {"weight", "bias"}) {
+      rules.push_back({concat(ours, "self_attn.", part, "_proj.", kind), concat(theirs, "attn.in_proj_", kind)});
+    }
+  }
+  return Layout(std::move(rules));
+}
+
+/// No file states the heads or the activation. Heads are 64 wide, and only OpenAI's CLIP-L has the quick GELU.
+std::string infer_config(const StoredTensors& stored, const ClipPart& part) {
+  const bool open_clip = stored.has("ln_final.weight");
+  const StoredTensors tensors = stored.has_under("text_model.") ? stored.under("text_model.") : stored;
+  const std::string tokens = open_clip ? "token_embedding.weight" : "embeddings.token_embedding.weight";
+  const std::string layers = open_clip ? "transformer.resblocks." : "encoder.layers.";
+  const int64_t width = tensors.size(tokens, 1);
+  return json_object(
+      {{"architectures", part.projects ? R"(["CLIPTextModelWithProjection"])" : R"(["CLIPTextModel"])"},
+       {"model_type", "clip_text_model"},
+       {"vocab_size", tensors.size(tokens)},
+       {"hidden_size", width},
+       {"intermediate_size", tensors.size(layers + (open_clip ? "0.mlp.c_fc.weight" : "0.mlp.fc1.weight"))},
+       {"num_hidden_layers", tensors.count(layers)},
+       {"num_attention_heads", std::max<int64_t>(1, width / 64)},
+       {"projection_dim", stored.has("text_projection.weight") ? stored.size("text_projection.weight") : width},
+       {"hidden_act", part.source.option == "clip_l" ? "quick_gelu" : "gelu"},
+       {"bos_token_id", 0},
+       {"eos_token_id", 2}});
+}
+
+class Clip final : public TextEncoder {
+ public:
+  Clip(ClipPart part, Tokenizer tokenizer, const Scope& root, const ConfigFile& config)
+      : part_(std::move(part)),
+        tokenizer_(std::move(tokenizer)),
+        sizes_(config),
+        positions_count_(config.size("max_position_embeddings", 77)),
+        end_token_(config.integer("eos_token_id", 49407)),
+        tokens_(root / "text_model.embeddings.token_embedding", config.size("vocab_size", 49408), sizes_.width),
+        positions_(root / "text_model.embeddings.position_embedding", positions_count_, sizes_.width),
+        final_norm_(root / "text_model.final_layer_norm", sizes_.width, sizes_.epsilon) {
+    for (int64_t i = 0; i < config.size("num_hidden_layers", 12); ++i) {
+      blocks_.push_back((root / "text_model.encoder.layers" / i).block<EncoderLayer>("CLIPEncoderLayer", sizes_));
+    }
+    if (part_.projects)
+      projection_.emplace(root / "text_projection", sizes_.width, config.size("projection_dim", 512), Bias::no);
+  }
+
+  std::string folder() const override { return part_.source.folder; }
+  bool trainable() const override { return true; }
+  int64_t length() const override { return part_.chunks * positions_count_; }
+  Tokens tokenize(const std::string& text) const override { return tokenizer_(text, positions_count_, part_.chunks); }
+
+  TensorMap encode(const Tensor& all_ids) const override {
+    const Tensor ids = all_ids.view({-1, positions_count_});
+    Tensor x = tokens_(ids) + positions_(at::arange(positions_count_, ids.options()));
+    Tensor penultimate;
+    for (const Block& block : blocks_) {
+      penultimate = x;
+      x = block({x})[0];
+    }
+    // The published configs give the end token as 2, which is wrong. transformers then takes the first largest id.
+    const Tensor end = (end_token_ == 2 ? ids : ids.eq(end_token_).to(at::kInt)).argmax(1);
+    const Tensor end_rows = x.gather(1, end.view({-1, 1, 1}).expand({-1, 1, sizes_.width}));
+    const Tensor pooled = final_norm_(end_rows.view({-1, part_.chunks, sizes_.width}).select(1, 0));
+    return {{folder() + ".hidden", penultimate.view({-1, length(), sizes_.width})},
+            {folder() + ".pooled", projection_ ? (*projection_)(pooled) : pooled}};
+  }
+
+ private:
+  ClipPart part_;
+  Tokenizer tokenizer_;
+  Sizes sizes_;
+  int64_t positions_count_, end_token_;
+  Embedding tokens_, positions_;
+  LayerNorm final_norm_;
+  std::vector<Block> blocks_;
+  std::optional<Linear> projection_;
+};
 
 }  // namespace
 
-struct Clip::Layers {
-  Layers(const Scope& scope, const ConfigFile& config, const Sizes& sizes)
-      : length(config.size("max_position_embeddings", 77)),
-        end_token(config.integer("eos_token_id", 49407)),
-        tokens(scope / "embeddings.token_embedding", config.size("vocab_size", 49408), sizes.width),
-        positions(scope / "embeddings.position_embedding", length, sizes.width),
-        final_norm(scope / "final_layer_norm", sizes.width, sizes.epsilon) {
-    for (int64_t i = 0; i < config.size("num_hidden_layers", 12); ++i) {
-      blocks.push_back((scope / "encoder.layers" / i).block<EncoderLayer>("CLIPEncoderLayer", sizes));
-    }
-  }
-
-  int64_t length, end_token;
-  Embedding tokens, positions;
-  LayerNorm final_norm;
-  std::vector<Block> blocks;
-};
-
-Clip::Clip(const ModelFiles& files, const std::string& folder, const std::string& adapter_prefix, Networks& networks) {
-  const ConfigFile config = files.config(folder + "/config.json");
-  const Scope root = networks.add(
-      {.role = Role::text_encoder, .folder = folder, .adapter_prefix = adapter_prefix, .declared_name = declared_name});
-  layers_ = std::make_shared<const Layers>(root / "text_model", config, Sizes(config));
-}
-
-int64_t Clip::length() const { return layers_->length; }
-
-Clip::Output Clip::operator()(const Tensor& ids) const {
-  Tensor x = layers_->tokens(ids) + layers_->positions(at::arange(ids.size(1), ids.options()));
-  Tensor penultimate;
-  for (const Block& block : layers_->blocks) {
-    penultimate = x;
-    x = block({x})[0];
-  }
-  // The published configs give the end token as 2, which is wrong. transformers then takes the first largest id.
-  const Tensor end = (layers_->end_token == 2 ? ids : ids.eq(layers_->end_token).to(at::kInt)).argmax(1);
-  const Tensor end_rows = x.gather(1, end.view({-1, 1, 1}).expand({-1, 1, x.size(2)})).squeeze(1);
-  return {.penultimate = penultimate, .pooled = layers_->final_norm(end_rows)};
+std::unique_ptr<TextEncoder> clip_encoder(const ClipPart& part, ModelFiles& files, const Options& options,
+                                          Networks& networks) {
+  const ConfigFile config =
+      locate_part(part.source, files, options, [&](const StoredTensors& stored) { return infer_config(stored, part); });
+  NetworkSpec spec{
+      .role = Role::text_encoder,
+      .folder = part.source.folder,
+      .adapter_prefix = part.adapter_prefix,
+      .single_file_prefix = part.single_file_prefix,
+      .known_name = [projects = part.projects](const std::string& stored) { return known_name(stored, projects); }};
+  if (part.open_clip) spec.original = open_clip_layout();
+  const bool large = part.source.option == "clip_l";
+  const auto folder =
+      files.tokenizer(tokenizer_folder(part.source.folder),
+                      {concat("stabilityai/stable-diffusion-xl-base-1.0/", large ? "tokenizer" : "tokenizer_2")});
+  return std::make_unique<Clip>(part, Tokenizer::clip(folder), networks.add(std::move(spec)), config);
 }
 
 }  // namespace gesso::parts

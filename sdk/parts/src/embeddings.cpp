@@ -11,6 +11,12 @@ Tensor sinusoids(const Tensor& values, int64_t features) {
   return at::cat({angles.cos(), angles.sin()}, -1);
 }
 
+std::function<Tensor(const Tensor&)> embedder(const Scope& scope, int64_t in, int64_t width, Bias bias) {
+  const Linear first(scope / "linear_1", in, width, bias);
+  const Linear second(scope / "linear_2", width, width, bias);
+  return [=](const Tensor& x) { return second(at::silu(first(x))); };
+}
+
 Tensor rotation_table(const Tensors& positions, const Shape& features, double base) {
   Tensors by_axis;
   for (size_t axis = 0; axis < features.size(); ++axis) {

@@ -29,10 +29,11 @@ std::function<double(int64_t)> flow_shift(const ConfigFile& scheduler) {
   return [=](int64_t tokens) { return std::exp(base + slope * (static_cast<double>(tokens) - base_tokens)); };
 }
 
-Tensor flow_euler(Tensor noise, double shift, const SampleRequest& request,
-                  const std::function<Tensor(const Tensor& x, const Tensor& sigma)>& velocity) {
+Tensor flow_euler(Tensor noise, double shift, double lowest, const SampleRequest& request, const Denoiser& velocity) {
   const auto sigma = [&](int64_t step) {
-    const double even = 1 - static_cast<double>(step) / static_cast<double>(request.steps);
+    if (step == request.steps) return 0.0;
+    const double even =
+        std::lerp(1, lowest, static_cast<double>(step) / std::max(1.0, static_cast<double>(request.steps - 1)));
     return shift * even / (1 + (shift - 1) * even);
   };
   Tensor x = std::move(noise);

@@ -1,6 +1,8 @@
 #include <gesso/layers.h>
 #include <gesso/ops.h>
-#include <gesso/parts/t5.h>
+#include <gesso/parts/single_file.h>
+#include <gesso/parts/text_encoders.h>
+#include <gesso/parts/tokenizer.h>
 
 #include <cmath>
 
@@ -69,43 +71,79 @@ Tensor distance_buckets(int64_t length, const Sizes& sizes) {
   return offset.gt(0) * half + at::where(distance < near, distance, far);
 }
 
-std::optional<std::string> declared_name(const std::string& stored) {
+std::optional<std::string> known_name(const std::string& stored) {
   if (stored.starts_with("decoder.") || stored.starts_with("lm_head.")) return std::nullopt;
   return stored == "encoder.embed_tokens.weight" ? "shared.weight" : stored;
 }
 
-}  // namespace
+const std::string bias_table = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias";
 
-struct T5::Layers {
-  Layers(const Scope& scope, const ConfigFile& config)
-      : sizes(config),
-        tokens(scope / "shared", config.size("vocab_size"), sizes.width),
-        bias(scope / "encoder.block.0.layer.0.SelfAttention.relative_attention_bias", sizes.buckets, sizes.heads),
-        final_norm(scope / "encoder.final_layer_norm", sizes.width, sizes.epsilon) {
+std::string infer_config(const StoredTensors& stored) {
+  const std::string tokens = stored.has("shared.weight") ? "shared.weight" : "encoder.embed_tokens.weight";
+  const int64_t heads = stored.size(bias_table + ".weight", 1);
+  return json_object({{"architectures", R"(["T5EncoderModel"])"},
+                      {"model_type", "t5"},
+                      {"feed_forward_proj", "gated-gelu"},
+                      {"vocab_size", stored.size(tokens)},
+                      {"d_model", stored.size(tokens, 1)},
+                      {"d_ff", stored.size("encoder.block.0.layer.1.DenseReluDense.wi_0.weight")},
+                      {"d_kv", stored.size("encoder.block.0.layer.0.SelfAttention.q.weight") / heads},
+                      {"num_heads", heads},
+                      {"num_layers", stored.count("encoder.block.")},
+                      {"relative_attention_num_buckets", stored.size(bias_table + ".weight")}});
+}
+
+class T5 final : public TextEncoder {
+ public:
+  T5(std::string folder, int64_t length, Tokenizer tokenizer, const Scope& scope, const ConfigFile& config)
+      : folder_(std::move(folder)),
+        length_(length),
+        tokenizer_(std::move(tokenizer)),
+        sizes_(config),
+        tokens_(scope / "shared", config.size("vocab_size"), sizes_.width),
+        bias_(scope / bias_table, sizes_.buckets, sizes_.heads),
+        final_norm_(scope / "encoder.final_layer_norm", sizes_.width, sizes_.epsilon) {
     for (int64_t i = 0; i < config.size("num_layers"); ++i) {
-      blocks.push_back((scope / "encoder.block" / i).block<EncoderBlock>("T5Block", sizes));
+      blocks_.push_back((scope / "encoder.block" / i).block<EncoderBlock>("T5Block", sizes_));
     }
   }
 
-  Sizes sizes;
-  Embedding tokens, bias;
-  RmsNorm final_norm;
-  std::vector<Block> blocks;
+  std::string folder() const override { return folder_; }
+  bool trainable() const override { return false; }
+  int64_t length() const override { return length_; }
+  Tokens tokenize(const std::string& text) const override { return tokenizer_(text, length_); }
+
+  TensorMap encode(const Tensor& ids) const override {
+    const Tensor bias = bias_(distance_buckets(length_, sizes_)).permute({2, 0, 1}).unsqueeze(0).contiguous();
+    Tensor x = tokens_(ids);
+    for (const Block& block : blocks_) x = block({x, bias})[0];
+    return {{folder_ + ".hidden", final_norm_(x)}};
+  }
+
+ private:
+  std::string folder_;
+  int64_t length_;
+  Tokenizer tokenizer_;
+  Sizes sizes_;
+  Embedding tokens_, bias_;
+  RmsNorm final_norm_;
+  std::vector<Block> blocks_;
 };
 
-T5::T5(const ModelFiles& files, const std::string& folder, const std::string& adapter_prefix, Networks& networks)
-    : layers_(std::make_shared<const Layers>(networks.add({.role = Role::text_encoder,
-                                                           .folder = folder,
-                                                           .adapter_prefix = adapter_prefix,
-                                                           .declared_name = declared_name}),
-                                             files.config(folder + "/config.json"))) {}
+}  // namespace
 
-Tensor T5::operator()(const Tensor& ids) const {
-  const Tensor bias =
-      layers_->bias(distance_buckets(ids.size(1), layers_->sizes)).permute({2, 0, 1}).unsqueeze(0).contiguous();
-  Tensor x = layers_->tokens(ids);
-  for (const Block& block : layers_->blocks) x = block({x, bias})[0];
-  return layers_->final_norm(x);
+PartSource t5_source(const std::string& folder) {
+  return {.folder = folder, .option = "t5", .prefixes = {"text_encoders.t5xxl.transformer."}};
+}
+
+std::unique_ptr<TextEncoder> t5_encoder(const std::string& folder, int64_t length, ModelFiles& files,
+                                        const Options& options, Networks& networks) {
+  const ConfigFile config = locate_part(t5_source(folder), files, options, infer_config);
+  const auto tokenizer =
+      files.tokenizer(tokenizer_folder(folder), {"black-forest-labs/FLUX.1-dev/tokenizer_2", "google/t5-v1_1-xxl"});
+  const Scope scope = networks.add(
+      {.role = Role::text_encoder, .folder = folder, .adapter_prefix = "lora_te3", .known_name = known_name});
+  return std::make_unique<T5>(folder, length, Tokenizer::t5(tokenizer), scope, config);
 }
 
 }  // namespace gesso::parts

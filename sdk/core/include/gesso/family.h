@@ -28,11 +28,12 @@ class GESSO_API Family : public Component {
   virtual std::vector<std::string> wrap_classes() const = 0;
   virtual std::vector<Exclusion> exclusions() const = 0;
 
+  /// It may throw an `Error` that names a relative of the family which it does not support.
   virtual bool recognises(const ModelFiles& files) const = 0;
 
-  /// Declares the model from its config files alone. `options` has this family's options, and "max_tokens", which is
-  /// an integer where the user chose one.
-  virtual std::unique_ptr<Model> open(const ModelFiles& files, const Options& options, Networks& networks) const = 0;
+  /// Declares the model from its config files, or from the shapes in a single file. `options` has this family's
+  /// options, and "max_tokens", which is an integer where the user chose one.
+  virtual std::unique_ptr<Model> open(ModelFiles& files, const Options& options, Networks& networks) const = 0;
 };
 
 }  // namespace gesso

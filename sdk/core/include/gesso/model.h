@@ -23,8 +23,16 @@ struct ModelInfo {
   int64_t sampling_steps = 28;
   double sampling_guidance = 1;
   bool uses_negative_prompt = false;
+  std::optional<std::string> default_negative_prompt;
 
-  std::map<std::string, std::string> adapter_metadata;  ///< for the header of exported adapters
+  /// Names for lists of `adapter.targets` patterns. "default" is used when the config has none; without it, that is
+  /// every linear layer in the blocks.
+  std::map<std::string, std::vector<std::string>> target_presets;
+  /// Empty tensors whose names say something about the model, for an exported single file.
+  std::vector<std::string> single_file_markers;
+
+  /// For the header of exported files. The host appends "/lora" to an adapter's modelspec.architecture.
+  std::map<std::string, std::string> metadata;
 };
 
 /// One of a model's text encoders. The host caches each one's output on its own, or runs it in every pass.
@@ -34,6 +42,8 @@ class GESSO_API TextEncoder {
 
   /// The folder of the network that `encode` uses.
   virtual std::string folder() const = 0;
+  /// Whether `adapter.text_encoders` trains it.
+  virtual bool trainable() const = 0;
   /// The number of ids for each text. It must not need the tokenizer's files.
   virtual int64_t length() const = 0;
   virtual Tokens tokenize(const std::string& text) const = 0;

@@ -15,19 +15,34 @@ struct Network;
 /// When a network is needed. The host loads it only for that phase.
 enum class Role : uint8_t { denoiser, text_encoder, picture_encoder, picture_decoder };
 
+/// Where a tensor lies in the original layout, which single files and kohya's adapters have. Tensors that share a
+/// name there are stacked by rows, in the order in which they were declared.
+struct Original {
+  enum class Form : uint8_t {
+    same,
+    halves_swapped,  ///< the two halves of its rows change places
+    transposed,
+    convolution,  ///< a linear layer's matrix is stored as a 1x1 convolution
+  };
+
+  std::string name;
+  Form form = Form::same;
+};
+
 /// Describes a set of weights that is loaded and freed as one.
 struct NetworkSpec {
   Role role = Role::denoiser;
   /// Its folder in the model, which is also its prefix in diffusers' adapter files.
   std::string folder;
-  /// Its prefix in kohya's adapter files, such as "lora_unet". Empty if it takes no adapter.
+  /// Its prefix in kohya's adapter files, such as "lora_unet". Empty if it is never trained and takes no adapter.
   std::string adapter_prefix;
-  /// From a tensor's name in the files to its declared name, or to nothing if this network does not use it.
-  /// Unset, names are taken as they are. A tensor that is neither declared nor dropped here is an error.
-  std::function<std::optional<std::string>(const std::string&)> declared_name;
-  /// From a linear layer's path (its first part's, if fused) to its path in the original layout, or to empty text
-  /// if it has no exact twin there. Unset if the layouts are the same.
-  std::function<std::string(const std::string&)> original_path;
+  /// Its prefix in an exported single file. Unset if it is not part of one.
+  std::optional<std::string> single_file_prefix;
+  /// From a tensor's name in the files to its declared or its original name, or to nothing if this network does not
+  /// use it. Unset, names are taken as they are. A tensor that is neither known nor dropped here is an error.
+  std::function<std::optional<std::string>(const std::string&)> known_name;
+  /// From a tensor's declared name. Unset if the layouts are the same.
+  std::function<Original(const std::string&)> original;
 };
 
 /// A place in a network's tree of names, where layers declare their weights. Declaring allocates nothing.
@@ -40,6 +55,8 @@ class GESSO_API Scope {
   Scope operator/(int64_t index) const { return *this / std::to_string(index); }
 
   Weight weight(const std::string& name, Shape shape) const;
+  /// A weight that is read from the files and never trained.
+  Weight buffer(const std::string& name, Shape shape) const;
 
   /// Declares a block here, whose body is `Body(scope, args...)`. `class_name` is what FSDP's settings refer to.
   template <class Body, class... Args>
@@ -51,6 +68,7 @@ class GESSO_API Scope {
   friend class Linear;
 
   Block declare_block(const std::string& class_name, const std::function<BlockBody(const Scope&)>& build) const;
+  Weight declare(const std::string& name, Shape shape, bool is_buffer) const;
   Weight declare(std::shared_ptr<WeightState> state) const;
 
   std::shared_ptr<Network> network_;

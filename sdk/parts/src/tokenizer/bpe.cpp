@@ -18,11 +18,16 @@ Bpe::Bpe(Vocabulary vocabulary, const Merges& merges, std::string word_end, int6
   }
 }
 
-void Bpe::encode(std::string_view word, Ids& ids) const {
+void Bpe::encode(std::string_view word, Ids& ids, bool whole_first) const {
   if (word.empty()) return;
   std::vector<std::string> symbols;
   for (const char byte : word) symbols.push_back(byte_symbols_[static_cast<uint8_t>(byte)]);
   symbols.back() += word_end_;
+  if (whole_first) {
+    std::string whole;
+    for (const std::string& symbol : symbols) whole += symbol;
+    if (vocabulary_.contains(whole)) symbols = {whole};
+  }
 
   constexpr size_t never = std::numeric_limits<size_t>::max();
   const auto rank_with_next = [&](size_t i) {

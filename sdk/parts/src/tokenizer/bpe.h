@@ -14,7 +14,8 @@ class Bpe {
   /// `merges` has the first to apply first. `word_end` is appended to a word's last byte.
   Bpe(Vocabulary vocabulary, const Merges& merges, std::string word_end, int64_t unknown);
 
-  void encode(std::string_view word, Ids& ids) const;
+  /// With `whole_first`, a word that is in the vocabulary is taken as it is, whatever the merges would make of it.
+  void encode(std::string_view word, Ids& ids, bool whole_first = false) const;
 
  private:
   Vocabulary vocabulary_;

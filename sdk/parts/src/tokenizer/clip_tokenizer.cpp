@@ -1,35 +1,10 @@
-#include <sstream>
+
 
 #include "bpe.h"
 #include "tokenizer_files.h"
 #include "unicode.h"
 
 namespace gesso::parts {
-namespace {
-
-Bpe::Merges read_merges(const TokenizerFiles& files) {
-  Bpe::Merges merges;
-  const auto add_line = [&](const std::string& line) {
-    std::istringstream words(line);
-    std::pair<std::string, std::string> pair;
-    if (!line.starts_with("#version") && words >> pair.first >> pair.second) merges.push_back(std::move(pair));
-  };
-  if (files.combined().is_null()) {
-    std::istringstream lines(files.read("merges.txt"));
-    for (std::string line; std::getline(lines, line);) add_line(line);
-    return merges;
-  }
-  for (const auto& merge : files.combined().at("model").at("merges")) {
-    if (merge.is_string()) {
-      add_line(merge);
-    } else {
-      merges.emplace_back(merge.at(0), merge.at(1));
-    }
-  }
-  return merges;
-}
-
-}  // namespace
 
 Rules clip_rules(const std::filesystem::path& folder) {
   const TokenizerFiles files(folder);
@@ -47,8 +22,7 @@ Rules clip_rules(const std::filesystem::path& folder) {
   // A marker that is not an added token at this point, such as one in capitals, is a unit that then falls apart.
   const std::string word = R"('(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\p{L}\p{N})" + unicode::white_space + "]+";
   rules.split = [units = unicode::Pattern(R"(<\|(?:start|end)oftext\|>|)" + word), words = unicode::Pattern(word),
-                 bpe = Bpe(std::move(vocabulary), read_merges(files), "</w>", unknown)](std::string_view text,
-                                                                                        Ids& ids) {
+                 bpe = Bpe(std::move(vocabulary), files.merges(), "</w>", unknown)](std::string_view text, Ids& ids) {
     for (const std::string_view unit : units.matches(text)) {
       for (const std::string_view piece : words.matches(unit)) bpe.encode(piece, ids);
     }

@@ -27,10 +27,12 @@ struct Rules {
   std::function<std::string(std::string_view)> normalise;
   /// Appends the ids of normalised text that holds no added token.
   std::function<void(std::string_view, Ids&)> split;
-  std::optional<int64_t> start;
-  int64_t end = 0, pad = 0;
+  std::optional<int64_t> start, end;
+  int64_t pad = 0;
+  bool pads_left = false;
 };
 
+Rules byte_level_rules(const std::filesystem::path& folder);
 Rules clip_rules(const std::filesystem::path& folder);
 Rules t5_rules(const std::filesystem::path& folder);
 

@@ -32,42 +32,54 @@ void cut_out_added(const Rules& rules, bool normalised, std::string_view text, I
 }  // namespace
 
 struct Tokenizer::State {
-  std::filesystem::path folder;
+  Folder find;
   Rules (*read)(const std::filesystem::path&);
   std::optional<Rules> loaded;
 
   const Rules& rules() {
+    if (loaded) return *loaded;
+    const std::filesystem::path folder = find();
     try {
-      if (!loaded) loaded = read(folder);
+      return loaded.emplace(read(folder));
     } catch (const nlohmann::json::exception& error) {
       fail("The tokenizer in ", folder.string(), " is damaged (", error.what(), "). Download that folder again.");
     }
-    return *loaded;
   }
 };
 
-Tokenizer Tokenizer::clip(std::filesystem::path folder) {
-  return Tokenizer(std::make_shared<State>(State{.folder = std::move(folder), .read = clip_rules}));
+Tokenizer Tokenizer::clip(Folder folder) {
+  return Tokenizer(std::make_shared<State>(State{.find = std::move(folder), .read = clip_rules}));
 }
 
-Tokenizer Tokenizer::t5(std::filesystem::path folder) {
-  return Tokenizer(std::make_shared<State>(State{.folder = std::move(folder), .read = t5_rules}));
+Tokenizer Tokenizer::t5(Folder folder) {
+  return Tokenizer(std::make_shared<State>(State{.find = std::move(folder), .read = t5_rules}));
 }
 
-Tokens Tokenizer::operator()(const std::string& text, int64_t length) const {
+Tokenizer Tokenizer::byte_level(Folder folder) {
+  return Tokenizer(std::make_shared<State>(State{.find = std::move(folder), .read = byte_level_rules}));
+}
+
+Tokens Tokenizer::operator()(const std::string& text, int64_t length, int64_t chunks) const {
   if (!unicode::is_utf8(text)) fail("A prompt is not valid UTF-8. Check the terminal's encoding.");
   const Rules& rules = state_->rules();
-  Tokens tokens;
-  Ids& ids = tokens.ids;
-  if (rules.start) ids.push_back(*rules.start);
-  cut_out_added(rules, false, text, ids, [&](std::string_view raw) {
-    cut_out_added(rules, true, rules.normalise(raw), ids, [&](std::string_view plain) { rules.split(plain, ids); });
+  Ids all;
+  cut_out_added(rules, false, text, all, [&](std::string_view raw) {
+    cut_out_added(rules, true, rules.normalise(raw), all, [&](std::string_view plain) { rules.split(plain, all); });
   });
-  tokens.cut = std::ssize(ids) >= length;
-  if (tokens.cut) ids.resize(length - 1);
-  ids.push_back(rules.end);
-  ids.resize(length, rules.pad);
+
+  const int64_t room = length - (rules.start ? 1 : 0) - (rules.end ? 1 : 0);
+  Tokens tokens{.cut = std::ssize(all) > chunks * room};
+  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+    const auto at = [&](int64_t index) { return all.begin() + std::min(index * room, std::ssize(all)); };
+    Ids ids(at(chunk), at(chunk + 1));
+    if (rules.start) ids.insert(ids.begin(), *rules.start);
+    if (rules.end) ids.push_back(*rules.end);
+    ids.insert(rules.pads_left ? ids.begin() : ids.end(), length - ids.size(), rules.pad);
+    tokens.ids.insert(tokens.ids.end(), ids.begin(), ids.end());
+  }
   return tokens;
 }
+
+int64_t Tokenizer::pad() const { return state_->rules().pad; }
 
 }  // namespace gesso::parts

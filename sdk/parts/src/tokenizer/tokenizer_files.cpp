@@ -28,6 +28,28 @@ std::string TokenizerFiles::read(const std::string& name) const {
   return concat(stream.rdbuf());
 }
 
+Bpe::Merges TokenizerFiles::merges() const {
+  Bpe::Merges merges;
+  const auto add_line = [&](const std::string& line) {
+    std::istringstream words(line);
+    std::pair<std::string, std::string> pair;
+    if (!line.starts_with("#version") && words >> pair.first >> pair.second) merges.push_back(std::move(pair));
+  };
+  if (combined().is_null()) {
+    std::istringstream lines(read("merges.txt"));
+    for (std::string line; std::getline(lines, line);) add_line(line);
+    return merges;
+  }
+  for (const auto& merge : combined().at("model").at("merges")) {
+    if (merge.is_string()) {
+      add_line(merge);
+    } else {
+      merges.emplace_back(merge.at(0), merge.at(1));
+    }
+  }
+  return merges;
+}
+
 std::vector<AddedToken> TokenizerFiles::listed_tokens() const {
   std::vector<AddedToken> tokens;
   const auto add = [&](const json& token, int64_t id) {

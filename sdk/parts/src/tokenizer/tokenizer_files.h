@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "rules.h"
+#include "bpe.h"
 
 namespace gesso::parts {
 
@@ -17,6 +17,9 @@ class TokenizerFiles {
   /// The bytes of a file that must exist when tokenizer.json does not.
   std::string read(const std::string& name) const;
 
+  /// From tokenizer.json or merges.txt.
+  Bpe::Merges merges() const;
+
   /// The tokens that the files list as added.
   std::vector<AddedToken> listed_tokens() const;
 
@@ -25,7 +28,10 @@ class TokenizerFiles {
                   std::vector<AddedToken>& added) const;
 
   /// A key of tokenizer_config.json.
-  int64_t setting(const std::string& key, int64_t fallback) const { return config_.value(key, fallback); }
+  template <class T>
+  T setting(const std::string& key, T fallback) const {
+    return config_.value(key, fallback);
+  }
 
  private:
   nlohmann::json json_or(const std::string& name, nlohmann::json fallback) const;

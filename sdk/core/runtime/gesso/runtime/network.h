@@ -15,9 +15,20 @@ struct WeightState {
 
   std::vector<Stored> stored;
   Shape shape;
+  bool is_buffer = false;
   /// Undefined until loaded. A weight in training is an fp32 leaf; a frozen one has the compute type.
   Tensor value;
   at::ScalarType compute_type = at::kFloat;
+};
+
+/// Changes what a linear layer computes.
+class GESSO_API Adapter {
+ public:
+  virtual ~Adapter() = default;
+  /// `base` is the layer as it is without an adapter.
+  virtual Tensor apply(ops::Linear base) const = 0;
+  /// All its values, in fp32.
+  virtual TensorMap tensors() const = 0;
 };
 
 struct LinearSite {
@@ -25,7 +36,7 @@ struct LinearSite {
   int64_t in = 0, out = 0;
   bool in_block = false;
   Weight weight, bias;
-  ops::Lora lora;
+  std::shared_ptr<Adapter> adapter;
 };
 
 struct BlockState {

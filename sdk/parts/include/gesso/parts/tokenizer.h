@@ -3,6 +3,7 @@
 #include <gesso/tokens.h>
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -11,13 +12,19 @@ namespace gesso::parts {
 /// Gives the ids that transformers 5 gives. It reads its folder on first use, so a plan needs no tokenizer data.
 class Tokenizer {
  public:
-  /// From tokenizer.json, or vocab.json and merges.txt.
-  static Tokenizer clip(std::filesystem::path folder);
-  /// From tokenizer.json or spiece.model.
-  static Tokenizer t5(std::filesystem::path folder);
+  using Folder = std::function<std::filesystem::path()>;
 
-  /// UTF-8 text as exactly `length` ids, start and end tokens included.
-  Tokens operator()(const std::string& text, int64_t length) const;
+  /// From tokenizer.json, or vocab.json and merges.txt.
+  static Tokenizer clip(Folder folder);
+  /// From tokenizer.json or spiece.model.
+  static Tokenizer t5(Folder folder);
+  /// Qwen's and Mistral's kind, from tokenizer.json. It adds no start or end token.
+  static Tokenizer byte_level(Folder folder);
+
+  /// UTF-8 text as `chunks` runs of exactly `length` ids, each with its own start and end token and its own padding.
+  Tokens operator()(const std::string& text, int64_t length, int64_t chunks = 1) const;
+
+  int64_t pad() const;
 
  private:
   struct State;

@@ -5,5 +5,6 @@
 namespace flux {
 
 std::unique_ptr<gesso::Family> flux1_family();
+std::unique_ptr<gesso::Family> flux2_family();
 
 }  // namespace flux

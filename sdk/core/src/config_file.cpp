@@ -10,7 +10,7 @@ namespace gesso {
 using nlohmann::json;
 
 struct ConfigFile::State {
-  std::filesystem::path file;
+  std::string file;
   json object;
 };
 
@@ -19,23 +19,29 @@ namespace {
 /// Far above any real width or depth, and small enough that a product of two does not overflow.
 constexpr int64_t largest_size = int64_t{1} << 24;
 
+std::string contents_of(const std::filesystem::path& file) {
+  const std::ifstream stream(file);
+  if (!stream || std::filesystem::is_directory(file)) {
+    fail("Cannot read ", file.string(), ". The model is incomplete: download that file again.");
+  }
+  return concat(stream.rdbuf());
+}
+
 bool is_size(const json& value) { return value.is_number_integer() && value > 0 && value <= largest_size; }
 
 }  // namespace
 
-ConfigFile::ConfigFile(const std::filesystem::path& file) {
-  std::ifstream stream(file);
-  if (!stream || std::filesystem::is_directory(file)) {
-    fail("Cannot read ", file.string(), ". The model is incomplete: download that file again.");
-  }
-  json object;
+ConfigFile::ConfigFile(const std::filesystem::path& file) : ConfigFile(file.string(), contents_of(file)) {}
+
+ConfigFile::ConfigFile(const std::string& name, const std::string& json) {
+  nlohmann::json object;
   try {
-    object = json::parse(stream);
-  } catch (const json::exception& error) {
-    fail(file.string(), " is not valid JSON (", error.what(), "). Download it again.");
+    object = nlohmann::json::parse(json);
+  } catch (const nlohmann::json::exception& error) {
+    fail(name, " is not valid JSON (", error.what(), "). Download it again.");
   }
-  if (!object.is_object()) fail(file.string(), " should hold a JSON object. Download it again.");
-  state_ = std::make_shared<const State>(State{.file = file, .object = std::move(object)});
+  if (!object.is_object()) fail(name, " should hold a JSON object. Download it again.");
+  state_ = std::make_shared<const State>(State{.file = name, .object = std::move(object)});
 }
 
 bool ConfigFile::has(const std::string& key) const {
@@ -43,8 +49,12 @@ bool ConfigFile::has(const std::string& key) const {
 }
 
 void ConfigFile::reject(const std::string& key, const std::string& expected) const {
-  fail(state_->file.string(), ": \"", key, "\" is ", has(key) ? state_->object[key].dump() : "missing",
-       ", but Gesso needs ", expected, ". Check that the file is the one published with this model.");
+  fail(state_->file, ": \"", key, "\" is ", has(key) ? state_->object[key].dump() : "missing", ", but Gesso needs ",
+       expected, ". Check that the file is the one published with this model.");
+}
+
+void ConfigFile::require(const std::string& key, int64_t value, int64_t needed, const std::string& other) const {
+  if (value != needed) reject(key, concat(needed, " to match ", other));
 }
 
 bool ConfigFile::flag(const std::string& key, bool fallback) const {
@@ -84,6 +94,27 @@ std::string ConfigFile::text(const std::string& key, const std::optional<std::st
   if (!has(key) && fallback) return *fallback;
   if (!has(key) || !state_->object[key].is_string()) reject(key, "text");
   return state_->object[key];
+}
+
+std::vector<std::string> ConfigFile::texts(const std::string& key) const {
+  if (!has(key)) return {};
+  const json& list = state_->object[key];
+  if (!list.is_array() || !std::ranges::all_of(list, &json::is_string)) reject(key, "a list of texts");
+  return list;
+}
+
+std::vector<std::vector<int64_t>> ConfigFile::integer_rows(const std::string& key) const {
+  std::vector<std::vector<int64_t>> rows;
+  if (!has(key)) return rows;
+  // Iterating over a JSON number visits that number.
+  for (const json& row : state_->object[key]) {
+    rows.emplace_back();
+    for (const json& value : row) {
+      if (!is_size(value) && value != 0) reject(key, "whole numbers");
+      rows.back().push_back(value);
+    }
+  }
+  return rows;
 }
 
 ConfigFile ConfigFile::section(const std::string& key) const {

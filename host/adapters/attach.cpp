@@ -1,0 +1,94 @@
+#include "adapters/attach.h"
+
+#include <fnmatch.h>
+
+#include <set>
+
+#include "adapters/adapter_files.h"
+#include "util/text.h"
+
+namespace gesso {
+namespace {
+
+/// A pattern matches a whole path or, as in PEFT, its last words. A fused matrix matches if any of its parts does.
+bool matches(const std::string& pattern, const LinearSite& layer) {
+  if (pattern == "blocks" || pattern == "all") return layer.in_block || pattern == "all";
+  return std::ranges::any_of(layer.parts, [&](const Linear::Part& part) {
+    return fnmatch(pattern.c_str(), part.name.c_str(), 0) == 0 ||
+           fnmatch(("*." + pattern).c_str(), part.name.c_str(), 0) == 0;
+  });
+}
+
+std::set<const LinearSite*> targets_in(const Network& network, std::vector<std::string> targets,
+                                       const ModelInfo& info) {
+  auto presets = info.target_presets;
+  presets.insert({{"default", {"blocks"}}, {"blocks", {"blocks"}}, {"all", {"all"}}});
+  if (network.spec.role != Role::denoiser) targets = {"blocks"};
+
+  std::set<const LinearSite*> found;
+  for (const std::string& target : targets) {
+    const std::vector<std::string> patterns = presets.contains(target) ? presets[target] : std::vector{target};
+    bool any = false;
+    for (const auto& layer : network.linears) {
+      if (std::ranges::none_of(patterns, [&](const std::string& pattern) { return matches(pattern, *layer); }))
+        continue;
+      found.insert(layer.get());
+      any = true;
+    }
+    if (any) continue;
+    std::vector<std::string> names;
+    for (const auto& [name, members] : presets) names.push_back(name);
+    fail("adapter.targets has \"", target, "\", which matches no linear layer of ", info.name, ". Use a preset (",
+         join(names), "), or a pattern for paths such as ", network.linears.back()->parts[0].name, ".");
+  }
+  return found;
+}
+
+void check_initial_adapters(const Pipeline& pipeline, const std::vector<Network*>& trained,
+                            const AdapterSettings& settings) {
+  for (const auto& network : pipeline.networks()) {
+    for (const auto& layer : network->linears) {
+      if (!layer->adapter) continue;
+      const std::string kind = dynamic_cast<const HostAdapter&>(*layer->adapter).kind();
+      if (kind != settings.name) {
+        fail("adapter.init_from (", settings.init_from.string(), ") is a ", kind, ", but adapter.name is \"",
+             settings.name, "\". Make them agree.");
+      }
+      if (std::ranges::count(trained, network.get()) == 0) {
+        fail("adapter.init_from (", settings.init_from.string(), ") has layers in ", network->spec.folder,
+             ", which this run does not train. Set adapter.text_encoders = true, or use another file.");
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void attach_adapters(const Pipeline& pipeline, const std::vector<Network*>& trained, const AdapterSettings& settings,
+                     int64_t seed, at::Device device) {
+  const at::NoGradGuard no_grad;
+  if (!settings.init_from.empty()) {
+    attach_file(pipeline, settings.init_from, 1, device);
+    check_initial_adapters(pipeline, trained, settings);
+  }
+  int64_t position = 0;
+  for (const Network* network : trained) {
+    const std::set<const LinearSite*> targets = targets_in(*network, settings.targets, pipeline.info());
+    for (const auto& layer : network->linears) {
+      const Random random(seed, Purpose::adapter, position++);
+      if (!layer->adapter && targets.contains(layer.get())) {
+        layer->adapter =
+            (settings.name == "lokr" ? new_lokr : new_lora)(target_of(*network, *layer), settings, random, device);
+      }
+      if (layer->adapter) dynamic_cast<HostAdapter&>(*layer->adapter).start_training(*layer);
+    }
+  }
+}
+
+void detach_adapters(const Pipeline& pipeline) {
+  for (const auto& network : pipeline.networks()) {
+    for (const auto& layer : network->linears) layer->adapter.reset();
+  }
+}
+
+}  // namespace gesso

@@ -1,0 +1,86 @@
+#include "hub/http.h"
+
+#include <curl/curl.h>
+#include <gesso/version.h>
+
+#include <memory>
+
+#include "util/signals.h"
+#include "util/text.h"
+
+namespace gesso {
+namespace {
+
+struct Transfer {
+  const HttpRequest& request;
+  CURL* handle;
+  HttpResponse response;
+  std::exception_ptr thrown;  ///< it must not pass through libcurl's C frames
+};
+
+size_t take_header(char* data, size_t /*one*/, size_t size, void* context) {
+  const std::string_view line(data, size);
+  if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
+    static_cast<Transfer*>(context)->response.headers[ascii_lowercase(std::string(line.substr(0, colon)))] =
+        trim(line.substr(colon + 1));
+  }
+  return size;
+}
+
+size_t take_body(char* data, size_t /*one*/, size_t size, void* context) {
+  constexpr size_t largest_kept = size_t{64} << 20;
+  Transfer& transfer = *static_cast<Transfer*>(context);
+  try {
+    curl_easy_getinfo(transfer.handle, CURLINFO_RESPONSE_CODE, &transfer.response.status);
+    if (transfer.request.receive && transfer.response.status / 100 == 2) {
+      transfer.request.receive(transfer.response.status, {data, size});
+    } else if (transfer.response.body.append(data, size).size() > largest_kept) {
+      return 0;
+    }
+    return size;
+  } catch (...) {
+    transfer.thrown = std::current_exception();
+    return 0;
+  }
+}
+
+int check_stop(void* /*context*/, curl_off_t, curl_off_t, curl_off_t, curl_off_t) { return stop_requested() ? 1 : 0; }
+
+}  // namespace
+
+HttpResponse http(const HttpRequest& request) {
+  const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> handle(curl_easy_init(), &curl_easy_cleanup);
+  Transfer transfer{.request = request, .handle = handle.get()};
+  const auto set = [&](CURLoption option, auto value) { curl_easy_setopt(handle.get(), option, value); };
+  const std::string range = std::to_string(request.from_byte) + "-";
+  set(CURLOPT_URL, request.url.c_str());
+  set(CURLOPT_PROTOCOLS_STR, "http,https");
+  set(CURLOPT_USERAGENT, "gesso/" GESSO_VERSION);
+  set(CURLOPT_FOLLOWLOCATION, 1L);
+  set(CURLOPT_MAXREDIRS, 10L);
+  set(CURLOPT_NOBODY, request.head_only ? 1L : 0L);
+  set(CURLOPT_CONNECTTIMEOUT, 15L);
+  set(CURLOPT_LOW_SPEED_LIMIT, 1L);
+  set(CURLOPT_LOW_SPEED_TIME, 120L);
+  set(CURLOPT_HEADERFUNCTION, take_header);
+  set(CURLOPT_HEADERDATA, &transfer);
+  set(CURLOPT_WRITEFUNCTION, take_body);
+  set(CURLOPT_WRITEDATA, &transfer);
+  set(CURLOPT_XFERINFOFUNCTION, check_stop);
+  set(CURLOPT_NOPROGRESS, 0L);
+  if (request.from_byte > 0) set(CURLOPT_RANGE, range.c_str());
+  if (const char* authorities = std::getenv("SSL_CERT_FILE")) set(CURLOPT_CAINFO, authorities);
+  if (!request.token.empty()) {
+    set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    set(CURLOPT_XOAUTH2_BEARER, request.token.c_str());
+  }
+
+  const CURLcode result = curl_easy_perform(handle.get());
+  if (transfer.thrown) std::rethrow_exception(transfer.thrown);
+  stop_if_requested();
+  curl_easy_getinfo(handle.get(), CURLINFO_RESPONSE_CODE, &transfer.response.status);
+  if (result != CURLE_OK) transfer.response.failure = curl_easy_strerror(result);
+  return std::move(transfer.response);
+}
+
+}  // namespace gesso

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace gesso {
+
+struct HttpRequest {
+  std::string url;
+  std::string token;  ///< sent as a bearer token, and never to another host after a redirect
+  bool head_only = false;
+  int64_t from_byte = 0;
+  /// Receives a successful response's body piece by piece, with the status. Unset, the body is kept in the response.
+  std::function<void(int64_t status, std::string_view piece)> receive;
+};
+
+struct HttpResponse {
+  int64_t status = 0;
+  std::map<std::string, std::string> headers;  ///< of all redirects, the last winning; names are in lower case
+  std::string body;
+  std::string failure;  ///< why the transfer broke off; empty if it did not
+};
+
+HttpResponse http(const HttpRequest& request);
+
+}  // namespace gesso

@@ -1,0 +1,220 @@
+#include "unet.h"
+
+#include <gesso/error.h>
+#include <gesso/ops.h>
+#include <gesso/parts/embeddings.h>
+
+namespace sdxl {
+
+using namespace gesso;
+
+namespace {
+
+int64_t time_width(const Sizes& sizes) { return 4 * sizes.down[0].width; }
+
+struct Resnet {
+  Resnet(const Scope& scope, int64_t in, int64_t out, const Sizes& s)
+      : norm1(scope / "norm1", s.groups, in, s.epsilon),
+        norm2(scope / "norm2", s.groups, out, s.epsilon),
+        conv1(scope / "conv1", in, out),
+        conv2(scope / "conv2", out, out),
+        time(scope / "time_emb_proj", time_width(s), out) {
+    if (in != out) shortcut.emplace(scope / "conv_shortcut", in, out, Window{.size = 1});
+  }
+
+  Tensors operator()(const Tensors& inputs) const {
+    const Tensor& x = inputs[0];
+    const Tensor hidden = conv1(norm1.then_silu(x)) + time(inputs[1]).unsqueeze(-1).unsqueeze(-1);
+    return {(shortcut ? (*shortcut)(x) : x) + conv2(norm2.then_silu(hidden))};
+  }
+
+  GroupNorm norm1, norm2;
+  Conv2d conv1, conv2;
+  Linear time;
+  std::optional<Conv2d> shortcut;
+};
+
+struct Attention {
+  Attention(const Scope& scope, const Sizes::Level& level, int64_t context)
+      : heads(level.heads),
+        q(scope / "to_q", level.width, level.width, Bias::no),
+        k(scope / "to_k", context, level.width, Bias::no),
+        v(scope / "to_v", context, level.width, Bias::no),
+        out(scope / "to_out.0", level.width, level.width) {}
+
+  Tensor operator()(const Tensor& x, const Tensor& context) const {
+    return out(ops::attention(ops::split_heads(q(x), heads), ops::split_heads(k(context), heads),
+                              ops::split_heads(v(context), heads)));
+  }
+
+  int64_t heads;
+  Linear q, k, v, out;
+};
+
+struct TransformerBlock {
+  TransformerBlock(const Scope& scope, const Sizes::Level& level, int64_t text)
+      : norm1(scope / "norm1", level.width, 1e-5),
+        norm2(scope / "norm2", level.width, 1e-5),
+        norm3(scope / "norm3", level.width, 1e-5),
+        self(scope / "attn1", level, level.width),
+        cross(scope / "attn2", level, text),
+        mlp_in(scope / "ff.net.0.proj", level.width, 8 * level.width),
+        mlp_out(scope / "ff.net.2", 4 * level.width, level.width) {}
+
+  Tensors operator()(const Tensors& inputs) const {
+    const Tensor normed = norm1(inputs[0]);
+    Tensor x = inputs[0] + self(normed, normed);
+    x = x + cross(norm2(x), inputs[1]);
+    const auto [value, gate] = unpack<2>(mlp_in(norm3(x)).chunk(2, -1));
+    return {x + mlp_out(ops::run(ops::GatedActivation{.gate = gate, .x = value, .activation = ops::Activation::gelu}))};
+  }
+
+  LayerNorm norm1, norm2, norm3;
+  Attention self, cross;
+  Linear mlp_in, mlp_out;
+};
+
+/// Resnet number `index` of a level, and the transformer after it if `depth` is not 0.
+auto stage(const Scope& scope, int64_t index, int64_t in, const Sizes::Level& level, int64_t depth, const Sizes& s) {
+  const Block resnet = (scope / "resnets" / index).block<Resnet>(resnet_class, in, level.width, s);
+  std::function<Tensor(const Tensor&, const Tensor&)> transformer;
+  if (depth > 0) {
+    const Scope inner = scope / "attentions" / index;
+    const GroupNorm norm(inner / "norm", s.groups, level.width, 1e-6);
+    const Linear enter(inner / "proj_in", level.width, level.width);
+    const Linear leave(inner / "proj_out", level.width, level.width);
+    std::vector<Block> blocks;
+    for (int64_t i = 0; i < depth; ++i) {
+      blocks.push_back(
+          (inner / "transformer_blocks" / i).block<TransformerBlock>(transformer_block_class, level, s.text));
+    }
+    transformer = [=](const Tensor& x, const Tensor& text) {
+      Tensor tokens = enter(norm(x).flatten(2).mT());
+      for (const Block& block : blocks) tokens = block({tokens, text})[0];
+      return x + leave(tokens).mT().reshape(x.sizes());
+    };
+  }
+  return [=](const Tensor& x, const Tensor& time, const Tensor& text) {
+    const Tensor y = resnet({x, time})[0];
+    return transformer ? transformer(y, text) : y;
+  };
+}
+
+/// A config gives one number for all levels or one for each, and a level may have one for each of its resnets.
+Shape spread(const ConfigFile& config, const std::string& key, size_t level, size_t levels, int64_t resnets) {
+  const auto rows = config.integer_rows(key);
+  if (rows.size() != 1 && rows.size() != levels) config.reject(key, "a number, or one for each level");
+  Shape row = rows[rows.size() == 1 ? 0 : level];
+  if (row.size() == 1) row.resize(resnets, row[0]);
+  if (std::ssize(row) != resnets) config.reject(key, "a number for each level, or one for each of its layers");
+  return row;
+}
+
+void require_sdxl(const ConfigFile& config) {
+  for (const auto& [key, value] :
+       {std::pair("addition_embed_type", "text_time"), {"act_fn", "silu"}, {"resnet_time_scale_shift", "default"}}) {
+    if (config.text(key, value) != value) config.reject(key, value);
+  }
+  for (const char* key : {"time_cond_proj_dim", "class_embed_type", "encoder_hid_dim", "time_embedding_dim"}) {
+    if (config.has(key)) config.reject(key, "null");
+  }
+  if (!config.flag("use_linear_projection", false)) config.reject("use_linear_projection", "true");
+  if (!config.flag("flip_sin_to_cos", true)) config.reject("flip_sin_to_cos", "true");
+  if (config.number("freq_shift", 0) != 0) config.reject("freq_shift", "0");
+}
+
+}  // namespace
+
+Sizes::Sizes(const ConfigFile& config)
+    : channels(config.size("in_channels", 4)),
+      groups(config.size("norm_num_groups", 32)),
+      text(config.size("cross_attention_dim")),
+      size_features(config.size("addition_time_embed_dim")),
+      added(config.size("projection_class_embeddings_input_dim")),
+      epsilon(config.number("norm_eps", 1e-5)) {
+  require_sdxl(config);
+  const Shape widths = config.sizes("block_out_channels");
+  const int64_t resnets = config.size("layers_per_block", 2);
+  const std::string depths = "transformer_layers_per_block";
+  const std::string reversed = "reverse_" + depths;
+  const auto level = [&](size_t index, const char* types, size_t type_index, Shape level_depths) {
+    if (config.texts(types).size() != widths.size()) config.reject(types, "a type for each level");
+    if (!config.texts(types)[type_index].starts_with("CrossAttn")) std::ranges::fill(level_depths, 0);
+    // What the config calls attention_head_dim is the number of heads.
+    const int64_t heads = spread(config, "attention_head_dim", index, widths.size(), 1)[0];
+    if (heads == 0 || widths[index] % heads != 0) config.reject("attention_head_dim", "divisors of block_out_channels");
+    return Level{.width = widths[index], .heads = heads, .depths = std::move(level_depths)};
+  };
+  for (size_t i = 0, back = widths.size() - 1; i < widths.size(); ++i, --back) {
+    down.push_back(level(i, "down_block_types", i, spread(config, depths, i, widths.size(), resnets)));
+    up.push_back(level(back, "up_block_types", i,
+                       config.has(reversed) ? spread(config, reversed, i, widths.size(), resnets + 1)
+                                            : spread(config, depths, back, widths.size(), resnets + 1)));
+  }
+  const std::string middle = config.text("mid_block_type", "UNetMidBlock2DCrossAttn");
+  if (middle != "UNetMidBlock2D" && middle != "UNetMidBlock2DCrossAttn")
+    config.reject("mid_block_type", "UNetMidBlock2DCrossAttn or UNetMidBlock2D");
+  if (middle != "UNetMidBlock2D") middle_depth = config.integer_rows(depths).back().at(0);
+}
+
+Unet::Unet(const Scope& scope, const Sizes& s)
+    : sizes_(s),
+      time_in_(parts::embedder(scope / "time_embedding", s.down[0].width, time_width(s))),
+      added_in_(parts::embedder(scope / "add_embedding", s.added, time_width(s))),
+      out_norm_(scope / "conv_norm_out", s.groups, s.down[0].width, s.epsilon),
+      out_(scope / "conv_out", s.down[0].width, s.channels) {
+  Shape skips;
+  const auto add_down = [&](const Stage& added, int64_t width) {
+    down_.push_back(added);
+    skips.push_back(width);
+  };
+  const auto alone = [](const Conv2d& conv) {
+    return [conv](const Tensor& x, const Tensor&, const Tensor&) { return conv(x); };
+  };
+
+  add_down(alone(Conv2d(scope / "conv_in", s.channels, s.down[0].width)), s.down[0].width);
+  for (int64_t i = 0; i < std::ssize(s.down); ++i) {
+    const Sizes::Level& level = s.down[i];
+    const Scope inner = scope / "down_blocks" / i;
+    for (int64_t j = 0; j < std::ssize(level.depths); ++j)
+      add_down(stage(inner, j, skips.back(), level, level.depths[j], s), level.width);
+    if (i + 1 < std::ssize(s.down))
+      add_down(alone(Conv2d(inner / "downsamplers.0.conv", level.width, level.width, {.stride = 2})), level.width);
+  }
+
+  int64_t width = skips.back();
+  middle_.emplace_back(stage(scope / "mid_block", 0, width, s.down.back(), s.middle_depth, s));
+  if (s.middle_depth > 0) middle_.emplace_back(stage(scope / "mid_block", 1, width, s.down.back(), 0, s));
+
+  for (int64_t i = 0; i < std::ssize(s.up); ++i) {
+    const Sizes::Level& level = s.up[i];
+    const Scope inner = scope / "up_blocks" / i;
+    UpLevel& added = up_.emplace_back();
+    for (int64_t j = 0; j < std::ssize(level.depths); ++j, skips.pop_back(), width = level.width) {
+      added.stages.emplace_back(stage(inner, j, width + skips.back(), level, level.depths[j], s));
+    }
+    if (i + 1 < std::ssize(s.up)) added.after_upsampling = Conv2d(inner / "upsamplers.0.conv", width, width);
+  }
+}
+
+Tensor Unet::operator()(const Tensor& latents, const Tensor& time, const Tensor& text, const Tensor& pooled,
+                        const Tensor& geometry) const {
+  const Tensor sizes = parts::sinusoids(geometry.flatten(), sizes_.size_features).view({geometry.size(0), -1});
+  const Tensor embedding = at::silu(time_in_(parts::sinusoids(time, sizes_.down[0].width)) +
+                                    added_in_(at::cat({pooled.to(at::kFloat), sizes}, 1)));
+
+  Tensor x = latents;
+  Tensors skips;
+  for (const Stage& down : down_) x = skips.emplace_back(down(x, embedding, text));
+  for (const Stage& middle : middle_) x = middle(x, embedding, text);
+  for (const UpLevel& level : up_) {
+    for (const Stage& up : level.stages) {
+      x = up(at::cat({x, skips.back()}, 1), embedding, text);
+      skips.pop_back();
+    }
+    if (level.after_upsampling) x = level.after_upsampling(at::upsample_nearest2d(x, skips.back().sizes().slice(2)));
+  }
+  return out_(out_norm_.then_silu(x));
+}
+
+}  // namespace sdxl

@@ -1,0 +1,94 @@
+#include <gesso/parts/single_file.h>
+#include <gesso/parts/text_encoders.h>
+#include <nlohmann/json.hpp>
+
+#include <fstream>
+
+namespace gesso::parts {
+namespace {
+
+std::optional<StoredTensors> inside(const StoredTensors& file, const PartSource& source) {
+  for (const std::string& prefix : source.prefixes) {
+    if (file.has_under(prefix)) return file.under(prefix);
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Option part_option(const std::string& option, const std::string& what) {
+  return {.name = option, .type = OptionType::path, .help = "A file or folder that replaces " + what};
+}
+
+bool has_part(const PartSource& source, const ModelFiles& files, const Options& options) {
+  if (options.find<std::string>(source.option) != nullptr) return true;
+  if (files.single_file() != nullptr) return inside(*files.single_file(), source).has_value();
+  return files.has(source.folder + "/config.json");
+}
+
+ConfigFile locate_part(const PartSource& source, ModelFiles& files, const Options& options,
+                       const std::function<std::string(const StoredTensors&)>& infer) {
+  const std::string config = source.folder + "/config.json";
+  std::optional<StoredTensors> tensors;
+  if (const auto* path = options.find<std::string>(source.option)) {
+    const StoredTensors file = files.read_header(*path);
+    tensors = inside(file, source).value_or(file);
+    if (const std::ifstream own(*path + "/config.json"); own) files.describe(config, concat(own.rdbuf()));
+  } else if (const StoredTensors* file = files.single_file()) {
+    tensors = inside(*file, source);
+    if (!tensors)
+      fail(file->files[0].string(), " has no ", source.option, ". Set model.", source.option,
+           " to that part's own file.");
+  }
+  if (tensors) {
+    if (!files.has(config)) files.describe(config, infer(*tensors));
+    files.locate(source.folder, std::move(*tensors));
+  }
+  return files.config(config);
+}
+
+StoredTensors denoiser_tensors(const StoredTensors& file) {
+  const std::string prefix = "model.diffusion_model.";
+  if (file.has_under(prefix)) return file.under(prefix);
+  return file.without({"first_stage_model.", "vae.", "conditioner.", "text_encoders.", "v_pred", "ztsnr"});
+}
+
+std::string tokenizer_folder(const std::string& encoder_folder) {
+  return "tokenizer" + encoder_folder.substr(std::string_view("text_encoder").size());
+}
+
+std::string json_object(const std::vector<std::pair<std::string, Value>>& fields) {
+  auto object = nlohmann::ordered_json::object();
+  for (const auto& [key, value] : fields) {
+    auto& place = object[key];
+    const auto* text = std::get_if<std::string>(&value);
+    if (text != nullptr && (text->starts_with('[') || text->starts_with('{'))) {
+      place = nlohmann::ordered_json::parse(*text);
+      continue;
+    }
+    std::visit(
+        [&]<class T>(const T& held) {
+          if constexpr (!std::is_same_v<T, std::monostate>) place = held;
+        },
+        value);
+  }
+  return object.dump(2) + "\n";
+}
+
+std::string json_list(const std::vector<int64_t>& numbers) { return nlohmann::json(numbers).dump(); }
+
+std::string json_list(const std::vector<std::string>& texts) { return nlohmann::json(texts).dump(); }
+
+std::string pipeline_class(const ModelFiles& files) {
+  return files.has("model_index.json") ? files.config("model_index.json").text("_class_name", "") : "";
+}
+
+int64_t token_count(const Options& options, int64_t fallback, int64_t most) {
+  const auto* chosen = options.find<int64_t>("max_tokens");
+  if (chosen != nullptr && *chosen > most) {
+    fail("This model takes at most ", most, " tokens, and ", *chosen, " were asked for. Lower max_tokens.");
+  }
+  return chosen != nullptr ? *chosen : fallback;
+}
+
+}  // namespace gesso::parts

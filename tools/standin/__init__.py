@@ -1,0 +1,1 @@
+"""Has diffusers and transformers write models with random weights, in the published layouts."""

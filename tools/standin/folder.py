@@ -1,0 +1,109 @@
+"""A diffusers folder that is being written, and the parts that the families share."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tools.standin import vocabularies
+from tools.standin.sizes import Sizes
+
+
+def randomise_constants(model: Any) -> None:
+    """Fresh norm weights are all 1 and many biases all 0, which would hide their being swapped or left out."""
+    with torch.no_grad():
+        for tensor in model.parameters():
+            if tensor.dim() == 1 and tensor.min() == tensor.max():
+                tensor.add_(torch.randn_like(tensor), alpha=0.2)
+        for name, tensor in model.named_buffers():
+            if name in ("pos_embed.pos_embed", "bn.running_mean"):
+                tensor.normal_(0, 0.3)
+            elif name == "bn.running_var":
+                tensor.uniform_(2.2, 3.8)
+
+
+def restore_published_clip_names(folder: Path) -> None:
+    """The releases have a prefix that today's transformers no longer writes."""
+
+    def published(name: str) -> str:
+        return "text_model." + name.removeprefix("text_model.")
+
+    for file in folder.glob("*.safetensors"):
+        tensors = {published(name): tensor.clone() for name, tensor in load_file(file).items()}
+        save_file(tensors, file, metadata={"format": "pt"})
+    for file in folder.glob("*.index.json"):
+        index = json.loads(file.read_text())
+        index["weight_map"] = {published(name): shard for name, shard in index["weight_map"].items()}
+        file.write_text(json.dumps(index))
+
+
+@dataclass
+class Folder:
+    """Each part is made, saved and freed before the next."""
+
+    path: Path
+    sizes: Sizes
+    dtype: torch.dtype = torch.float32
+    shard_size: str = "10GB"
+    sentences: Sequence[str] = vocabularies.SENTENCES
+    randomise: bool = True
+    index: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, name: str, part: Any) -> None:
+        if isinstance(part, torch.nn.Module):
+            if self.randomise:
+                randomise_constants(part)
+            torch.nn.Module.to(part, self.dtype)
+        part.save_pretrained(self.path / name, max_shard_size=self.shard_size)
+        self.index[name] = [type(part).__module__.split(".")[0], type(part).__name__]
+
+    def tokenizer_of(self, encoder: str, kind: str) -> Path:
+        name = encoder.replace("text_encoder", "tokenizer")
+        self.index[name] = ["transformers", kind]
+        return self.path / name
+
+    def finish(self, pipeline: str, **extra: Any) -> None:
+        index = {"_class_name": pipeline, "_diffusers_version": "0.30.0"} | dict(sorted(self.index.items())) | extra
+        (self.path / "model_index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+    def add_clip(self, name: str, size: str, *, projects: bool) -> None:
+        large = size == "clip_l"
+        pad = vocabularies.END if large else "!"
+        vocabulary = vocabularies.write_clip(self.tokenizer_of(name, "CLIPTokenizer"), self.sentences, pad)
+        # The published configs have these ids, although the tokenizers use others.
+        ids = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+        config = transformers.CLIPTextConfig(vocab_size=vocabulary, hidden_act="quick_gelu" if large else "gelu", **ids, **self.sizes[size])
+        self.add(name, (transformers.CLIPTextModelWithProjection if projects else transformers.CLIPTextModel)(config))
+        if not projects:
+            restore_published_clip_names(self.path / name)
+
+    def add_t5(self, name: str) -> None:
+        vocabulary = vocabularies.write_t5(self.tokenizer_of(name, "T5TokenizerFast"), self.sentences)
+        config = transformers.T5Config(vocab_size=vocabulary, feed_forward_proj="gated-gelu", **self.sizes["t5"])
+        self.add(name, transformers.T5EncoderModel(config))
+
+    def add_language_model(self, *, mistral: bool, tied: bool) -> None:
+        """It has one layer more than is read, because transformers applies the final norm to its last output."""
+        tokenizer = self.tokenizer_of("text_encoder", "PreTrainedTokenizerFast" if mistral else "Qwen2TokenizerFast")
+        vocabulary = (vocabularies.write_mistral if mistral else vocabularies.write_qwen)(tokenizer, self.sentences)
+        text = {"vocab_size": vocabulary, "initializer_range": self.sizes["llm"]["hidden_size"] ** -0.5} | self.sizes["llm"]
+        if mistral:
+            text |= {"model_type": "mistral", "num_hidden_layers": 31, "rope_theta": 1e9, "rms_norm_eps": 1e-5, "sliding_window": None}
+            vision = {"model_type": "pixtral", "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+            config = transformers.Mistral3Config(text_config=text, vision_config=vision, tie_word_embeddings=tied)
+            self.add("text_encoder", transformers.Mistral3ForConditionalGeneration(config))
+        else:
+            config = transformers.Qwen3Config(num_hidden_layers=28, rope_theta=1e6, tie_word_embeddings=tied, **text)
+            self.add("text_encoder", transformers.Qwen3ForCausalLM(config))
+
+    def make_vae(self, channels: int, *, folds: bool = False, **config: Any) -> Any:
+        levels = len(self.sizes["vae"]["block_out_channels"])
+        blocks = {"down_block_types": ("DownEncoderBlock2D",) * levels, "up_block_types": ("UpDecoderBlock2D",) * levels}
+        kind = diffusers.AutoencoderKLFlux2 if folds else diffusers.AutoencoderKL
+        return kind(**{"latent_channels": channels} | blocks | config | self.sizes["vae"])
