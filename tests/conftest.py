@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 from support import Project
 
@@ -16,9 +18,13 @@ def project(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def standins(tmp_path_factory):
-    """A tiny random model of each release."""
-    from tools.standin import write_flux1
+def standin(tmp_path_factory):
+    """Gives a small random model of a release, and makes each one once."""
+    from tools.standin import sizes
+    from tools.standin.releases import write_standin
 
-    folder = tmp_path_factory.mktemp("standins")
-    return {release: write_flux1(folder / release, release=release) for release in ("flux1-dev", "flux1-schnell")}
+    @functools.cache
+    def folder_of(release, size="TINY"):
+        return write_standin(tmp_path_factory.mktemp("standin") / release, release, getattr(sizes, size))
+
+    return folder_of

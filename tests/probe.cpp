@@ -1,20 +1,23 @@
 // Shows the tests what the host computes on the way, by calling the same code as `gesso train`.
 //
-//   gesso-probe tokenize clip|t5|bytes FOLDER LENGTH   a JSON list of texts on standard input, their ids on standard
-//   output gesso-probe tensors plan CONFIG ...          the tensors that the model asks for, as lines of folder, name
-//   and shape gesso-probe batches FILE plan CONFIG ...     each picture's encoding, and every pass of the run
-//   gesso-probe gradients FILE plan CONFIG ...   the same, and the first update's predictions, loss and gradients
+//   tokenize clip|t5|bytes FOLDER LENGTH   from a JSON list of texts on standard input to their ids
+//   tensors plan CONFIG ...                the tensors that the model asks for: folder, name and shape
+//   single-file FILE plan CONFIG ...       the model in its original layout
+//   batches FILE plan CONFIG ...           each picture's encoding, and every pass of the run
+//   gradients FILE plan CONFIG ...         the same, and the first update's predictions, loss and gradients
 
 #include <gesso/parts/tokenizer.h>
 
 #include <iostream>
 
+#include "checkpoint/model_export.h"
 #include "cli/commands.h"
 #include "data/pixels.h"
 #include "files/safetensors.h"
 #include "train/kernels.h"
 #include "train/learner.h"
 #include "train/objective.h"
+#include "util/errors.h"
 
 namespace {
 
@@ -102,6 +105,7 @@ void run(int count, char** words) {
   const Config config = config_from(arguments, catalog, Need::training);
   const Pipeline pipeline(config);
   if (command == "tensors") return list_tensors(pipeline);
+  if (command == "single-file") return write_single_file(words[2], pipeline, at::kFloat, {});
 
   const Plan plan = make_plan(config, pipeline, std::nullopt);
   const ActiveKernels kernels = start_device(plan.device, plan.type, config.strategy);
@@ -122,7 +126,7 @@ int main(int count, char** words) {
     run(count, words);
     return 0;
   } catch (const std::exception& error) {
-    std::cerr << error.what() << '\n';
+    std::cerr << message_of(error) << '\n';
     return 1;
   }
 }

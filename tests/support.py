@@ -15,6 +15,14 @@ DEVICE = os.environ.get("GESSO_TEST_DEVICE", "cpu")
 MINIATURE = ROOT / "demo/model"
 TEST_PLUGINS = BUILD / "lib/test-plugins"
 
+SEPARATE_PARTS = {
+    "StableDiffusionXLPipeline": {},
+    "StableDiffusion3Pipeline": {"clip_l": "text_encoder", "clip_g": "text_encoder_2", "t5": "text_encoder_3"},
+    "FluxPipeline": {"clip_l": "text_encoder", "t5": "text_encoder_2", "vae": "vae"},
+    "Flux2Pipeline": {"llm": "text_encoder", "vae": "vae"},
+    "Flux2KleinPipeline": {"llm": "text_encoder", "vae": "vae"},
+}
+
 CONFIG = """version = 1
 
 [model]
@@ -78,6 +86,12 @@ class Project:
         self.model = copy
         return copy
 
+    def with_one_picture(self):
+        for file in self.photos.iterdir():
+            if file.stem != "coffee":
+                file.unlink()
+        return self
+
     def gesso(self, *words, settings=None, status=0):
         return call(GESSO, *words, *set_flags(settings or {}), status=status, cwd=self.folder)
 
@@ -96,6 +110,13 @@ class Project:
         call(PROBE, command, dump, "plan", self.config, *set_flags(settings or {}))
         return dump
 
+    def single_file(self):
+        """The model in its original layout, and the settings that name the parts which that file lacks."""
+        file = self.probe("single-file").rename(self.folder / "single.safetensors")
+        pipeline = json.loads((self.model / "model_index.json").read_text())["_class_name"]
+        parts = {option: self.model / folder for option, folder in SEPARATE_PARTS[pipeline].items()}
+        return file, {f"model.{option}": folder for option, folder in (parts | {"tokenizers": self.model}).items()}
+
     def names(self, subfolder):
         return sorted(path.name for path in (self.run / subfolder).iterdir())
 
@@ -107,4 +128,6 @@ def column(metrics, key):
 def relative_error(actual, expected):
     assert actual.shape == expected.shape
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    if actual.equal(expected):
+        return 0
     return ((actual - expected).norm() / expected.norm()).item()

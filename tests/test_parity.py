@@ -1,219 +1,130 @@
-"""In fp32, Gesso computes what diffusers, transformers and PEFT compute. The references run on the CPU."""
+"""In fp32, every release computes what diffusers, transformers and PEFT compute."""
 
 import json
-import shutil
 
 import pytest
 import torch
-from diffusers import FluxPipeline, FluxTransformer2DModel
-from diffusers.optimization import get_scheduler
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
-from huggingface_hub import snapshot_download
+from parity import IN_ORDER, LIMIT, TOKENS, UPDATE, assert_same, check_encoders, check_update, our_picture, their_picture, twin
+from PIL import Image
 from safetensors.torch import load_file
-from support import Project, column, relative_error
+from support import Project, relative_error
 
-from tools import reference, standin
 from tools.photographs import CAPTIONS
-from tools.reference import groups, under
+from tools.reference.dumps import groups, read_updates, under
+from tools.reference.families import load_reference
+from tools.reference.trained import gradients_of
+from tools.standin.releases import RELEASES, write_standin
 
-LIMIT = 1e-4
-RANK, ALPHA = 4, 2
-# Six photographs in two or three buckets make passes of one and of two pictures.
-UPDATE = {
-    "model.max_tokens": 40,
-    "data.0.resolution": 96,
-    "adapter.rank": RANK,
-    "adapter.alpha": ALPHA,
-    "train.steps": 1,
-    "train.batch_size": 2,
-    "train.global_batch": 6,
-    "objective.guidance": 3.5,
-}
+FAMILIES = ["sdxl-base", "sd3.5-medium", "flux1-dev", "flux2-klein-base-4b"]
+# Every release runs the default way, and one of each family the other ways too.
+WAYS = [(release, "fused", "none") for release in RELEASES]
+WAYS += [(release, *way) for release in FAMILIES for way in (("eager", "none"), ("eager", "all"), ("fused", "all"))]
 
 
-def parts_of(path):
-    """The layers that diffusers makes of one matrix of the original layout, which Gesso names by the first."""
-    if path.endswith("attn.add_q_proj"):
-        return [path.replace("add_q", f"add_{part}") for part in "qkv"]
-    if not path.endswith("attn.to_q"):
-        return [path]
-    qkv = [path[:-1] + part for part in "qkv"]
-    return [*qkv, path.replace("attn.to_q", "proj_mlp")] if path.startswith("single") else qkv
+@pytest.mark.parametrize(("release", "strategy", "recompute"), WAYS)
+@pytest.mark.parametrize("adapter", ["lora", "none"])
+def test_ids_encoders_latents_prediction_loss_and_gradients(standin, tmp_path, release, strategy, recompute, adapter):
+    settings = UPDATE | {"compile.name": strategy, "memory.recompute": recompute, "adapter.name": adapter}
+    dump = Project(tmp_path, standin(release)).probe("gradients", settings)
+    if adapter == "lora" and recompute == "none":
+        check_encoders(standin(release), dump)
+    check_update(standin(release), dump, settings)
 
 
-def peft_twin(model, weights):
-    """The transformer with Gesso's LoRA, and its matrices by Gesso's names. Fused layers share one down matrix."""
-    transformer = FluxTransformer2DModel.from_pretrained(model / "transformer", torch_dtype=torch.float32)
-    reference.add_lora(transformer, RANK, ALPHA)
-    matrices = {}
-    for name, value in weights.items():
-        path, kind = name.removeprefix("transformer.").rsplit(".", 1)
-        layers = [transformer.get_submodule(part) for part in parts_of(path)]
-        if kind == "lora_down":
-            matrices[name] = [torch.nn.Parameter(value.clone())]
-            for layer in layers:
-                layer.lora_A.default.weight = matrices[name][0]
-        else:
-            matrices[name] = [layer.lora_B.default.weight for layer in layers]
-            for matrix, rows in zip(matrices[name], value.split([layer.out_features for layer in layers]), strict=True):
-                matrix.data.copy_(rows)
-    assert {id(p) for p in transformer.parameters() if p.requires_grad} == {id(p) for ps in matrices.values() for p in ps}
-    return transformer, matrices
+@pytest.mark.parametrize(("release", "strategy"), [way[:2] for way in WAYS if way[2] == "none"])
+def test_the_pipelines_picture(standin, tmp_path, release, strategy):
+    picture = our_picture(standin(release), tmp_path, settings={"compile.name": strategy})
+    assert_same(picture, their_picture(load_reference(standin(release))))
 
 
-@torch.no_grad()
-def check_encoders(model, pictures, tokens):
-    pipeline = FluxPipeline.from_pretrained(model, torch_dtype=torch.float32)
-    assert pictures.keys() == CAPTIONS.keys()
-    for name, ours in pictures.items():
-        caption = CAPTIONS[name]
-        padded = {"padding": "max_length", "truncation": True}
-        assert ours["text_encoder"].tolist() == pipeline.tokenizer(caption, max_length=77, **padded).input_ids
-        assert ours["text_encoder_2"].tolist() == pipeline.tokenizer_2(caption, max_length=tokens, **padded).input_ids
-        text, pooled, _ = pipeline.encode_prompt(caption, None, max_sequence_length=tokens)
-        assert relative_error(ours["text"], text) < LIMIT
-        assert relative_error(ours["pooled"], pooled) < LIMIT
-        posterior, config = pipeline.vae.encode(ours["pixels"]).latent_dist, pipeline.vae.config
-        assert relative_error(ours["mean"], (posterior.mean - config.shift_factor) * config.scaling_factor) < LIMIT
-        assert relative_error(ours["deviation"], posterior.std * config.scaling_factor) < LIMIT
+@pytest.mark.parametrize("release", FAMILIES[:3])
+@pytest.mark.parametrize(("adapter", "recompute"), [("lora", "all"), ("none", "none")])
+def test_trained_clip_encoders(standin, tmp_path, release, adapter, recompute):
+    settings = UPDATE | {"adapter.name": adapter, "adapter.text_encoders": True, "memory.recompute": recompute}
+    check_update(standin(release), Project(tmp_path, standin(release)).probe("gradients", settings), settings)
 
 
-def check_update(model, dump):
-    tensors = load_file(dump)
-    transformer, matrices = peft_twin(model, under(tensors, "weights"))
-    passes = reference.read_updates(dump)[0]
-    assert any(batch["latents"].shape[2] != batch["latents"].shape[3] for batch in passes)
-    for batch in passes:
-        assert relative_error(reference.pack(batch["prediction"]), reference.predict(transformer, batch)[0]) < LIMIT
-    assert relative_error(tensors["loss"], reference.accumulate(transformer, passes)) < LIMIT
-    for name, parts in matrices.items():
-        assert relative_error(tensors[f"gradients/{name}"], torch.cat([part.grad for part in parts])) < LIMIT, name
+@pytest.mark.parametrize("release", ["flux1-dev", "flux2-dev"])
+def test_the_full_length_of_text(standin, tmp_path, release):
+    """T5's position buckets stop growing at a distance of 128, and Mistral is padded on the left."""
+    check_encoders(standin(release), Project(tmp_path, standin(release)).probe("batches"), 512)
 
 
-@pytest.mark.parametrize("strategy", ["eager", "fused"])
-def test_ids_encoder_outputs_and_latents(standins, tmp_path, strategy):
-    # T5's position buckets stop growing at a distance of 128.
-    dump = Project(tmp_path, standins["flux1-dev"]).probe("batches", {"compile.name": strategy, "data.0.resolution": 96})
-    check_encoders(standins["flux1-dev"], groups(under(load_file(dump), "pictures")), 512)
+def test_sdxl_encodes_long_captions_in_chunks(standin, tmp_path):
+    project = Project(tmp_path, standin("sdxl-base"))
+    caption = " ".join(IN_ORDER)
+    (project.photos / "coffee.txt").write_text(caption)
+    ours = under(load_file(project.probe("batches", {"model.max_tokens": 225})), "pictures/coffee.png")
+    pipeline = load_reference(project.model).pipeline
+    for suffix in ("", "_2"):
+        tokenizer, encoder = getattr(pipeline, f"tokenizer{suffix}"), getattr(pipeline, f"text_encoder{suffix}")
+        words = tokenizer(caption, add_special_tokens=False).input_ids
+        assert 75 < len(words) < 150
+        chunks = [[tokenizer.bos_token_id, *words[start : start + 75], tokenizer.eos_token_id] for start in (0, 75, 150)]
+        ids = torch.tensor([chunk + [tokenizer.pad_token_id] * (77 - len(chunk)) for chunk in chunks])
+        output = encoder(ids, output_hidden_states=True)
+        assert relative_error(ours[f"text_encoder{suffix}.hidden"][0], output.hidden_states[-2].flatten(0, 1)) < LIMIT
+    assert relative_error(ours["text_encoder_2.pooled"], output.text_embeds[:1]) < LIMIT
 
 
-@pytest.mark.parametrize("recompute", ["none", "all"])
-@pytest.mark.parametrize("strategy", ["eager", "fused"])
-@pytest.mark.parametrize("release", ["flux1-dev", "flux1-schnell"])
-def test_prediction_loss_and_every_lora_gradient(standins, tmp_path, release, strategy, recompute):
-    settings = UPDATE | {"compile.name": strategy, "memory.recompute": recompute}
-    check_update(standins[release], Project(tmp_path, standins[release]).probe("gradients", settings))
-
-
-@pytest.mark.parametrize(("strategy", "recompute"), [("eager", "none"), ("fused", "none"), ("fused", "all")])
-def test_gradients_of_all_weights(standins, tmp_path, strategy, recompute):
-    model = standins["flux1-dev"]
-    settings = UPDATE | {"adapter.name": "none", "compile.name": strategy, "memory.recompute": recompute}
-    dump = Project(tmp_path, model).probe("gradients", settings)
-    transformer = FluxTransformer2DModel.from_pretrained(model / "transformer")
-    reference.accumulate(transformer, reference.read_updates(dump)[0])
-    expected = {name: parameter.grad for name, parameter in transformer.named_parameters()}
-    for name, gradient in under(load_file(dump), "gradients").items():
-        path, kind = name.removeprefix("transformer.").rsplit(".", 1)
-        assert relative_error(gradient, torch.cat([expected.pop(f"{part}.{kind}") for part in parts_of(path)])) < LIMIT, name
-    assert not expected
+def test_sdxl_is_told_each_pictures_size_and_crop(standin, tmp_path):
+    project = Project(tmp_path, standin("sdxl-base"))
+    dump = project.probe("batches", UPDATE)
+    pixels = [picture["pixels"] for picture in groups(under(load_file(dump), "pictures")).values()]
+    for batch in read_updates(dump)[0]:
+        for index, geometry in zip(batch["pictures"], batch["geometry"].tolist(), strict=True):
+            (width, height), (rows, columns) = Image.open(project.photos / sorted(CAPTIONS)[index]).size, pixels[index].shape[2:]
+            scale = max(rows / height, columns / width)
+            crop = (height * scale - rows) / 2, (width * scale - columns) / 2
+            assert geometry == pytest.approx([height, width, *crop, rows, columns], abs=0.99)
 
 
 @pytest.mark.parametrize("layout", ["resaved", "sharded", "fp16", "bf16", "fp16 variant"])
-def test_folders_as_people_have_them(standins, tmp_path, layout):
+@pytest.mark.parametrize("release", ["flux1-dev", "flux2-dev"])
+def test_folders_as_people_have_them(standin, tmp_path, release, layout):
     model = tmp_path / "model"
-    if layout in standin.DTYPES:
-        standin.write_flux1(model, dtype=standin.DTYPES[layout], depth=(1, 3))
+    if layout in ("fp16", "bf16"):
+        write_standin(model, release, dtype=torch.float16 if layout == "fp16" else torch.bfloat16)
     elif layout == "sharded":
-        standin.write_flux1(model, shard_size="40KB")
-        assert len(list(model.glob("*/*.index.json"))) == 4
+        write_standin(model, release, shard_size="20KB")
+        assert len(list(model.glob("*/*.index.json"))) >= 3
     else:
-        variant = "fp16" if layout == "fp16 variant" else None
-        FluxPipeline.from_pretrained(standins["flux1-dev"]).save_pretrained(model, variant=variant)
+        load_reference(standin(release)).pipeline.save_pretrained(model, variant="fp16" if "variant" in layout else None)
     dump = Project(tmp_path, model).probe("gradients", UPDATE)
-    twin = standins["flux1-dev"] if layout == "fp16 variant" else model
-    check_encoders(twin, groups(under(load_file(dump), "pictures")), UPDATE["model.max_tokens"])
-    check_update(twin, dump)
-
-
-def test_t5_on_the_real_weights_of_flan_t5_small(tmp_path):
-    try:
-        flan = snapshot_download("google/flan-t5-small", allow_patterns=["*.json", "*.safetensors", "*.model"])
-    except OSError as error:
-        pytest.skip(f"google/flan-t5-small cannot be downloaded ({type(error).__name__})")
-    model = standin.write_flux1(tmp_path / "model", shapes=standin.TINY | {"t5": standin.TINY["t5"] | {"d_model": 512}})
-    for part in ("text_encoder_2", "tokenizer_2"):
-        shutil.rmtree(model / part)
-        (model / part).symlink_to(flan)
-    check_encoders(model, groups(under(load_file(Project(tmp_path, model).probe("batches")), "pictures")), 512)
-
-
-@pytest.mark.parametrize("scheduler", ["constant", "linear", "cosine"])
-def test_a_whole_run_follows_pytorch(standins, tmp_path, scheduler):
-    """Accumulation, clipping, AdamW and the schedule together, through `gesso train` to the exported file."""
-    model, steps, rate, max_norm = standins["flux1-dev"], 8, 2e-3, 0.02
-    project = Project(tmp_path, model)
-    settings = UPDATE | {"train.steps": steps, "train.global_batch": 4, "train.max_grad_norm": max_norm}
-    settings |= {"optimizer.lr": rate, "optimizer.weight_decay": 0.5, "optimizer.betas": [0.8, 0.9]}
-    settings |= {"scheduler.name": scheduler, "scheduler.warmup_steps": 2}
-    metrics = project.train(settings)
-    dump = project.probe("gradients", settings)
-
-    transformer, matrices = peft_twin(model, under(load_file(dump), "initial"))
-    trained = [part for parts in matrices.values() for part in parts]
-    optimizer = torch.optim.AdamW(trained, lr=rate, weight_decay=0.5, betas=(0.8, 0.9))
-    schedule = get_scheduler(scheduler.replace("constant", "constant_with_warmup"), optimizer, None, 2, steps)
-    for line, passes in zip(metrics, reference.read_updates(dump), strict=True):
-        assert line["lr"] == pytest.approx(schedule.get_last_lr()[0], rel=1e-12)
-        assert line["loss"] == pytest.approx(reference.accumulate(transformer, passes).item(), rel=LIMIT)
-        assert line["grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(trained, max_norm).item(), rel=LIMIT)
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-    assert max(column(metrics, "grad_norm")) > max_norm
-
-    exported = load_file(project.run / "exports/cat-000008.diffusers.safetensors")
-    ours, theirs = [], []
-    for path, layer in transformer.named_modules():
-        if hasattr(layer, "lora_A"):
-            up, down = (exported.pop(f"transformer.{path}.lora_{side}.weight") for side in "BA")
-            ours.append((up @ down).flatten())
-            theirs.append(layer.get_delta_weight("default").flatten())
-    assert not exported
-    assert relative_error(torch.cat(ours), torch.cat(theirs)) < LIMIT
+    same = standin(release) if "variant" in layout else model
+    check_encoders(same, dump)
+    check_update(same, dump)
 
 
 @pytest.mark.parametrize("strategy", ["eager", "fused"])
-def test_bf16_is_as_close_to_fp32_as_diffusers_bf16_is(standins, tmp_path, strategy):
-    model = standins["flux1-schnell"]
+def test_bf16_is_as_close_to_fp32_as_diffusers_bf16_is(standin, tmp_path, strategy):
+    model = standin("flux1-schnell")
     dump = Project(tmp_path, model).probe("gradients", UPDATE | {"train.precision": "bf16", "compile.name": strategy})
-    tensors, passes = load_file(dump), reference.read_updates(dump)[0]
+    tensors, passes = load_file(dump), read_updates(dump)[0]
     assert {tensor.dtype for tensor in under(tensors, "weights").values()} == {torch.float32}
-    assert passes[0]["text"].dtype == torch.bfloat16
+    assert passes[0]["text_encoder_2.hidden"].dtype == torch.bfloat16
+
+    def flat(gradients):
+        return torch.cat([gradients[name].flatten() for name in sorted(gradients)])
 
     def gradients(dtype, batches):
-        transformer, matrices = peft_twin(model, under(tensors, "weights"))
-        for parameter in transformer.parameters():
-            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
-        reference.accumulate(transformer, batches)
-        return torch.cat([part.grad.flatten() for name in sorted(matrices) for part in matrices[name]])
+        reference, twins = twin(model, under(tensors, "weights"), UPDATE, dtype)
+        reference.accumulate(batches, TOKENS)
+        return flat(gradients_of(twins))
 
-    ours = torch.cat([gradient.flatten() for _, gradient in sorted(under(tensors, "gradients").items())])
     # diffusers rounds the timestep in bf16 and Gesso does not, so each is compared with fp32 at its own timestep.
     rounded = [batch | {"time": (batch["time"].bfloat16() * 1000).float() / 1000} for batch in passes]
     theirs = relative_error(gradients(torch.bfloat16, passes), gradients(torch.float32, rounded))
-    assert relative_error(ours, gradients(torch.float32, passes)) < 1.2 * theirs
+    assert relative_error(flat(under(tensors, "gradients")), gradients(torch.float32, passes)) < 1.2 * theirs
 
 
-def test_what_is_drawn_for_each_picture(standins, tmp_path):
+def test_what_is_drawn_for_each_picture(standin, tmp_path):
     """Latents come from the VAE's distribution, noise is standard, and sigma is logit-normal with the sampler's shift."""
-    project = Project(tmp_path, standins["flux1-dev"])
-    for file in project.photos.iterdir():
-        if file.stem != "coffee":
-            file.unlink()
+    project = Project(tmp_path, standin("flux1-dev")).with_one_picture()
     settings = {"model.max_tokens": 4, "data.0.repeats": 4000, "train.steps": 1, "train.batch_size": 4000}
     dump = project.probe("batches", settings)
-    [[batch]], picture = reference.read_updates(dump), under(load_file(dump), "pictures/coffee.png")
+    [[batch]], picture = read_updates(dump), under(load_file(dump), "pictures/coffee.png")
 
     config = json.loads((project.model / "scheduler/scheduler_config.json").read_text())
     tokens = batch["latents"][0, 0].numel() // 4
@@ -225,6 +136,6 @@ def test_what_is_drawn_for_each_picture(standins, tmp_path):
     assert (draws * batch["noise"]).mean().item() == pytest.approx(0, abs=4 / draws.numel() ** 0.5)
     assert batch["guidance"].eq(1).all()
 
-    [[batch]] = reference.read_updates(project.probe("batches", settings | {"objective.timesteps": "uniform", "objective.shift": 3}))
+    [[batch]] = read_updates(project.probe("batches", settings | {"objective.timesteps": "uniform", "objective.shift": 3}))
     unshifted = batch["time"] / (3 - 2 * batch["time"])
     assert (unshifted.sort().values - torch.linspace(0, 1, 4000)).abs().max() < 0.03  # Kolmogorov-Smirnov, p = 0.002

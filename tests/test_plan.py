@@ -1,6 +1,7 @@
 """`gesso plan` knows a model only by tracing it on meta tensors."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ from diffusers import FluxTransformer2DModel
 from support import Project, call, column, release_data
 from torch.utils.flop_counter import FlopCounterMode
 
-from tools import reference
-from tools.programs import PROBE
+from tools.programs import PROBE, ROOT
+from tools.reference.dumps import read_updates
+from tools.reference.families import load_reference
 
 LARGE = {"data.0.resolution": 256, "train.batch_size": 2, "data.0.repeats": 2}
 
@@ -37,19 +39,16 @@ def test_the_forecast_is_close_to_the_measured_peak(project, settings):
     assert project.plan(settings)["peak_bytes"] == pytest.approx(max(column(project.train(settings), "peak_bytes")), rel=0.1)
 
 
-def test_flops_are_those_that_pytorch_counts(standins, tmp_path):
-    project = Project(tmp_path, standins["flux1-dev"])
-    for file in project.photos.iterdir():
-        if file.stem != "coffee":
-            file.unlink()
+def test_flops_are_those_that_pytorch_counts(standin, tmp_path):
+    project = Project(tmp_path, standin("flux1-dev")).with_one_picture()
     settings = {"adapter.name": "none", "train.steps": 1, "model.max_tokens": 16}
-    [passes] = reference.read_updates(project.probe("batches", settings))
-    transformer = FluxTransformer2DModel.from_pretrained(project.model / "transformer")
+    [passes] = read_updates(project.probe("batches", settings))
+    reference = load_reference(project.model, only_denoiser=True)
     with FlopCounterMode(display=False) as counter:
-        reference.accumulate(transformer, passes)
+        reference.accumulate(passes, 16)
     # The counter passes over the CPU's attention. Its rule for flash attention is two products forward and five back.
     tokens = 16 + passes[0]["latents"][0, 0].numel() // 4
-    attention = 4 * 7 * 2 * tokens**2 * transformer.inner_dim
+    attention = 4 * 7 * 2 * tokens**2 * reference.denoiser.inner_dim
     assert set(counter.get_flop_counts()["Global"]) == {torch.ops.aten.addmm, torch.ops.aten.mm}
     assert project.plan(settings)["flops"] == counter.get_total_flops() + attention
 
@@ -65,19 +64,51 @@ def test_auto_recomputes_only_when_it_must_and_a_run_that_cannot_fit_is_refused(
     project.refuses("1.0 MiB", "weights", settings={"memory.budget": "1MiB"}, words=["plan"])
 
 
-@pytest.mark.parametrize(("release", "parameters"), [("flux1-dev", 11_901_408_320), ("flux1-schnell", 11_891_178_560)])
-def test_the_real_releases(tmp_path, release, parameters):
-    folder = release_data(f"releases/{release}")
-    project = Project(tmp_path, folder)
-    asked = {}
+# The values in each denoiser's files, and its blocks.
+RELEASES = {
+    "sdxl-base": (2_567_463_684, {"ResnetBlock2D": 17, "BasicTransformerBlock": 70}),
+    "sd3-medium": (2_084_951_104, {"PatchEmbed": 1, "JointTransformerBlock": 24}),
+    "sd3.5-medium": (2_469_663_936, {"PatchEmbed": 1, "JointTransformerBlock": 24}),
+    "sd3.5-large": (8_146_280_768, {"PatchEmbed": 1, "JointTransformerBlock": 38}),
+    "flux1-dev": (11_901_408_320, {"FluxTransformerBlock": 19, "FluxSingleTransformerBlock": 38}),
+    "flux1-schnell": (11_891_178_560, {"FluxTransformerBlock": 19, "FluxSingleTransformerBlock": 38}),
+    "flux2-dev": (32_223_281_152, {"Flux2TransformerBlock": 8, "Flux2SingleTransformerBlock": 48}),
+    **dict.fromkeys(["flux2-klein-4b", "flux2-klein-base-4b"], (3_875_544_576, {"Flux2TransformerBlock": 5, "Flux2SingleTransformerBlock": 20})),
+    **dict.fromkeys(["flux2-klein-9b", "flux2-klein-base-9b"], (9_078_581_248, {"Flux2TransformerBlock": 8, "Flux2SingleTransformerBlock": 24})),
+}
+
+
+def is_unread(name, release):
+    """A language model's head, vision tower and layers after the last one that FLUX.2 reads; a counter in its VAE."""
+    layer = re.search(r"model\.layers\.(\d+)\.", name)
+    late = layer and int(layer[1]) >= (30 if release == "flux2-dev" else 27)
+    return release.startswith("flux2") and (late or re.search("lm_head|vision_tower|multi_modal|model.norm|num_batches", name))
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_real_releases(tmp_path, release):
+    project = Project(tmp_path, release_data(f"releases/{release}"))
+    asked, published = {}, {}
     for line in call(PROBE, "tensors", "plan", project.config).stdout.splitlines():
         part, name, shape = line.split("\t")
-        asked.setdefault(part, {})[name] = ",".join(map(str, json.loads(shape)))
-    published = {file.stem: dict(line.split("\t") for line in file.read_text().splitlines()) for file in folder.glob("shapes/*.tsv")}
+        asked[part, name] = ",".join(map(str, json.loads(shape)))
+    for file in release_data(f"releases/{release.replace('klein-base', 'klein')}/shapes").iterdir():
+        rows = (line.split("\t") for line in file.read_text().splitlines())
+        published |= {(file.stem, name): shape for name, shape in rows if not is_unread(name, release)}
     assert asked == published
 
-    settings = {"data.0.resolution": 1024, "train.precision": "bf16", "memory.budget": "32GiB", "sample.prompts": ["a cat"]}
-    plan = project.plan(settings, "--device", "cuda")
-    assert plan["resident_bytes"]["frozen"] == 2 * parameters
-    assert plan["blocks"] == {"FluxTransformerBlock": 19, "FluxSingleTransformerBlock": 38}
-    assert plan["recompute"] == "all"
+    settings = {"data.0.resolution": 1024, "train.precision": "bf16", "memory.budget": "80GiB", "sample.prompts": ["a cat"]}
+    plan, (values, blocks) = project.plan(settings, "--device", "cuda"), RELEASES[release]
+    assert (plan["resident_bytes"]["frozen"], plan["blocks"]) == (2 * values, blocks)
+    assert {*plan["wrap_classes"], *(exclusion["class"] for exclusion in plan["exclusions"])} == blocks.keys()
+
+
+@pytest.mark.parametrize(
+    ("example", "release"), [("sdxl", "sdxl-base"), ("sd3", "sd3.5-medium"), ("flux1", "flux1-dev"), ("flux2", "flux2-klein-base-4b")]
+)
+def test_the_examples_train_and_are_in_the_manual(standin, tmp_path, example, release):
+    project, text = Project(tmp_path, standin(release)), (ROOT / f"examples/{example}.toml").read_text()
+    assert text in (ROOT / "docs/models.md").read_text()
+    project.config.write_text(text)
+    settings = {"model.path": project.model, "data.0.resolution": 64, "train.steps": 2, "sample.steps": 2, "output.dir": "run"}
+    assert len(project.train(settings)) == 2

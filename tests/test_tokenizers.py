@@ -8,11 +8,10 @@ import shutil
 import pytest
 import sentencepiece
 from support import call, release_data
-from transformers import CLIPTokenizer, T5Tokenizer
+from transformers import AutoTokenizer, CLIPTokenizer, T5Tokenizer
 
 from tools.programs import PROBE
-from tools.standin import SENTENCES
-from tools.standin_tokenizers import write_clip_tokenizer
+from tools.standin.vocabularies import SENTENCES, write_clip, write_mistral, write_qwen
 
 FRAGMENTS = [
     *" ".join(SENTENCES).split(),
@@ -21,6 +20,7 @@ FRAGMENTS = [
     *("😀", "👩‍👩‍👧", "👍🏽", "🇩🇪🇫🇷", "❤️", "1️⃣", "™️", "ﬁne", "①②", "x²", "½", "ª\u0301", "…", "“quoted”", "it’s", "—"),
     *("it's", "WE'LL", "'d", "rock'n'roll", "1girl", "score_9_up", "(masterpiece:1.2)", "3.14159", "{a|b}", "&amp;", "\\"),
     *("</s>", "<pad>", "<unk>", "<extra_id_0>", "<extra_id_3>", "<|endoftext|>", "<|startoftext|>", "<|ENDOFTEXT|>", "▁", "a▁b"),
+    *("<|im_start|>", "<think>", "</think>", "[INST]", "<s>"),
     *("\x00", "\x1f", "\x7f", "\u00ad", "\u200b", "\ufeff", "\u180e", "\ufffd", "\U0010ffff"),
 ]
 SPACES = ["", " ", " ", " ", ", ", "  ", "     ", "\t", "\n", "\r\n", "\u00a0", "\u3000", "\u2028", "\u0085"]
@@ -45,7 +45,7 @@ def varied_texts(count):
 def check(kind, folder, count=4000):
     length = 77 if kind == "clip" else 256
     texts = varied_texts(count)
-    tokenizer = (CLIPTokenizer if kind == "clip" else T5Tokenizer).from_pretrained(folder)
+    tokenizer = {"clip": CLIPTokenizer, "t5": T5Tokenizer, "bytes": AutoTokenizer}[kind].from_pretrained(folder)
     expected = tokenizer(texts, padding="max_length", truncation=True, max_length=length).input_ids
     actual = json.loads(call(PROBE, "tokenize", kind, folder, length, input=json.dumps(texts)).stdout)
     wrong = [text for text, ours, theirs in zip(texts, actual, expected, strict=True) if ours != theirs]
@@ -72,8 +72,19 @@ def test_real_t5_as_published_and_resaved(tmp_path, without):
     check("t5", tmp_path / "resaved")
 
 
+def test_real_qwen_as_published_and_resaved(tmp_path):
+    check("bytes", release_data("tokenizers/qwen")).save_pretrained(tmp_path)
+    check("bytes", tmp_path)
+
+
+@pytest.mark.parametrize("write", [write_qwen, write_mistral])
+def test_a_small_byte_level_tokenizer(tmp_path, write):
+    write(tmp_path, SENTENCES)
+    check("bytes", tmp_path, 1000)
+
+
 def test_a_small_clip_tokenizer(tmp_path):
-    write_clip_tokenizer(tmp_path, SENTENCES)
+    write_clip(tmp_path, SENTENCES)
     check("clip", tmp_path, 1000).save_pretrained(tmp_path / "resaved")
     check("clip", tmp_path / "resaved", 1000)
 

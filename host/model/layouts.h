@@ -1,5 +1,6 @@
 #pragma once
 
+#include <gesso/model_files.h>
 #include <gesso/runtime/network.h>
 
 #include "files/safetensors.h"

@@ -51,7 +51,7 @@ class Folder:
     sizes: Sizes
     dtype: torch.dtype = torch.float32
     shard_size: str = "10GB"
-    sentences: Sequence[str] = vocabularies.SENTENCES
+    sentences: Sequence[str] = tuple(vocabularies.SENTENCES)
     randomise: bool = True
     index: dict[str, Any] = field(default_factory=dict)
 

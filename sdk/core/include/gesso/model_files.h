@@ -1,6 +1,7 @@
 #pragma once
 
 #include <gesso/api.h>
+#include <gesso/error.h>
 
 #include <cstdint>
 #include <filesystem>

@@ -1,0 +1,1 @@
+"""Training with diffusers and PEFT: what the tests compare with, and what the benchmarks time."""
