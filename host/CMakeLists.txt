@@ -28,7 +28,8 @@ add_library(gesso_host STATIC
   plan/forecast.cpp plan/plan.cpp
   plugins/loader.cpp
   report/plan_report.cpp
-  train/batch.cpp train/learner.cpp train/objective.cpp train/sampling.cpp train/trainer.cpp)
+  train/batch.cpp train/learner.cpp train/objective.cpp train/sampling.cpp train/trainer.cpp train/update.cpp
+  train/updater.cpp)
 target_link_libraries(gesso_host PUBLIC gesso_host_headers Gesso::core Torch::cuda PRIVATE gesso_host_basics)
 gesso_use_torch(gesso_host)
 

@@ -3,7 +3,7 @@ find_package(doctest REQUIRED)
 add_library(gesso_test_main OBJECT unit/main.cpp unit/data_test.cpp)
 target_link_libraries(gesso_test_main PUBLIC doctest::doctest gesso_host_headers)
 
-add_executable(gesso-unit-tests unit/ops_test.cpp )
+add_executable(gesso-unit-tests unit/ops_test.cpp)
 target_link_libraries(gesso-unit-tests PRIVATE gesso_test_main gesso_host Gesso::parts)
 gesso_use_torch(gesso-unit-tests)
 
@@ -30,5 +30,6 @@ foreach(file IN LISTS python_tests)
   string(REGEX REPLACE ".*/test_(.*)\\.py" "\\1" name "${file}")
   add_test(NAME ${name} COMMAND "${PROJECT_SOURCE_DIR}/.venv/bin/python" -m pytest "${file}"
     WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "GESSO_BUILD=${PROJECT_BINARY_DIR}" TIMEOUT 900)
+  # The models are too small for threads to pay, so files run side by side instead.
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "GESSO_BUILD=${PROJECT_BINARY_DIR};OMP_NUM_THREADS=1" TIMEOUT 1800)
 endforeach()

@@ -3,6 +3,7 @@
 //   tokenize clip|t5|bytes FOLDER LENGTH   from a JSON list of texts on standard input to their ids
 //   tensors plan CONFIG ...                the tensors that the model asks for: folder, name and shape
 //   single-file FILE plan CONFIG ...       the model in its original layout
+//   steps FILE plan CONFIG ...             replaces the values and gradients in FILE by what the optimizer makes of them
 //   batches FILE plan CONFIG ...           each picture's encoding, and every pass of the run
 //   gradients FILE plan CONFIG ...         the same, and the first update's predictions, loss and gradients
 
@@ -14,6 +15,7 @@
 #include "cli/commands.h"
 #include "data/pixels.h"
 #include "files/safetensors.h"
+#include "report/progress.h"
 #include "train/kernels.h"
 #include "train/learner.h"
 #include "train/objective.h"
@@ -48,11 +50,9 @@ void add_all(TensorMap& dump, const std::string& prefix, const TensorMap& tensor
 void add_pictures(TensorMap& dump, const Plan& plan, const Model& model, const Encoded& encoded) {
   for (size_t i = 0; i < plan.manifest.pictures.size(); ++i) {
     const Picture& picture = plan.manifest.pictures[i];
-    const Posterior posterior = encoded.latents(i);
     TensorMap tensors = encoded.text(picture.caption);
-    tensors.insert({{"pixels", read_pixels(picture.path, picture.bucket)},
-                    {"mean", posterior.mean},
-                    {"deviation", posterior.deviation}});
+    tensors.merge(encoded.latents(i));
+    tensors["pixels"] = read_pixels(picture.path, picture.bucket, picture.mask == picture.path ? Layer::colour : Layer::on_white);
     for (const TextEncoder* encoder : model.text_encoders())
       tensors[encoder->folder()] = at::tensor(encoder->tokenize(picture.caption).ids);
     add_all(dump, "pictures/" + picture.path.filename().string(), tensors);
@@ -65,7 +65,7 @@ std::vector<Batch> add_update(TensorMap& dump, const Plan& plan, const Model& mo
   for (const Draws& pass : plan.order.passes(plan.order.update(step), plan.config.train.batch_size)) {
     const Batch batch = draw_batch(plan, model, encoded, pass);
     TensorMap tensors = batch.conditioning;
-    tensors.insert({{"latents", batch.latents}, {"noise", batch.noise}, {"time", batch.levels.select(1, 0)}});
+    tensors.insert({{"latents", batch.latents}, {"noise", batch.noise}, {"time", batch.levels.select(1, time_column)}});
     Shape pictures;
     for (const Draw& draw : pass) pictures.push_back(static_cast<int64_t>(draw.picture));
     tensors["pictures"] = at::tensor(pictures);
@@ -77,22 +77,61 @@ std::vector<Batch> add_update(TensorMap& dump, const Plan& plan, const Model& mo
 
 void add_gradients(TensorMap& dump, const Plan& plan, const Pipeline& pipeline, const std::vector<Batch>& batches) {
   Learner learner(plan.config, pipeline, plan.compute(), plan.recompute);
-  add_all(dump, "initial", learner.trained());
+  const TensorMap trained = learner.updater().values();
+  add_all(dump, "initial", trained);
   // A fresh adapter changes nothing, and half of its gradients are zero.
   at::manual_seed(0);
-  for (const auto& [name, tensor] : plan.config.adapter ? learner.trained() : TensorMap()) {
+  for (const auto& [name, tensor] : plan.config.adapter ? trained : TensorMap()) {
     tensor.detach().add_(0.1 * at::randn(tensor.sizes()).to(tensor.device()));
   }
-  add_all(dump, "weights", learner.trained());
+  add_all(dump, "weights", trained);
 
+  const double share = 1 / static_cast<double>(plan.order.update(1).size());
   Tensors losses;
   for (const Batch& batch : batches) {
-    dump[concat("updates/1/", losses.size(), "/prediction")] = predict(pipeline.model(), batch).value.detach();
-    losses.push_back(learner.accumulate(batch, std::ssize(plan.order.update(1))));
+    dump[concat("updates/1/", losses.size(), "/prediction")] = predict(pipeline.model(), batch, "l2").value.detach();
+    losses.push_back(learner.accumulate(batch, share));
   }
-  dump["loss"] = at::stack(losses).sum();
-  learner.clip(0);
-  for (const auto& [name, tensor] : learner.trained()) dump["gradients/" + name] = tensor.grad();
+  dump["loss"] = at::stack(losses).sum() * share;
+  add_all(dump, "gradients", learner.updater().gradients());
+}
+
+/// Each of the file's "values/NAME" has a stack of "gradients/NAME". Names that start with "text" get that group's rate.
+TensorMap follow_gradients(const Config& config, const fs::path& file) {
+  const TensorMap given = Safetensors(file).tensors();
+  const Device device(config.train.device);
+  device.activate();
+  std::vector<Trained> trained;
+  for (const auto& [key, value] : given) {
+    const std::string name = key.substr(key.find('/') + 1);
+    if (!key.starts_with("values/")) continue;
+    trained.push_back({.name = name, .value = value.to(device.get()).clone().requires_grad_(), .in_text_encoder = name.starts_with("text")});
+  }
+  const Updater updater(config, trained);
+  Counters counters;
+  Tensors seconds;
+  for (int64_t step = 0; step < config.train.length.count; ++step) {
+    for (const Trained& one : trained) {
+      const Tensor& stack = given.at("gradients/" + one.name);
+      one.value.mutable_grad() = stack[step % stack.size(0)].to(device.get()).clone();
+    }
+    const double share = step < config.rates.warmup_steps ? static_cast<double>(step) / static_cast<double>(*config.rates.warmup_steps) : 1;
+    const Tensors held = [&] {  // freeing them is no part of the step
+      Tensors gradients;
+      for (const Trained& one : trained) gradients.push_back(one.value.grad());
+      return gradients;
+    }();
+    device.synchronize();
+    const Stopwatch watch;
+    updater.step(1, {share * config.rates.peak, share * config.rates.text_encoder_peak}, counters);
+    device.synchronize();
+    seconds.push_back(at::scalar_tensor(watch.seconds()));
+  }
+  TensorMap dump{{"seconds", at::stack(seconds)}};
+  add_all(dump, "values", updater.values());
+  updater.with_weights(Weights::plain, [&] { add_all(dump, "used", updater.values()); });
+  if (config.train.ema_decay > 0) updater.with_weights(Weights::ema, [&] { add_all(dump, "ema", updater.values()); });
+  return dump;
 }
 
 void run(int count, char** words) {
@@ -103,6 +142,7 @@ void run(int count, char** words) {
   const Arguments arguments = parse_arguments(count - skipped, words + skipped).value();
   Catalog catalog(arguments.plugins, arguments.plugin_folders);
   const Config config = config_from(arguments, catalog, Need::training);
+  if (command == "steps") return write_safetensors(words[2], lazily(follow_gradients(config, words[2])));
   const Pipeline pipeline(config);
   if (command == "tensors") return list_tensors(pipeline);
   if (command == "single-file") return write_single_file(words[2], pipeline, at::kFloat, {});

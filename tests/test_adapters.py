@@ -19,7 +19,7 @@ from tools.standin import sizes
 from tools.standin.releases import write_standin
 
 FAMILIES = ["sdxl-base", "sd3.5-medium", "flux1-dev", "flux2-klein-base-4b"]
-TRAINING = PICTURE | {"adapter.rank": RANK, "adapter.alpha": ALPHA, "optimizer.lr": 0.02, "sample.prompts": [PROMPT]}
+TRAINING = PICTURE | {"adapter.rank": RANK, "adapter.alpha": ALPHA, "optimizer.lr": 0.05, "sample.prompts": [PROMPT]}
 KOHYA, DIFFUSERS = "cat-000004.safetensors", "cat-000004.diffusers.safetensors"
 
 
@@ -76,7 +76,12 @@ def test_diffusers_loads_the_kohya_form_too(standin, tmp_path, release):
     model = standin(release, "SINGLE_FILE")
     exports, drawn = train(tmp_path, model, {"adapter.text_encoders": release == "sdxl-base"})
     reference = load_reference(model)
-    reference.pipeline.load_lora_weights(exports, weight_name=KOHYA)
+    tensors = load_file(exports / KOHYA)
+    if release == "sdxl-base":  # diffusers' converter gives CLIP-L a level that transformers 5 has dropped
+        layers = reference.pipeline.text_encoder._modules
+        layers["text_model"] = torch.nn.ModuleDict({"encoder": layers.pop("encoder")})
+        vars(reference.pipeline.text_encoder)["encoder"] = layers["text_model"]["encoder"]
+    reference.pipeline.load_lora_weights(tensors)
     assert_same(drawn, their_picture(reference))
 
 
@@ -112,7 +117,7 @@ def merged_as_comfyui_does(weight, parts):
 @pytest.mark.parametrize("release", FAMILIES)
 def test_merging_the_file_into_the_original_layout_gives_the_trained_model(standin, tmp_path, release, kind):
     model = standin(release, "SINGLE_FILE")
-    exports, drawn = train(tmp_path, model, {"adapter.name": kind, "adapter.targets": ["all"], "optimizer.lr": 5e-3})
+    exports, drawn = train(tmp_path, model, {"adapter.name": kind, "adapter.targets": ["all"], "optimizer.lr": 0.01})
     assert (exports / DIFFUSERS).exists() == (kind == "lora")
     assert difference(our_picture(model, tmp_path), drawn).mean() > 1
     assert_same(our_picture(model, tmp_path, "--adapter", exports / KOHYA), drawn)

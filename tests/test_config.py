@@ -119,4 +119,8 @@ def test_the_manual_names_every_key(project):
     manual = (ROOT / "docs/config.md").read_text()
     config = tomllib.loads((project.run / "config.toml").read_text())
     tables = {name: table[0] if name == "data" else table for name, table in config.items() if name != "version"}
+    tables["train.ema"] = tables["train"].pop("ema")
     assert [f"{name}.{key}" for name, table in tables.items() for key in table if f"`{name}.{key}`" not in manual] == []
+    for plugin in json.loads(project.gesso("plugins", "--json").stdout)["plugins"]:
+        for part in plugin["components"]:
+            assert [name for name in (part["name"], *(option["name"] for option in part["options"])) if f"{name}`" not in manual] == []

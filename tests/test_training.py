@@ -229,7 +229,7 @@ def test_a_loss_that_is_not_finite_fails_the_run_and_exports_nothing(project):
     weights = {name: tensor.copy() for name, tensor in load_file(file).items()}
     weights["proj_out.bias"][0] = float("nan")
     save_file(weights, file)
-    assert "Step 1" in project.gesso("train", status=1).stderr
+    assert "3 in a row" in project.gesso("train", status=1).stderr
     assert not (project.run / "exports").exists()
 
 
@@ -246,7 +246,7 @@ def test_a_failure_saves_the_steps_so_far_and_a_resume_makes_the_missed_export(p
 def test_from_another_runs_last_checkpoint_replaces_this_runs_export(project):
     project.train()
     project.train({"output.dir": "other", "train.seed": 1})
-    project.gesso("train", "--from", "other/checkpoints/step-000004")
+    project.gesso("train", "--from", "other/checkpoints/step-000004", settings={"train.seed": 1})
     export = "exports/cat-000004.safetensors"
     assert (project.run / export).read_bytes() == (project.folder / "other" / export).read_bytes()
     assert (project.run / "superseded/1" / export).read_bytes() != (project.run / export).read_bytes()

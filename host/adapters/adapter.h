@@ -2,6 +2,7 @@
 
 #include <gesso/runtime/network.h>
 
+#include "adapters/dropout.h"
 #include "config/config.h"
 #include "util/random.h"
 
@@ -15,6 +16,9 @@ class HostAdapter : public Adapter {
 
   /// Readies an adapter from a file for training. The layer's weight is loaded.
   virtual void start_training(const LinearSite& /*layer*/) {}
+
+  /// `dropout` must outlive the adapter, and `layer` tells it from the others.
+  virtual void use_dropout(const Dropout& /*dropout*/, int64_t /*layer*/) {}
 
   /// By their suffixes in kohya's files, for ComfyUI's arithmetic. The layer's weight is loaded.
   virtual TensorMap to_kohya(const LinearSite& layer) const = 0;

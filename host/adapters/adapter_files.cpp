@@ -23,6 +23,11 @@ std::string kohya_key(const Network& network, const LinearSite& layer) {
   return kohya_key(network.spec.adapter_prefix, name.substr(0, name.rfind('.')));
 }
 
+std::string diffusers_key(const Network& network, const std::string& path) {
+  const std::string& omitted = network.spec.omitted_in_adapters;
+  return concat(network.spec.folder, ".", path.substr(path.starts_with(omitted) ? omitted.size() : 0));
+}
+
 void for_each_adapter(const Pipeline& pipeline, const std::function<void(const Network&, const LinearSite&)>& visit) {
   const at::NoGradGuard no_grad;
   for (const auto& network : pipeline.networks()) {
@@ -85,10 +90,8 @@ class AdapterFile {
   /// One of diffusers' layers, with the scale in its up matrix. Undefined if the file has none.
   ops::Lora take_part(const Network& network, const Linear::Part& part, const LinearSite& layer) {
     const std::string& folder = network.spec.folder;
-    const std::string bare =
-        part.name.starts_with("text_model.") ? part.name.substr(part.name.find('.') + 1) : part.name;
     for (const std::string& key :
-         {concat(folder, ".", part.name), concat(folder, ".", bare), kohya_key("lora_" + folder, part.name)}) {
+         {concat(folder, ".", part.name), diffusers_key(network, part.name), kohya_key("lora_" + folder, part.name)}) {
       AdapterTensors found{.tensors = take_under(key), .name = concat(path_.string(), ": ", key)};
       const bool peft = found.tensors.contains("lora_A.weight");
       const Tensor down = found.take(peft ? "lora_A.weight" : "lora_down.weight");
@@ -169,8 +172,8 @@ TensorMap diffusers_tensors(const Pipeline& pipeline) {
     const Tensor up = lora.up.cpu() * lora.scale;
     int64_t row = 0;
     for (const auto& [path, features] : layer.parts) {
-      tensors[concat(network.spec.folder, ".", path, ".lora_A.weight")] = lora.down;
-      tensors[concat(network.spec.folder, ".", path, ".lora_B.weight")] = up.narrow(0, row, features);
+      tensors[diffusers_key(network, path) + ".lora_A.weight"] = lora.down;
+      tensors[diffusers_key(network, path) + ".lora_B.weight"] = up.narrow(0, row, features);
       row += features;
     }
   });

@@ -65,7 +65,7 @@ void check_initial_adapters(const Pipeline& pipeline, const std::vector<Network*
 }  // namespace
 
 void attach_adapters(const Pipeline& pipeline, const std::vector<Network*>& trained, const AdapterSettings& settings,
-                     int64_t seed, at::Device device) {
+                     const Dropout& dropout, int64_t seed, at::Device device) {
   const at::NoGradGuard no_grad;
   if (!settings.init_from.empty()) {
     attach_file(pipeline, settings.init_from, 1, device);
@@ -80,7 +80,10 @@ void attach_adapters(const Pipeline& pipeline, const std::vector<Network*>& trai
         layer->adapter =
             (settings.name == "lokr" ? new_lokr : new_lora)(target_of(*network, *layer), settings, random, device);
       }
-      if (layer->adapter) dynamic_cast<HostAdapter&>(*layer->adapter).start_training(*layer);
+      if (auto* adapter = dynamic_cast<HostAdapter*>(layer->adapter.get())) {
+        adapter->start_training(*layer);
+        adapter->use_dropout(dropout, position);
+      }
     }
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "adapters/dropout.h"
 #include "model/pipeline.h"
 
 namespace gesso {
@@ -7,7 +8,7 @@ namespace gesso {
 /// Puts adapters for training on the `trained` networks, which are loaded: those of `init_from` as they are, and fresh
 /// ones on the other targets. In a text encoder, the targets are all linear layers in its blocks.
 void attach_adapters(const Pipeline& pipeline, const std::vector<Network*>& trained, const AdapterSettings& settings,
-                     int64_t seed, at::Device device);
+                     const Dropout& dropout, int64_t seed, at::Device device);
 
 void detach_adapters(const Pipeline& pipeline);
 

@@ -16,7 +16,16 @@ class Lora : public HostAdapter {
   const ops::Lora& update() const { return update_; }
   TensorMap tensors() const override { return {{"lora_down", update_.down}, {"lora_up", update_.up}}; }
 
+  void use_dropout(const Dropout& dropout, int64_t layer) override {
+    dropout_ = &dropout;
+    layer_ = layer;
+  }
+
   Tensor apply(ops::Linear base) const override {
+    if (dropout_ != nullptr && dropout_->seeds.defined()) {
+      const Tensor low = (*dropout_)(at::linear(base.x, update_.down.to(base.x.scalar_type())), layer_);
+      return ops::run(base).add(at::linear(low, update_.up.to(low.scalar_type())), update_.scale);
+    }
     base.lora = update_;
     return ops::run(base);
   }
@@ -33,6 +42,8 @@ class Lora : public HostAdapter {
  private:
   ops::Lora update_;
   bool halves_swapped_;
+  const Dropout* dropout_ = nullptr;
+  int64_t layer_ = 0;
 };
 
 /// In training, as in PEFT, the magnitudes are divided by the lengths of the updated rows. ComfyUI divides a file's by

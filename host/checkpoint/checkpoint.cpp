@@ -31,7 +31,7 @@ void restore_file(const fs::path& file, const TensorMap& live) {
   const Safetensors saved(file);
   const auto mismatch = [&](const std::string& what) {
     fail(file.string(), " does not fit this model and config: ", what,
-         ". Use the model that it was trained on, or pass --new.");
+         ". Use the model and the optimizer's options that it was trained with, or pass --new.");
   };
   if (saved.tensors().size() != live.size())
     mismatch(concat("it has ", saved.tensors().size(), " tensors, not ", live.size()));
@@ -67,7 +67,7 @@ Checkpoint::Checkpoint(fs::path folder) : folder_(std::move(folder)) {
               .global_batch = state.at("global_batch"),
               .family = state.at("family"),
               .data = state.at("data"),
-              .settings = state.at("settings")};
+              .settings = state.at("settings"), .counters = nlohmann::json(state.at("counters"))};
   } catch (const Json::exception&) {
     damaged(state_name, " does not parse");
   }
@@ -104,7 +104,7 @@ void Checkpoint::write(const fs::path& folder, const RunState& state, const Tens
                       {"global_batch", state.global_batch},
                       {"family", state.family},
                       {"data", state.data},
-                      {"settings", state.settings}};
+                      {"settings", state.settings}, {"counters", nlohmann::json(state.counters)}};
     const Json file{{"version", format_version}, {"state", fields}, {"checksums", checksums(temporary, fields)}};
     write_file(temporary / state_name, to_text(file, 2) + "\n");
   });

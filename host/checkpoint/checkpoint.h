@@ -3,6 +3,7 @@
 #include <gesso/tensor.h>
 
 #include "files/paths.h"
+#include "train/counters.h"
 #include "util/json.h"
 
 namespace gesso {
@@ -15,6 +16,7 @@ struct RunState {
   std::string family;
   std::string data;  ///< a digest of the pictures' names, captions and buckets
   Json settings;
+  Counters counters;
 };
 
 /// A folder with state.json, weights.safetensors and optimizer.safetensors. The first has the format version and the

@@ -41,13 +41,23 @@ Metadata metadata_for(const Plan& plan, const ModelInfo& info, int64_t step) {
   return metadata;
 }
 
-}  // namespace
-
-std::vector<fs::path> export_names(const Config& config, int64_t step) {
-  const std::string stem = concat("exports/", config.output.name, "-", padded(step));
+std::vector<fs::path> names_for(const Config& config, int64_t step, Weights which) {
+  const std::string stem = concat("exports/", config.output.name, "-", padded(step), which == Weights::ema ? "-ema" : "");
   std::vector<fs::path> names{config.adapter ? stem + ".safetensors" : stem};
   if (config.adapter && config.adapter->name == "lora") names.emplace_back(stem + ".diffusers.safetensors");
   if (config.output.single_file) names.emplace_back(stem + ".safetensors");
+  return names;
+}
+
+}  // namespace
+
+std::vector<Weights> exported_weights(const Config& config) {
+  return config.train.ema_decay > 0 ? std::vector{Weights::plain, Weights::ema} : std::vector{Weights::plain};
+}
+
+std::vector<fs::path> export_names(const Config& config, int64_t step) {
+  std::vector<fs::path> names;
+  for (const Weights which : exported_weights(config)) std::ranges::copy(names_for(config, step, which), std::back_inserter(names));
   return names;
 }
 
@@ -56,10 +66,10 @@ bool has_exports(const Config& config, int64_t step) {
                              [&](const fs::path& name) { return fs::exists(config.output.dir / name); });
 }
 
-void write_exports(const Plan& plan, const Pipeline& pipeline, int64_t step, RunFolder& folder) {
+void write_exports(const Plan& plan, const Pipeline& pipeline, int64_t step, Weights which, RunFolder& folder) {
   const Metadata metadata = metadata_for(plan, pipeline.info(), step);
   const at::ScalarType type = plan.export_type();
-  const std::vector<fs::path> names = export_names(plan.config, step);
+  const std::vector<fs::path> names = names_for(plan.config, step, which);
   for (const fs::path& name : names) {
     const bool first = name == names[0];
     folder.add(step, name, [&](const fs::path& path) {

@@ -2,16 +2,19 @@
 
 #include "checkpoint/run_folder.h"
 #include "plan/plan.h"
+#include "train/updater.h"
 
 namespace gesso {
 
+std::vector<Weights> exported_weights(const Config& config);
+
 /// The exports of a step, from the run folder: an adapter in kohya's form, and a LoRA in diffusers' too; or a
-/// diffusers folder, and a single file if that was asked for.
+/// diffusers folder, and a single file if that was asked for. The same again for a moving average.
 std::vector<fs::path> export_names(const Config& config, int64_t step);
 
 bool has_exports(const Config& config, int64_t step);
 
-/// Writes them from the loaded denoiser.
-void write_exports(const Plan& plan, const Pipeline& pipeline, int64_t step, RunFolder& folder);
+/// Writes the model's present weights, under the names for `which`.
+void write_exports(const Plan& plan, const Pipeline& pipeline, int64_t step, Weights which, RunFolder& folder);
 
 }  // namespace gesso

@@ -25,7 +25,9 @@ std::map<std::string, std::string> fixed_settings(const RunState& state) {
   Json adapter = state.settings.at("adapter");
   if (adapter.value("alpha", Json()) == "auto") adapter["alpha"] = adapter["rank"].get<double>();
   adapter.erase("init_from");  // it may have moved, and its shapes are checked with the tensors
+  adapter.erase("dropout");
   flatten(adapter, "adapter", flat);
+  flat["train.ema.decay"] = state.settings.at("train").at("ema").at("decay") > 0 ? "on" : "off";
   flatten(state.settings.at("optimizer").at("name"), "optimizer.name", flat);
   return flat;
 }

@@ -32,7 +32,7 @@ std::map<std::string, TensorMap> encode_prompts(const Pipeline& pipeline, const 
 }
 
 Tensor denoise(const Pipeline& pipeline, const SampleJob& job, at::TensorOptions compute) {
-  const auto texts = encode_prompts(pipeline, job, compute);
+  const auto texts = encode_prompts(pipeline, job, compute.dtype(type_for_encoders(compute.dtype().toScalarType())));
   const Loaded denoiser = pipeline.load(pipeline.network(Role::denoiser), compute);
   Progress progress("Sampling", 0, job.steps);
   return sample_latents(
@@ -64,7 +64,7 @@ void sample_command(const Arguments& arguments, Catalog& catalog) {
   const at::NoGradGuard no_grad;
   const Tensor latents = denoise(pipeline, job, compute);
   device.release_unused();
-  const Loaded decoder = pipeline.load(pipeline.network(Role::picture_decoder), compute);
+  const Loaded decoder = pipeline.load(pipeline.network(Role::picture_decoder), compute.dtype(type_for_encoders(type)));
   write_png(arguments.out, pipeline.model().decode(latents));
   std::cout << arguments.out.string() << '\n';
 }

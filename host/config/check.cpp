@@ -105,8 +105,7 @@ void Table::allow_only(const std::vector<std::string>& known) const {
     if (guess) guess = path(*guess);
     if (const auto other = value.is_object() ? std::nullopt : elsewhere(name))
       guess = guess ? *guess + " or " + *other : other;
-    reject(name, "unknown key ", path(name), ". ",
-           guess ? "Did you mean " + *guess + "?" : "The keys here are: " + join(known) + ".");
+    reject(name, "unknown key ", path(name), ". ", guess ? "Did you mean " + *guess + "? " : "", "The keys here are: ", join(known), ".");
   }
 }
 
@@ -128,9 +127,18 @@ Value Table::value(const Option& option) const {
 Options Table::check(const std::vector<Option>& options) const {
   std::vector<std::string> names;
   std::ranges::transform(options, std::back_inserter(names), &Option::name);
-  allow_only(names);
+  // An option such as "ema.decay" is a key of a subtable.
+  Table flat = *this;
+  for (const auto& [name, inner] : values.items()) {
+    const std::string start = name + ".";
+    if (std::ranges::none_of(names, [&](const std::string& known) { return known.starts_with(start); })) continue;
+    flat.values.erase(name);
+    const Table subtable = child(name);
+    for (const auto& [inner_name, value] : subtable.values.items()) flat.values[start + inner_name] = value;
+  }
+  flat.allow_only(names);
   Options checked;
-  for (const Option& option : options) checked.set(option.name, value(option));
+  for (const Option& option : options) checked.set(option.name, flat.value(option));
   return checked;
 }
 

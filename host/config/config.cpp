@@ -26,7 +26,9 @@ std::optional<Interval> interval(const Options& options, const std::string& name
 Json settings_of(const Options& options, const std::vector<Option>& order) {
   Json settings = Json::object();
   const auto add = [&](const std::string& name) {
-    if (const Json value = to_json(options.values().at(name)); !value.is_null()) settings[name] = value;
+    const Json value = to_json(options.values().at(name));
+    const size_t dot = name.find('.');
+    if (!value.is_null()) (dot == std::string::npos ? settings[name] : settings[name.substr(0, dot)][name.substr(dot + 1)]) = value;
   };
   for (const Option& option : order) add(option.name);
   for (const auto& [name, value] : options.values()) add(name);
@@ -55,6 +57,7 @@ class Reader {
     read_data();
     read_train();
     read_rates();
+    read_objective();
     read_small_tables();
     read_output();
     read_sample();
@@ -95,7 +98,8 @@ class Reader {
       config_.adapter = {.name = name,
                          .rank = rank,
                          .alpha = given<double>(options, "alpha").value_or(rank),
-                         .factor = given<int64_t>(options, "factor"),
+                         .dropout = name == "lokr" ? 0 : options.get<double>("dropout"),
+.factor = given<int64_t>(options, "factor"),
                          .targets = options.get<std::vector<std::string>>("targets"),
                          .init_from = given<std::string>(options, "init_from").value_or("")};
       if (config_.adapter->targets.empty())
@@ -104,8 +108,10 @@ class Reader {
       table.reject("init_from", "adapter.init_from is set, but adapter.name is \"none\". Keep one.");
     }
     // These are passed over, so that trying another kind is a matter of one word.
-    for (const std::string key : {"rank", "alpha", "targets", "factor"}) {
-      if (key == "factor" ? name == "lokr" : name != "none") continue;
+    const std::map<std::string, bool> used{{"rank", name != "none"}, {"alpha", name != "none"}, {"targets", name != "none"},
+      {"factor", name == "lokr"}, {"dropout", name == "lora" || name == "dora"}};
+    for (const auto& [key, is_used] : used) {
+      if (is_used) continue;
       if (table.values.contains(key))
         log::warn(concat("adapter.", key, " is not used, because adapter.name is \"", name, "\"."));
       options.set(key, {});
@@ -127,8 +133,20 @@ class Reader {
       config_.data.push_back({.path = options.get<std::string>("path"),
                               .resolution = given<int64_t>(options, "resolution"),
                               .repeats = options.get<int64_t>("repeats"),
-                              .upscale = options.get<bool>("upscale")});
+                              .upscale = options.get<bool>("upscale"),
+        .weight = options.get<double>("weight"),
+        .regularize = options.get<bool>("regularize"),
+        .masks = given<std::string>(options, "masks").value_or(""),
+        .alpha_mask = options.get<bool>("alpha_mask"),
+        .holdout = options.get<double>("holdout")});
+      if (config_.data.back().alpha_mask) table.allow_one_of("alpha_mask", "masks");
+      if (const double count = config_.data.back().holdout; count > 1 && count != std::floor(count)) {
+        table.reject("holdout", table.path("holdout"), " is ", count, ", but should be a whole number, or a share below 1.");
+      }
       config_.settings["data"].push_back(settings_of(options, host_options("data")));
+    }
+    if (!list.empty() && std::ranges::all_of(config_.data, &Dataset::regularize)) {
+      root_.reject("data", "Every dataset has regularize = true, so there is nothing to learn. Add one without it.");
     }
   }
 
@@ -156,20 +174,48 @@ class Reader {
                      .seed = options.get<int64_t>("seed"),
                      .device = options.get<std::string>("device"),
                      .precision = given<std::string>(options, "precision"),
-                     .max_grad_norm = options.get<double>("max_grad_norm")};
+                     .max_grad_norm = options.get<double>("max_grad_norm"),
+      .weights = options.get<std::string>("weights"),
+      .holdout_every = interval(options, "holdout_every"),
+      .ema_decay = options.get<double>("ema.decay"),
+      .ema_on_host = options.get<std::string>("ema.place") == "host"};
+    if (config_.train.weights == "bf16" && (config_.adapter || config_.train.precision == "fp16")) {
+      table.reject("weights", "train.weights is \"bf16\", which ", config_.adapter ? "is for adapter.name = \"none\": adapters are small, and stay in fp32" : "cannot hold the gradients of train.precision = \"fp16\"", ". Change one.");
+    }
     keep("train", options);
+  }
+
+  void settle_rate() {
+    Options& options = config_.optimizer.options;
+    const std::string& name = config_.optimizer.name;
+    const OptimizerTraits traits = config_.optimizer.component->traits(options);
+    const Table table = root_.child("optimizer");
+    if (config_.train.weights == "bf16" && !traits.takes_bf16) {
+      table.reject("name", "optimizer.name is \"", name, "\", which needs fp32 weights, but train.weights is \"bf16\". Change one.");
+    }
+    for (const std::string key : {"lr", "text_encoder_lr"}) {
+      const auto rate = given<double>(options, key);
+      if (rate && !traits.follows_rate) {
+        table.reject(key, "optimizer.", key, " is set, but with these options ", name, " sets its own rate. Keep one.");
+      }
+      if (rate && (*rate < traits.lowest_rate || *rate > traits.highest_rate)) {
+        log::warn(concat("optimizer.", key, " is ", *rate, ", but ", name, " usually runs from ", traits.lowest_rate, " to ",
+                         traits.highest_rate, ". Its default is ", traits.default_rate, "."));
+      }
+    }
+    if (traits.follows_rate) options.set("lr", given<double>(options, "lr").value_or(traits.default_rate));
   }
 
   void read_rates() {
     config_.optimizer = choose_optimizer(root_.child("optimizer"), catalog_);
     config_.scheduler = choose_scheduler(root_.child("scheduler"), catalog_);
     Options& optimizer = config_.optimizer.options;
-    optimizer.set("lr", given<double>(optimizer, "lr").value_or(config_.optimizer.component->default_rate()));
+    settle_rate();
     const Options& scheduler = keep("scheduler", config_.scheduler.options);
     config_.rates = {
-        .peak = keep("optimizer", optimizer).get<double>("lr"),
+        .peak = given<double>(keep("optimizer", optimizer), "lr").value_or(0),
         .final = scheduler.get<double>("final_lr"),
-        .text_encoder_peak = given<double>(optimizer, "text_encoder_lr").value_or(optimizer.get<double>("lr")),
+        .text_encoder_peak = given<double>(optimizer, "text_encoder_lr").value_or(given<double>(optimizer, "lr").value_or(0)),
         .warmup_steps = given<int64_t>(scheduler, "warmup_steps"),
         .warmup_share = given<double>(scheduler, "warmup_share")};
 
@@ -186,12 +232,31 @@ class Reader {
     }
   }
 
-  void read_small_tables() {
-    const Options objective = check("objective");
-    config_.objective = {.timesteps = given<std::string>(keep("objective", objective), "timesteps"),
-                         .shift = given<double>(objective, "shift"),
-                         .guidance = given<double>(objective, "guidance")};
+  void read_objective() {
+    const Options options = keep("objective", check("objective"));
+    const auto number = [&](const char* key) { return options.get<double>(key); };
+    config_.objective = {.timesteps = given<std::string>(options, "timesteps"),
+                         .logit_mean = number("logit_mean"),
+                         .logit_std = number("logit_std"),
+                         .shift = given<double>(options, "shift"),
+                         .shift_by_resolution = given<std::string>(options, "shift").has_value(),
+                         .timestep_range = options.get<std::vector<double>>("timestep_range"),
+                         .guidance = given<double>(options, "guidance"),
+                         .loss = options.get<std::string>("loss"),
+                         .huber_c = number("huber_c"),
+                         .huber_schedule = options.get<std::string>("huber_schedule"),
+                         .min_snr = number("min_snr"),
+                         .noise_offset = number("noise_offset"),
+                         .pyramid_levels = options.get<int64_t>("pyramid_levels"),
+                         .pyramid_discount = number("pyramid_discount"),
+                         .unmasked_weight = number("unmasked_weight"),
+                         .prior_weight = number("prior_weight")};
+    if (!std::ranges::is_sorted(config_.objective.timestep_range)) {
+      root_.child("objective").reject("timestep_range", "objective.timestep_range runs backwards. Put the lower end first.");
+    }
+  }
 
+  void read_small_tables() {
     config_.strategy = choose_strategy(root_.child("compile"), catalog_);
     keep("compile", config_.strategy.options);
 

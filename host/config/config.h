@@ -26,6 +26,11 @@ struct Dataset {
   std::optional<int64_t> resolution;
   int64_t repeats = 1;
   bool upscale = true;
+  double weight = 1;
+  bool regularize = false;
+  fs::path masks;
+  bool alpha_mask = false;
+  double holdout = 0;
 };
 
 struct Prompt {
@@ -42,6 +47,7 @@ struct AdapterSettings {
   std::string name;
   int64_t rank = 0;
   double alpha = 0;
+  double dropout = 0;
   std::optional<int64_t> factor;
   std::vector<std::string> targets;
   fs::path init_from;
@@ -62,11 +68,25 @@ struct Config {
     std::string device;
     std::optional<std::string> precision;
     double max_grad_norm = 0;
+    std::string weights;
+    std::optional<Interval> holdout_every;
+    double ema_decay = 0;
+    bool ema_on_host = false;
   } train;
 
   struct Objective {
     std::optional<std::string> timesteps;
-    std::optional<double> shift, guidance;
+    double logit_mean = 0, logit_std = 1;
+    std::optional<double> shift;
+    bool shift_by_resolution = false;
+    std::vector<double> timestep_range{0, 1};
+    std::optional<double> guidance;
+    std::string loss = "l2";
+    double huber_c = 1;
+    std::string huber_schedule = "constant";
+    double min_snr = 0, noise_offset = 0;
+    int64_t pyramid_levels = 0;
+    double pyramid_discount = 0, unmasked_weight = 0, prior_weight = 1;
   } objective;
 
   Chosen<Optimizer> optimizer;

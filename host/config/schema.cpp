@@ -36,6 +36,29 @@ Option automatic(std::string name, OptionType type, std::string help, double min
   return option;
 }
 
+Option or_word(const char* word, Option option) {
+  option.words.emplace_back(word);
+  return option;
+}
+
+std::vector<Option> objective_options() {
+  return {choice("timesteps", {"auto", "uniform", "logit_normal"}, "How noise levels are drawn; auto is the family's way"),
+          ranged("logit_mean", number, 0.0, -10, 10, "For logit_normal; above 0 is towards noise"),
+          ranged("logit_std", number, 1.0, 0, 10, "For logit_normal"),
+          or_word("resolution", automatic("shift", number, "Above 1 moves the draws towards noise; auto follows the model's sampler", 1e-3, 1e3)),
+          ranged("timestep_range", numbers, std::vector{0.0, 1.0}, 0, 1, "The draws are scaled into this; 1 is all noise"),
+          automatic("guidance", number, "What a model with a guidance input is told in training", 0, 100),
+          choice("loss", {"l2", "l1", "huber", "smooth_l1"}, "The last two are l2 for small errors and l1 for large ones"),
+          ranged("huber_c", number, 0.1, 1e-6, 100, "Where those two turn from l2 to l1"),
+          choice("huber_schedule", {"constant", "snr", "exponential"}, "The last two start at 1 for clean pictures, and reach huber_c for noise"),
+          ranged("min_snr", number, 0.0, 0, unbounded, "The gamma of min-SNR weighting, such as 5; 0 turns it off"),
+          ranged("noise_offset", number, 0.0, 0, 1, "The size of a random offset to each channel of the noise"),
+          ranged("pyramid_levels", integer, 0, 0, 20, "How many ever coarser layers are added to the noise"),
+          ranged("pyramid_discount", number, 0.3, 0, 1, "The size of each such layer against the one before"),
+          ranged("unmasked_weight", number, 0.0, 0, 1, "The weight of the loss where a mask is black"),
+          ranged("prior_weight", number, 1.0, 0, unbounded, "The weight of the loss on regularisation pictures")};
+}
+
 /// What `[sample]` sets for all prompts and each prompt may set for itself.
 std::vector<Option> picture_options() {
   return {plain("negative", text, unset, "What to steer away from, for models that take a negative prompt"),
@@ -67,6 +90,7 @@ const std::vector<TableSchema>& host_schema() {
         automatic("alpha", number, "The update is scaled by alpha / rank; auto is the rank", 1e-6, 65504),
         automatic("factor", integer, "For lokr, the side of the small matrix; auto makes the two as equal as it can", 1,
                   4096),
+        ranged("dropout", number, 0.0, 0, 0.95, "For lora and dora, the share of the low-rank features that each pass drops"),
         plain("targets", texts, std::vector<std::string>{"default"}, "Presets and patterns for the denoiser's layers"),
         plain("text_encoders", boolean, false, "Whether CLIP encoders are trained too"),
         plain("init_from", path, unset, "An adapter file to start from")}},
@@ -74,7 +98,12 @@ const std::vector<TableSchema>& host_schema() {
        {plain("path", path, unset, "A folder of pictures, each with a .txt caption"),
         automatic("resolution", integer, "The side of a square of the buckets' area; auto is the model's", 8, 8192),
         ranged("repeats", integer, 1, 1, 100000, "How often each picture appears in an epoch"),
-        plain("upscale", boolean, true, "Whether small pictures are enlarged, or get smaller buckets")}},
+        plain("upscale", boolean, true, "Whether small pictures are enlarged, or get smaller buckets"),
+        ranged("weight", number, 1.0, 0, unbounded, "Multiplies the loss on these pictures"),
+        plain("regularize", boolean, false, "Whether these are DreamBooth's regularisation pictures"),
+        plain("masks", path, unset, "A folder with a mask for each picture, under the same name; white is trained"),
+        plain("alpha_mask", boolean, false, "Whether each picture's transparency is its mask"),
+        ranged("holdout", number, 0.0, 0, 1e6, "Pictures that are only measured: a count, or a share below 1")}},
       {"train",
        {ranged("epochs", integer, unset, 1, most_updates, "The length in passes over the data"),
         ranged("steps", integer, unset, 1, most_updates, "The length in updates"),
@@ -83,15 +112,14 @@ const std::vector<TableSchema>& host_schema() {
         ranged("global_batch", integer, unset, 1, 1e7, "Pictures in an update"),
         ranged("seed", integer, 0, 0, unbounded, "Decides the order, the noise, the timesteps and the adapter's start"),
         plain("device", text, "auto", "auto, cpu, cuda or cuda:N"),
-        choice("precision", {"auto", "fp32", "bf16"}, "The compute type; auto is bf16 on a GPU that has it"),
+        choice("precision", {"auto", "fp32", "bf16", "fp16"}, "The compute type; auto is bf16 or else fp16 on a GPU"),
+        choice("weights", {"fp32", "bf16"}, "The type of a fully trained model; bf16 is rounded at random, without bias"),
+        automatic("holdout_every", interval, "When to measure the held-out loss; auto is at every export"),
+        ranged("ema.decay", number, 0.0, 0, 0.999999, "Keeps and exports a moving average of the weights; 0 turns it off"),
+        choice("ema.place", {"device", "host"}, "Where that average is kept"),
         ranged("max_grad_norm", number, 1.0, 0, unbounded,
                "Gradients are scaled down to this norm; 0 turns that off")}},
-      {"objective",
-       {choice("timesteps", {"auto", "uniform", "logit_normal"},
-               "How noise levels are drawn; auto is the family's way"),
-        automatic("shift", number, "Above 1 moves the draws towards noise; auto follows the model's sampler", 1e-3,
-                  1e3),
-        automatic("guidance", number, "What a model with a guidance input is told in training", 0, 100)}},
+      {"objective", objective_options()},
       {"optimizer",
        {plain("name", text, "adamw", "An optimizer plugin's name"),
         ranged("lr", number, unset, 0, unbounded, "The learning rate; each optimizer has its own default"),
@@ -114,13 +142,8 @@ const std::vector<TableSchema>& host_schema() {
         plain("save_every", interval, 250, "When to write a checkpoint"),
         plain("export_every", interval, unset, "When to export; save_every by default"),
         ranged("keep", integer, 3, 1, most_updates, "How many checkpoints to keep"),
-        [] {
-          Option option =
-              automatic("keep_exports", integer, "auto is all for adapters and keep for full models", 1, most_updates);
-          option.words.emplace_back("all");
-          return option;
-        }(),
-        choice("dtype", {"auto", "fp32", "fp16", "bf16"}, "The type of exported weights; auto is the compute type"),
+        or_word("all", automatic("keep_exports", integer, "auto is all for adapters and keep for full models", 1, most_updates)),
+choice("dtype", {"auto", "fp32", "fp16", "bf16"}, "The type of exported weights; auto is the compute type"),
         plain("single_file", boolean, false, "Whether a whole model is also exported in the original layout")}},
   };
   return tables;

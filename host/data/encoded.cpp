@@ -39,7 +39,7 @@ std::string Encoded::identity(const Plan& plan, const Pipeline& pipeline, const 
   return concat(plan.config.family.name, ' ', network.spec.folder, ' ',
                 cache_.identity(pipeline.source().configs()[network.spec.folder + "/config.json"],
                                 pipeline.source().weights(network.spec)),
-                ' ', plan.device.get().type(), ' ', plan.type);
+                ' ', plan.device.get().type(), ' ', plan.encoder_type());
 }
 
 void Encoded::encode_pictures(const Plan& plan, const Pipeline& pipeline) {
@@ -48,25 +48,30 @@ void Encoded::encode_pictures(const Plan& plan, const Pipeline& pipeline) {
   std::map<std::string, const Picture*> needed;
   for (const Picture& picture : plan.manifest.pictures) {
     stop_if_requested();
-    picture_keys_.push_back(digest(concat(encoder, ' ', digest_file(picture.path), ' ', picture.bucket)));
+    picture_keys_.push_back(digest(concat(encoder, ' ', digest_file(picture.path), ' ', picture.bucket, picture.mask.empty() ? "" : digest_file(picture.mask))));
     if (!cache_.has(picture_keys_.back())) needed.emplace(picture_keys_.back(), &picture);
   }
   if (needed.empty()) return;
 
-  const Loaded loaded = pipeline.load(network, plan.compute());
+  const Loaded loaded = pipeline.load(network, plan.encoder_compute());
   Progress progress("Encoding pictures", 0, std::ssize(needed));
   std::vector<std::string> problems;
   for (const auto& [key, picture] : needed) {
     stop_if_requested();
     Tensor pixels;
+    Tensor mask;
     try {
-      pixels = read_pixels(picture->path, picture->bucket);
+      const bool own_mask = picture->mask == picture->path;
+      if (!picture->mask.empty()) mask = read_pixels(picture->mask, picture->bucket, own_mask ? Layer::alpha : Layer::on_white);
+      pixels = read_pixels(picture->path, picture->bucket, own_mask ? Layer::colour : Layer::on_white);
     } catch (const Error& error) {
       problems.emplace_back(error.what());
     }
     if (pixels.defined()) {
       const Posterior posterior = pipeline.model().encode(pixels.to(plan.device.get()));
-      store(key, {{"mean", posterior.mean}, {"deviation", posterior.deviation}}, picture->path);
+      TensorMap entry{{"mean", posterior.mean}, {"deviation", posterior.deviation}};
+      if (mask.defined()) entry["mask"] = at::adaptive_avg_pool2d(mask.mean(1, true) / 2 + 0.5, posterior.mean.sizes().slice(2));
+      store(key, entry, picture->path);
     }
     progress.advance();
   }
@@ -95,7 +100,7 @@ void Encoded::encode_texts(const Plan& plan, const Pipeline& pipeline, const Tex
   }
   if (needed.empty()) return;
 
-  const Loaded loaded = pipeline.load(network, plan.compute());
+  const Loaded loaded = pipeline.load(network, plan.encoder_compute());
   Progress progress("Encoding text with " + encoder.folder(), 0, std::ssize(needed));
   for (const auto& [key, item] : needed) {
     stop_if_requested();
@@ -114,11 +119,6 @@ void Encoded::store(const std::string& key, const TensorMap& tensors, const std:
   }
   cache_.write(key, tensors);
   ++made_;
-}
-
-Posterior Encoded::latents(size_t picture) const {
-  const TensorMap entry = cache_.read(picture_keys_.at(picture));
-  return {.mean = entry.at("mean"), .deviation = entry.at("deviation")};
 }
 
 TensorMap Encoded::text(const std::string& caption) const {

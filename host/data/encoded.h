@@ -12,8 +12,8 @@ class Encoded {
  public:
   Encoded(const Plan& plan, const Pipeline& pipeline);
 
-  /// On the host, with a batch of one.
-  Posterior latents(size_t picture) const;
+  /// "mean", "deviation" and, if it has one, "mask" at the same size. They are on the host, with a batch of one.
+  TensorMap latents(size_t picture) const { return cache_.read(picture_keys_.at(picture)); }
   /// For an encoder that is being trained, it has the ids in place of the outputs.
   TensorMap text(const std::string& caption) const;
 

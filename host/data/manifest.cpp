@@ -1,10 +1,13 @@
 #include "data/manifest.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
+#include <span>
 
 #include "data/buckets.h"
 #include "data/picture_codec.h"
+#include "files/digest.h"
 #include "files/mapped_file.h"
 #include "files/text_file.h"
 #include "util/text.h"
@@ -63,12 +66,51 @@ Size measure(const fs::path& file) {
   }
 }
 
+fs::path stem(fs::path file) { return file.replace_extension(); }
+
+/// By their paths within the folder, without the extension.
+std::map<fs::path, fs::path> list_masks(const fs::path& folder) {
+  std::set<fs::path> entered;
+  std::set<fs::path> files;
+  if (!folder.empty() && !fs::is_directory(folder)) fail("The masks ", folder.string(), " are not a folder. Check that path.");
+  if (!folder.empty()) list_files(folder, entered, files);
+  std::map<fs::path, fs::path> masks;
+  for (const fs::path& file : files) {
+    if (is_picture(file)) masks[stem(file.lexically_relative(folder))] = file;
+  }
+  return masks;
+}
+
+fs::path mask_of(const Picture& picture, const Dataset& dataset, const std::map<fs::path, fs::path>& masks) {
+  if (dataset.masks.empty()) return dataset.alpha_mask ? picture.path : fs::path();
+  const fs::path name = stem(picture.path.lexically_relative(dataset.path));
+  if (!masks.contains(name)) fail(picture.path.string(), ": it has no mask. Save one as ", (dataset.masks / name).string(), ".png");
+  const Size size = measure(masks.at(name));
+  const double aspects = static_cast<double>(size.width * picture.original.height) / static_cast<double>(size.height * picture.original.width);
+  if (std::fabs(std::log(aspects)) > 0.03) fail(masks.at(name).string(), ": it is ", size, ", which is not the shape of its picture (", picture.original, ")");
+  return masks.at(name);
+}
+
+/// The choice goes by a digest of each name, so it holds for any seed, and mostly survives adding pictures.
+void hold_out(const Dataset& dataset, std::span<Picture> pictures) {
+  const double wanted = dataset.holdout < 1 ? std::ceil(dataset.holdout * static_cast<double>(pictures.size()) - 1e-9) : dataset.holdout;
+  const auto count = static_cast<size_t>(std::max(0.0, wanted));
+  if (count == 0 || pictures.empty()) return;
+  if (count >= pictures.size()) {
+    fail("The holdout of ", dataset.path.string(), " takes ", count, " of its ", counted(std::ssize(pictures), "picture"), ", which leaves none to train on. Lower it.");
+  }
+  std::map<std::string, Picture*> ranked;
+  for (Picture& picture : pictures) ranked[digest(picture.path.lexically_relative(dataset.path).string())] = &picture;
+  std::for_each_n(ranked.begin(), count, [](const auto& entry) { entry.second->repeats = 0; });
+}
+
 void scan(const Dataset& dataset, int64_t resolution, int64_t multiple, Manifest& manifest,
           std::vector<std::string>& problems) {
   std::set<fs::path> entered;
   std::set<fs::path> files;
   list_files(dataset.path, entered, files);
-  const auto stem = [](fs::path file) { return file.replace_extension(); };
+  if (!dataset.masks.empty()) std::erase_if(files, [&](const fs::path& file) { return is_within(file, dataset.masks); });
+  const auto masks = list_masks(dataset.masks);
   std::map<fs::path, fs::path> captions;  // .txt wins over .caption
   for (const fs::path& file : files) {
     if (is_caption(file) && (extension(file) == ".txt" || !captions.contains(stem(file)))) captions[stem(file)] = file;
@@ -78,7 +120,8 @@ void scan(const Dataset& dataset, int64_t resolution, int64_t multiple, Manifest
   for (const fs::path& file : files) {
     if (!is_picture(file)) continue;
     try {
-      Picture picture{.path = file, .original = measure(file), .repeats = dataset.repeats};
+      Picture picture{.path = file, .original = measure(file), .repeats = dataset.repeats, .weight = dataset.weight, .regularizes = dataset.regularize};
+      picture.mask = mask_of(picture, dataset, masks);
       const auto caption = captions.find(stem(file));
       if (caption == captions.end())
         fail(file.string(), ": it has no caption. Write one in ", stem(file).filename().string(), ".txt");
@@ -117,7 +160,9 @@ Manifest scan_datasets(const std::vector<Dataset>& datasets, int64_t default_res
     if (resolution < size_multiple)
       fail("data.", i, ".resolution is ", resolution, ", but this model needs at least ", size_multiple, ".");
     const size_t before = manifest.pictures.size() + problems.size();
+    const size_t first = manifest.pictures.size();
     scan(dataset, resolution, size_multiple, manifest, problems);
+    if (problems.empty()) hold_out(dataset, std::span(manifest.pictures).subspan(first));
     if (manifest.pictures.size() + problems.size() == before) {
       fail("The dataset ", dataset.path.string(), " has no picture to train on",
            manifest.excluded.empty() ? ""

@@ -8,7 +8,10 @@ struct Picture {
   fs::path path;
   std::string caption;
   Size original, bucket;
-  int64_t repeats = 1;
+  int64_t repeats = 1;  ///< 0 if it is held out
+  double weight = 1;
+  bool regularizes = false;
+  fs::path mask;  ///< empty for none, and `path` for its own transparency
 };
 
 struct ExcludedFile {

@@ -8,7 +8,22 @@ namespace gesso {
 
 Order::Order(std::vector<Entry> pictures, int64_t global_batch, int64_t seed)
     : pictures_(std::move(pictures)), global_batch_(global_batch), seed_(seed) {
-  for (const Entry& picture : pictures_) samples_ += picture.repeats;
+  for (size_t i = 0; i < pictures_.size(); ++i) {
+    auto& list = pictures_[i].regularizes ? regularizers_ : subjects_;
+    list.insert(list.end(), pictures_[i].repeats, i);
+  }
+  samples_ = std::ssize(subjects_) * (regularizers_.empty() ? 1 : 2);
+}
+
+std::vector<size_t> Order::members_of(int64_t epoch) const {
+  std::vector<size_t> members = subjects_;
+  std::vector<size_t> round;
+  for (int64_t turn = (epoch - 1) * std::ssize(subjects_); std::ssize(members) < samples_; ++turn) {
+    const int64_t place = turn % std::ssize(regularizers_);
+    if (round.empty() || place == 0) Random(seed_, Purpose::regularization, turn - place).shuffle(round = regularizers_);
+    members.push_back(round[place]);
+  }
+  return members;
 }
 
 // Each bucket fills as many whole updates as it can. What is left of the buckets shares the others, and the one short
@@ -16,10 +31,7 @@ Order::Order(std::vector<Entry> pictures, int64_t global_batch, int64_t seed)
 std::vector<size_t> Order::shuffled(int64_t epoch) const {
   Random random(seed_, Purpose::order, epoch);
   std::map<Size, std::vector<size_t>> by_bucket;
-  for (size_t i = 0; i < pictures_.size(); ++i) {
-    auto& members = by_bucket[pictures_[i].bucket];
-    members.insert(members.end(), pictures_[i].repeats, i);
-  }
+  for (const size_t picture : members_of(epoch)) by_bucket[pictures_[picture].bucket].push_back(picture);
 
   std::vector<std::vector<size_t>> updates;
   const auto take_whole_updates = [&](std::vector<size_t>& from) {

@@ -24,6 +24,8 @@ class Order {
   struct Entry {
     Size bucket;
     int64_t repeats = 1;
+    /// An epoch has as many such samples as others. They take turns, across epochs.
+    bool regularizes = false;
   };
 
   Order(std::vector<Entry> pictures, int64_t global_batch, int64_t seed);
@@ -39,10 +41,12 @@ class Order {
   std::vector<Draws> passes(const Draws& update, int64_t batch_size) const;
 
  private:
+  std::vector<size_t> members_of(int64_t epoch) const;
   std::vector<size_t> shuffled(int64_t epoch) const;
 
   std::vector<Entry> pictures_;
   int64_t global_batch_, seed_;
+  std::vector<size_t> subjects_, regularizers_;  ///< with their repeats
   int64_t samples_ = 0;
   mutable int64_t known_epoch_ = 0;
   mutable std::vector<size_t> known_order_;

@@ -8,6 +8,13 @@
 
 namespace gesso {
 
+/// What is taken from a picture with transparency.
+enum class Layer : uint8_t {
+  on_white,
+  colour,  ///< as if it were opaque
+  alpha,   ///< as grey; white where the picture has none
+};
+
 /// Reads and writes pictures. Formats are known by content. A failure is an `Error` that gives only the reason.
 class PictureCodec {
  public:
@@ -16,9 +23,8 @@ class PictureCodec {
   /// The size as a viewer shows it, from the header alone.
   virtual Size measure(std::string_view file_bytes) const = 0;
 
-  /// Upright sRGB rows, three bytes a pixel, scaled to cover `size` and cropped to its centre. Transparency turns
-  /// white.
-  virtual std::vector<uint8_t> decode(std::string_view file_bytes, Size size) const = 0;
+  /// Upright sRGB rows, three bytes a pixel, scaled to cover `size` and cropped to its centre.
+  virtual std::vector<uint8_t> decode(std::string_view file_bytes, Size size, Layer layer) const = 0;
 
   virtual std::string encode_png(const uint8_t* rgb, Size size) const = 0;
 };

@@ -8,11 +8,11 @@
 
 namespace gesso {
 
-Tensor read_pixels(const fs::path& file, Size size) {
+Tensor read_pixels(const fs::path& file, Size size, Layer layer) {
   const MappedFile contents(file);
   std::vector<uint8_t> rgb;
   try {
-    rgb = picture_codec().decode(contents.bytes(), size);
+    rgb = picture_codec().decode(contents.bytes(), size, layer);
   } catch (const Error& error) {
     fail(file.string(), ": ", error.what());
   }

@@ -44,8 +44,34 @@ void require_known_format(std::string_view bytes) {
 Image open(std::string_view bytes) {
   require_known_format(bytes);
   return produce([&](VipsImage** out) {
-    *out = vips_image_new_from_buffer(bytes.data(), bytes.size(), "", "access", VIPS_ACCESS_SEQUENTIAL, nullptr);
+    *out = vips_image_new_from_buffer(bytes.data(), bytes.size(), "", "fail_on", VIPS_FAIL_ON_ERROR, nullptr);
     return 0;
+  });
+}
+
+Image scaled(std::string_view bytes, Size size, Layer layer) {
+  Image image = open(bytes);
+  const auto width = static_cast<int>(size.width);
+  const auto height = static_cast<int>(size.height);
+  // Without a profile, the null ends the list of options early.
+  const bool has_profile = layer != Layer::alpha && vips_image_get_typeof(image.get(), VIPS_META_ICC_NAME) != 0;
+  const char* profile = has_profile ? "export_profile" : nullptr;
+  if (layer == Layer::on_white || vips_image_hasalpha(image.get()) == 0) {
+    return produce([&](VipsImage** out) {
+      return vips_thumbnail_buffer(const_cast<char*>(bytes.data()), bytes.size(), out, width, "height", height, "crop",
+                                   VIPS_INTERESTING_CENTRE, "option_string", "fail_on=error", profile, "srgb", nullptr);
+    });
+  }
+  // Scaling multiplies by alpha, which would blacken the transparent parts, so the layers are taken apart first.
+  const int colours = vips_image_get_bands(image.get()) - 1;
+  image = produce([&](VipsImage** out) {
+    return vips_extract_band(image.get(), out, layer == Layer::alpha ? colours : 0, "n", layer == Layer::alpha ? 1 : colours, nullptr);
+  });
+  image = produce([&](VipsImage** out) {
+    return vips_copy(image.get(), out, "interpretation", vips_image_guess_interpretation(image.get()), nullptr);
+  });
+  return produce([&](VipsImage** out) {
+    return vips_thumbnail_image(image.get(), out, width, "height", height, "crop", VIPS_INTERESTING_CENTRE, profile, "srgb", nullptr);
   });
 }
 
@@ -64,15 +90,9 @@ class VipsCodec final : public PictureCodec {
                                                              : stored;
   }
 
-  std::vector<uint8_t> decode(std::string_view bytes, Size size) const override {
-    const bool has_profile = vips_image_get_typeof(open(bytes).get(), VIPS_META_ICC_NAME) != 0;
-    Image image = produce([&](VipsImage** out) {
-      // Without a profile, the null ends the list of options early.
-      return vips_thumbnail_buffer(const_cast<char*>(bytes.data()), bytes.size(), out, static_cast<int>(size.width),
-                                   "height", static_cast<int>(size.height), "crop", VIPS_INTERESTING_CENTRE,
-                                   "option_string", "fail_on=error", has_profile ? "export_profile" : nullptr, "srgb",
-                                   nullptr);
-    });
+  std::vector<uint8_t> decode(std::string_view bytes, Size size, Layer layer) const override {
+    if (layer == Layer::alpha && vips_image_hasalpha(open(bytes).get()) == 0) return std::vector<uint8_t>(3 * size.area(), 255);
+    Image image = scaled(bytes, size, layer);
     image =
         produce([&](VipsImage** out) { return vips_colourspace(image.get(), out, VIPS_INTERPRETATION_sRGB, nullptr); });
     if (vips_image_hasalpha(image.get()) != 0) {

@@ -79,9 +79,9 @@ at::ScalarType Device::compute_type(const std::optional<std::string>& precision)
   if (device_.is_cpu()) return type_named(precision.value_or("fp32"));
   const bool capable = !present() || has_bf16(device_);
   if (precision == "bf16" && !capable) {
-    fail("train.precision is bf16, but ", device_, " is older than Ampere and has no bf16. Use \"fp32\".");
+    fail("train.precision is bf16, but ", device_, " is older than Ampere and has no bf16. Use \"fp16\".");
   }
-  return type_named(precision.value_or(capable ? "bf16" : "fp32"));
+  return type_named(precision.value_or(capable ? "bf16" : "fp16"));
 }
 
 std::optional<int64_t> Device::usable_bytes() const {

@@ -13,7 +13,7 @@ class Device {
   at::Device get() const { return device_; }
   bool present() const;
 
-  /// The type for `train.precision`: "fp32", "bf16", or nothing for the best that the device has.
+  /// The type for `train.precision`: a type's name, or nothing for the best that the device has.
   at::ScalarType compute_type(const std::optional<std::string>& precision) const;
 
   /// The free memory less a margin. Nothing for a device that is not present.
@@ -31,6 +31,9 @@ class Device {
  private:
   at::Device device_ = at::kCPU;
 };
+
+/// The type of the VAE and the frozen text encoders. SDXL's VAE, T5 and the language models overflow in fp16.
+inline at::ScalarType type_for_encoders(at::ScalarType compute) { return compute == at::kHalf ? at::kFloat : compute; }
 
 /// "fp32", "fp16" or "bf16", both ways.
 at::ScalarType type_named(const std::string& name);

@@ -29,7 +29,7 @@ class ModelSource final : public ModelFiles {
   /// Whether they are somewhere else than in the model's own folder.
   bool is_located(const std::string& folder) const { return located_.contains(folder); }
 
-  /// The contents of every config that the family read or supplied.
+  /// The contents of the index, and of every config that the family read or supplied.
   std::map<std::string, std::string> configs() const;
   /// The local files of every tokenizer, by their names in a diffusers folder.
   std::map<std::string, fs::path> tokenizer_files() const;

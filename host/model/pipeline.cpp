@@ -52,18 +52,18 @@ void Pipeline::check_files() const {
   for (const auto& network : networks_) open_weights(*network, source_.weights(network->spec));
 }
 
-Loaded Pipeline::load(Network& network, at::TensorOptions compute, Training training) const {
+Loaded Pipeline::load(Network& network, at::TensorOptions compute, std::optional<at::ScalarType> trained_type) const {
   const bool real = !compute.device().is_meta();
   const auto files = real ? open_weights(network, source_.weights(network.spec)) : std::map<std::string, FileTensor>();
   Loaded loaded(network);
   for (const auto& weight : network.weights) {
     stop_if_requested();
     weight->compute_type = compute.dtype().toScalarType();
-    weight->value = at::empty(weight->shape, training == Training::yes ? compute.dtype(at::kFloat) : compute);
+    weight->value = at::empty(weight->shape, trained_type ? compute.dtype(*trained_type) : compute);
     if (real) {
       for (const auto& [name, view] : stored_views(*weight)) files.at(name).copy_to(view);
     }
-    weight->value.requires_grad_(training == Training::yes && !weight->is_buffer);
+    weight->value.requires_grad_(trained_type && !weight->is_buffer);
   }
   return loaded;
 }

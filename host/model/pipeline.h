@@ -18,8 +18,6 @@ class Loaded {
   std::unique_ptr<Network, void (*)(Network*)> network_;
 };
 
-enum class Training : bool { no, yes };
-
 /// An opened model with its networks. Opening reads config files and headers only.
 class Pipeline final : private Networks {
  public:
@@ -36,8 +34,9 @@ class Pipeline final : private Networks {
   /// Checks the weights' headers and the tokenizers, so that a fault shows before any slow work.
   void check_files() const;
 
-  /// `compute` is the device and the compute type. On the meta device no file is read.
-  [[nodiscard]] Loaded load(Network& network, at::TensorOptions compute, Training training = Training::no) const;
+  /// `compute` is the device and the compute type. On the meta device no file is read. With `trained_type` the
+  /// weights are held in that type, and take gradients.
+  [[nodiscard]] Loaded load(Network& network, at::TensorOptions compute, std::optional<at::ScalarType> trained_type = {}) const;
 
  private:
   Scope add(NetworkSpec spec) override;

@@ -81,7 +81,7 @@ class Tracer {
         continue;
       }
       trace_.restart();
-      const Loaded loaded = pipeline_.load(pipeline_.network(*encoder), compute_);
+      const Loaded loaded = pipeline_.load(pipeline_.network(*encoder), compute_.dtype(plan_.encoder_type()));
       for (const auto& [name, tensor] : encoder->encode(at::empty({1, encoder->length()}, compute_.dtype(at::kLong)))) {
         text_[name] = {tensor.sizes().vec(), tensor.scalar_type()};
       }
@@ -92,16 +92,16 @@ class Tracer {
   Shape trace_picture(Size size) {
     const at::NoGradGuard no_grad;
     trace_.restart();
-    const Loaded loaded = pipeline_.load(pipeline_.network(Role::picture_encoder), compute_);
+    const Loaded loaded = pipeline_.load(pipeline_.network(Role::picture_encoder), compute_.dtype(plan_.encoder_type()));
     const Posterior posterior = model_.encode(at::empty({1, 3, size.height, size.width}, compute_.dtype(at::kFloat)));
     note_peak(result_.encoding);
     return posterior.mean.sizes().vec();
   }
 
   void note_resident(const Learner& learner) {
-    result_.trained = bytes_in(learner.trained());
-    result_.optimizer = bytes_in(learner.optimizer_state());
-    for (const auto& [name, tensor] : learner.trained()) result_.parameters += tensor.numel();
+    result_.trained = bytes_in(learner.updater().values());
+    result_.optimizer = bytes_in(learner.updater().state());
+    for (const auto& [name, tensor] : learner.updater().values()) result_.parameters += tensor.numel();
     for (const auto& network : pipeline_.networks()) {
       for (const auto& weight : network->weights) {
         const Tensor& value = weight->value;
@@ -120,7 +120,7 @@ class Tracer {
         std::ranges::max(plan_.samples, {}, [](const SampleJob& candidate) { return candidate.size.area(); });
     job.steps = 1;
     trace_.restart();
-    const Loaded loaded = pipeline_.load(pipeline_.network(Role::picture_decoder), compute_);
+    const Loaded loaded = pipeline_.load(pipeline_.network(Role::picture_decoder), compute_.dtype(plan_.encoder_type()));
     model_.decode(sample_latents(model_, job, [&](const std::string&) { return text(); }, at::kMeta, [] {}));
     note_peak(result_.sampling);
   }
@@ -130,17 +130,17 @@ class Tracer {
       const Tensor empty = at::empty(latents, compute_.dtype(at::kFloat));
       const Batch one{.latents = empty,
                       .noise = empty,
-                      .levels = level_row({}),
+                      .mask = empty.narrow(1, 0, 1), .levels = level_row({}), .seeds = at::zeros({1}, at::kLong),
                       .conditioning = conditioning_for(text(), 1, bucket, bucket)};
       return join_batches(std::vector(pictures, one), at::kMeta);
     };
     const Batch batch = make_batch();
     // A later pass starts with the gradients of the earlier ones.
     if (accumulates) {
-      for (const auto& [name, tensor] : learner.trained()) tensor.mutable_grad() = at::empty_like(tensor);
+      for (const auto& [name, tensor] : learner.updater().values()) tensor.mutable_grad() = at::empty_like(tensor);
     }
     trace_.restart();
-    learner.accumulate(batch, pictures);
+    learner.accumulate(batch, 1);
     note_peak(result_.update);
     result_.flops = trace_.flops() * static_cast<double>(std::min(plan_.global_batch, plan_.order.samples())) /
                     static_cast<double>(pictures);

@@ -16,6 +16,9 @@ void check_folders(const Config& config) {
   if (config.adapter && !config.adapter->init_from.empty())
     inputs.emplace_back("adapter.init_from", config.adapter->init_from);
   for (size_t i = 0; i < config.data.size(); ++i) inputs.emplace_back(concat("data.", i, ".path"), config.data[i].path);
+  for (size_t i = 0; i < config.data.size(); ++i) {
+    if (!config.data[i].masks.empty()) inputs.emplace_back(concat("data.", i, ".masks"), config.data[i].masks);
+  }
   for (const auto& [key, input] : inputs) {
     for (const auto& [own_key, own] :
          {std::pair("output.dir", config.output.dir), std::pair("cache.dir", config.cache_dir)}) {
@@ -36,7 +39,7 @@ void check_folders(const Config& config) {
 Order make_order(const Manifest& manifest, int64_t global_batch, int64_t seed) {
   std::vector<Order::Entry> entries;
   for (const Picture& picture : manifest.pictures)
-    entries.push_back({.bucket = picture.bucket, .repeats = picture.repeats});
+    entries.push_back({.bucket = picture.bucket, .repeats = picture.repeats, .regularizes = picture.regularizes});
   return {std::move(entries), global_batch, seed};
 }
 
@@ -80,7 +83,9 @@ double Plan::text_encoder_rate(int64_t step) const { return rate_for(*this, step
 
 std::map<Size, int64_t> Plan::buckets() const {
   std::map<Size, int64_t> counts;
-  for (const Picture& picture : manifest.pictures) counts[picture.bucket] += picture.repeats;
+  for (const Picture& picture : manifest.pictures) {
+    if (picture.repeats > 0) counts[picture.bucket] += picture.repeats;
+  }
   return counts;
 }
 

@@ -35,6 +35,8 @@ struct Plan {
   Forecast forecast;
 
   at::TensorOptions compute() const { return at::device(device.get()).dtype(type); }
+  at::ScalarType encoder_type() const { return type_for_encoders(type); }
+  at::TensorOptions encoder_compute() const { return compute().dtype(encoder_type()); }
   at::ScalarType export_type() const { return config.output.dtype ? type_named(*config.output.dtype) : type; }
 
   /// The learning rate of an update. Steps count from 1.
@@ -45,6 +47,8 @@ struct Plan {
   bool due(const Interval& every, int64_t step) const {
     return step == updates || step % every.updates(order.updates_per_epoch()) == 0;
   }
+
+  int64_t held_out() const { return std::ranges::count(manifest.pictures, 0, &Picture::repeats); }
 
   /// The number of samples in each bucket, repeats included.
   std::map<Size, int64_t> buckets() const;

@@ -59,6 +59,8 @@ Json data_json(const Plan& plan) {
   const auto count = [&](const auto& condition) { return std::ranges::count_if(plan.manifest.pictures, condition); };
   return {{"pictures", plan.manifest.pictures.size()},
           {"samples", plan.order.samples()},
+{"held_out", plan.held_out()},
+{"regularization", count([](const Picture& p) { return p.regularizes; })},
           {"upscaled", count([](const Picture& p) {
              return p.bucket.width > p.original.width || p.bucket.height > p.original.height;
            })},
@@ -73,6 +75,8 @@ std::string data_text(const Json& plan) {
     buckets.push_back(concat(bucket["width"], "x", bucket["height"], " (", bucket["samples"], ")"));
   std::string text =
       concat(counted(plan["pictures"], "picture"), ", ", counted(plan["samples"], "sample"), " an epoch");
+  if (plan["regularization"] > 0) text += concat(", half of them from ", counted(plan["regularization"], "regularisation picture"));
+  if (plan["held_out"] > 0) text += concat("; ", plan["held_out"], " held out");
   if (plan["upscaled"] > 0) text += concat("; ", plan["upscaled"], " enlarged");
   if (plan["empty_captions"] > 0) text += "; " + counted(plan["empty_captions"], "empty caption");
   return text + "\nbuckets: " + join_some(buckets, 8);

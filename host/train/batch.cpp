@@ -7,6 +7,14 @@ namespace {
 
 Tensor row(at::ArrayRef<double> values) { return at::tensor(values, at::kDouble).to(at::kFloat).unsqueeze(0); }
 
+/// The last two are the smooth forms that sd-scripts has under these names.
+Tensor error_cost(const Tensor& error, const std::string& loss, const Tensor& c) {
+  if (loss == "l2") return error.square();
+  if (loss == "l1") return error.abs();
+  const Tensor smooth = 2 * error.square() / ((error.square() + c.square()).sqrt() + c);
+  return loss == "huber" ? c * smooth : smooth;
+}
+
 }  // namespace
 
 Batch join_batches(const std::vector<Batch>& batches, at::Device device) {
@@ -15,15 +23,15 @@ Batch join_batches(const std::vector<Batch>& batches, at::Device device) {
     for (const Batch& batch : batches) parts.push_back(std::invoke(field, batch));
     return at::cat(parts).to(device);
   };
-  Batch joined{.latents = join(&Batch::latents), .noise = join(&Batch::noise), .levels = join(&Batch::levels)};
+  Batch joined{.latents = join(&Batch::latents), .noise = join(&Batch::noise), .mask = join(&Batch::mask), .levels = join(&Batch::levels), .seeds = join(&Batch::seeds)};
   for (const auto& entry : batches.at(0).conditioning) {
     joined.conditioning[entry.first] = join([&](const Batch& batch) { return batch.conditioning.at(entry.first); });
   }
   return joined;
 }
 
-Tensor level_row(const NoiseLevel& level) {
-  return row({level.time, level.signal, level.noise, level.target_signal, level.target_noise});
+Tensor level_row(const NoiseLevel& level, double weight, double huber_c) {
+  return row({level.time, level.signal, level.noise, level.target_signal, level.target_noise, weight, huber_c});
 }
 
 Conditioning conditioning_for(TensorMap text, double guidance, Size original, Size size) {
@@ -41,12 +49,13 @@ Conditioning run_text_encoders(const Model& model, Conditioning conditioning) {
   return conditioning;
 }
 
-Prediction predict(const Model& model, const Batch& batch) {
-  const Tensors level = batch.levels.view({-1, 5, 1, 1, 1}).unbind(1);
-  const Tensor noisy = level[1] * batch.latents + level[2] * batch.noise;
-  const Tensor target = level[3] * batch.latents + level[4] * batch.noise;
-  const Tensor value = model.predict(noisy, level[0].flatten(), run_text_encoders(model, batch.conditioning));
-  return {.value = value, .loss = (value - target).square().mean({1, 2, 3}).sum()};
+Prediction predict(const Model& model, const Batch& batch, const std::string& loss) {
+  const Tensors level = batch.levels.view({-1, column_count, 1, 1, 1}).unbind(1);
+  const Tensor noisy = level[signal_column] * batch.latents + level[noise_column] * batch.noise;
+  const Tensor target = level[target_signal_column] * batch.latents + level[target_noise_column] * batch.noise;
+  const Tensor value = model.predict(noisy, level[time_column].flatten(), run_text_encoders(model, batch.conditioning));
+  const Tensor costs = error_cost(value - target, loss, level[huber_column]) * (batch.mask * level[weight_column]);
+  return {.value = value, .loss = costs.mean({1, 2, 3}).sum()};
 }
 
 }  // namespace gesso

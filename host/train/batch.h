@@ -6,17 +6,22 @@
 
 namespace gesso {
 
+/// The columns of `Batch::levels`.
+enum Column : uint8_t { time_column, signal_column, noise_column, target_signal_column, target_noise_column, weight_column, huber_column, column_count };
+
 /// What one pass trains on.
 struct Batch {
   Tensor latents, noise;
-  Tensor levels;  ///< [B, 5]: the fields of each picture's `NoiseLevel`, in their order
+  Tensor mask;    ///< [B, 1, height, width]: the weight of each place's loss
+  Tensor levels;  ///< [B, column_count]
+  Tensor seeds;   ///< [B], for dropout
   Conditioning conditioning;
 };
 
 /// Joins batches of one bucket, on a device.
 Batch join_batches(const std::vector<Batch>& batches, at::Device device);
 
-Tensor level_row(const NoiseLevel& level);
+Tensor level_row(const NoiseLevel& level, double weight = 1, double huber_c = 1);
 
 /// Adds the host's part to what the text encoders gave for one picture.
 Conditioning conditioning_for(TensorMap text, double guidance, Size original, Size size);
@@ -29,9 +34,10 @@ Conditioning run_text_encoders(const Model& model, Conditioning conditioning);
 
 struct Prediction {
   Tensor value;
-  Tensor loss;  ///< the sum over the pictures of each one's mean squared error
+  Tensor loss;  ///< the sum over the pictures of each one's weighted mean
 };
 
-Prediction predict(const Model& model, const Batch& batch);
+/// `loss` is a name of `objective.loss`.
+Prediction predict(const Model& model, const Batch& batch, const std::string& loss);
 
 }  // namespace gesso

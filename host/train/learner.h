@@ -1,14 +1,13 @@
 #pragma once
 
-#include <gesso/optimizer.h>
-
+#include "adapters/dropout.h"
 #include "model/pipeline.h"
 #include "train/batch.h"
+#include "train/updater.h"
 
 namespace gesso {
 
-/// The networks in training: their weights, what of them is trained, and the optimizer. The planner runs the same code
-/// on meta tensors.
+/// The networks in training, with their adapters. The planner runs the same code on meta tensors.
 class Learner {
  public:
   Learner(const Config& config, const Pipeline& pipeline, at::TensorOptions compute, bool recompute);
@@ -16,32 +15,17 @@ class Learner {
   Learner(const Learner&) = delete;
   Learner& operator=(const Learner&) = delete;
 
-  const TensorMap& trained() const { return trained_; }
-  TensorMap optimizer_state() const;
+  const Updater& updater() const { return *updater_; }
 
-  /// Runs a pass and adds to the gradients. Returns the pass's share of the mean loss of the update's pictures.
-  Tensor accumulate(const Batch& batch, int64_t pictures_in_update);
-
-  /// Scales the gradients down to `max_norm` unless that is 0, and returns their norm from before.
-  Tensor clip(double max_norm);
-
-  /// Applies the gradients, and frees them.
-  void step(double denoiser_rate, double text_encoder_rate);
+  /// Runs a pass, and adds the gradients of `factor` times the sum of its pictures' losses. Returns that sum.
+  Tensor accumulate(const Batch& batch, double factor);
 
  private:
-  /// One network's trained tensors.
-  struct Group {
-    const Network* network;
-    Tensors parameters;
-    std::unique_ptr<Stepper> stepper;
-  };
-
-  void add_group(const Network& network, const Config& config);
-
+  const Config& config_;
   const Pipeline& pipeline_;
   std::vector<Loaded> loaded_;
-  TensorMap trained_;
-  std::vector<Group> groups_;
+  Dropout dropout_;
+  std::optional<Updater> updater_;
 };
 
 }  // namespace gesso

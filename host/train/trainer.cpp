@@ -7,6 +7,7 @@
 #include "data/pixels.h"
 #include "report/progress.h"
 #include "train/objective.h"
+#include "train/update.h"
 #include "util/errors.h"
 #include "util/signals.h"
 #include "util/text.h"
@@ -22,7 +23,8 @@ Trainer::Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& enco
       learner_(plan.config, pipeline, plan.compute(), plan.recompute),
       state_(initial_state(plan)) {
   if (!from) return;
-  from->restore(learner_.trained(), learner_.optimizer_state());
+  from->restore(learner_.updater().values(), learner_.updater().state());
+  state_.counters = from->state().counters;
   state_.step = from->state().step;
   if (from->belongs_to(folder.path())) saved_step_ = state_.step;
 }
@@ -52,18 +54,25 @@ void Trainer::train() {
   Progress progress("Training", state_.step, plan_.updates);
   std::optional<double> recent_loss;
   while (state_.step < plan_.updates && !stop_requested()) {
-    const Json metrics = update();
+    Json metrics = run_update(plan_, pipeline_.model(), encoded_, learner_, state_.step + 1, state_.counters, [&] { between_updates_ = false; });
+    ++state_.step;
+    if (plan_.held_out() > 0 && plan_.due(plan_.config.train.holdout_every.value_or(output.export_every), state_.step)) {
+      learner_.updater().with_weights(Weights::plain, [&] { metrics["holdout_loss"] = holdout_loss(plan_, pipeline_.model(), encoded_); });
+      log::info(concat("The held-out loss at step ", state_.step, " is ", with_digits(metrics["holdout_loss"], 5)));
+    }
     folder_.add_metrics(metrics);
     between_updates_ = true;
-    recent_loss = std::lerp(recent_loss.value_or(metrics["loss"]), metrics["loss"].get<double>(), 0.1);
-    progress.advance(concat("loss ", with_digits(*recent_loss, 4), "  ", format_bytes(metrics["peak_bytes"])));
+    if (const double loss = metrics["loss"]; std::isfinite(loss)) recent_loss = std::lerp(recent_loss.value_or(loss), loss, 0.1);
+    progress.advance(concat("loss ", with_digits(recent_loss.value_or(NAN), 4), "  ", format_bytes(metrics["peak_bytes"])));
 
     if (plan_.due(output.save_every, state_.step)) {
       save();
       folder_.prune("checkpoints", output.keep);
     }
     if (plan_.due(output.export_every, state_.step)) export_weights();
-    if (plan_.due(plan_.config.sample.every, state_.step)) draw_samples();
+    if (!plan_.samples.empty() && plan_.due(plan_.config.sample.every, state_.step)) {
+      learner_.updater().with_weights(Weights::plain, [&] { draw_samples(); });
+    }
   }
   if (!stop_requested()) return;
   save();
@@ -82,46 +91,10 @@ void Trainer::rescue() {
   }
 }
 
-Json Trainer::update() {
-  const Stopwatch watch;
-  plan_.device.restart_peak();
-  const int64_t step = state_.step + 1;
-  const Draws draws = plan_.order.update(step);
-
-  Tensors shares;
-  for (const Draws& pass : plan_.order.passes(draws, plan_.config.train.batch_size)) {
-    shares.push_back(learner_.accumulate(draw_batch(plan_, pipeline_.model(), encoded_, pass), std::ssize(draws)));
-  }
-  const auto norm = learner_.clip(plan_.config.train.max_grad_norm).item<double>();
-  const auto loss = at::stack(shares).sum().item<double>();
-
-  std::vector<std::string> pictures;
-  for (const Draw& draw : draws) pictures.push_back(plan_.manifest.pictures[draw.picture].path);
-  if (!std::isfinite(loss) || !std::isfinite(norm)) {
-    fail("Step ", step, " gave a loss of ", loss, " and a gradient norm of ", norm, " (on ", join_some(pictures, 3),
-         "), so it was not applied. Lower optimizer.lr, and check the model's weights.");
-  }
-  const double rate = plan_.rate(step);
-  between_updates_ = false;
-  learner_.step(rate, plan_.text_encoder_rate(step));
-  plan_.device.synchronize();
-  state_.step = step;
-  return {{"step", step},
-          {"epoch", plan_.order.epoch(step)},
-          {"loss", loss},
-          {"lr", rate},
-          {"grad_norm", norm},
-          {"seconds", watch.seconds()},
-          {"peak_bytes", plan_.device.peak_bytes()},
-          {"samples", pictures}};
-}
-
 void Trainer::draw_samples() {
-  if (plan_.samples.empty()) return;
   try {
     const Model& model = pipeline_.model();
-    const Loaded decoder = pipeline_.load(pipeline_.network(Role::picture_decoder), plan_.compute());
-    const at::NoGradGuard no_grad;
+    const Loaded decoder = pipeline_.load(pipeline_.network(Role::picture_decoder), plan_.encoder_compute());
     const auto text = [&](const std::string& words) { return encoded_.text(words); };
     for (size_t i = 0; i < plan_.samples.size(); ++i) {
       const Tensor pixels =
@@ -138,7 +111,7 @@ void Trainer::draw_samples() {
 }
 
 void Trainer::require_finite_weights() const {
-  for (const auto& [name, tensor] : learner_.trained()) {
+  for (const auto& [name, tensor] : learner_.updater().values()) {
     if (!tensor.isfinite().all().item<bool>())
       fail(name, " is not finite after step ", state_.step, ", so it was not saved. Lower optimizer.lr.");
   }
@@ -146,7 +119,12 @@ void Trainer::require_finite_weights() const {
 
 void Trainer::export_weights() {
   require_finite_weights();
-  write_exports(plan_, pipeline_, state_.step, folder_);
+  if (state_.step >= plan_.updates && !state_.counters.moved) {
+    fail("No update changed the weights, so they are not exported. Check optimizer.lr, the warm-up, and the masks.");
+  }
+  for (const Weights which : exported_weights(plan_.config)) {
+    learner_.updater().with_weights(which, [&] { write_exports(plan_, pipeline_, state_.step, which, folder_); });
+  }
   folder_.prune("exports", plan_.config.output.keep_exports);
 }
 
@@ -154,7 +132,7 @@ void Trainer::save() {
   if (state_.step == saved_step_) return;
   require_finite_weights();
   folder_.add(state_.step, checkpoint_name(state_.step), [&](const fs::path& path) {
-    Checkpoint::write(path, state_, learner_.trained(), learner_.optimizer_state());
+    Checkpoint::write(path, state_, learner_.updater().values(), learner_.updater().state());
   });
   saved_step_ = state_.step;
 }

@@ -23,8 +23,6 @@ class Trainer {
 
  private:
   void train();
-  /// Returns the line for metrics.jsonl.
-  Json update();
   void draw_samples();
   void export_weights();
   void save();

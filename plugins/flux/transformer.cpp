@@ -26,6 +26,9 @@ Tensor activate(const Tensor& x, bool gated) {
   return ops::run(ops::GatedActivation{.gate = gate, .x = value});
 }
 
+/// The real weights overflow fp16 in a few features, which diffusers clips too.
+Tensor within_range(const Tensor& x) { return x.scalar_type() == at::kHalf ? x.clamp(-65504, 65504) : x; }
+
 /// Splits q, k and v into heads, and normalises and rotates the first two.
 struct Heads {
   Heads(const Scope& q_scope, const Scope& k_scope, const Sizes& sizes)
@@ -87,7 +90,7 @@ struct DoubleBlock {
     std::ranges::transform(qkv, image.before_attention(img, img_mod, rotations[1]), qkv.begin(),
                            [](const Tensor& first, const Tensor& second) { return at::cat({first, second}, 1); });
     const Tensors attended = ops::attention(qkv[0], qkv[1], qkv[2]).split_with_sizes(lengths, 1);
-    return {text.after_attention(txt, txt_mod, attended[0]), image.after_attention(img, img_mod, attended[1])};
+    return {within_range(text.after_attention(txt, txt_mod, attended[0])), image.after_attention(img, img_mod, attended[1])};
   }
 
   Stream text, image;
@@ -112,7 +115,8 @@ struct SingleBlock {
     const auto [shift, scale, gate] = unpack<3>(modulation(vec).chunk(3, -1));
     const Tensors parts = linear1(ops::norm_modulate(x, shift, scale)).split_with_sizes(widths, -1);
     const auto [q, k, v] = heads(parts, rotation);
-    return {ops::gated_residual(x, gate, linear2(at::cat({ops::attention(q, k, v), activate(parts[3], gated)}, -1)))};
+    const Tensor both = at::cat({ops::attention(q, k, v), activate(parts[3], gated)}, -1);
+    return {within_range(ops::gated_residual(x, gate, linear2(both)))};
   }
 
   bool gated;

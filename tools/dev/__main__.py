@@ -7,12 +7,12 @@ from pathlib import Path
 from tools.dev import bundle, gpu
 from tools.dev.build import build
 from tools.dev.lint import lint
-from tools.dev.shell import BUILD, PYTHON, DevError, run
+from tools.dev.shell import BUILD, CORES, PYTHON, DevError, run
 
 # These hand the rest of the command line on.
 PROGRAMS: dict[str, tuple[str, list[str | Path]]] = {
     "demo": ("fine-tune the miniature model, and draw it before and after", [PYTHON, "-m", "demo.run"]),
-    "test": ("run every test; -R NAME picks some", ["ctest", "--test-dir", BUILD, "--verbose", "--no-tests=error"]),
+    "test": ("run every test; -R NAME picks some", ["ctest", "--test-dir", BUILD, "--verbose", "--no-tests=error", f"-j{min(CORES, 4)}"]),
     "bench": ("time Gesso beside diffusers + PEFT", [PYTHON, "-m", "bench.flux1_lora"]),
 }
 

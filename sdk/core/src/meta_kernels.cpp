@@ -86,6 +86,8 @@ Tensor embedding_backward(const Tensor& gradient, const Tensor& /*ids*/, int64_t
   return gradient.new_empty({entries, gradient.size(-1)});
 }
 
+Tensor& unchanged(const Tensor& /*first*/, const Tensor& /*second*/, Tensor& out) { return out; }
+
 Tensor where(const Tensor& condition, const Tensor& first, const Tensor& second) {
   const auto shape = at::infer_size(condition.sizes(), at::infer_size(first.sizes(), second.sizes()));
   return at::empty(shape, condition.options().dtype(at::result_type(first, second)));
@@ -116,6 +118,7 @@ TORCH_LIBRARY_IMPL(aten, Meta, library) {
   library.impl("convolution", convolution);
   library.impl("convolution_backward", convolution_backward);
   library.impl("abs", like);
+  library.impl("logical_and.out", unchanged);  // clamp's backward calls it in place
   library.impl("where.self", where);
   library.impl("index_select", index_select);
   library.impl("embedding_dense_backward", embedding_backward);

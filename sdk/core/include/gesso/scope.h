@@ -36,6 +36,8 @@ struct NetworkSpec {
   std::string folder;
   /// Its prefix in kohya's adapter files, such as "lora_unet". Empty if it is never trained and takes no adapter.
   std::string adapter_prefix;
+  /// The start of its declared names that diffusers' adapter files leave out.
+  std::string omitted_in_adapters;
   /// Its prefix in an exported single file. Unset if it is not part of one.
   std::optional<std::string> single_file_prefix;
   /// From a tensor's name in the files to its declared or its original name, or to nothing if this network does not

@@ -16,7 +16,7 @@ struct WeightState {
   std::vector<Stored> stored;
   Shape shape;
   bool is_buffer = false;
-  /// Undefined until loaded. A weight in training is an fp32 leaf; a frozen one has the compute type.
+  /// Undefined until loaded. A weight in training is a leaf of its own type; a frozen one has the compute type.
   Tensor value;
   at::ScalarType compute_type = at::kFloat;
 };

@@ -1,0 +1,65 @@
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+
+#include "step_kernels.h"
+
+namespace optimizers {
+namespace {
+
+constexpr int warp_size = 32;
+constexpr int warps_per_group = 8;
+
+struct Warp {
+  int lane;
+
+  template <class F>
+  STEP_INLINE void each(int count, const F& f) const {
+#pragma unroll
+    for (int i = 0; i < block_size; i += warp_size) {
+      if (i + lane < count) f(i + lane);
+    }
+  }
+
+  template <class F>
+  STEP_INLINE Moments largest(int count, const F& f) const {
+    Moments top;
+    const auto raise = [&](Moments other) { top = {fmaxf(top.mean, other.mean), fmaxf(top.square, other.square)}; };
+    each(count, [&](int i) { raise(f(i)); });
+    for (int distance = warp_size / 2; distance > 0; distance /= 2) {
+      raise({__shfl_xor_sync(0xffffffff, top.mean, distance), __shfl_xor_sync(0xffffffff, top.square, distance)});
+    }
+    return top;
+  }
+
+  template <class F>
+  STEP_INLINE void once(const F& f) const {
+    __syncwarp();
+    if (lane == 0) f();
+  }
+};
+
+template <class Kernel>
+__global__ void run_blocks(const Kernel kernel, const Pass pass) {
+  const int64_t block = int64_t{blockIdx.x} * warps_per_group + threadIdx.x / warp_size;
+  if (block < pass.blocks) pass.run(kernel, block, Warp{static_cast<int>(threadIdx.x % warp_size)});
+}
+
+template <class Kernel>
+void launch(const Kernel& kernel, const Pass& pass, cudaStream_t stream) {
+  const auto groups = static_cast<unsigned>((pass.blocks + warps_per_group - 1) / warps_per_group);
+  run_blocks<<<groups, warps_per_group * warp_size, 0, stream>>>(kernel, pass);
+}
+
+}  // namespace
+
+void launch_cuda(const StepKernel& kernel, const Pass& pass, int device, void* stream) {
+  cudaError_t status = cudaSetDevice(device);
+  if (status == cudaSuccess) {
+    std::visit([&](const auto& chosen) { launch(chosen, pass, static_cast<cudaStream_t>(stream)); }, kernel);
+    status = cudaGetLastError();
+  }
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+}
+
+}  // namespace optimizers

@@ -1,0 +1,17 @@
+#include <gesso/plugin.h>
+
+#include "optimizers.h"
+
+GESSO_PLUGIN("optimizers", GESSO_VERSION,
+             "optimizer:adamw optimizer:adamw8bit optimizer:lion optimizer:lion8bit optimizer:adafactor "
+             "optimizer:prodigy optimizer:schedule_free optimizer:sgd") {
+  using namespace optimizers;
+  registry.add("adamw", adamw(StateBits::fp32));
+  registry.add("adamw8bit", adamw(StateBits::eight));
+  registry.add("lion", lion(StateBits::fp32));
+  registry.add("lion8bit", lion(StateBits::eight));
+  registry.add("adafactor", adafactor());
+  registry.add("prodigy", prodigy());
+  registry.add("schedule_free", schedule_free());
+  registry.add("sgd", sgd());
+}
