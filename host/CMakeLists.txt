@@ -4,14 +4,16 @@ target_link_libraries(gesso_host_headers INTERFACE gesso_runtime_headers nlohman
 
 # The files that need no LibTorch.
 add_library(gesso_host_basics OBJECT
-  checkpoint/run_folder.cpp
+  checkpoint/run_folder.cpp checkpoint/suspects.cpp
   cli/arguments.cpp cli/config_from.cpp
   config/check.cpp config/document.cpp config/quantities.cpp config/schema.cpp
-  data/buckets.cpp data/manifest.cpp data/order.cpp data/picture_codec.cpp
+  data/buckets.cpp data/captions.cpp data/manifest.cpp data/order.cpp data/picture_codec.cpp
   files/atomic_write.cpp files/descriptor.cpp files/digest.cpp files/mapped_file.cpp files/paths.cpp files/text_file.cpp
   hub/http.cpp hub/repository.cpp
+  memory/driver.cpp
+  plan/levers.cpp
   plugins/catalog.cpp plugins/note.cpp plugins/shared_library.cpp
-  report/progress.cpp
+  report/pace.cpp report/progress.cpp report/watchdog.cpp
   util/signals.cpp util/text.cpp)
 target_link_libraries(gesso_host_basics
   PRIVATE gesso_host_headers Boost::filesystem PkgConfig::curl PkgConfig::tomlplusplus PkgConfig::xxhash ${CMAKE_DL_LIBS})
@@ -23,11 +25,12 @@ add_library(gesso_host STATIC
   config/components.cpp config/config.cpp
   data/cache.cpp data/encoded.cpp data/pixels.cpp
   files/safetensors.cpp
-  memory/device.cpp memory/pool.cpp
+  memory/device.cpp memory/loaded.cpp memory/pool.cpp memory/quantized_file.cpp memory/streamer.cpp memory/tiles.cpp
+  memory/transfer.cpp memory/units.cpp
   model/layouts.cpp model/model_source.cpp model/pipeline.cpp model/weight_files.cpp
-  plan/forecast.cpp plan/plan.cpp
+  plan/choice.cpp plan/cost.cpp plan/forecast.cpp plan/plan.cpp
   plugins/loader.cpp
-  report/plan_report.cpp
+  report/memory_report.cpp report/plan_report.cpp
   train/batch.cpp train/learner.cpp train/objective.cpp train/sampling.cpp train/trainer.cpp train/update.cpp
   train/updater.cpp)
 target_link_libraries(gesso_host PUBLIC gesso_host_headers Gesso::core Torch::cuda PRIVATE gesso_host_basics)

@@ -2,10 +2,11 @@
 //
 //   tokenize clip|t5|bytes FOLDER LENGTH   from a JSON list of texts on standard input to their ids
 //   tensors plan CONFIG ...                the tensors that the model asks for: folder, name and shape
+//   saved plan CONFIG ...                  the bytes that a forward pass keeps for backward
 //   single-file FILE plan CONFIG ...       the model in its original layout
-//   steps FILE plan CONFIG ...             replaces the values and gradients in FILE by what the optimizer makes of them
-//   batches FILE plan CONFIG ...           each picture's encoding, and every pass of the run
-//   gradients FILE plan CONFIG ...         the same, and the first update's predictions, loss and gradients
+//   steps FILE plan CONFIG ...             replaces the values and gradients in FILE by what the optimizer makes of
+//   them batches FILE plan CONFIG ...           each picture's encoding, and every pass of the run gradients FILE plan
+//   CONFIG ...         the same, and the first update's predictions, loss and gradients
 
 #include <gesso/parts/tokenizer.h>
 
@@ -15,6 +16,8 @@
 #include "cli/commands.h"
 #include "data/pixels.h"
 #include "files/safetensors.h"
+#include "memory/transfer.h"
+#include "model/layouts.h"
 #include "report/progress.h"
 #include "train/kernels.h"
 #include "train/learner.h"
@@ -44,15 +47,16 @@ void list_tensors(const Pipeline& pipeline) {
 }
 
 void add_all(TensorMap& dump, const std::string& prefix, const TensorMap& tensors) {
-  for (const auto& [name, tensor] : tensors) dump[concat(prefix, "/", name)] = tensor.detach().clone();
+  for (const auto& [name, tensor] : tensors) dump[concat(prefix, "/", name)] = moved_to_host(tensor.detach());
 }
 
 void add_pictures(TensorMap& dump, const Plan& plan, const Model& model, const Encoded& encoded) {
   for (size_t i = 0; i < plan.manifest.pictures.size(); ++i) {
     const Picture& picture = plan.manifest.pictures[i];
-    TensorMap tensors = encoded.text(picture.caption);
+    TensorMap tensors = encoded.text(encoded.caption(picture, 0));
     tensors.merge(encoded.latents(i));
-    tensors["pixels"] = read_pixels(picture.path, picture.bucket, picture.mask == picture.path ? Layer::colour : Layer::on_white);
+    tensors["pixels"] =
+        read_pixels(picture.path, picture.bucket, picture.mask == picture.path ? Layer::colour : Layer::on_white);
     for (const TextEncoder* encoder : model.text_encoders())
       tensors[encoder->folder()] = at::tensor(encoder->tokenize(picture.caption).ids);
     add_all(dump, "pictures/" + picture.path.filename().string(), tensors);
@@ -62,7 +66,7 @@ void add_pictures(TensorMap& dump, const Plan& plan, const Model& model, const E
 std::vector<Batch> add_update(TensorMap& dump, const Plan& plan, const Model& model, const Encoded& encoded,
                               int64_t step) {
   std::vector<Batch> batches;
-  for (const Draws& pass : plan.order.passes(plan.order.update(step), plan.config.train.batch_size)) {
+  for (const Draws& pass : plan.order.passes(plan.order.update(step), plan.levers.pass_size)) {
     const Batch batch = draw_batch(plan, model, encoded, pass);
     TensorMap tensors = batch.conditioning;
     tensors.insert({{"latents", batch.latents}, {"noise", batch.noise}, {"time", batch.levels.select(1, time_column)}});
@@ -70,19 +74,22 @@ std::vector<Batch> add_update(TensorMap& dump, const Plan& plan, const Model& mo
     for (const Draw& draw : pass) pictures.push_back(static_cast<int64_t>(draw.picture));
     tensors["pictures"] = at::tensor(pictures);
     add_all(dump, concat("updates/", step, "/", batches.size()), tensors);
-    batches.push_back(batch);
+    batches.push_back(batch.to(plan.device.get()));
   }
   return batches;
 }
 
 void add_gradients(TensorMap& dump, const Plan& plan, const Pipeline& pipeline, const std::vector<Batch>& batches) {
-  Learner learner(plan.config, pipeline, plan.compute(), plan.recompute);
+  Learner learner(plan, pipeline, plan.device.get());
   const TensorMap trained = learner.updater().values();
   add_all(dump, "initial", trained);
+  for (const auto& weight : pipeline.network(Role::denoiser).weights) {
+    if (weight->format != Format::plain) add_all(dump, "widened", parts_of(*weight, Weight(weight).get()));
+  }
   // A fresh adapter changes nothing, and half of its gradients are zero.
   at::manual_seed(0);
   for (const auto& [name, tensor] : plan.config.adapter ? trained : TensorMap()) {
-    tensor.detach().add_(0.1 * at::randn(tensor.sizes()).to(tensor.device()));
+    tensor.add_(0.1 * at::randn(tensor.sizes()).to(tensor.device()));
   }
   add_all(dump, "weights", trained);
 
@@ -90,13 +97,14 @@ void add_gradients(TensorMap& dump, const Plan& plan, const Pipeline& pipeline, 
   Tensors losses;
   for (const Batch& batch : batches) {
     dump[concat("updates/1/", losses.size(), "/prediction")] = predict(pipeline.model(), batch, "l2").value.detach();
-    losses.push_back(learner.accumulate(batch, share));
+    losses.push_back(learner.accumulate(batch, share, {}));
   }
   dump["loss"] = at::stack(losses).sum() * share;
   add_all(dump, "gradients", learner.updater().gradients());
 }
 
-/// Each of the file's "values/NAME" has a stack of "gradients/NAME". Names that start with "text" get that group's rate.
+/// Each of the file's "values/NAME" has a stack of "gradients/NAME". Names that start with "text" get that group's
+/// rate.
 TensorMap follow_gradients(const Config& config, const fs::path& file) {
   const TensorMap given = Safetensors(file).tensors();
   const Device device(config.train.device);
@@ -105,20 +113,26 @@ TensorMap follow_gradients(const Config& config, const fs::path& file) {
   for (const auto& [key, value] : given) {
     const std::string name = key.substr(key.find('/') + 1);
     if (!key.starts_with("values/")) continue;
-    trained.push_back({.name = name, .value = value.to(device.get()).clone().requires_grad_(), .in_text_encoder = name.starts_with("text")});
+    const Tensor own = to_device(value, device.get());
+    trained.push_back({.name = name,
+                       .value = own,
+                       .leaf = own.detach().requires_grad_(),
+                       .in_text_encoder = name.starts_with("text")});
   }
-  const Updater updater(config, trained);
+  Updater updater(config, trained, {.device = device.get()});
   Counters counters;
   Tensors seconds;
   for (int64_t step = 0; step < config.train.length.count; ++step) {
     for (const Trained& one : trained) {
       const Tensor& stack = given.at("gradients/" + one.name);
-      one.value.mutable_grad() = stack[step % stack.size(0)].to(device.get()).clone();
+      one.leaf.mutable_grad() = to_device(stack[step % stack.size(0)], device.get());
     }
-    const double share = step < config.rates.warmup_steps ? static_cast<double>(step) / static_cast<double>(*config.rates.warmup_steps) : 1;
+    const double share = step < config.rates.warmup_steps
+                             ? static_cast<double>(step) / static_cast<double>(*config.rates.warmup_steps)
+                             : 1;
     const Tensors held = [&] {  // freeing them is no part of the step
       Tensors gradients;
-      for (const Trained& one : trained) gradients.push_back(one.value.grad());
+      for (const Trained& one : trained) gradients.push_back(one.leaf.grad());
       return gradients;
     }();
     device.synchronize();
@@ -134,11 +148,22 @@ TensorMap follow_gradients(const Config& config, const fs::path& file) {
   return dump;
 }
 
+void print_saved_bytes(const Plan& plan, const Pipeline& pipeline, const Encoded& encoded) {
+  const Learner learner(plan, pipeline, plan.device.get());
+  const auto live_bytes = [&] {
+    plan.device.restart_peak();
+    return plan.device.peak_bytes();
+  };
+  const int64_t before = live_bytes();
+  const Prediction kept = predict(pipeline.model(), draw_batch(plan, pipeline.model(), encoded, plan.order.update(1)).to(plan.device.get()), "l2");
+  std::cout << live_bytes() - before << '\n';
+}
+
 void run(int count, char** words) {
   const std::string command = count > 3 ? words[1] : "";
   if (command == "tokenize" && count == 5) return tokenize(words[2], words[3], std::stoll(words[4]));
 
-  const int skipped = command == "tensors" ? 1 : 2;
+  const int skipped = command == "tensors" || command == "saved" ? 1 : 2;
   const Arguments arguments = parse_arguments(count - skipped, words + skipped).value();
   Catalog catalog(arguments.plugins, arguments.plugin_folders);
   const Config config = config_from(arguments, catalog, Need::training);
@@ -147,9 +172,10 @@ void run(int count, char** words) {
   if (command == "tensors") return list_tensors(pipeline);
   if (command == "single-file") return write_single_file(words[2], pipeline, at::kFloat, {});
 
-  const Plan plan = make_plan(config, pipeline, std::nullopt);
-  const ActiveKernels kernels = start_device(plan.device, plan.type, config.strategy);
+  const Plan plan = make_plan(config, pipeline);
+  const ActiveKernels kernels = start_device(plan);
   const Encoded encoded(plan, pipeline);
+  if (command == "saved") return print_saved_bytes(plan, pipeline, encoded);
   TensorMap dump;
   add_pictures(dump, plan, pipeline.model(), encoded);
   for (int64_t step = 1; step <= plan.updates; ++step) {

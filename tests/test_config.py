@@ -95,9 +95,9 @@ def test_a_plugins_subtable_applies_only_when_it_is_chosen(project):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_as_windows_saves_it(project, encoding):
-    expected = project.plan({"memory.budget": "1GiB"})
+    expected = project.plan({"memory.budget": "1GiB", "memory.host_budget": "1GiB"})
     project.config.write_bytes(project.config.read_text().replace("\n", "\r\n").encode(encoding))
-    assert project.plan({"memory.budget": "1GiB"}) == expected
+    assert project.plan({"memory.budget": "1GiB", "memory.host_budget": "1GiB"}) == expected
 
 
 def test_paths_start_at_the_configs_folder(project):
@@ -119,7 +119,7 @@ def test_the_manual_names_every_key(project):
     manual = (ROOT / "docs/config.md").read_text()
     config = tomllib.loads((project.run / "config.toml").read_text())
     tables = {name: table[0] if name == "data" else table for name, table in config.items() if name != "version"}
-    tables["train.ema"] = tables["train"].pop("ema")
+    tables |= {"train.ema": tables["train"].pop("ema"), "data.captions": tables["data"].pop("captions")}
     assert [f"{name}.{key}" for name, table in tables.items() for key in table if f"`{name}.{key}`" not in manual] == []
     for plugin in json.loads(project.gesso("plugins", "--json").stdout)["plugins"]:
         for part in plugin["components"]:

@@ -1,12 +1,14 @@
 """Pictures, captions and their cache."""
 
+import itertools
 import shutil
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 from safetensors.numpy import load_file, save_file
-from support import column
+from support import Project, column
+from transformers import CLIPTokenizer
 
 
 def add(project, name, picture, caption=b"a picture", **options):
@@ -126,3 +128,18 @@ def test_damaged_entries_are_made_again(project, damage):
     for entry in project.folder.glob("cache/**/*.safetensors"):
         entry.write_bytes(damage(entry.read_bytes()))
     assert column(project.train(), "loss") == expected
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_tags_are_shuffled_behind_the_kept_ones(standin, tmp_path, trained):
+    project, tags = Project(tmp_path, standin("sdxl-base")).with_one_picture(), ["cat", "flag", "cup", "fox", "rocket"]
+    (project.photos / "coffee.txt").write_text(" , ".join(tags))
+    settings = {"data.0.captions.shuffle": True, "data.0.captions.keep": 2, "cache.variants": 3, "train.steps": 60, "adapter.text_encoders": trained}
+    dump = load_file(project.probe("batches", settings))
+    seen = {value.tobytes() for name, value in dump.items() if name.startswith("updates") and name.endswith(("text_encoder.ids", "text_encoder.hidden"))}
+    if not trained:
+        assert 1 < len(seen) <= 3
+        return
+    tokenizer = CLIPTokenizer.from_pretrained(project.model / "tokenizer")
+    orders = [", ".join([*tags[:2], *rest]) for rest in itertools.permutations(tags[2:])]
+    assert seen == {np.array(ids).tobytes() for ids in tokenizer(orders, padding="max_length").input_ids}

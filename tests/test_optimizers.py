@@ -109,7 +109,7 @@ def test_8_bit_state_is_small_and_trains_the_demo_as_well(project, name, rate):
         losses.append(column(project.train(settings | {"sample.prompts": []}), "loss"))
         saved = load_file(project.folder / optimizer / "checkpoints/step-000150/optimizer.safetensors")
         sizes.append(sum(tensor.nbytes for tensor in saved.values()))
-        assert sizes[-1] == project.plan(settings)["resident_bytes"]["optimizer"]
+        assert sizes[-1] == project.plan(settings)["phases"]["update"]["device"]["optimizer"]
     assert sum(losses[0][-30:]) < 0.7 * sum(losses[0][:30])
     assert sum(losses[1][-30:]) == pytest.approx(sum(losses[0][-30:]), rel=0.02)
     assert sizes[1] <= 0.27 * sizes[0]

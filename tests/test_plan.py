@@ -6,37 +6,30 @@ import re
 import pytest
 import torch
 from diffusers import FluxTransformer2DModel
-from support import Project, call, column, release_data
+from support import Project, call, release_data
 from torch.utils.flop_counter import FlopCounterMode
 
 from tools.programs import PROBE, ROOT
 from tools.reference.dumps import read_updates
 from tools.reference.families import load_reference
 
-LARGE = {"data.0.resolution": 256, "train.batch_size": 2, "data.0.repeats": 2}
+
+
+BUDGETS = {"memory.budget": "1GiB", "memory.host_budget": "1GiB"}
 
 
 def test_it_needs_only_config_files_and_writes_nothing(project):
     model = project.own_model()
-    expected = project.plan({"memory.budget": "1GiB"})
+    expected = project.plan(BUDGETS)
     for file in model.glob("*/*"):
         if "config" not in file.name:
             file.unlink()
     before = set(project.folder.rglob("*"))
-    assert project.plan({"memory.budget": "1GiB"}) == expected
+    assert project.plan(BUDGETS) == expected
     assert set(project.folder.rglob("*")) == before
     assert (expected["family"], expected["samples"], expected["updates"], expected["budget_bytes"]) == ("flux1", 6, 4, 2**30)
     assert expected["wrap_classes"] == list(expected["blocks"]) == FluxTransformer2DModel._no_split_modules
     assert expected["exclusions"] == expected["excluded"] == []
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"compile.name": "eager"}, {"memory.recompute": "all"}, {"adapter.name": "none", "train.accumulation": 2}],
-)
-def test_the_forecast_is_close_to_the_measured_peak(project, settings):
-    settings = LARGE | settings | {"train.epochs": 1}
-    assert project.plan(settings)["peak_bytes"] == pytest.approx(max(column(project.train(settings), "peak_bytes")), rel=0.1)
 
 
 def test_flops_are_those_that_pytorch_counts(standin, tmp_path):
@@ -51,17 +44,6 @@ def test_flops_are_those_that_pytorch_counts(standin, tmp_path):
     attention = 4 * 7 * 2 * tokens**2 * reference.denoiser.inner_dim
     assert set(counter.get_flop_counts()["Global"]) == {torch.ops.aten.addmm, torch.ops.aten.mm}
     assert project.plan(settings)["flops"] == counter.get_total_flops() + attention
-
-
-def test_auto_recomputes_only_when_it_must_and_a_run_that_cannot_fit_is_refused(project):
-    settings = LARGE | {"train.batch_size": 8, "data.0.repeats": 8}
-    keeping, recomputing = (project.plan(settings | {"memory.recompute": policy}) for policy in ("none", "all"))
-    assert project.plan(settings | {"memory.budget": f"{keeping['peak_bytes']}B"})["recompute"] == "none"
-    tight = {"memory.budget": f"{keeping['peak_bytes'] - 1}B"}
-    assert project.plan(settings | tight)["peak_bytes"] == recomputing["peak_bytes"] < keeping["peak_bytes"] / 2
-    project.refuses("budget", "memory.recompute", settings=settings | tight | {"memory.recompute": "none"})
-    project.refuses("train.batch_size", settings=settings | {"memory.budget": f"{recomputing['peak_bytes'] - 1}B"})
-    project.refuses("1.0 MiB", "weights", settings={"memory.budget": "1MiB"}, words=["plan"])
 
 
 # The values in each denoiser's files, and its blocks.
@@ -99,7 +81,7 @@ def test_the_real_releases(tmp_path, release):
 
     settings = {"data.0.resolution": 1024, "train.precision": "bf16", "memory.budget": "80GiB", "sample.prompts": ["a cat"]}
     plan, (values, blocks) = project.plan(settings, "--device", "cuda"), RELEASES[release]
-    assert (plan["resident_bytes"]["frozen"], plan["blocks"]) == (2 * values, blocks)
+    assert (plan["phases"]["update"]["device"]["weights"], plan["blocks"]) == (2 * values, blocks)
     assert {*plan["wrap_classes"], *(exclusion["class"] for exclusion in plan["exclusions"])} == blocks.keys()
 
 

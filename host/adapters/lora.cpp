@@ -16,17 +16,19 @@ class Lora : public HostAdapter {
   const ops::Lora& update() const { return update_; }
   TensorMap tensors() const override { return {{"lora_down", update_.down}, {"lora_up", update_.up}}; }
 
+  std::optional<ops::Lora> low_rank() const override { return drops() ? std::nullopt : std::optional(update_); }
+
   void use_dropout(const Dropout& dropout, int64_t layer) override {
     dropout_ = &dropout;
     layer_ = layer;
   }
 
   Tensor apply(ops::Linear base) const override {
-    if (dropout_ != nullptr && dropout_->seeds.defined()) {
+    if (drops()) {
       const Tensor low = (*dropout_)(at::linear(base.x, update_.down.to(base.x.scalar_type())), layer_);
       return ops::run(base).add(at::linear(low, update_.up.to(low.scalar_type())), update_.scale);
     }
-    base.lora = update_;
+    base.loras = {update_};
     return ops::run(base);
   }
 
@@ -40,6 +42,8 @@ class Lora : public HostAdapter {
   Tensor in_original_order(const Tensor& rows) const { return halves_swapped_ ? swap_halves(rows) : rows; }
 
  private:
+  bool drops() const { return dropout_ != nullptr && dropout_->seeds.defined(); }
+
   ops::Lora update_;
   bool halves_swapped_;
   const Dropout* dropout_ = nullptr;
@@ -54,6 +58,7 @@ class Dora final : public Lora {
       : Lora(lora), magnitude_(std::move(magnitude_in_file)), strength_(strength) {}
 
   std::string kind() const override { return "dora"; }
+  std::optional<ops::Lora> low_rank() const override { return std::nullopt; }
 
   TensorMap tensors() const override {
     TensorMap all = Lora::tensors();

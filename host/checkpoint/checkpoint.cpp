@@ -66,8 +66,10 @@ Checkpoint::Checkpoint(fs::path folder) : folder_(std::move(folder)) {
     state_ = {.step = state.at("step"),
               .global_batch = state.at("global_batch"),
               .family = state.at("family"),
+              .quantize = state.at("quantize"),
               .data = state.at("data"),
-              .settings = state.at("settings"), .counters = nlohmann::json(state.at("counters"))};
+              .settings = state.at("settings"),
+              .counters = nlohmann::json(state.at("counters"))};
   } catch (const Json::exception&) {
     damaged(state_name, " does not parse");
   }
@@ -103,8 +105,10 @@ void Checkpoint::write(const fs::path& folder, const RunState& state, const Tens
     const Json fields{{"step", state.step},
                       {"global_batch", state.global_batch},
                       {"family", state.family},
+                      {"quantize", state.quantize},
                       {"data", state.data},
-                      {"settings", state.settings}, {"counters", nlohmann::json(state.counters)}};
+                      {"settings", state.settings},
+                      {"counters", nlohmann::json(state.counters)}};
     const Json file{{"version", format_version}, {"state", fields}, {"checksums", checksums(temporary, fields)}};
     write_file(temporary / state_name, to_text(file, 2) + "\n");
   });

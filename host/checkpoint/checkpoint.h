@@ -14,7 +14,8 @@ struct RunState {
   int64_t step = 0;
   int64_t global_batch = 1;
   std::string family;
-  std::string data;  ///< a digest of the pictures' names, captions and buckets
+  std::string quantize;  ///< how the frozen weights were stored
+  std::string data;      ///< a digest of the pictures' names, captions and buckets
   Json settings;
   Counters counters;
 };

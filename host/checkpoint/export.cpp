@@ -42,7 +42,8 @@ Metadata metadata_for(const Plan& plan, const ModelInfo& info, int64_t step) {
 }
 
 std::vector<fs::path> names_for(const Config& config, int64_t step, Weights which) {
-  const std::string stem = concat("exports/", config.output.name, "-", padded(step), which == Weights::ema ? "-ema" : "");
+  const std::string stem =
+      concat("exports/", config.output.name, "-", padded(step), which == Weights::ema ? "-ema" : "");
   std::vector<fs::path> names{config.adapter ? stem + ".safetensors" : stem};
   if (config.adapter && config.adapter->name == "lora") names.emplace_back(stem + ".diffusers.safetensors");
   if (config.output.single_file) names.emplace_back(stem + ".safetensors");
@@ -57,7 +58,8 @@ std::vector<Weights> exported_weights(const Config& config) {
 
 std::vector<fs::path> export_names(const Config& config, int64_t step) {
   std::vector<fs::path> names;
-  for (const Weights which : exported_weights(config)) std::ranges::copy(names_for(config, step, which), std::back_inserter(names));
+  for (const Weights which : exported_weights(config))
+    std::ranges::copy(names_for(config, step, which), std::back_inserter(names));
   return names;
 }
 

@@ -27,8 +27,10 @@ bool is_trained(const Network& network) {
 
 /// By their declared names.
 LazyTensors current_weights(const Pipeline& pipeline, const Network& network, at::ScalarType type) {
-  if (is_trained(network)) return lazily(stored_tensors(network), type);
-  return from_files(open_weights(network, pipeline.source().weights(network.spec)), type);
+  if (!is_trained(network)) return from_files(open_weights(network, pipeline.source().weights(network.spec)), type);
+  TensorMap tensors;
+  for (const auto& weight : network.weights) tensors.merge(parts_of(*weight, weight->value));
+  return lazily(tensors, type);
 }
 
 /// diffusers would look for a part that the index lists, so one that the run left out must be null.

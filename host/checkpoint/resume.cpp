@@ -61,6 +61,7 @@ RunState initial_state(const Plan& plan) {
   }
   RunState state{.global_batch = plan.global_batch,
                  .family = plan.config.family.name,
+                 .quantize = plan.levers.quantize,
                  .data = data.hex(),
                  .settings = plan.config.settings};
   state.settings["output"]["dir"] = ".";  // as the run folder's own config has it, so that the folder can move

@@ -4,9 +4,12 @@
 
 #include "adapters/adapter_files.h"
 #include "cli/commands.h"
-#include "data/encoded.h"
 #include "data/pixels.h"
 #include "files/atomic_write.h"
+#include "memory/loaded.h"
+#include "memory/quantized_file.h"
+#include "memory/tiles.h"
+#include "plan/choice.h"
 #include "report/progress.h"
 #include "train/kernels.h"
 #include "util/text.h"
@@ -14,31 +17,69 @@
 namespace gesso {
 namespace {
 
-/// The prompt and the negative prompt, with one encoder loaded at a time.
-std::map<std::string, TensorMap> encode_prompts(const Pipeline& pipeline, const SampleJob& job,
-                                                at::TensorOptions compute) {
-  std::map<std::string, TensorMap> texts{{job.text, {}}};
-  if (job.negative) texts.try_emplace(*job.negative);
-  for (const TextEncoder* encoder : pipeline.model().text_encoders()) {
-    const Loaded loaded = pipeline.load(pipeline.network(*encoder), compute);
-    for (auto& [text, tensors] : texts) {
-      const Tokens tokens = encoder->tokenize(text);
-      if (tokens.cut)
-        log::warn(concat(encoder->folder(), " reads only the first ", encoder->length(), " tokens of the prompt."));
-      tensors.merge(encode_tokens(*encoder, tokens, compute.device()));
+/// Holds one network at a time, and streams any that would take most of the budget.
+class Sampler {
+ public:
+  Sampler(const Config& config, const Pipeline& pipeline, const Platform& platform, StrategyTraits traits,
+          int64_t budget)
+      : config_(config), pipeline_(pipeline), platform_(platform), traits_(std::move(traits)), budget_(budget) {}
+
+  Tensor denoise(const SampleJob& job) const {
+    const auto texts = encode_prompts(job);
+    Network& denoiser = pipeline_.network(Role::denoiser);
+    Placement placement = placement_of(denoiser, platform_.type);
+    const std::string& format = traits_.frozen_format.empty() ? config_.memory.quantize : traits_.frozen_format;
+    placement.format = format == "auto" ? Format::plain : format_named(format);
+    const Loaded loaded(pipeline_, denoiser, placement);
+    Progress progress("Sampling", 0, job.steps);
+    return sample_latents(
+        pipeline_.model(), job, [&](const std::string& text) { return texts.at(text); }, platform_.device,
+        [&] { progress.advance(); });
+  }
+
+  Tensor decode(const Tensor& latents, const SampleJob& job) const {
+    Network& decoder = pipeline_.network(Role::picture_decoder);
+    const Loaded loaded(pipeline_, decoder, placement_of(decoder, type_for_encoders(platform_.type)));
+    try {
+      return decode_in_tiles(pipeline_.model(), latents, job.size.width, config_.memory.vae_tile.value_or(0));
+    } catch (const c10::OutOfMemoryError&) {
+      return decode_in_tiles(pipeline_.model(), latents, job.size.width, job.size.width / 4);
     }
   }
-  return texts;
-}
 
-Tensor denoise(const Pipeline& pipeline, const SampleJob& job, at::TensorOptions compute) {
-  const auto texts = encode_prompts(pipeline, job, compute.dtype(type_for_encoders(compute.dtype().toScalarType())));
-  const Loaded denoiser = pipeline.load(pipeline.network(Role::denoiser), compute);
-  Progress progress("Sampling", 0, job.steps);
-  return sample_latents(
-      pipeline.model(), job, [&](const std::string& text) { return texts.at(text); }, compute.device(),
-      [&] { progress.advance(); });
-}
+ private:
+  Placement placement_of(const Network& network, at::ScalarType type) const {
+    int64_t bytes = 0;
+    for (const auto& weight : network.weights)
+      bytes += c10::multiply_integers(weight->shape) * static_cast<int64_t>(at::elementSize(type));
+    return {.compute = at::device(platform_.device).dtype(type),
+            .cache_folder = config_.cache_dir,
+            .streamed = bytes > budget_ / 4 * 3 ? all_blocks : 0,
+            .channels_last = traits_.channels_last};
+  }
+
+  std::map<std::string, TensorMap> encode_prompts(const SampleJob& job) const {
+    std::map<std::string, TensorMap> texts{{job.text, {}}};
+    if (job.negative) texts.try_emplace(*job.negative);
+    for (const TextEncoder* encoder : pipeline_.model().text_encoders()) {
+      Network& network = pipeline_.network(*encoder);
+      const Loaded loaded(pipeline_, network, placement_of(network, type_for_encoders(platform_.type)));
+      for (auto& [text, tensors] : texts) {
+        const Tokens tokens = encoder->tokenize(text);
+        if (tokens.cut)
+          log::warn(concat(encoder->folder(), " reads only the first ", encoder->length(), " tokens of the prompt."));
+        tensors.merge(encoder->encode(at::tensor(tokens.ids).unsqueeze(0).to(platform_.device)));
+      }
+    }
+    return texts;
+  }
+
+  const Config& config_;
+  const Pipeline& pipeline_;
+  const Platform& platform_;
+  StrategyTraits traits_;
+  int64_t budget_;
+};
 
 }  // namespace
 
@@ -55,17 +96,19 @@ void sample_command(const Arguments& arguments, Catalog& catalog) {
   pipeline.check_files();
 
   const Device device(config.train.device);
-  const at::ScalarType type = device.compute_type(config.train.precision);
-  const at::TensorOptions compute = at::device(device.get()).dtype(type);
-  const ActiveKernels kernels = start_device(device, type, config.strategy);
+  const Platform platform = device.platform(device.compute_type(config.train.precision), config.cache_dir);
+  const Chosen<Strategy> strategy = usable_strategies(config, platform)[0];
+  const auto budget = config.memory.budget ? config.memory.budget : device.usable_bytes();
+  device.activate(budget);
+  const ActiveKernels kernels = start_kernels(platform, strategy);
   if (!arguments.adapter.empty()) attach_file(pipeline, arguments.adapter, arguments.strength, device.get());
   make_folder(fs::absolute(arguments.out).parent_path());
 
   const at::NoGradGuard no_grad;
-  const Tensor latents = denoise(pipeline, job, compute);
+  const Sampler sampler(config, pipeline, platform, strategy.component->traits(platform, strategy.options), *budget);
+  const Tensor latents = sampler.denoise(job);
   device.release_unused();
-  const Loaded decoder = pipeline.load(pipeline.network(Role::picture_decoder), compute.dtype(type_for_encoders(type)));
-  write_png(arguments.out, pipeline.model().decode(latents));
+  write_png(arguments.out, sampler.decode(latents, job));
   std::cout << arguments.out.string() << '\n';
 }
 

@@ -105,7 +105,8 @@ void Table::allow_only(const std::vector<std::string>& known) const {
     if (guess) guess = path(*guess);
     if (const auto other = value.is_object() ? std::nullopt : elsewhere(name))
       guess = guess ? *guess + " or " + *other : other;
-    reject(name, "unknown key ", path(name), ". ", guess ? "Did you mean " + *guess + "? " : "", "The keys here are: ", join(known), ".");
+    reject(name, "unknown key ", path(name), ". ", guess ? "Did you mean " + *guess + "? " : "",
+           "The keys here are: ", join(known), ".");
   }
 }
 

@@ -106,16 +106,25 @@ Chosen<Scheduler> choose_scheduler(const Table& table, Catalog& catalog) {
   return choose<Scheduler>(table, "name", std::get<std::string>(host_value(table, "name")), catalog, kind::scheduler);
 }
 
-Chosen<Strategy> choose_strategy(const Table& table, Catalog& catalog) {
-  auto name = std::get<std::string>(host_value(table, "name"));
-  if (name == "auto") {
-    const auto usable = catalog.usable(kind::compile);
-    if (usable.empty()) fail("There is no compile strategy to run the model with.", catalog.refusals(kind::compile));
-    name = std::ranges::max(usable, {}, [](const auto& entry) {
-             return dynamic_cast<const Strategy&>(*entry.second).priority();
-           }).first;
+std::vector<Chosen<Strategy>> choose_strategies(const Table& table, Catalog& catalog) {
+  const auto name = std::get<std::string>(host_value(table, "name"));
+  if (name != "auto") return {choose<Strategy>(table, "name", name, catalog, kind::compile)};
+
+  auto usable = catalog.usable(kind::compile);
+  if (usable.empty()) fail("There is no compile strategy to run the model with.", catalog.refusals(kind::compile));
+  std::ranges::stable_sort(usable, std::greater(),
+                           [](const auto& entry) { return dynamic_cast<const Strategy&>(*entry.second).priority(); });
+  std::vector<Chosen<Strategy>> able;
+  std::exception_ptr first_fault;
+  for (const auto& entry : usable) {
+    try {
+      able.push_back(choose<Strategy>(table, "name", entry.first, catalog, kind::compile));
+    } catch (const Error&) {
+      if (!first_fault) first_fault = std::current_exception();
+    }
   }
-  return choose<Strategy>(table, "name", name, catalog, kind::compile);
+  if (able.empty()) std::rethrow_exception(first_fault);
+  return able;
 }
 
 }  // namespace gesso

@@ -9,6 +9,6 @@ namespace gesso {
 Chosen<Family> choose_family(const Table& table, Catalog& catalog);
 Chosen<Optimizer> choose_optimizer(const Table& table, Catalog& catalog);
 Chosen<Scheduler> choose_scheduler(const Table& table, Catalog& catalog);
-Chosen<Strategy> choose_strategy(const Table& table, Catalog& catalog);
+std::vector<Chosen<Strategy>> choose_strategies(const Table& table, Catalog& catalog);
 
 }  // namespace gesso

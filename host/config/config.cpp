@@ -28,7 +28,8 @@ Json settings_of(const Options& options, const std::vector<Option>& order) {
   const auto add = [&](const std::string& name) {
     const Json value = to_json(options.values().at(name));
     const size_t dot = name.find('.');
-    if (!value.is_null()) (dot == std::string::npos ? settings[name] : settings[name.substr(0, dot)][name.substr(dot + 1)]) = value;
+    if (!value.is_null())
+      (dot == std::string::npos ? settings[name] : settings[name.substr(0, dot)][name.substr(dot + 1)]) = value;
   };
   for (const Option& option : order) add(option.name);
   for (const auto& [name, value] : options.values()) add(name);
@@ -99,7 +100,7 @@ class Reader {
                          .rank = rank,
                          .alpha = given<double>(options, "alpha").value_or(rank),
                          .dropout = name == "lokr" ? 0 : options.get<double>("dropout"),
-.factor = given<int64_t>(options, "factor"),
+                         .factor = given<int64_t>(options, "factor"),
                          .targets = options.get<std::vector<std::string>>("targets"),
                          .init_from = given<std::string>(options, "init_from").value_or("")};
       if (config_.adapter->targets.empty())
@@ -108,8 +109,11 @@ class Reader {
       table.reject("init_from", "adapter.init_from is set, but adapter.name is \"none\". Keep one.");
     }
     // These are passed over, so that trying another kind is a matter of one word.
-    const std::map<std::string, bool> used{{"rank", name != "none"}, {"alpha", name != "none"}, {"targets", name != "none"},
-      {"factor", name == "lokr"}, {"dropout", name == "lora" || name == "dora"}};
+    const std::map<std::string, bool> used{{"rank", name != "none"},
+                                           {"alpha", name != "none"},
+                                           {"targets", name != "none"},
+                                           {"factor", name == "lokr"},
+                                           {"dropout", name == "lora" || name == "dora"}};
     for (const auto& [key, is_used] : used) {
       if (is_used) continue;
       if (table.values.contains(key))
@@ -134,14 +138,17 @@ class Reader {
                               .resolution = given<int64_t>(options, "resolution"),
                               .repeats = options.get<int64_t>("repeats"),
                               .upscale = options.get<bool>("upscale"),
-        .weight = options.get<double>("weight"),
-        .regularize = options.get<bool>("regularize"),
-        .masks = given<std::string>(options, "masks").value_or(""),
-        .alpha_mask = options.get<bool>("alpha_mask"),
-        .holdout = options.get<double>("holdout")});
+                              .weight = options.get<double>("weight"),
+                              .regularize = options.get<bool>("regularize"),
+                              .masks = given<std::string>(options, "masks").value_or(""),
+                              .alpha_mask = options.get<bool>("alpha_mask"),
+                              .holdout = options.get<double>("holdout"),
+                              .captions = {.shuffle = options.get<bool>("captions.shuffle"),
+                                           .keep = options.get<int64_t>("captions.keep")}});
       if (config_.data.back().alpha_mask) table.allow_one_of("alpha_mask", "masks");
       if (const double count = config_.data.back().holdout; count > 1 && count != std::floor(count)) {
-        table.reject("holdout", table.path("holdout"), " is ", count, ", but should be a whole number, or a share below 1.");
+        table.reject("holdout", table.path("holdout"), " is ", count,
+                     ", but should be a whole number, or a share below 1.");
       }
       config_.settings["data"].push_back(settings_of(options, host_options("data")));
     }
@@ -175,12 +182,15 @@ class Reader {
                      .device = options.get<std::string>("device"),
                      .precision = given<std::string>(options, "precision"),
                      .max_grad_norm = options.get<double>("max_grad_norm"),
-      .weights = options.get<std::string>("weights"),
-      .holdout_every = interval(options, "holdout_every"),
-      .ema_decay = options.get<double>("ema.decay"),
-      .ema_on_host = options.get<std::string>("ema.place") == "host"};
+                     .weights = options.get<std::string>("weights"),
+                     .holdout_every = interval(options, "holdout_every"),
+                     .ema_decay = options.get<double>("ema.decay"),
+                     .ema_on_host = options.get<std::string>("ema.place") == "host"};
     if (config_.train.weights == "bf16" && (config_.adapter || config_.train.precision == "fp16")) {
-      table.reject("weights", "train.weights is \"bf16\", which ", config_.adapter ? "is for adapter.name = \"none\": adapters are small, and stay in fp32" : "cannot hold the gradients of train.precision = \"fp16\"", ". Change one.");
+      table.reject("weights", "train.weights is \"bf16\", which ",
+                   config_.adapter ? "is for adapter.name = \"none\": adapters are small, and stay in fp32"
+                                   : "cannot hold the gradients of train.precision = \"fp16\"",
+                   ". Change one.");
     }
     keep("train", options);
   }
@@ -191,7 +201,8 @@ class Reader {
     const OptimizerTraits traits = config_.optimizer.component->traits(options);
     const Table table = root_.child("optimizer");
     if (config_.train.weights == "bf16" && !traits.takes_bf16) {
-      table.reject("name", "optimizer.name is \"", name, "\", which needs fp32 weights, but train.weights is \"bf16\". Change one.");
+      table.reject("name", "optimizer.name is \"", name,
+                   "\", which needs fp32 weights, but train.weights is \"bf16\". Change one.");
     }
     for (const std::string key : {"lr", "text_encoder_lr"}) {
       const auto rate = given<double>(options, key);
@@ -199,8 +210,8 @@ class Reader {
         table.reject(key, "optimizer.", key, " is set, but with these options ", name, " sets its own rate. Keep one.");
       }
       if (rate && (*rate < traits.lowest_rate || *rate > traits.highest_rate)) {
-        log::warn(concat("optimizer.", key, " is ", *rate, ", but ", name, " usually runs from ", traits.lowest_rate, " to ",
-                         traits.highest_rate, ". Its default is ", traits.default_rate, "."));
+        log::warn(concat("optimizer.", key, " is ", *rate, ", but ", name, " usually runs from ", traits.lowest_rate,
+                         " to ", traits.highest_rate, ". Its default is ", traits.default_rate, "."));
       }
     }
     if (traits.follows_rate) options.set("lr", given<double>(options, "lr").value_or(traits.default_rate));
@@ -215,7 +226,8 @@ class Reader {
     config_.rates = {
         .peak = given<double>(keep("optimizer", optimizer), "lr").value_or(0),
         .final = scheduler.get<double>("final_lr"),
-        .text_encoder_peak = given<double>(optimizer, "text_encoder_lr").value_or(given<double>(optimizer, "lr").value_or(0)),
+        .text_encoder_peak =
+            given<double>(optimizer, "text_encoder_lr").value_or(given<double>(optimizer, "lr").value_or(0)),
         .warmup_steps = given<int64_t>(scheduler, "warmup_steps"),
         .warmup_share = given<double>(scheduler, "warmup_share")};
 
@@ -252,22 +264,37 @@ class Reader {
                          .unmasked_weight = number("unmasked_weight"),
                          .prior_weight = number("prior_weight")};
     if (!std::ranges::is_sorted(config_.objective.timestep_range)) {
-      root_.child("objective").reject("timestep_range", "objective.timestep_range runs backwards. Put the lower end first.");
+      root_.child("objective")
+          .reject("timestep_range", "objective.timestep_range runs backwards. Put the lower end first.");
     }
   }
 
   void read_small_tables() {
-    config_.strategy = choose_strategy(root_.child("compile"), catalog_);
-    keep("compile", config_.strategy.options);
+    config_.strategies = choose_strategies(root_.child("compile"), catalog_);
+    keep("compile", config_.strategies[0].options);
 
-    const Options memory = check("memory");
-    config_.memory = {.budget = parse_bytes(keep("memory", memory).get<std::string>("budget")),
-                      .recompute = given<std::string>(memory, "recompute")};
+    const Options memory = keep("memory", check("memory"));
+    const auto count = [&](const char* key) {
+      const auto word = given<std::string>(memory, key);
+      return word ? std::optional(*word == "all" ? std::numeric_limits<int64_t>::max() : 0)
+                  : given<int64_t>(memory, key);
+    };
+    config_.memory = {.budget = parse_bytes(memory.get<std::string>("budget")),
+                      .host_budget = parse_bytes(memory.get<std::string>("host_budget")),
+                      .quantize = memory.get<std::string>("quantize"),
+                      .pass_size = count("pass_size"),
+                      .recompute = count("recompute"),
+                      .stream = count("stream"),
+                      .offload_inputs = given<bool>(memory, "offload_inputs"),
+                      .pin = given<bool>(memory, "pin"),
+                      .offload_optimizer = given<bool>(memory, "offload_optimizer"),
+                      .stream_encoders = given<bool>(memory, "stream_encoders"),
+                      .vae_tile = count("vae_tile")};
 
     Options cache = check("cache");
     config_.cache_dir = given<std::string>(cache, "dir").value_or(user_cache_folder() / "encoded");
     cache.set("dir", config_.cache_dir.string());
-    keep("cache", cache);
+    config_.cache_variants = keep("cache", cache).get<int64_t>("variants");
   }
 
   void read_output() {

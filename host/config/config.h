@@ -21,6 +21,11 @@ struct Chosen {
   Options options;
 };
 
+struct CaptionRules {
+  bool shuffle = false;
+  int64_t keep = 0;
+};
+
 struct Dataset {
   fs::path path;
   std::optional<int64_t> resolution;
@@ -31,6 +36,7 @@ struct Dataset {
   fs::path masks;
   bool alpha_mask = false;
   double holdout = 0;
+  CaptionRules captions;
 };
 
 struct Prompt {
@@ -97,13 +103,18 @@ struct Config {
     std::optional<double> warmup_share;
   } rates;
 
-  Chosen<Strategy> strategy;
+  /// The one that is named, or for "auto" all that take the options, the best first.
+  std::vector<Chosen<Strategy>> strategies;
   struct Memory {
-    std::optional<int64_t> budget;
-    std::optional<std::string> recompute;
+    std::optional<int64_t> budget, host_budget;
+    std::string quantize;
+    std::optional<int64_t> pass_size, recompute, stream;
+    std::optional<bool> offload_inputs, pin, offload_optimizer, stream_encoders;
+    std::optional<int64_t> vae_tile;
   } memory;
 
   fs::path cache_dir;
+  int64_t cache_variants = 1;
   struct Sample {
     Prompt defaults;
     std::vector<Prompt> prompts;

@@ -42,21 +42,44 @@ Option or_word(const char* word, Option option) {
 }
 
 std::vector<Option> objective_options() {
-  return {choice("timesteps", {"auto", "uniform", "logit_normal"}, "How noise levels are drawn; auto is the family's way"),
-          ranged("logit_mean", number, 0.0, -10, 10, "For logit_normal; above 0 is towards noise"),
-          ranged("logit_std", number, 1.0, 0, 10, "For logit_normal"),
-          or_word("resolution", automatic("shift", number, "Above 1 moves the draws towards noise; auto follows the model's sampler", 1e-3, 1e3)),
-          ranged("timestep_range", numbers, std::vector{0.0, 1.0}, 0, 1, "The draws are scaled into this; 1 is all noise"),
-          automatic("guidance", number, "What a model with a guidance input is told in training", 0, 100),
-          choice("loss", {"l2", "l1", "huber", "smooth_l1"}, "The last two are l2 for small errors and l1 for large ones"),
-          ranged("huber_c", number, 0.1, 1e-6, 100, "Where those two turn from l2 to l1"),
-          choice("huber_schedule", {"constant", "snr", "exponential"}, "The last two start at 1 for clean pictures, and reach huber_c for noise"),
-          ranged("min_snr", number, 0.0, 0, unbounded, "The gamma of min-SNR weighting, such as 5; 0 turns it off"),
-          ranged("noise_offset", number, 0.0, 0, 1, "The size of a random offset to each channel of the noise"),
-          ranged("pyramid_levels", integer, 0, 0, 20, "How many ever coarser layers are added to the noise"),
-          ranged("pyramid_discount", number, 0.3, 0, 1, "The size of each such layer against the one before"),
-          ranged("unmasked_weight", number, 0.0, 0, 1, "The weight of the loss where a mask is black"),
-          ranged("prior_weight", number, 1.0, 0, unbounded, "The weight of the loss on regularisation pictures")};
+  return {
+      choice("timesteps", {"auto", "uniform", "logit_normal"}, "How noise levels are drawn; auto is the family's way"),
+      ranged("logit_mean", number, 0.0, -10, 10, "For logit_normal; above 0 is towards noise"),
+      ranged("logit_std", number, 1.0, 0, 10, "For logit_normal"),
+      or_word("resolution",
+              automatic("shift", number, "Above 1 moves the draws towards noise; auto follows the model's sampler",
+                        1e-3, 1e3)),
+      ranged("timestep_range", numbers, std::vector{0.0, 1.0}, 0, 1, "The draws are scaled into this; 1 is all noise"),
+      automatic("guidance", number, "What a model with a guidance input is told in training", 0, 100),
+      choice("loss", {"l2", "l1", "huber", "smooth_l1"}, "The last two are l2 for small errors and l1 for large ones"),
+      ranged("huber_c", number, 0.1, 1e-6, 100, "Where those two turn from l2 to l1"),
+      choice("huber_schedule", {"constant", "snr", "exponential"},
+             "The last two start at 1 for clean pictures, and reach huber_c for noise"),
+      ranged("min_snr", number, 0.0, 0, unbounded, "The gamma of min-SNR weighting, such as 5; 0 turns it off"),
+      ranged("noise_offset", number, 0.0, 0, 1, "The size of a random offset to each channel of the noise"),
+      ranged("pyramid_levels", integer, 0, 0, 20, "How many ever coarser layers are added to the noise"),
+      ranged("pyramid_discount", number, 0.3, 0, 1, "The size of each such layer against the one before"),
+      ranged("unmasked_weight", number, 0.0, 0, 1, "The weight of the loss where a mask is black"),
+      ranged("prior_weight", number, 1.0, 0, unbounded, "The weight of the loss on regularisation pictures")};
+}
+
+std::vector<Option> memory_options() {
+  const auto blocks = [](const char* name, const char* help) {
+    return or_word("all", or_word("none", automatic(name, integer, help, 0, 1e6)));
+  };
+  return {automatic("budget", bytes, "Device memory that the run may use; auto is what is free, less a margin"),
+          automatic("host_budget", bytes, "The same for the host's memory"),
+          choice("quantize", {"none", "auto", "int8", "fp8", "nf4"},
+                 "How frozen weights are stored, which changes the numbers"),
+          automatic("pass_size", integer, "Fewer pictures in a pass than train.batch_size, with more passes", 1, 65536),
+          blocks("recompute", "How many blocks run again in backward, in place of keeping their activations"),
+          automatic("offload_inputs", boolean, "Whether those blocks' inputs wait on the host"),
+          blocks("stream", "How many blocks' weights stay on the host, and come to the device when they are needed"),
+          automatic("pin", boolean, "Whether frozen ones come from a pinned copy, and not from their files"),
+          automatic("offload_optimizer", boolean, "Whether gradients and the optimizer's state are on the host"),
+          automatic("stream_encoders", boolean, "Whether text encoders come to the device a layer at a time"),
+          or_word("none", automatic("vae_tile", integer,
+                                    "The side of the VAE's tiles, in pixels; auto tiles only samples", 16, 8192))};
 }
 
 /// What `[sample]` sets for all prompts and each prompt may set for itself.
@@ -90,7 +113,8 @@ const std::vector<TableSchema>& host_schema() {
         automatic("alpha", number, "The update is scaled by alpha / rank; auto is the rank", 1e-6, 65504),
         automatic("factor", integer, "For lokr, the side of the small matrix; auto makes the two as equal as it can", 1,
                   4096),
-        ranged("dropout", number, 0.0, 0, 0.95, "For lora and dora, the share of the low-rank features that each pass drops"),
+        ranged("dropout", number, 0.0, 0, 0.95,
+               "For lora and dora, the share of the low-rank features that each pass drops"),
         plain("targets", texts, std::vector<std::string>{"default"}, "Presets and patterns for the denoiser's layers"),
         plain("text_encoders", boolean, false, "Whether CLIP encoders are trained too"),
         plain("init_from", path, unset, "An adapter file to start from")}},
@@ -103,6 +127,8 @@ const std::vector<TableSchema>& host_schema() {
         plain("regularize", boolean, false, "Whether these are DreamBooth's regularisation pictures"),
         plain("masks", path, unset, "A folder with a mask for each picture, under the same name; white is trained"),
         plain("alpha_mask", boolean, false, "Whether each picture's transparency is its mask"),
+        plain("captions.shuffle", boolean, false, "Whether a caption's comma-separated tags are shuffled"),
+        ranged("captions.keep", integer, 0, 0, 1000, "How many tags stay at the front"),
         ranged("holdout", number, 0.0, 0, 1e6, "Pictures that are only measured: a count, or a share below 1")}},
       {"train",
        {ranged("epochs", integer, unset, 1, most_updates, "The length in passes over the data"),
@@ -113,9 +139,11 @@ const std::vector<TableSchema>& host_schema() {
         ranged("seed", integer, 0, 0, unbounded, "Decides the order, the noise, the timesteps and the adapter's start"),
         plain("device", text, "auto", "auto, cpu, cuda or cuda:N"),
         choice("precision", {"auto", "fp32", "bf16", "fp16"}, "The compute type; auto is bf16 or else fp16 on a GPU"),
-        choice("weights", {"fp32", "bf16"}, "The type of a fully trained model; bf16 is rounded at random, without bias"),
+        choice("weights", {"fp32", "bf16"},
+               "The type of a fully trained model; bf16 is rounded at random, without bias"),
         automatic("holdout_every", interval, "When to measure the held-out loss; auto is at every export"),
-        ranged("ema.decay", number, 0.0, 0, 0.999999, "Keeps and exports a moving average of the weights; 0 turns it off"),
+        ranged("ema.decay", number, 0.0, 0, 0.999999,
+               "Keeps and exports a moving average of the weights; 0 turns it off"),
         choice("ema.place", {"device", "host"}, "Where that average is kept"),
         ranged("max_grad_norm", number, 1.0, 0, unbounded,
                "Gradients are scaled down to this norm; 0 turns that off")}},
@@ -130,11 +158,10 @@ const std::vector<TableSchema>& host_schema() {
         ranged("warmup_share", number, unset, 0, 1, "The same as a share of the run"),
         ranged("final_lr", number, 0.0, 0, unbounded, "Where a falling rate ends")}},
       {"compile", {plain("name", text, "auto", "A compile strategy's name; auto is the fastest")}},
-      {"memory",
-       {automatic("budget", bytes, "Device memory that the run may plan for; auto is what is free, less a margin"),
-        choice("recompute", {"auto", "none", "all"},
-               "Which blocks run again in backward; auto is all if none does not fit")}},
-      {"cache", {plain("dir", path, unset, "Where encoded pictures and captions are kept")}},
+      {"memory", memory_options()},
+      {"cache",
+       {plain("dir", path, unset, "Where encoded pictures and captions are kept"),
+        ranged("variants", integer, 8, 1, 1000, "How many shuffles of each caption are encoded")}},
       {"sample", sample_options()},
       {"output",
        {plain("dir", path, unset, "The run folder; runs/NAME by default"),
@@ -142,8 +169,9 @@ const std::vector<TableSchema>& host_schema() {
         plain("save_every", interval, 250, "When to write a checkpoint"),
         plain("export_every", interval, unset, "When to export; save_every by default"),
         ranged("keep", integer, 3, 1, most_updates, "How many checkpoints to keep"),
-        or_word("all", automatic("keep_exports", integer, "auto is all for adapters and keep for full models", 1, most_updates)),
-choice("dtype", {"auto", "fp32", "fp16", "bf16"}, "The type of exported weights; auto is the compute type"),
+        or_word("all", automatic("keep_exports", integer, "auto is all for adapters and keep for full models", 1,
+                                 most_updates)),
+        choice("dtype", {"auto", "fp32", "fp16", "bf16"}, "The type of exported weights; auto is the compute type"),
         plain("single_file", boolean, false, "Whether a whole model is also exported in the original layout")}},
   };
   return tables;

@@ -3,6 +3,7 @@
 #include <gesso/error.h>
 #include <gesso/log.h>
 
+#include "files/atomic_write.h"
 #include "files/digest.h"
 #include "files/safetensors.h"
 
@@ -42,6 +43,18 @@ void Cache::write(const std::string& key, const TensorMap& tensors) const {
   TensorMap on_host;
   for (const auto& [name, tensor] : tensors) on_host[name] = tensor.cpu().contiguous();
   write_safetensors(file(key), lazily(on_host), checksum(key, on_host));
+}
+
+void Cache::seal(const fs::path& file) const {
+  write_file(file.string() + ".digest", remembered_digest(file, folder_ / "digests"));
+}
+
+bool Cache::is_sealed(const fs::path& file) const {
+  const fs::path seal = file.string() + ".digest";
+  if (!fs::exists(file) || !fs::exists(seal)) return false;
+  if (MappedFile(seal).bytes() == remembered_digest(file, folder_ / "digests")) return true;
+  log::warn("The cache entry " + file.string() + " is damaged, and will be made again.");
+  return false;
 }
 
 std::string Cache::identity(const std::string& config, const StoredTensors& weights) const {

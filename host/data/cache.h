@@ -21,9 +21,13 @@ class Cache {
   /// A digest of a network's config and weights.
   std::string identity(const std::string& config, const StoredTensors& weights) const;
 
- private:
   fs::path file(const std::string& key) const { return folder_ / key.substr(0, 2) / (key + ".safetensors"); }
 
+  /// For an entry too large to check on every read: its digest is kept beside it, and compared when it has changed.
+  void seal(const fs::path& file) const;
+  bool is_sealed(const fs::path& file) const;
+
+ private:
   fs::path folder_;
 };
 

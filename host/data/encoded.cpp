@@ -2,9 +2,15 @@
 
 #include <gesso/log.h>
 
+#include <set>
+
+#include "data/captions.h"
 #include "data/pixels.h"
 #include "files/digest.h"
+#include "memory/tiles.h"
+#include "memory/transfer.h"
 #include "report/progress.h"
+#include "report/watchdog.h"
 #include "train/batch.h"
 #include "util/signals.h"
 #include "util/text.h"
@@ -15,7 +21,11 @@ namespace {
 /// Every text of the run, with where it first occurs.
 std::map<std::string, std::string> texts_of(const Plan& plan) {
   std::map<std::string, std::string> sources;
-  for (const Picture& picture : plan.manifest.pictures) sources.emplace(picture.caption, picture.path);
+  for (const Picture& picture : plan.manifest.pictures) {
+    for (int64_t variant = 0; variant < (picture.captions.shuffle ? plan.config.cache_variants : 1); ++variant) {
+      sources.emplace(caption_variant(picture.caption, picture.captions, variant), picture.path);
+    }
+  }
   for (const SampleJob& prompt : plan.samples) {
     sources.emplace(prompt.text, "a sample prompt");
     if (prompt.negative) sources.emplace(*prompt.negative, "a negative prompt");
@@ -25,8 +35,10 @@ std::map<std::string, std::string> texts_of(const Plan& plan) {
 
 }  // namespace
 
-Encoded::Encoded(const Plan& plan, const Pipeline& pipeline) : cache_(plan.config.cache_dir) {
+Encoded::Encoded(const Plan& plan, const Pipeline& pipeline)
+    : cache_(plan.config.cache_dir), variants_(plan.config.cache_variants) {
   const at::NoGradGuard no_grad;
+  note_activity("encoding pictures and captions");
   encode_pictures(plan, pipeline);
   for (const TextEncoder* encoder : pipeline.model().text_encoders()) {
     plan.device.release_unused();
@@ -44,16 +56,17 @@ std::string Encoded::identity(const Plan& plan, const Pipeline& pipeline, const 
 
 void Encoded::encode_pictures(const Plan& plan, const Pipeline& pipeline) {
   Network& network = pipeline.network(Role::picture_encoder);
-  const std::string encoder = identity(plan, pipeline, network);
+  const std::string encoder = concat(identity(plan, pipeline, network), ' ', plan.encode_tile);
   std::map<std::string, const Picture*> needed;
   for (const Picture& picture : plan.manifest.pictures) {
     stop_if_requested();
-    picture_keys_.push_back(digest(concat(encoder, ' ', digest_file(picture.path), ' ', picture.bucket, picture.mask.empty() ? "" : digest_file(picture.mask))));
+    picture_keys_.push_back(digest(concat(encoder, ' ', digest_file(picture.path), ' ', picture.bucket,
+                                          picture.mask.empty() ? "" : digest_file(picture.mask))));
     if (!cache_.has(picture_keys_.back())) needed.emplace(picture_keys_.back(), &picture);
   }
   if (needed.empty()) return;
 
-  const Loaded loaded = pipeline.load(network, plan.encoder_compute());
+  const Loaded loaded(pipeline, network, encoder_placement(plan, network.spec.role, plan.device.get()));
   Progress progress("Encoding pictures", 0, std::ssize(needed));
   std::vector<std::string> problems;
   for (const auto& [key, picture] : needed) {
@@ -61,16 +74,21 @@ void Encoded::encode_pictures(const Plan& plan, const Pipeline& pipeline) {
     Tensor pixels;
     Tensor mask;
     try {
+      const OnHost host;
       const bool own_mask = picture->mask == picture->path;
-      if (!picture->mask.empty()) mask = read_pixels(picture->mask, picture->bucket, own_mask ? Layer::alpha : Layer::on_white);
+      if (!picture->mask.empty())
+        mask = read_pixels(picture->mask, picture->bucket, own_mask ? Layer::alpha : Layer::on_white);
       pixels = read_pixels(picture->path, picture->bucket, own_mask ? Layer::colour : Layer::on_white);
     } catch (const Error& error) {
       problems.emplace_back(error.what());
     }
     if (pixels.defined()) {
-      const Posterior posterior = pipeline.model().encode(pixels.to(plan.device.get()));
+      const Posterior posterior =
+          encode_in_tiles(pipeline.model(), to_device(pixels, plan.device.get()), plan.encode_tile);
       TensorMap entry{{"mean", posterior.mean}, {"deviation", posterior.deviation}};
-      if (mask.defined()) entry["mask"] = at::adaptive_avg_pool2d(mask.mean(1, true) / 2 + 0.5, posterior.mean.sizes().slice(2));
+      if (mask.defined())
+        entry["mask"] = at::adaptive_avg_pool2d(to_device(mask, plan.device.get()).mean(1, true) / 2 + 0.5,
+                                                posterior.mean.sizes().slice(2));
       store(key, entry, picture->path);
     }
     progress.advance();
@@ -82,36 +100,43 @@ void Encoded::encode_texts(const Plan& plan, const Pipeline& pipeline, const Tex
   Network& network = pipeline.network(encoder);
   const std::string prefix = identity(plan, pipeline, network);
   std::map<std::string, std::pair<Tokens, std::string>> needed;
-  std::vector<std::string> cut;
+  std::set<std::string> cut;
+  if (is_trained(encoder, plan.config)) trained_.push_back(&encoder);
   for (const auto& [text, source] : texts_of(plan)) {
     stop_if_requested();
     Tokens tokens = encoder.tokenize(text);
-    if (tokens.cut) cut.push_back(source);
-    if (is_trained(encoder, plan.config)) {
-      ids_[text][ids_name(encoder)] = at::tensor(tokens.ids).unsqueeze(0);
-      continue;
-    }
+    if (tokens.cut) cut.insert(source);
+    if (is_trained(encoder, plan.config)) continue;
     const std::string& key = text_keys_[text].emplace_back(digest(concat(prefix, at::IntArrayRef(tokens.ids))));
     if (!cache_.has(key)) needed.emplace(key, std::pair(std::move(tokens), source));
   }
   if (!cut.empty()) {
     log::warn(concat(encoder.folder(), " reads ", encoder.length(), " tokens, which cuts ",
-                     counted(std::ssize(cut), "caption"), ": ", join_some(cut, 3), "."));
+                     counted(std::ssize(cut), "caption"), ": ", join_some({cut.begin(), cut.end()}, 3), "."));
   }
   if (needed.empty()) return;
 
-  const Loaded loaded = pipeline.load(network, plan.encoder_compute());
+  const Loaded loaded(pipeline, network, encoder_placement(plan, network.spec.role, plan.device.get()));
   Progress progress("Encoding text with " + encoder.folder(), 0, std::ssize(needed));
-  for (const auto& [key, item] : needed) {
+  for (auto next = needed.begin(); next != needed.end();) {
     stop_if_requested();
-    store(key, encode_tokens(encoder, item.first, plan.device.get()), "the caption of " + item.second);
-    progress.advance();
+    auto entry = next;
+    Tensors ids;
+    for (; next != needed.end() && std::ssize(ids) < plan.captions_at_a_time(); ++next)
+      ids.push_back(at::tensor(next->second.first.ids));
+    const TensorMap outputs = encoder.encode(at::stack(ids).to(plan.device.get()));
+    for (int64_t row = 0; entry != next; ++entry, ++row) {
+      TensorMap own;
+      for (const auto& [name, tensor] : outputs) own[name] = tensor.narrow(0, row, 1);
+      store(entry->first, own, "the caption of " + entry->second.second);
+      progress.advance();
+    }
   }
 }
 
 void Encoded::store(const std::string& key, const TensorMap& tensors, const std::string& source) {
   for (const auto& [name, tensor] : tensors) {
-    if (!tensor.isfinite().all().item<bool>()) {
+    if (!std::isfinite(tensor.sum(at::kFloat).item<double>())) {
       fail("The model's encoder gave values that are not finite for ", source,
            ". The fault is in its weights, not in that file. ",
            "Download the model again, or set train.precision = \"fp32\".");
@@ -122,14 +147,25 @@ void Encoded::store(const std::string& key, const TensorMap& tensors, const std:
 }
 
 TensorMap Encoded::text(const std::string& caption) const {
-  TensorMap tensors = ids_.contains(caption) ? ids_.at(caption) : TensorMap();
-  if (!text_keys_.contains(caption)) return tensors;
+  TensorMap tensors;
+  for (const TextEncoder* encoder : trained_) {
+    const std::scoped_lock lock(tokenizing_);
+    tensors[ids_name(*encoder)] = at::tensor(encoder->tokenize(caption).ids).unsqueeze(0);
+  }
+  if (text_keys_.empty()) return tensors;
   for (const std::string& key : text_keys_.at(caption)) tensors.merge(cache_.read(key));
   return tensors;
 }
 
-TensorMap encode_tokens(const TextEncoder& encoder, const Tokens& tokens, at::Device device) {
-  return encoder.encode(at::tensor(tokens.ids).unsqueeze(0).to(device));
+std::string Encoded::caption(const Picture& picture, uint64_t draw) const {
+  return caption_variant(picture.caption, picture.captions,
+                         static_cast<int64_t>(text_keys_.empty() ? draw >> 1 : draw % variants_));
+}
+
+Placement encoder_placement(const Plan& plan, Role role, at::Device device) {
+  return {.compute = at::device(device).dtype(plan.encoder_type()),
+          .streamed = role == Role::text_encoder && plan.stream_encoders ? all_blocks : 0,
+          .channels_last = plan.traits.channels_last};
 }
 
 }  // namespace gesso

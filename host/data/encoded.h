@@ -1,6 +1,9 @@
 #pragma once
 
+#include <mutex>
+
 #include "data/cache.h"
+#include "memory/loaded.h"
 #include "plan/plan.h"
 
 namespace gesso {
@@ -17,6 +20,9 @@ class Encoded {
   /// For an encoder that is being trained, it has the ids in place of the outputs.
   TensorMap text(const std::string& caption) const;
 
+  /// The picture's caption for a draw. Only if every encoder is trained can it be one that is not in the cache.
+  std::string caption(const Picture& picture, uint64_t draw) const;
+
   /// How many entries had to be made.
   int64_t made() const { return made_; }
 
@@ -29,11 +35,13 @@ class Encoded {
   Cache cache_;
   std::vector<std::string> picture_keys_;
   std::map<std::string, std::vector<std::string>> text_keys_;  ///< by text, one for each frozen encoder
-  std::map<std::string, TensorMap> ids_;                       ///< by text, for the encoders that are trained
+  std::vector<const TextEncoder*> trained_;
+  mutable std::mutex tokenizing_;
+  int64_t variants_;
   int64_t made_ = 0;
 };
 
-/// Runs a text encoder, which must be loaded.
-TensorMap encode_tokens(const TextEncoder& encoder, const Tokens& tokens, at::Device device);
+/// How a network that is not in training is held.
+Placement encoder_placement(const Plan& plan, Role role, at::Device device);
 
 }  // namespace gesso

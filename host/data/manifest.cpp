@@ -72,7 +72,8 @@ fs::path stem(fs::path file) { return file.replace_extension(); }
 std::map<fs::path, fs::path> list_masks(const fs::path& folder) {
   std::set<fs::path> entered;
   std::set<fs::path> files;
-  if (!folder.empty() && !fs::is_directory(folder)) fail("The masks ", folder.string(), " are not a folder. Check that path.");
+  if (!folder.empty() && !fs::is_directory(folder))
+    fail("The masks ", folder.string(), " are not a folder. Check that path.");
   if (!folder.empty()) list_files(folder, entered, files);
   std::map<fs::path, fs::path> masks;
   for (const fs::path& file : files) {
@@ -84,20 +85,25 @@ std::map<fs::path, fs::path> list_masks(const fs::path& folder) {
 fs::path mask_of(const Picture& picture, const Dataset& dataset, const std::map<fs::path, fs::path>& masks) {
   if (dataset.masks.empty()) return dataset.alpha_mask ? picture.path : fs::path();
   const fs::path name = stem(picture.path.lexically_relative(dataset.path));
-  if (!masks.contains(name)) fail(picture.path.string(), ": it has no mask. Save one as ", (dataset.masks / name).string(), ".png");
+  if (!masks.contains(name))
+    fail(picture.path.string(), ": it has no mask. Save one as ", (dataset.masks / name).string(), ".png");
   const Size size = measure(masks.at(name));
-  const double aspects = static_cast<double>(size.width * picture.original.height) / static_cast<double>(size.height * picture.original.width);
-  if (std::fabs(std::log(aspects)) > 0.03) fail(masks.at(name).string(), ": it is ", size, ", which is not the shape of its picture (", picture.original, ")");
+  const double aspects = static_cast<double>(size.width * picture.original.height) /
+                         static_cast<double>(size.height * picture.original.width);
+  if (std::fabs(std::log(aspects)) > 0.03)
+    fail(masks.at(name).string(), ": it is ", size, ", which is not the shape of its picture (", picture.original, ")");
   return masks.at(name);
 }
 
 /// The choice goes by a digest of each name, so it holds for any seed, and mostly survives adding pictures.
 void hold_out(const Dataset& dataset, std::span<Picture> pictures) {
-  const double wanted = dataset.holdout < 1 ? std::ceil(dataset.holdout * static_cast<double>(pictures.size()) - 1e-9) : dataset.holdout;
+  const double wanted =
+      dataset.holdout < 1 ? std::ceil(dataset.holdout * static_cast<double>(pictures.size()) - 1e-9) : dataset.holdout;
   const auto count = static_cast<size_t>(std::max(0.0, wanted));
   if (count == 0 || pictures.empty()) return;
   if (count >= pictures.size()) {
-    fail("The holdout of ", dataset.path.string(), " takes ", count, " of its ", counted(std::ssize(pictures), "picture"), ", which leaves none to train on. Lower it.");
+    fail("The holdout of ", dataset.path.string(), " takes ", count, " of its ",
+         counted(std::ssize(pictures), "picture"), ", which leaves none to train on. Lower it.");
   }
   std::map<std::string, Picture*> ranked;
   for (Picture& picture : pictures) ranked[digest(picture.path.lexically_relative(dataset.path).string())] = &picture;
@@ -109,7 +115,8 @@ void scan(const Dataset& dataset, int64_t resolution, int64_t multiple, Manifest
   std::set<fs::path> entered;
   std::set<fs::path> files;
   list_files(dataset.path, entered, files);
-  if (!dataset.masks.empty()) std::erase_if(files, [&](const fs::path& file) { return is_within(file, dataset.masks); });
+  if (!dataset.masks.empty())
+    std::erase_if(files, [&](const fs::path& file) { return is_within(file, dataset.masks); });
   const auto masks = list_masks(dataset.masks);
   std::map<fs::path, fs::path> captions;  // .txt wins over .caption
   for (const fs::path& file : files) {
@@ -120,7 +127,12 @@ void scan(const Dataset& dataset, int64_t resolution, int64_t multiple, Manifest
   for (const fs::path& file : files) {
     if (!is_picture(file)) continue;
     try {
-      Picture picture{.path = file, .original = measure(file), .repeats = dataset.repeats, .weight = dataset.weight, .regularizes = dataset.regularize};
+      Picture picture{.path = file,
+                      .original = measure(file),
+                      .repeats = dataset.repeats,
+                      .captions = dataset.captions,
+                      .weight = dataset.weight,
+                      .regularizes = dataset.regularize};
       picture.mask = mask_of(picture, dataset, masks);
       const auto caption = captions.find(stem(file));
       if (caption == captions.end())

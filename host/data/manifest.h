@@ -9,6 +9,7 @@ struct Picture {
   std::string caption;
   Size original, bucket;
   int64_t repeats = 1;  ///< 0 if it is held out
+  CaptionRules captions;
   double weight = 1;
   bool regularizes = false;
   fs::path mask;  ///< empty for none, and `path` for its own transparency

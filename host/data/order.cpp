@@ -20,7 +20,8 @@ std::vector<size_t> Order::members_of(int64_t epoch) const {
   std::vector<size_t> round;
   for (int64_t turn = (epoch - 1) * std::ssize(subjects_); std::ssize(members) < samples_; ++turn) {
     const int64_t place = turn % std::ssize(regularizers_);
-    if (round.empty() || place == 0) Random(seed_, Purpose::regularization, turn - place).shuffle(round = regularizers_);
+    if (round.empty() || place == 0)
+      Random(seed_, Purpose::regularization, turn - place).shuffle(round = regularizers_);
     members.push_back(round[place]);
   }
   return members;

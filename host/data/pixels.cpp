@@ -1,6 +1,7 @@
 #include "data/pixels.h"
 
 #include <gesso/error.h>
+#include <gesso/runtime/on_host.h>
 
 #include "data/picture_codec.h"
 #include "files/atomic_write.h"
@@ -22,6 +23,7 @@ Tensor read_pixels(const fs::path& file, Size size, Layer layer) {
 }
 
 void write_png(const fs::path& file, const Tensor& pixels) {
+  const OnHost on_host;
   const Tensor host = pixels[0].cpu();
   if (!host.isfinite().all().item<bool>()) {
     fail("The picture for ", file.string(),

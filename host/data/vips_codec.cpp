@@ -65,13 +65,15 @@ Image scaled(std::string_view bytes, Size size, Layer layer) {
   // Scaling multiplies by alpha, which would blacken the transparent parts, so the layers are taken apart first.
   const int colours = vips_image_get_bands(image.get()) - 1;
   image = produce([&](VipsImage** out) {
-    return vips_extract_band(image.get(), out, layer == Layer::alpha ? colours : 0, "n", layer == Layer::alpha ? 1 : colours, nullptr);
+    return vips_extract_band(image.get(), out, layer == Layer::alpha ? colours : 0, "n",
+                             layer == Layer::alpha ? 1 : colours, nullptr);
   });
   image = produce([&](VipsImage** out) {
     return vips_copy(image.get(), out, "interpretation", vips_image_guess_interpretation(image.get()), nullptr);
   });
   return produce([&](VipsImage** out) {
-    return vips_thumbnail_image(image.get(), out, width, "height", height, "crop", VIPS_INTERESTING_CENTRE, profile, "srgb", nullptr);
+    return vips_thumbnail_image(image.get(), out, width, "height", height, "crop", VIPS_INTERESTING_CENTRE, profile,
+                                "srgb", nullptr);
   });
 }
 
@@ -91,7 +93,8 @@ class VipsCodec final : public PictureCodec {
   }
 
   std::vector<uint8_t> decode(std::string_view bytes, Size size, Layer layer) const override {
-    if (layer == Layer::alpha && vips_image_hasalpha(open(bytes).get()) == 0) return std::vector<uint8_t>(3 * size.area(), 255);
+    if (layer == Layer::alpha && vips_image_hasalpha(open(bytes).get()) == 0)
+      return std::vector<uint8_t>(3 * size.area(), 255);
     Image image = scaled(bytes, size, layer);
     image =
         produce([&](VipsImage** out) { return vips_colourspace(image.get(), out, VIPS_INTERPRETATION_sRGB, nullptr); });

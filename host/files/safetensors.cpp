@@ -1,11 +1,13 @@
 #include "files/safetensors.h"
 
 #include <gesso/error.h>
+#include <gesso/runtime/on_host.h>
 
 #include <cstring>
 
 #include "files/atomic_write.h"
 #include "files/digest.h"
+#include "report/watchdog.h"
 #include "util/json.h"
 
 namespace gesso {
@@ -146,7 +148,11 @@ void write_safetensors(const fs::path& file, const LazyTensors& tensors, const M
     const uint64_t header_size = text.size();
     write({reinterpret_cast<const char*>(&header_size), sizeof header_size});
     write(text);
-    for (const auto& [name, tensor] : ordered) write(bytes_of(tensor.make().to(at::kCPU, tensor.type).contiguous()));
+    for (const auto& [name, tensor] : ordered) {
+      const OnHost host;
+      write(bytes_of(tensor.make().to(at::kCPU, tensor.type).contiguous()));
+      note_progress();
+    }
     if (digest_file(output.path()) != written.hex() || Safetensors(output.path()).tensors().size() != tensors.size()) {
       fail(file.string(), " does not read back as it was written. Check that disk.");
     }

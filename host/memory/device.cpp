@@ -1,13 +1,15 @@
 #include "memory/device.h"
 
 #include <ATen/DeviceAccelerator.h>
-#include <dlfcn.h>
+#include <ATen/Parallel.h>
+#include <c10/core/AllocatorConfig.h>
 #include <gesso/error.h>
+#include <gesso/version.h>
 
 #include <fstream>
 
+#include "memory/driver.h"
 #include "memory/pool.h"
-#include "plugins/shared_library.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -18,39 +20,20 @@ constexpr std::array<std::pair<std::string_view, at::ScalarType>, 3> type_names{
 
 int64_t gpu_count() { return at::hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0; }
 
-/// Asks the driver, so that the host needs none of CUDA's headers.
-bool has_bf16(at::Device gpu) {
-  constexpr int compute_capability_major = 75;
-  constexpr int ampere = 8;
-  const char* driver = "libcuda.so.1";
-  int handle = 0;
-  int major = 0;
-  load_function<int(unsigned)>(driver, "cuInit")(0);
-  load_function<int(int*, int)>(driver, "cuDeviceGet")(&handle, gpu.index());
-  load_function<int(int*, int, int)>(driver, "cuDeviceGetAttribute")(&major, compute_capability_major, handle);
-  return major >= ampere;
+std::string processor_name() {
+  std::ifstream cpuinfo("/proc/cpuinfo");
+  for (std::string line; std::getline(cpuinfo, line);) {
+    if (line.starts_with("model name")) return std::string(trim(line.substr(line.find(':') + 1)));
+  }
+  return "CPU";
 }
 
-/// cuDNN and ATen compile some kernels at run time. The wheel's NVRTC opens its builtins by name and has no search
-/// path for them, so they must be loaded already, as `import torch` does in Python.
-void preload_runtime_compiler() {
-  std::ifstream maps("/proc/self/maps");
-  std::string line;
-  while (std::getline(maps, line) && line.find("/libcudart.so") == std::string::npos) {
-  }
-  if (!maps) return;
-  const fs::path runtime = fs::path(line.substr(line.find('/'))).parent_path();
-  for (const fs::path& folder : {runtime, runtime / "../../cuda_nvrtc/lib"}) {  // CUDA 13's wheels, and CUDA 12's
-    std::error_code absent;
-    for (const fs::path& file : fs::directory_iterator(folder, absent)) {
-      const std::string name = file.filename();
-      if (name.starts_with("libnvrtc-builtins.so.") || name.starts_with("libnvrtc.so.")) dlopen(file.c_str(), RTLD_NOW);
-    }
-  }
-}
+/// Room for the libraries' own memory, which no allocator counts.
+constexpr int64_t margin = int64_t{512} << 20;
 
-/// What the system could give without swapping, within the container's limit.
-int64_t available_host_bytes() {
+}  // namespace
+
+int64_t usable_host_bytes() {
   int64_t available = std::numeric_limits<int64_t>::max();
   std::ifstream meminfo("/proc/meminfo");
   for (std::string word; meminfo >> word;) {
@@ -59,10 +42,8 @@ int64_t available_host_bytes() {
   for (const char* file : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
     if (int64_t limit = 0; std::ifstream(file) >> limit) available = std::min(available, limit);
   }
-  return available;
+  return available - margin;
 }
-
-}  // namespace
 
 Device::Device(const std::string& name) {
   if (name == "cpu" || (name == "auto" && gpu_count() == 0)) return;
@@ -77,32 +58,51 @@ bool Device::present() const { return device_.is_cpu() || device_.index() < gpu_
 
 at::ScalarType Device::compute_type(const std::optional<std::string>& precision) const {
   if (device_.is_cpu()) return type_named(precision.value_or("fp32"));
-  const bool capable = !present() || has_bf16(device_);
+  const bool capable = !present() || driver::describe(device_.index()).capability >= 80;
   if (precision == "bf16" && !capable) {
     fail("train.precision is bf16, but ", device_, " is older than Ampere and has no bf16. Use \"fp16\".");
   }
   return type_named(precision.value_or(capable ? "bf16" : "fp16"));
 }
 
-std::optional<int64_t> Device::usable_bytes() const {
-  // Room for the libraries' workspaces and for fragmentation, which the trace does not see.
-  constexpr int64_t margin = int64_t{512} << 20;
-  if (!present()) return std::nullopt;
-  if (device_.is_cpu()) return available_host_bytes() - margin;
-  at::globalContext().lazyInitDevice(at::kCUDA);
-  return static_cast<int64_t>(at::accelerator::getMemoryInfo(device_.index()).first) - margin;
+Platform Device::platform(at::ScalarType type, const fs::path& cache_folder) const {
+  Platform platform{
+      .device = device_, .type = type, .description = "LibTorch " GESSO_LIBTORCH_VERSION, .cache_folder = cache_folder};
+  if (device_.is_cpu()) {
+    platform.description += concat(" ", processor_name(), " ", at::get_num_threads(), " threads");
+  } else if (present()) {
+    const driver::Gpu gpu = driver::describe(device_.index());
+    platform.capability = gpu.capability;
+    platform.description += concat(" ", gpu.name, " driver ", gpu.driver_version, " CUDA " GESSO_CUDA_MAJOR " cuDNN ",
+                                   at::detail::getCUDAHooks().versionRuntimeCuDNN());
+  }
+  return platform;
 }
 
-void Device::activate() const {
+std::optional<int64_t> Device::usable_bytes() const {
+  if (!present()) return std::nullopt;
+  return device_.is_cpu() ? usable_host_bytes() : driver::memory(device_.index()).free - margin;
+}
+
+void Device::activate(std::optional<int64_t> budget) const {
   if (!present()) {
     fail("The device is ", device_, ", but LibTorch finds ", counted(gpu_count(), "GPU"),
          " here. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use --device cpu.");
   }
-  if (device_.is_cpu()) return pool::install();
-  preload_runtime_compiler();
+  if (device_.is_cpu()) return pool::install(budget.value_or(std::numeric_limits<int64_t>::max()));
+  driver::preload_runtime_compiler();
+  const auto total = static_cast<double>(driver::memory(device_.index()).total);
+  configure_gpu_allocator(budget ? std::min(1.0, static_cast<double>(*budget) / total) : 1);
   at::globalContext().lazyInitDevice(at::kCUDA);
   at::accelerator::setDeviceIndex(device_.index());
   at::globalContext().setAllowTF32CuDNN(false);  // fp32 means fp32
+}
+
+void configure_gpu_allocator(double share) {
+  const char* own = std::getenv("PYTORCH_ALLOC_CONF");
+  c10::CachingAllocator::setAllocatorSettings(
+      concat(own != nullptr && own[0] != '\0' ? own : "expandable_segments:True",
+             ",per_process_memory_fraction:", std::fixed, share));
 }
 
 void Device::synchronize() const {

@@ -1,6 +1,8 @@
 #pragma once
 
-#include <gesso/tensor.h>
+#include <gesso/strategy.h>
+
+#include "files/paths.h"
 
 namespace gesso {
 
@@ -16,11 +18,14 @@ class Device {
   /// The type for `train.precision`: a type's name, or nothing for the best that the device has.
   at::ScalarType compute_type(const std::optional<std::string>& precision) const;
 
+  Platform platform(at::ScalarType type, const fs::path& cache_folder) const;
+
   /// The free memory less a margin. Nothing for a device that is not present.
   std::optional<int64_t> usable_bytes() const;
 
-  /// Makes it the device that work goes to. An `Error` if it is not present.
-  void activate() const;
+  /// Makes it the device that work goes to. Past the budget, allocating throws c10::OutOfMemoryError, so that a driver
+  /// cannot spill into the host's memory. An `Error` if it is not present.
+  void activate(std::optional<int64_t> budget = {}) const;
 
   /// Waits for queued work.
   void synchronize() const;
@@ -31,6 +36,12 @@ class Device {
  private:
   at::Device device_ = at::kCPU;
 };
+
+/// What the system could give without swapping, within the container's limit, less a margin.
+int64_t usable_host_bytes();
+
+/// Caps LibTorch's allocator at a share of each GPU. It must come before the GPU's first use.
+void configure_gpu_allocator(double share);
 
 /// The type of the VAE and the frozen text encoders. SDXL's VAE, T5 and the language models overflow in fp16.
 inline at::ScalarType type_for_encoders(at::ScalarType compute) { return compute == at::kHalf ? at::kFloat : compute; }

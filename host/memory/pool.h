@@ -2,12 +2,18 @@
 
 #include <cstdint>
 
-/// The CPU as a device: all host tensors come from one counted pool. It keeps large freed buffers for reuse, because
-/// the system's page faults cost more than most kernels, but never so many that it holds more than its peak.
+/// The CPU as a device: tensors come from one counted pool, unless they are made under `OnHost`. It keeps large freed
+/// buffers for reuse, because the system's page faults cost more than most kernels, but never so many that it holds
+/// more than its peak.
+///
+/// With GESSO_STRICT_POOL set it is as unforgiving as a GPU, for tests: buffers start and end as NaN, and arithmetic on
+/// an operand from outside the pool ends the program.
 namespace gesso::pool {
 
-/// Makes it LibTorch's CPU allocator.
-void install();
+/// Makes it LibTorch's CPU allocator. Past `limit` it throws c10::OutOfMemoryError.
+void install(int64_t limit);
+
+bool is_strict();
 
 int64_t peak_bytes();
 void restart_peak();

@@ -1,6 +1,7 @@
 #include "model/layouts.h"
 
 #include <gesso/error.h>
+#include <gesso/runtime/on_host.h>
 
 #include "util/text.h"
 
@@ -15,7 +16,7 @@ constexpr std::string_view way_out =
 /// The declared tensors that one tensor in a file holds, stacked by rows.
 struct Group {
   Form form = Form::same;
-  std::vector<WeightState::Stored> members;
+  std::vector<WeightState::InFiles> members;
 
   Shape shape() const {
     Shape whole = members[0].shape;
@@ -31,7 +32,7 @@ enum class Names : bool { declared, original };
 std::map<std::string, Group> groups_of(const Network& network, Names names) {
   std::map<std::string, Group> groups;
   for (const auto& weight : network.weights) {
-    for (const WeightState::Stored& stored : weight->stored) {
+    for (const WeightState::InFiles& stored : weight->stored) {
       const bool renamed = names == Names::original && network.spec.original;
       const Original place = renamed ? network.spec.original(stored.name) : Original{.name = stored.name};
       groups[place.name].form = place.form;
@@ -59,12 +60,26 @@ void add_members(std::map<std::string, FileTensor>& found, const Group& group, c
 
 }  // namespace
 
+Tensor FileTensor::value() const {
+  const OnHost host;
+  Tensor result = scale.defined() ? view.to(at::kFloat).mul_(scale.to(at::kFloat).reshape({})) : view;
+  if (form == Form::halves_swapped) result = swap_halves(result.to(at::kFloat));
+  return (form == Form::transposed ? result.t() : result).reshape(shape);
+}
+
 void FileTensor::copy_to(const Tensor& destination) const {
-  Tensor value = scale.defined() ? view.to(at::kFloat) * scale.to(at::kFloat).reshape({}) : view;
-  if (form == Form::halves_swapped) value = swap_halves(value.to(at::kFloat));
-  if (form == Form::transposed) value = value.t();
-  destination.detach().copy_(value.reshape(shape));
+  destination.detach().copy_(value());
   MappedFile::release(bytes_of(view));
+}
+
+TensorMap parts_of(const WeightState& weight, const Tensor& whole) {
+  TensorMap views;
+  int64_t row = 0;
+  for (const auto& [name, shape] : weight.stored) {
+    views[name] = whole.detach().narrow(0, row, shape[0]);
+    row += shape[0];
+  }
+  return views;
 }
 
 std::map<std::string, FileTensor> open_stored(const StoredTensors& stored) {

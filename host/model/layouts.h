@@ -15,9 +15,14 @@ struct FileTensor {
   Original::Form form = Original::Form::same;
   Shape shape;  ///< as declared
 
+  /// As it is declared; a view of the file if it can be.
+  Tensor value() const;
   /// Copies it as it is declared, and lets go of the pages that were read.
   void copy_to(const Tensor& destination) const;
 };
+
+/// `whole`, which has the weight's rows, as views by the names of the tensors in the files.
+TensorMap parts_of(const WeightState& weight, const Tensor& whole);
 
 /// The tensors under the prefix, as they are stored.
 std::map<std::string, FileTensor> open_stored(const StoredTensors& stored);

@@ -100,7 +100,8 @@ StoredTensors ModelSource::weights(const NetworkSpec& network, bool whole) const
 std::map<std::string, std::string> ModelSource::configs() const {
   std::map<std::string, std::string> contents = described_;
   for (const std::string& name : read_) contents.emplace(name, MappedFile(store_->path(name)).bytes());
-  if (store_ && store_->has("model_index.json")) contents.emplace("model_index.json", MappedFile(store_->fetch("model_index.json")).bytes());
+  if (store_ && store_->has("model_index.json"))
+    contents.emplace("model_index.json", MappedFile(store_->fetch("model_index.json")).bytes());
   return contents;
 }
 

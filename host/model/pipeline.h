@@ -8,16 +8,6 @@
 
 namespace gesso {
 
-/// A network's weights on a device. They are freed when this ends.
-class Loaded {
- public:
-  explicit Loaded(Network& network) : network_(&network, &unload) {}
-
- private:
-  static void unload(Network* network);
-  std::unique_ptr<Network, void (*)(Network*)> network_;
-};
-
 /// An opened model with its networks. Opening reads config files and headers only.
 class Pipeline final : private Networks {
  public:
@@ -34,10 +24,6 @@ class Pipeline final : private Networks {
   /// Checks the weights' headers and the tokenizers, so that a fault shows before any slow work.
   void check_files() const;
 
-  /// `compute` is the device and the compute type. On the meta device no file is read. With `trained_type` the
-  /// weights are held in that type, and take gradients.
-  [[nodiscard]] Loaded load(Network& network, at::TensorOptions compute, std::optional<at::ScalarType> trained_type = {}) const;
-
  private:
   Scope add(NetworkSpec spec) override;
 
@@ -50,8 +36,5 @@ class Pipeline final : private Networks {
 inline bool is_trained(const TextEncoder& encoder, const Config& config) {
   return config.train_text_encoders && encoder.trainable();
 }
-
-/// The loaded weights by their names in the files, as views.
-TensorMap stored_tensors(const Network& network);
 
 }  // namespace gesso

@@ -2,18 +2,14 @@
 
 #include <gesso/runtime/meta_trace.h>
 #include <gesso/runtime/op_table.h>
-#include <gesso/strategy.h>
 
+#include "data/encoded.h"
+#include "memory/tiles.h"
+#include "memory/transfer.h"
 #include "train/learner.h"
 
 namespace gesso {
 namespace {
-
-int64_t bytes_in(const TensorMap& tensors) {
-  int64_t total = 0;
-  for (const auto& [name, tensor] : tensors) total += static_cast<int64_t>(tensor.nbytes());
-  return total;
-}
 
 /// A kernel that fails here will fail its trial too, so the trace follows the version that will run in its place.
 std::vector<Kernel> yielding_on_failure(std::vector<Kernel> kernels) {
@@ -29,8 +25,21 @@ std::vector<Kernel> yielding_on_failure(std::vector<Kernel> kernels) {
   return kernels;
 }
 
-/// Shapes and types alone. What the encoders gave lies in the cache, and takes no device memory.
-using Described = std::map<std::string, std::pair<Shape, at::ScalarType>>;
+int64_t bytes_of_all(const TensorMap& tensors) {
+  int64_t total = 0;
+  for (const auto& [name, tensor] : tensors) total += static_cast<int64_t>(tensor.nbytes());
+  return total;
+}
+
+/// The bucket whose pass has the most pixels, and the pictures in that pass.
+std::pair<Size, int64_t> fullest_pass(const Plan& plan, int64_t pass_size) {
+  std::pair<Size, int64_t> fullest;
+  for (const auto& [bucket, samples] : plan.buckets()) {
+    const int64_t pictures = std::min({pass_size, plan.pictures_per_rank(), samples});
+    if (bucket.area() * pictures > fullest.first.area() * fullest.second) fullest = {bucket, pictures};
+  }
+  return fullest;
+}
 
 class Tracer {
  public:
@@ -38,126 +47,213 @@ class Tracer {
       : plan_(plan),
         pipeline_(pipeline),
         model_(pipeline.model()),
-        compute_(at::device(at::kMeta).dtype(plan.type)),
-        kernels_(yielding_on_failure(
-            plan.config.strategy.component->kernels(plan.device.get().type(), plan.config.strategy.options))) {}
+        kernels_(yielding_on_failure(plan.strategy.component->kernels(plan.platform(), plan.strategy.options))) {}
 
-  Forecast run() && {
-    // The bucket with the most pixels, and the one whose pass has the most.
-    const auto buckets = plan_.buckets();
-    const int64_t batch_size = std::min(plan_.config.train.batch_size, plan_.global_batch);
-    const auto pass_size = [&](const auto& bucket) { return std::min(batch_size, bucket.second); };
-    const auto widest = *std::ranges::max_element(buckets, {}, [](const auto& bucket) { return bucket.first.area(); });
-    const auto fullest = *std::ranges::max_element(
-        buckets, {}, [&](const auto& bucket) { return bucket.first.area() * pass_size(bucket); });
+  Work work() {
+    Work work;
+    for (const TextEncoder* encoder : model_.text_encoders()) {
+      const TensorMap outputs = is_trained(*encoder, plan_.config) ? TensorMap{{ids_name(*encoder), ids(*encoder, 1)}}
+                                                                   : encode_text(*encoder, 1);
+      for (const auto& [name, tensor] : outputs) work.text[name] = {tensor.sizes().vec(), tensor.scalar_type()};
+    }
+    const Size bucket = work.bucket = fullest_pass(plan_, plan_.config.train.batch_size).first;
+    work.latents = encode_picture(bucket).sizes().vec();
 
-    trace_text();
-    trace_picture(widest.first);
-    const Shape latents = trace_picture(fullest.first);
+    Learner learner(plan_, pipeline_, at::kMeta);
+    note_sizes(learner, work);
+    const Batch batch = make_batch(work, bucket, work.latents, 1);
+    for (const auto& block : pipeline_.network(Role::denoiser).blocks) {
+      block->recompute = true;
+      block->park = [&](const Tensor& input) {
+        work.input_bytes += static_cast<double>(input.nbytes());
+        return [input] { return input; };
+      };
+    }
+    trace_.restart();
+    const Tensor loss = predict(model_, batch, "l2").loss;
+    work.forward_flops = trace_.flops();
+    loss.backward();
+    work.flops = trace_.flops() - work.forward_flops;
+    return work;
+  }
 
-    Learner learner(plan_.config, pipeline_, compute_, plan_.recompute);
-    note_resident(learner);
-    trace_sampling();
-    trace_update(learner, latents, fullest.first, pass_size(fullest),
-                 plan_.global_batch > batch_size || (buckets.size() > 1 && batch_size > 1));
-    return result_;
+  Phase encoding() {
+    Phase most;
+    const auto note = [&] {
+      const Phase phase = peak({.device = {.weights = weight_bytes_}});
+      if (phase.device.total() > most.device.total()) most = phase;
+    };
+    for (const TextEncoder* encoder : model_.text_encoders()) {
+      if (is_trained(*encoder, plan_.config)) continue;
+      encode_text(*encoder, plan_.captions_at_a_time());
+      note();
+    }
+    encode_picture(std::ranges::max(plan_.manifest.pictures, {}, [](const Picture& picture) {
+                     return picture.bucket.area();
+                   }).bucket);
+    note();
+    return most;
+  }
+
+  Forecast training() {
+    const auto [bucket, pictures] = fullest_pass(plan_, plan_.levers.pass_size);
+    const Shape latents = bucket == plan_.work.bucket ? plan_.work.latents : encode_picture(bucket).sizes().vec();
+    Learner learner(plan_, pipeline_, at::kMeta);
+    const Phase resident = resident_split(learner);
+    Forecast result;
+    trace_update(learner, resident, bucket, latents, pictures, result);
+
+    trace_.restart();
+    learner.with_weights(plan_.config.train.ema_decay > 0 ? Weights::ema : Weights::plain, [] {});
+    result.saving = peak(resident);
+    result.saving.host.activations += 2 * largest_trained_;
+    if (!plan_.samples.empty()) result.sampling = trace_sampling(learner, resident);
+    if (plan_.traits.fixes_addresses) {  // its pool stays, beside whatever else runs
+      const int64_t pool = result.update.device.activations;
+      for (Phase* phase : {&result.update, &result.sampling, &result.saving})
+        phase->device.activations += phase->device.total() > 0 ? pool : 0;
+    }
+    return result;
   }
 
  private:
-  void note_peak(int64_t& phase) { phase = std::max(phase, trace_.peak_bytes()); }
+  static Tensor ids(const TextEncoder& encoder, int64_t count) {
+    return at::empty({count, encoder.length()}, at::device(at::kMeta).dtype(at::kLong));
+  }
 
-  TensorMap text() const {
+  TensorMap encode_text(const TextEncoder& encoder, int64_t count) {
+    const at::NoGradGuard no_grad;
+    trace_.restart();
+    const Loaded loaded(pipeline_, pipeline_.network(encoder), encoder_placement(plan_, Role::text_encoder, at::kMeta));
+    weight_bytes_ = trace_.live_bytes();
+    return encoder.encode(ids(encoder, count));
+  }
+
+  Tensor encode_picture(Size size) {
+    const at::NoGradGuard no_grad;
+    trace_.restart();
+    const Loaded loaded(pipeline_, pipeline_.network(Role::picture_encoder),
+                        encoder_placement(plan_, Role::picture_encoder, at::kMeta));
+    weight_bytes_ = trace_.live_bytes();
+    return encode_in_tiles(model_, at::empty({1, 3, size.height, size.width}, at::kMeta), plan_.encode_tile).mean;
+  }
+
+  void note_sizes(const Learner& learner, Work& work) const {
+    work.trained_bytes = static_cast<double>(bytes_of_all(learner.updater().values()));
+    work.optimizer_bytes = static_cast<double>(bytes_of_all(learner.updater().state()));
+    for (const auto& [name, tensor] : learner.updater().values()) work.parameters += tensor.numel();
+    for (const BlockState* block : outermost_blocks(pipeline_.network(Role::denoiser))) {
+      for (const auto& weight : block->weights)
+        work.block_values += static_cast<double>(c10::multiply_integers(weight->shape));
+    }
+    for (const auto& network : pipeline_.networks()) {
+      for (const auto& weight : network->weights) {
+        if (!weight->value.defined())
+          work.encoder_bytes +=
+              c10::multiply_integers(weight->shape) * static_cast<int64_t>(at::elementSize(plan_.type));
+      }
+    }
+  }
+
+  /// What stays between updates, with the gradients that an update adds to it.
+  Phase resident_split(const Learner& learner) {
+    Phase phase;
+    for (const Trained& one : learner.updater().trained()) {
+      const auto bytes = static_cast<int64_t>(one.value.nbytes());
+      largest_trained_ = std::max(largest_trained_, bytes);
+      Split& with_optimizer = plan_.levers.optimizer_on_host ? phase.host : phase.device;
+      with_optimizer.optimizer += bytes_of_all(one.state);
+      if (one.average.defined())
+        (one.average_on_host ? phase.host : phase.device).optimizer += static_cast<int64_t>(one.average.nbytes());
+      if (plan_.config.adapter) phase.device.adapters += bytes;
+      if (one.gradient.defined() || one.leaf.grad().defined()) with_optimizer.gradients += bytes;
+    }
+    phase.device.weights = trace_.live_bytes() - phase.device.total();
+    phase.host.weights = trace_.live_host_bytes() - phase.host.total();
+    return phase;
+  }
+
+  /// All of the peak that `known` does not explain is activations.
+  Phase peak(Phase known) const {
+    known.device.activations = trace_.peak_bytes() - known.device.total();
+    known.host.activations = trace_.peak_host_bytes() - known.host.total();
+    return known;
+  }
+
+  static TensorMap text(const Work& work) {
+    const OnHost host;
     TensorMap tensors;
-    for (const auto& [name, described] : text_)
-      tensors[name] = at::empty(described.first, compute_.dtype(described.second));
+    for (const auto& [name, described] : work.text)
+      tensors[name] = at::empty(described.first, at::device(at::kMeta).dtype(described.second));
     return tensors;
   }
 
-  void trace_text() {
-    const at::NoGradGuard no_grad;
-    for (const TextEncoder* encoder : model_.text_encoders()) {
-      if (is_trained(*encoder, plan_.config)) {
-        text_[ids_name(*encoder)] = {{1, encoder->length()}, at::kLong};
-        continue;
-      }
-      trace_.restart();
-      const Loaded loaded = pipeline_.load(pipeline_.network(*encoder), compute_.dtype(plan_.encoder_type()));
-      for (const auto& [name, tensor] : encoder->encode(at::empty({1, encoder->length()}, compute_.dtype(at::kLong)))) {
-        text_[name] = {tensor.sizes().vec(), tensor.scalar_type()};
-      }
-      note_peak(result_.encoding);
-    }
+  static Batch make_batch(const Work& work, Size bucket, const Shape& latents, int64_t pictures) {
+    const Batch on_host = [&] {
+      const OnHost host;
+      const Tensor empty = at::empty(latents, at::kMeta);
+      const Batch one{.latents = empty,
+                      .noise = empty,
+                      .mask = empty.narrow(1, 0, 1),
+                      .levels = level_row({}),
+                      .seeds = at::zeros({1}, at::kLong),
+                      .conditioning = conditioning_for(text(work), 1, bucket, bucket)};
+      return join_batches(std::vector(pictures, one));
+    }();
+    return on_host.to(at::kMeta);
   }
 
-  Shape trace_picture(Size size) {
-    const at::NoGradGuard no_grad;
+  void trace_update(Learner& learner, Phase resident, Size bucket, const Shape& latents, int64_t pictures,
+                    Forecast& result) {
+    // A later pass starts with the gradients of the earlier ones.
+    const bool accumulates = plan_.pictures_per_rank() > plan_.levers.pass_size ||
+                             (plan_.buckets().size() > 1 && plan_.pictures_per_rank() > 1);
+    if (accumulates) learner.updater().pretend_gradients();
     trace_.restart();
-    const Loaded loaded = pipeline_.load(pipeline_.network(Role::picture_encoder), compute_.dtype(plan_.encoder_type()));
-    const Posterior posterior = model_.encode(at::empty({1, 3, size.height, size.width}, compute_.dtype(at::kFloat)));
-    note_peak(result_.encoding);
-    return posterior.mean.sizes().vec();
+    learner.accumulate(make_batch(plan_.work, bucket, latents, pictures), 1, {});
+    result.flops = trace_.flops() * static_cast<double>(std::min(plan_.global_batch, plan_.order.samples())) /
+                   static_cast<double>(pictures);
+    const int64_t before_step = trace_.live_bytes();
+    if (resident.device.gradients == 0) resident.device.gradients = before_step - resident.device.total();
+    result.update = peak(resident);
+
+    trace_.restart();
+    Counters counters;
+    learner.updater().step(1, {1, 1}, counters);
+    result.step_bytes = trace_.peak_bytes() - before_step;
+    if (const Phase stepping = peak(resident); stepping.device.total() > result.update.device.total())
+      result.update.device = stepping.device;
   }
 
-  void note_resident(const Learner& learner) {
-    result_.trained = bytes_in(learner.updater().values());
-    result_.optimizer = bytes_in(learner.updater().state());
-    for (const auto& [name, tensor] : learner.updater().values()) result_.parameters += tensor.numel();
-    for (const auto& network : pipeline_.networks()) {
-      for (const auto& weight : network->weights) {
-        const Tensor& value = weight->value;
-        if (value.defined() && !value.requires_grad()) result_.frozen += static_cast<int64_t>(value.nbytes());
-        if (!value.defined())
-          result_.encoders += c10::multiply_integers(weight->shape) * static_cast<int64_t>(at::elementSize(plan_.type));
-      }
-    }
-    result_.saving = trace_.live_bytes();
-  }
-
-  void trace_sampling() {
-    if (plan_.samples.empty()) return;
-    const at::NoGradGuard no_grad;
+  Phase trace_sampling(const Learner& learner, const Phase& resident) {
     SampleJob job =
         std::ranges::max(plan_.samples, {}, [](const SampleJob& candidate) { return candidate.size.area(); });
     job.steps = 1;
     trace_.restart();
-    const Loaded loaded = pipeline_.load(pipeline_.network(Role::picture_decoder), compute_.dtype(plan_.encoder_type()));
-    model_.decode(sample_latents(model_, job, [&](const std::string&) { return text(); }, at::kMeta, [] {}));
-    note_peak(result_.sampling);
-  }
-
-  void trace_update(Learner& learner, const Shape& latents, Size bucket, int64_t pictures, bool accumulates) {
-    const auto make_batch = [&] {
-      const Tensor empty = at::empty(latents, compute_.dtype(at::kFloat));
-      const Batch one{.latents = empty,
-                      .noise = empty,
-                      .mask = empty.narrow(1, 0, 1), .levels = level_row({}), .seeds = at::zeros({1}, at::kLong),
-                      .conditioning = conditioning_for(text(), 1, bucket, bucket)};
-      return join_batches(std::vector(pictures, one), at::kMeta);
-    };
-    const Batch batch = make_batch();
-    // A later pass starts with the gradients of the earlier ones.
-    if (accumulates) {
-      for (const auto& [name, tensor] : learner.updater().values()) tensor.mutable_grad() = at::empty_like(tensor);
-    }
-    trace_.restart();
-    learner.accumulate(batch, 1);
-    note_peak(result_.update);
-    result_.flops = trace_.flops() * static_cast<double>(std::min(plan_.global_batch, plan_.order.samples())) /
-                    static_cast<double>(pictures);
+    learner.with_weights(Weights::plain, [&] {
+      const Tensor latents =
+          sample_latents(model_, job, [&](const std::string&) { return text(plan_.work); }, at::kMeta, [] {});
+      learner.release_weights();
+      const Loaded loaded(pipeline_, pipeline_.network(Role::picture_decoder),
+                          encoder_placement(plan_, Role::picture_decoder, at::kMeta));
+      decode_in_tiles(model_, latents, job.size.width, plan_.decode_tile);
+    });
+    return peak(resident);
   }
 
   const Plan& plan_;
   const Pipeline& pipeline_;
   const Model& model_;
-  at::TensorOptions compute_;
   ActiveKernels kernels_;
   MetaTrace trace_;
-  Described text_;
-  Forecast result_;
+  int64_t weight_bytes_ = 0;  ///< of the encoder that ran last
+  int64_t largest_trained_ = 0;
 };
 
 }  // namespace
 
-Forecast forecast(const Plan& plan, const Pipeline& pipeline) { return Tracer(plan, pipeline).run(); }
+Work trace_work(const Plan& plan, const Pipeline& pipeline) { return Tracer(plan, pipeline).work(); }
+Phase trace_encoding(const Plan& plan, const Pipeline& pipeline) { return Tracer(plan, pipeline).encoding(); }
+Forecast trace_training(const Plan& plan, const Pipeline& pipeline) { return Tracer(plan, pipeline).training(); }
 
 }  // namespace gesso

@@ -2,9 +2,15 @@
 
 #include "plan/plan.h"
 
+/// Each of these runs a part of the plan on meta tensors, with its strategy's kernels. No network may be loaded.
 namespace gesso {
 
-/// Runs each phase of the plan on meta tensors, with its strategy's kernels. The networks must not be loaded.
-Forecast forecast(const Plan& plan, const Pipeline& pipeline);
+Work trace_work(const Plan& plan, const Pipeline& pipeline);
+
+/// The others need the plan's `work`.
+Phase trace_encoding(const Plan& plan, const Pipeline& pipeline);
+
+/// All phases but encoding.
+Forecast trace_training(const Plan& plan, const Pipeline& pipeline);
 
 }  // namespace gesso

@@ -3,7 +3,7 @@
 #include <gesso/log.h>
 #include <gesso/scheduler.h>
 
-#include "plan/forecast.h"
+#include "plan/choice.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -53,17 +53,6 @@ int64_t warmup_updates(const Config::Rates& rates, int64_t updates) {
   return warmup;
 }
 
-void choose_memory(Plan& plan, const Pipeline& pipeline) {
-  const Config::Memory& memory = plan.config.memory;
-  plan.budget = memory.budget ? memory.budget : plan.device.usable_bytes();
-  plan.recompute = memory.recompute == "all";
-  plan.forecast = forecast(plan, pipeline);
-  if (!memory.recompute && plan.budget && plan.forecast.update > *plan.budget) {
-    plan.recompute = true;
-    plan.forecast = forecast(plan, pipeline);
-  }
-}
-
 /// The final rate keeps its share of the peak.
 double rate_for(const Plan& plan, int64_t step, double peak) {
   const Config::Rates& rates = plan.config.rates;
@@ -89,13 +78,13 @@ std::map<Size, int64_t> Plan::buckets() const {
   return counts;
 }
 
-Plan make_plan(Config config, const Pipeline& pipeline, std::optional<int64_t> saved_global_batch) {
+Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherited) {
   check_folders(config);
   const ModelInfo& info = pipeline.info();
   const Device device(config.train.device);
   const at::ScalarType type = device.compute_type(config.train.precision);
   Manifest manifest = scan_datasets(config.data, info.resolution, info.size_multiple);
-  const int64_t global_batch = saved_global_batch.value_or(config.train.global_batch);
+  const int64_t global_batch = inherited.global_batch.value_or(config.train.global_batch);
   Order order = make_order(manifest, global_batch, config.train.seed);
 
   Plan plan{.config = std::move(config),
@@ -111,28 +100,20 @@ Plan make_plan(Config config, const Pipeline& pipeline, std::optional<int64_t> s
   for (const Prompt& prompt : plan.config.sample.prompts) {
     plan.samples.push_back(settle(prompt, info, plan.config.data[0].resolution.value_or(info.resolution)));
   }
-  choose_memory(plan, pipeline);
+  choose_memory(plan, pipeline, inherited.quantize);
   return plan;
 }
 
 void require_fit(const Plan& plan) {
-  const Forecast& needs = plan.forecast;
-  if (!plan.budget || needs.most() <= *plan.budget) return;
-  const int64_t resident = needs.frozen + needs.trained + needs.optimizer;
-  std::string advice = "The most is needed for encoding. Lower the resolution or model.max_tokens, or use more memory.";
-  if (resident > *plan.budget) {
-    advice =
-        concat("The weights and the optimizer's state alone take ", format_bytes(resident), ". ",
-               plan.config.adapter ? "Use a device with more memory." : "Train a LoRA instead, or use more memory.");
-  } else if (needs.update > *plan.budget) {
-    advice = !plan.recompute ? "Set memory.recompute = \"auto\"."
-             : plan.config.train.batch_size > 1
-                 ? "Lower train.batch_size and raise train.accumulation, which trains the same."
-                 : "Lower the resolution, or use more memory.";
-  } else if (needs.sampling > *plan.budget) {
-    advice = "The most is needed for samples. Lower sample.size.";
+  if (!plan.refusal.empty()) fail(plan.refusal);
+}
+
+Bytes Forecast::most() const {
+  Bytes most;
+  for (const Phase* phase : {&encoding, &update, &sampling, &saving}) {
+    most = {.device = std::max(most.device, phase->device.total()), .host = std::max(most.host, phase->host.total())};
   }
-  fail("This run needs ", format_bytes(needs.most()), " and the budget is ", format_bytes(*plan.budget), ". ", advice);
+  return most;
 }
 
 }  // namespace gesso

@@ -4,19 +4,43 @@
 #include "data/order.h"
 #include "memory/device.h"
 #include "model/pipeline.h"
+#include "plan/levers.h"
 #include "train/sampling.h"
 
 namespace gesso {
 
-/// Device memory in bytes, and work, from running the model on meta tensors.
-struct Forecast {
-  int64_t encoding = 0, update = 0, sampling = 0, saving = 0;  ///< the peak of each phase
-  int64_t frozen = 0, trained = 0, optimizer = 0;              ///< what stays on the device between updates
-  int64_t encoders = 0;                                        ///< the weights of the networks that are not in training
-  int64_t parameters = 0;                                      ///< the number of trained values
-  double flops = 0;                                            ///< of an update in the largest bucket
+/// Memory at a phase's peak, in bytes.
+struct Split {
+  int64_t weights = 0, adapters = 0, gradients = 0, optimizer = 0;
+  int64_t activations = 0;  ///< and all else that is there only in passing
 
-  int64_t most() const { return std::max({encoding, update, sampling, saving}); }
+  int64_t total() const { return weights + adapters + gradients + optimizer + activations; }
+};
+
+struct Phase {
+  Split device, host;
+
+  Bytes bytes() const { return {.device = device.total(), .host = host.total()}; }
+};
+
+/// What a run needs, from running it on meta tensors.
+struct Forecast {
+  Phase encoding, update, sampling, saving;
+  int64_t step_bytes = 0;  ///< what the optimizer's step needs on the device beyond what is there before it
+  double flops = 0;        ///< of an update in the largest bucket
+
+  Bytes most() const;
+};
+
+/// What does not depend on the levers.
+struct Work {
+  Size bucket;                                                   ///< the one with the fullest pass
+  Shape latents;                                                 ///< of a picture there
+  std::map<std::string, std::pair<Shape, at::ScalarType>> text;  ///< what a caption becomes
+  double flops = 0, forward_flops = 0, input_bytes = 0;          ///< for one picture; the last is of all blocks' inputs
+  double block_values = 0, trained_bytes = 0, optimizer_bytes = 0;
+  int64_t parameters = 0;     ///< the number of trained values
+  int64_t encoder_bytes = 0;  ///< the weights of the networks that are not in training
 };
 
 /// All that a run will do. `gesso plan` prints it and `gesso train` executes it.
@@ -30,13 +54,23 @@ struct Plan {
   std::string timesteps;
   double guidance = 1;
   std::vector<SampleJob> samples;
-  bool recompute = false;
-  std::optional<int64_t> budget;  ///< unknown for an absent device, unless the config states it
+  Chosen<Strategy> strategy;
+  StrategyTraits traits;
+  Budgets budgets;  ///< the device's is unknown if it is absent, unless the config states it
+  Levers levers;
+  bool stream_encoders = false;
+  int64_t encode_tile = 0, decode_tile = 0;  ///< in pixels; 0 for none
+  Work work;
   Forecast forecast;
+  int64_t plain_peak = 0;  ///< of an update without any lever
+  std::string refusal;     ///< why it does not fit; empty if it does
 
+  Platform platform() const { return device.platform(type, config.cache_dir); }
+  int64_t pictures_per_rank() const { return std::min(global_batch, order.samples()); }
+  /// Streaming an encoder once for several captions saves time. A CPU's entries must not depend on their neighbours.
+  int64_t captions_at_a_time() const { return stream_encoders && device.get().is_cuda() ? 8 : 1; }
   at::TensorOptions compute() const { return at::device(device.get()).dtype(type); }
   at::ScalarType encoder_type() const { return type_for_encoders(type); }
-  at::TensorOptions encoder_compute() const { return compute().dtype(encoder_type()); }
   at::ScalarType export_type() const { return config.output.dtype ? type_named(*config.output.dtype) : type; }
 
   /// The learning rate of an update. Steps count from 1.
@@ -54,10 +88,16 @@ struct Plan {
   std::map<Size, int64_t> buckets() const;
 };
 
-/// Finds every conflict, and reads no weight. A resumed run keeps the global batch that it was saved with.
-Plan make_plan(Config config, const Pipeline& pipeline, std::optional<int64_t> saved_global_batch);
+/// What a resumed run keeps from its checkpoint.
+struct Inherited {
+  std::optional<int64_t> global_batch;
+  std::optional<std::string> quantize;  ///< in place of "auto"
+};
 
-/// An `Error` if the forecast is above the budget.
+/// Finds every conflict, and reads no weight. A plan that does not fit has a `refusal`.
+Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherited = {});
+
+/// An `Error` if it does not fit.
 void require_fit(const Plan& plan);
 
 }  // namespace gesso

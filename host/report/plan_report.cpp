@@ -4,7 +4,6 @@
 
 #include <iomanip>
 
-#include "checkpoint/export.h"
 #include "plugins/catalog.h"
 #include "util/text.h"
 
@@ -17,20 +16,6 @@ Json versions(Catalog& catalog) {
     if (plugin.loaded) plugins[plugin.note.name] = plugin.note.version;
   }
   return {{"gesso", GESSO_VERSION}, {"libtorch", GESSO_LIBTORCH_VERSION}, {"plugins", plugins}};
-}
-
-/// The checkpoints and exports that are left at the end. A full export also copies the model's other parts.
-int64_t disk_bytes(const Plan& plan) {
-  const Config::Output& output = plan.config.output;
-  const auto kept = [&](const Interval& every, int64_t most) {
-    const int64_t interval = every.updates(plan.order.updates_per_epoch());
-    return std::min(most, (plan.updates + interval - 1) / interval);
-  };
-  int64_t exported = plan.forecast.parameters * static_cast<int64_t>(at::elementSize(plan.export_type()));
-  exported *= std::ssize(export_names(plan.config, 0));
-  if (!plan.config.adapter) exported += plan.forecast.encoders;
-  return kept(output.save_every, output.keep) * (plan.forecast.trained + plan.forecast.optimizer) +
-         kept(output.export_every, output.keep_exports) * exported;
 }
 
 Json adapter_json(const Config& config) {
@@ -59,8 +44,8 @@ Json data_json(const Plan& plan) {
   const auto count = [&](const auto& condition) { return std::ranges::count_if(plan.manifest.pictures, condition); };
   return {{"pictures", plan.manifest.pictures.size()},
           {"samples", plan.order.samples()},
-{"held_out", plan.held_out()},
-{"regularization", count([](const Picture& p) { return p.regularizes; })},
+          {"held_out", plan.held_out()},
+          {"regularization", count([](const Picture& p) { return p.regularizes; })},
           {"upscaled", count([](const Picture& p) {
              return p.bucket.width > p.original.width || p.bucket.height > p.original.height;
            })},
@@ -75,25 +60,12 @@ std::string data_text(const Json& plan) {
     buckets.push_back(concat(bucket["width"], "x", bucket["height"], " (", bucket["samples"], ")"));
   std::string text =
       concat(counted(plan["pictures"], "picture"), ", ", counted(plan["samples"], "sample"), " an epoch");
-  if (plan["regularization"] > 0) text += concat(", half of them from ", counted(plan["regularization"], "regularisation picture"));
+  if (plan["regularization"] > 0)
+    text += concat(", half of them from ", counted(plan["regularization"], "regularisation picture"));
   if (plan["held_out"] > 0) text += concat("; ", plan["held_out"], " held out");
   if (plan["upscaled"] > 0) text += concat("; ", plan["upscaled"], " enlarged");
   if (plan["empty_captions"] > 0) text += "; " + counted(plan["empty_captions"], "empty caption");
   return text + "\nbuckets: " + join_some(buckets, 8);
-}
-
-std::string memory_text(const Json& plan) {
-  const auto bytes = [](const Json& value) { return format_bytes(value); };
-  const Json& resident = plan["resident_bytes"];
-  std::vector<std::string> phases;
-  for (const auto& [phase, peak] : plan["phase_bytes"].items()) {
-    if (peak > 0 && phase != "update") phases.push_back(phase + " " + bytes(peak));
-  }
-  return concat(
-      bytes(plan["peak_bytes"]), " in an update; ",
-      plan["budget_bytes"].is_null() ? "no budget (set memory.budget)" : "the budget is " + bytes(plan["budget_bytes"]),
-      "\nfrozen weights ", bytes(resident["frozen"]), ", trained ", bytes(resident["trained"]), ", optimizer ",
-      bytes(resident["optimizer"]), "\n", join(phases));
 }
 
 }  // namespace
@@ -117,9 +89,9 @@ Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int
               {"model", pipeline.info().name},
               {"device", plan.device.get().str()},
               {"precision", name_of(plan.type)},
-              {"compile", config.strategy.name},
+              {"compile", plan.strategy.name},
               {"adapter", adapter_json(config)},
-              {"trained_parameters", forecast.parameters},
+              {"trained_parameters", plan.work.parameters},
               {"tokens", tokens}};
   report.update(data_json(plan));
   report.update(
@@ -128,26 +100,17 @@ Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int
        {"resumes_at", resumes_at},
        {"global_batch", plan.global_batch},
        {"batch_size", config.train.batch_size},
+       {"full_pass", std::min(config.train.batch_size, plan.pictures_per_rank())},
        {"optimizer", config.optimizer.name},
        {"scheduler", config.scheduler.name},
        {"lr", {{"peak", config.rates.peak}, {"warmup_steps", plan.warmup}, {"final", plan.rate(plan.updates + 1)}}},
        {"timesteps", plan.timesteps},
        {"guidance", plan.guidance},
        {"blocks", blocks},
-       {"recompute", plan.recompute ? "all" : "none"},
        {"flops", forecast.flops},
-       {"peak_bytes", forecast.update},
-       {"budget_bytes", plan.budget ? Json(*plan.budget) : Json()},
-       {"phase_bytes",
-        {{"encoding", forecast.encoding},
-         {"update", forecast.update},
-         {"sampling", forecast.sampling},
-         {"saving", forecast.saving}}},
-       {"resident_bytes",
-        {{"frozen", forecast.frozen}, {"trained", forecast.trained}, {"optimizer", forecast.optimizer}}},
        {"output", config.output.dir.string()},
-       {"exports", export_forms(config)},
-       {"disk_bytes", disk_bytes(plan)}});
+       {"exports", export_forms(config)}});
+  report.update(memory_json(plan, pipeline));
   report.update(sharding_json(*config.family.component));
   report["versions"] = versions(catalog);
   return report;
@@ -181,15 +144,15 @@ std::string plan_text(const Json& plan) {
   row("Data", data_text(plan));
   row("Excluded", join_some(excluded, 10, "\n"));
   row("Steps", counted(plan["updates"], "update"), " of ", counted(plan["global_batch"], "picture"), ", at most ",
-      plan["batch_size"], " a pass; an epoch is ", counted(plan["updates_per_epoch"], "update"),
+      plan["levers"]["pass_size"], " a pass; an epoch is ", counted(plan["updates_per_epoch"], "update"),
       plan["resumes_at"] > 0 ? concat("; ", plan["resumes_at"], " done") : "");
   row("Rate", word("optimizer"), " at ", lr["peak"].get<double>(), ", ", word("scheduler"),
       lr["warmup_steps"] > 0 ? " after " + counted(lr["warmup_steps"], "warm-up update") : "",
       lr["final"] != lr["peak"] ? concat(", ending at ", lr["final"].get<double>()) : "");
-  row("Blocks", join(blocks), "; ", word("recompute"), " recomputed; ",
-      with_digits(plan["flops"].get<double>() / 1e12, 4), " TFLOP an update");
+  row("Blocks", join(blocks), "; ", with_digits(plan["flops"].get<double>() / 1e12, 4), " TFLOP an update");
   row("Memory", memory_text(plan));
-  row("Output", word("output"), ", about ", format_bytes(plan["disk_bytes"]), "\nexports in ", word("exports"));
+  row("Output", word("output"), "\nexports in ", word("exports"));
+  row("Disk", disk_text(plan));
   return out.str();
 }
 

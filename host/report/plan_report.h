@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/plan.h"
+#include "report/memory_report.h"
 
 namespace gesso {
 

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "report/watchdog.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -38,6 +39,7 @@ Progress::Progress(std::string label, int64_t done, int64_t total)
 Progress::~Progress() { log::status(""); }
 
 void Progress::advance(const std::string& detail) {
+  note_progress();
   const bool last = ++done_ == total_;
   const double each = elapsed_.seconds() / static_cast<double>(done_ - first_);
   const std::string figures =

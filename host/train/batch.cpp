@@ -1,9 +1,16 @@
 #include "train/batch.h"
 
 #include "data/buckets.h"
+#include "memory/transfer.h"
 
 namespace gesso {
 namespace {
+
+constexpr std::array<std::pair<const char*, Tensor Batch::*>, 5> fields{{{"batch.latents", &Batch::latents},
+                                                                         {"batch.noise", &Batch::noise},
+                                                                         {"batch.mask", &Batch::mask},
+                                                                         {"batch.levels", &Batch::levels},
+                                                                         {"batch.seeds", &Batch::seeds}}};
 
 Tensor row(at::ArrayRef<double> values) { return at::tensor(values, at::kDouble).to(at::kFloat).unsqueeze(0); }
 
@@ -17,17 +24,33 @@ Tensor error_cost(const Tensor& error, const std::string& loss, const Tensor& c)
 
 }  // namespace
 
-Batch join_batches(const std::vector<Batch>& batches, at::Device device) {
-  const auto join = [&](const auto& field) {
-    Tensors parts;
-    for (const Batch& batch : batches) parts.push_back(std::invoke(field, batch));
-    return at::cat(parts).to(device);
-  };
-  Batch joined{.latents = join(&Batch::latents), .noise = join(&Batch::noise), .mask = join(&Batch::mask), .levels = join(&Batch::levels), .seeds = join(&Batch::seeds)};
-  for (const auto& entry : batches.at(0).conditioning) {
-    joined.conditioning[entry.first] = join([&](const Batch& batch) { return batch.conditioning.at(entry.first); });
+TensorMap Batch::flat() const {
+  TensorMap all = conditioning;
+  for (const auto& [name, field] : fields) all[name] = this->*field;
+  return all;
+}
+
+Batch Batch::from_flat(TensorMap tensors) {
+  Batch batch;
+  for (const auto& [name, field] : fields) batch.*field = tensors.extract(name).mapped();
+  batch.conditioning = std::move(tensors);
+  return batch;
+}
+
+Batch Batch::to(at::Device device) const {
+  TensorMap all = flat();
+  for (auto& [name, tensor] : all) tensor = to_device(tensor, device);
+  return from_flat(std::move(all));
+}
+
+Batch join_batches(const std::vector<Batch>& batches) {
+  std::map<std::string, Tensors> parts;
+  for (const Batch& batch : batches) {
+    for (const auto& [name, tensor] : batch.flat()) parts[name].push_back(tensor);
   }
-  return joined;
+  TensorMap joined;
+  for (const auto& [name, tensors] : parts) joined[name] = at::cat(tensors);
+  return Batch::from_flat(std::move(joined));
 }
 
 Tensor level_row(const NoiseLevel& level, double weight, double huber_c) {

@@ -7,7 +7,16 @@
 namespace gesso {
 
 /// The columns of `Batch::levels`.
-enum Column : uint8_t { time_column, signal_column, noise_column, target_signal_column, target_noise_column, weight_column, huber_column, column_count };
+enum Column : uint8_t {
+  time_column,
+  signal_column,
+  noise_column,
+  target_signal_column,
+  target_noise_column,
+  weight_column,
+  huber_column,
+  column_count
+};
 
 /// What one pass trains on.
 struct Batch {
@@ -16,10 +25,16 @@ struct Batch {
   Tensor levels;  ///< [B, column_count]
   Tensor seeds;   ///< [B], for dropout
   Conditioning conditioning;
+
+  /// All its tensors by name, and back.
+  TensorMap flat() const;
+  static Batch from_flat(TensorMap tensors);
+
+  Batch to(at::Device device) const;
 };
 
-/// Joins batches of one bucket, on a device.
-Batch join_batches(const std::vector<Batch>& batches, at::Device device);
+/// Joins batches of one bucket.
+Batch join_batches(const std::vector<Batch>& batches);
 
 Tensor level_row(const NoiseLevel& level, double weight = 1, double huber_c = 1);
 

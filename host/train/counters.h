@@ -19,6 +19,7 @@ struct Counters {
   std::map<std::string, double> optimizer;
 };
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Counters, applied, skipped, skipped_in_a_row, moved, loss_scale, updates_at_scale, optimizer)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Counters, applied, skipped, skipped_in_a_row, moved, loss_scale, updates_at_scale,
+                                   optimizer)
 
 }  // namespace gesso

@@ -2,6 +2,8 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include "memory/transfer.h"
+#include "report/watchdog.h"
 #include "util/random.h"
 
 namespace gesso {
@@ -22,11 +24,15 @@ double draw_position(const Plan& plan, const Model& model, Size bucket, Random r
   const double drawn = plan.timesteps == "logit_normal"
                            ? 1 / (1 + std::exp(-objective.logit_mean - objective.logit_std * random.normal()))
                            : random.uniform();
-  const double shift = objective.shift_by_resolution ? shift_for_area(bucket) : objective.shift.value_or(model.shift(bucket.width, bucket.height));
+  const double shift = objective.shift_by_resolution
+                           ? shift_for_area(bucket)
+                           : objective.shift.value_or(model.shift(bucket.width, bucket.height));
   return std::lerp(objective.timestep_range[0], objective.timestep_range[1], shifted(drawn, shift));
 }
 
-Tensor normal(at::IntArrayRef shape, Random& random) { return at::randn(shape, at::detail::createCPUGenerator(random.next())); }
+Tensor normal(at::IntArrayRef shape, Random& random) {
+  return at::randn(shape, at::detail::createCPUGenerator(random.next()));
+}
 
 /// The pyramid is Jonathan Whitaker's, as sd-scripts has it: each layer is 2 to 4 times as coarse, to the power of its
 /// level, and the sum is brought back to unit variance.
@@ -35,8 +41,11 @@ Tensor draw_noise(const Objective& objective, at::IntArrayRef shape, Random rand
   if (objective.noise_offset > 0) noise += objective.noise_offset * normal({1, shape[1], 1, 1}, random);
   for (int level = 0; level < objective.pyramid_levels; ++level) {
     const double coarseness = std::pow(2 + 2 * random.uniform(), level);
-    const auto side = [&](int axis) { return std::max<int64_t>(1, static_cast<int64_t>(static_cast<double>(shape[axis]) / coarseness)); };
-    noise += std::pow(objective.pyramid_discount, level) * at::upsample_bilinear2d(normal({1, shape[1], side(2), side(3)}, random), shape.slice(2), false);
+    const auto side = [&](int axis) {
+      return std::max<int64_t>(1, static_cast<int64_t>(static_cast<double>(shape[axis]) / coarseness));
+    };
+    noise += std::pow(objective.pyramid_discount, level) *
+             at::upsample_bilinear2d(normal({1, shape[1], side(2), side(3)}, random), shape.slice(2), false);
     if (side(2) == 1 || side(3) == 1) break;
   }
   return objective.pyramid_levels > 0 ? noise / noise.std() : noise;
@@ -52,7 +61,8 @@ double min_snr_weight(const NoiseLevel& level, double gamma) {
 
 double huber_threshold(const Objective& objective, const NoiseLevel& level, double position) {
   if (objective.huber_schedule == "exponential") return std::pow(objective.huber_c, position);
-  if (objective.huber_schedule == "snr") return std::lerp(objective.huber_c, 1, std::pow(level.signal / (level.signal + level.noise), 2));
+  if (objective.huber_schedule == "snr")
+    return std::lerp(objective.huber_c, 1, std::pow(level.signal / (level.signal + level.noise), 2));
   return objective.huber_c;
 }
 
@@ -63,28 +73,43 @@ Batch clean_batch(const Plan& plan, const Encoded& encoded, size_t index, Random
   const Tensor& mean = cached.at("mean");
   const double floor = plan.config.objective.unmasked_weight;
   return {.latents = mean + cached.at("deviation") * normal(mean.sizes(), random),
-          .mask = cached.contains("mask") ? floor + (1 - floor) * cached["mask"] : at::ones({1, 1, mean.size(2), mean.size(3)}),
+          .mask = cached.contains("mask") ? floor + (1 - floor) * cached["mask"]
+                                          : at::ones({1, 1, mean.size(2), mean.size(3)}),
           .seeds = at::tensor(Shape{static_cast<int64_t>(random.next() >> 33)}),
-          .conditioning = conditioning_for(encoded.text(picture.caption), plan.guidance, picture.original, picture.bucket)};
+          .conditioning = conditioning_for(encoded.text(encoded.caption(picture, random.next())), plan.guidance,
+                                           picture.original, picture.bucket)};
+}
+
+Batch held_out_batch(const Plan& plan, const Model& model, const Encoded& encoded, size_t index, double quantile,
+                     int64_t number) {
+  const OnHost host;
+  const Size bucket = plan.manifest.pictures[index].bucket;
+  Random random(0, Purpose::noise, number);
+  Batch batch = clean_batch(plan, encoded, index, Random(0, Purpose::latent, number));
+  batch.noise = normal(batch.latents.sizes(), random);
+  batch.levels = level_row(model.noise_level(shifted(quantile, model.shift(bucket.width, bucket.height))));
+  return batch;
 }
 
 }  // namespace
 
 Batch draw_batch(const Plan& plan, const Model& model, const Encoded& encoded, const Draws& pass) {
   const Objective& objective = plan.config.objective;
+  const OnHost host;
   std::vector<Batch> batches;
   for (const Draw& draw : pass) {
     const Picture& picture = plan.manifest.pictures[draw.picture];
     const auto random = [&](Purpose purpose) { return Random(plan.config.train.seed, purpose, draw.position); };
     const double position = draw_position(plan, model, picture.bucket, random(Purpose::timestep));
     const NoiseLevel level = model.noise_level(position);
-    const double weight = picture.weight * (picture.regularizes ? objective.prior_weight : 1) * min_snr_weight(level, objective.min_snr);
+    const double weight =
+        picture.weight * (picture.regularizes ? objective.prior_weight : 1) * min_snr_weight(level, objective.min_snr);
 
     Batch& batch = batches.emplace_back(clean_batch(plan, encoded, draw.picture, random(Purpose::latent)));
     batch.noise = draw_noise(objective, batch.latents.sizes(), random(Purpose::noise));
     batch.levels = level_row(level, weight, huber_threshold(objective, level, position));
   }
-  return join_batches(batches, plan.device.get());
+  return join_batches(batches);
 }
 
 double holdout_loss(const Plan& plan, const Model& model, const Encoded& encoded) {
@@ -94,11 +119,12 @@ double holdout_loss(const Plan& plan, const Model& model, const Encoded& encoded
   for (size_t i = 0; i < plan.manifest.pictures.size(); ++i) {
     const Picture& picture = plan.manifest.pictures[i];
     for (int attempt = 0; picture.repeats == 0 && attempt < tries; ++attempt) {
-      Random random(0, Purpose::noise, std::ssize(losses));
-      Batch batch = clean_batch(plan, encoded, i, Random(0, Purpose::latent, std::ssize(losses)));
-      batch.noise = normal(batch.latents.sizes(), random);
-      batch.levels = level_row(model.noise_level(shifted((attempt + 0.5) / tries, model.shift(picture.bucket.width, picture.bucket.height))));
-      losses.push_back(predict(model, join_batches({batch}, plan.device.get()), "l2").loss);
+      losses.push_back(predict(model,
+                               held_out_batch(plan, model, encoded, i, (attempt + 0.5) / tries, std::ssize(losses))
+                                   .to(plan.device.get()),
+                               "l2")
+                           .loss);
+      note_progress();
     }
   }
   return at::stack(losses).mean().item<double>();

@@ -5,8 +5,8 @@
 
 namespace gesso {
 
-/// One pass, on the device. Each picture's latent, noise and timestep depend only on the seed and its position in the
-/// run, and are drawn on the host, so they are the same on any device and in any batch.
+/// One pass, on the host. Each picture's latent, noise and timestep depend only on the seed and its position in the
+/// run, so they are the same on any device and in any batch.
 Batch draw_batch(const Plan& plan, const Model& model, const Encoded& encoded, const Draws& pass);
 
 /// The mean l2 loss on the held-out pictures. Each is tried at a few evenly spread timesteps, with noise that is the

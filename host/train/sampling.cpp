@@ -3,6 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <gesso/log.h>
 
+#include "memory/transfer.h"
 #include "train/batch.h"
 #include "util/text.h"
 
@@ -37,7 +38,7 @@ Tensor sample_latents(const Model& model, const SampleJob& job,
   const at::NoGradGuard no_grad;
   const auto condition = [&](const std::string& words) {
     Conditioning given = conditioning_for(text(words), job.guidance, job.size, job.size);
-    for (auto& [name, tensor] : given) tensor = tensor.to(device);
+    for (auto& [name, tensor] : given) tensor = to_device(tensor, device);
     return run_text_encoders(model, given);
   };
   const at::Generator generator = at::detail::createCPUGenerator(job.seed);

@@ -2,14 +2,19 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/run_folder.h"
-#include "data/encoded.h"
-#include "train/learner.h"
+#include "report/pace.h"
+#include "train/update.h"
 
 namespace gesso {
 
 /// A failure after training began, as opposed to a refusal to begin.
 struct RunFailure : std::runtime_error {
   using std::runtime_error::runtime_error;
+};
+
+/// The device ran out of memory in an update. All updates before it are in the run folder's newest checkpoint.
+struct NeedsLessMemory : RunFailure {
+  using RunFailure::RunFailure;
 };
 
 /// Executes a plan. The constructor loads the denoiser and any checkpoint, and changes no file.
@@ -23,7 +28,10 @@ class Trainer {
 
  private:
   void train();
+  Json update();
+  void check_pace(double seconds);
   void draw_samples();
+  void draw_sample(size_t index, int64_t tile);
   void export_weights();
   void save();
   /// Saves what a failure has left whole.
@@ -36,6 +44,8 @@ class Trainer {
   RunFolder& folder_;
   Learner learner_;
   RunState state_;
+  Updates updates_;
+  Pace pace_;
   int64_t saved_step_ = 0;
   bool between_updates_ = false;  ///< whether the weights and the metrics are those of `state_.step`
 };

@@ -1,13 +1,40 @@
 #pragma once
 
-#include "data/encoded.h"
+#include <set>
+
+#include "train/feeder.h"
 #include "train/learner.h"
 
 namespace gesso {
 
-/// Runs and applies the update of `step`, and returns its line of metrics.jsonl. One that is not finite is skipped,
-/// and a streak of those is an `Error`. `about_to_step` is called before anything but gradients changes.
-Json run_update(const Plan& plan, const Model& model, const Encoded& encoded, Learner& learner, int64_t step,
-                Counters& counters, const std::function<void()>& about_to_step);
+/// Runs updates: their passes, the checks, and the step.
+class Updates {
+ public:
+  Updates(const Plan& plan, const Model& model, const Encoded& encoded, Learner& learner, Counters& counters);
+
+  /// Returns the step's line of metrics.jsonl. An update that is not finite is skipped, and a streak of those is an
+  /// `Error`. `about_to_step` is called before anything but gradients changes.
+  Json run(int64_t step, const std::function<void()>& about_to_step);
+
+ private:
+  struct Gradients {
+    double loss = 0, norm = 0;
+    double scale = 1;  ///< what they have been multiplied by
+
+    bool finite() const { return std::isfinite(loss) && std::isfinite(norm); }
+  };
+
+  std::vector<Draws> passes_of(int64_t step) const;
+  Gradients run_passes(int64_t step, double scale);
+  Gradients find_gradients(int64_t step);
+  void apply(const Gradients& found, Rates rates);
+  void skip(int64_t step, const Gradients& found, const std::vector<std::string>& pictures);
+
+  const Plan& plan_;
+  Learner& learner_;
+  Counters& counters_;
+  Feeder feeder_;
+  std::set<std::pair<Size, size_t>> frequent_;  ///< the commonest buckets, each with its fullest pass
+};
 
 }  // namespace gesso

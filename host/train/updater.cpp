@@ -1,16 +1,12 @@
 #include "train/updater.h"
 
+#include "memory/transfer.h"
+#include "report/watchdog.h"
+#include "train/gradient_hook.h"
 #include "util/random.h"
 
 namespace gesso {
 namespace {
-
-Tensor gradient_of(const Trained& trained) {
-  // A weight that does not reach the output has no gradient.
-  Tensor& gradient = trained.value.mutable_grad();
-  if (!gradient.defined()) gradient = at::zeros_like(trained.value);
-  return gradient;
-}
 
 /// As in diffusers, the average forgets quickly at first, so that a short run's is not mostly the untrained model.
 double ema_decay(double most, int64_t applied) {
@@ -20,14 +16,39 @@ double ema_decay(double most, int64_t applied) {
 
 }  // namespace
 
-Updater::Updater(const Config& config, std::vector<Trained> trained) : config_(config), trained_(std::move(trained)) {
+Updater::Updater(const Config& config, std::vector<Trained> trained, Setup setup)
+    : config_(config), trained_(std::move(trained)), setup_(setup) {
   const at::NoGradGuard no_grad;
   for (Trained& one : trained_) {
-    one.state = config.optimizer.component->initial_state(one.value.detach(), config.optimizer.options);
-    if (config.train.ema_decay == 0) continue;
-    const bool moves = config.train.ema_on_host && !one.value.is_meta();
-    one.average = one.value.detach().to(moves ? at::kCPU : one.value.device(), at::kFloat, false, /*copy=*/true);
+    const Tensor value = parameter(one).value;
+    one.state = config.optimizer.component->initial_state(value, config.optimizer.options);
+    one.average_on_host = setup.on_host || config.train.ema_on_host;
+    if (config.train.ema_decay > 0)
+      one.average =
+          one.average_on_host ? moved_to_host(value.to(at::kFloat)) : value.to(at::kFloat, false, /*copy=*/true);
+    if (setup.fixed_gradients) gradient_of(one);
+    if (!setup.on_host) continue;
+    for (auto& [name, tensor] : one.state) tensor = moved_to_host(tensor);
+    one.gradient = host_empty(value.sizes(), value.scalar_type(), setup.device);
+    on_gradient(one.leaf, [this, &one] { move_gradient_to_host(one); });
   }
+}
+
+// The device does the adding, so the host never has to wait for it.
+void Updater::move_gradient_to_host(Trained& trained) const {
+  const Tensor gradient = std::exchange(trained.leaf.mutable_grad(), {});
+  if (trained.norm.defined()) gradient.add_(to_device(trained.gradient, setup_.device));
+  trained.norm = at::linalg_vector_norm(gradient, 2, {}, false, at::kFloat);
+  trained.gradient.copy_(gradient, /*non_blocking=*/true);
+}
+
+// A weight that does not reach the output has no gradient, and gets zeros.
+Tensor Updater::gradient_of(Trained& trained) const {
+  if (trained.norm.defined()) return to_device(trained.gradient, setup_.device);
+  if (trained.leaf.grad().defined()) return trained.leaf.grad();
+  Tensor zeros = at::zeros(trained.value.sizes(), trained.leaf.options());
+  if (!setup_.on_host) trained.leaf.mutable_grad() = zeros;
+  return zeros;
 }
 
 TensorMap Updater::values() const {
@@ -36,9 +57,9 @@ TensorMap Updater::values() const {
   return all;
 }
 
-TensorMap Updater::gradients() const {
+TensorMap Updater::gradients() {
   TensorMap all;
-  for (const Trained& one : trained_) all[one.name] = gradient_of(one);
+  for (Trained& one : trained_) all[one.name] = gradient_of(one);
   return all;
 }
 
@@ -51,44 +72,71 @@ TensorMap Updater::state() const {
   return all;
 }
 
-Tensor Updater::gradient_norm() const {
-  Tensors all;
-  std::ranges::transform(trained_, std::back_inserter(all), gradient_of);
-  return at::stack(at::_foreach_norm(all, 2, at::kFloat)).norm();
+Tensor Updater::gradient_norm() {
+  Tensors norms{at::zeros({}, at::device(setup_.device))};
+  Tensors present;
+  for (const Trained& one : trained_) {
+    if (one.norm.defined()) norms.push_back(one.norm);
+    if (one.leaf.grad().defined()) present.push_back(one.leaf.grad());
+  }
+  if (!present.empty()) std::ranges::copy(at::_foreach_norm(present, 2, at::kFloat), std::back_inserter(norms));
+  return at::stack(norms).norm();
 }
 
-void Updater::drop_gradients() const {
-  for (const Trained& one : trained_) one.value.mutable_grad().reset();
+void Updater::drop_gradients() {
+  Tensors kept;
+  for (Trained& one : trained_) {
+    one.norm.reset();
+    setup_.fixed_gradients ? kept.push_back(one.leaf.grad()) : one.leaf.mutable_grad().reset();
+  }
+  if (!kept.empty()) at::_foreach_zero_(kept);
+}
+
+void Updater::pretend_gradients() {
+  for (Trained& one : trained_) setup_.on_host ? one.norm = at::zeros({}, at::device(setup_.device)) : gradient_of(one);
 }
 
 Parameter Updater::parameter(const Trained& trained) const {
-  return {.value = trained.value.detach(), .state = trained.state, .rows = trained.value.size(0)};
+  Parameter present{.value = trained.value_on_host ? to_device(trained.value, setup_.device) : trained.value.detach(),
+                    .state = trained.state,
+                    .rows = trained.value.size(0)};
+  for (auto& [name, tensor] : present.state) tensor = setup_.on_host ? to_device(tensor, setup_.device) : tensor;
+  return present;
 }
 
-Tensor Updater::for_use(const Trained& trained) const {
-  return config_.optimizer.component->averaged(parameter(trained), config_.optimizer.options);
+void Updater::finish(const Trained& trained, const Parameter& stepped, int64_t applied) const {
+  if (trained.value_on_host) trained.value.copy_(stepped.value, /*non_blocking=*/true);
+  for (const auto& [name, tensor] : setup_.on_host ? trained.state : TensorMap())
+    tensor.copy_(stepped.state.at(name), true);
+  if (!trained.average.defined()) return;
+  const Tensor used = config_.optimizer.component->averaged(stepped, config_.optimizer.options);
+  const Tensor average = trained.average_on_host ? to_device(trained.average, setup_.device) : trained.average;
+  average.lerp_((used.defined() ? used : stepped.value).to(at::kFloat),
+                1 - ema_decay(config_.train.ema_decay, applied));
+  if (trained.average_on_host) trained.average.copy_(average, true);
 }
 
-void Updater::step(double factor, Rates rates, Counters& counters) const {
+void Updater::step(double factor, Rates rates, Counters& counters) {
   const at::NoGradGuard no_grad;
-  Update update{.number = ++counters.applied, .numbers = counters.optimizer, .sum_over_ranks = [](const Tensor&) {}};
-  Random random(config_.train.seed, Purpose::rounding, update.number);
-  Tensors gradients;
-  for (const Trained& one : trained_) {
-    Parameter& added = update.parameters.emplace_back(parameter(one));
-    added.gradient = gradients.emplace_back(gradient_of(one));
-    added.rate = one.in_text_encoder ? rates.text_encoders : rates.denoiser;
-    added.seed = random.next();
+  const int64_t largest =
+      std::ranges::max_element(trained_, {}, [](const Trained& one) { return one.value.numel(); })->value.numel();
+  Random random(config_.train.seed, Purpose::rounding, ++counters.applied);
+  for (auto next = trained_.begin(); next != trained_.end(); note_progress()) {
+    Update update{.number = counters.applied, .numbers = counters.optimizer, .sum_over_ranks = [](const Tensor&) {}};
+    auto first = next;
+    Tensors gradients;
+    for (int64_t values = 0; next != trained_.end() && (!setup_.on_host || values + next->value.numel() <= largest);
+         values += next++->value.numel()) {
+      Parameter& added = update.parameters.emplace_back(parameter(*next));
+      added.gradient = gradients.emplace_back(gradient_of(*next));
+      added.rate = next->in_text_encoder ? rates.text_encoders : rates.denoiser;
+      added.seed = random.next();
+    }
+    if (factor != 1) at::_foreach_mul_(gradients, factor);
+    config_.optimizer.component->step(update, config_.optimizer.options);
+    for (const Parameter& stepped : update.parameters) finish(*first++, stepped, update.number);
   }
-  if (factor != 1) at::_foreach_mul_(gradients, factor);
-  config_.optimizer.component->step(update, config_.optimizer.options);
   drop_gradients();
-
-  for (const Trained& one : trained_) {
-    if (!one.average.defined()) continue;
-    const Tensor used = for_use(one);
-    one.average.lerp_((used.defined() ? used : one.value).to(one.average.options()), 1 - ema_decay(config_.train.ema_decay, update.number));
-  }
 }
 
 void Updater::with_weights(Weights which, const std::function<void()>& use) const {
@@ -99,9 +147,11 @@ void Updater::with_weights(Weights which, const std::function<void()>& use) cons
   };
   try {
     for (const Trained& one : trained_) {
-      const Tensor other = which == Weights::ema ? one.average : for_use(one);
-      if (!other.defined()) continue;
-      set_aside.emplace_back(one.value, one.value.to(at::kCPU, one.value.scalar_type(), false, /*copy=*/true));
+      const Tensor other = which == Weights::ema
+                               ? one.average
+                               : config_.optimizer.component->averaged(parameter(one), config_.optimizer.options);
+      if (!other.defined()) break;
+      set_aside.emplace_back(one.value, moved_to_host(one.value));
       one.value.copy_(other);
     }
     use();

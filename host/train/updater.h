@@ -16,41 +16,62 @@ struct Rates {
 struct Trained {
   std::string name;
   Tensor value;
+  Tensor leaf;  ///< what autograd gives the gradient to
   bool in_text_encoder = false;
+  bool value_on_host = false, average_on_host = false;
   TensorMap state;
   Tensor average;  ///< the EMA, in fp32
+
+  /// With the optimizer on the host: the update's gradient there, and its norm on the device if it has one yet.
+  Tensor gradient, norm;
 };
 
 /// Which values the model has while it is sampled, measured or exported.
 enum class Weights : bool { plain, ema };
 
-/// Turns gradients into new values: clipping, the optimizer with its state, and the moving average.
+/// Turns gradients into new values: their norm, the optimizer with its state, and the moving average.
 class Updater {
  public:
-  Updater(const Config& config, std::vector<Trained> trained);
+  struct Setup {
+    at::Device device = at::kCPU;
+    /// Gradients go to the host as they finish. They come back with their state for the step, a few at a time.
+    bool on_host = false;
+    /// Gradients keep their addresses, and are zeroed in place of being freed.
+    bool fixed_gradients = false;
+  };
 
+  Updater(const Config& config, std::vector<Trained> trained, Setup setup);
+  Updater(const Updater&) = delete;
+  Updater& operator=(const Updater&) = delete;
+
+  const std::vector<Trained>& trained() const { return trained_; }
   TensorMap values() const;
-  TensorMap gradients() const;
+  TensorMap gradients();
   /// The optimizer's, and the moving average. These are the live tensors.
   TensorMap state() const;
 
-  Tensor gradient_norm() const;
-  void drop_gradients() const;
+  Tensor gradient_norm();
+  void drop_gradients();
+  /// For a trace: acts as if a pass had run.
+  void pretend_gradients();
 
-  /// Multiplies the gradients by `factor`, applies them, and frees them.
-  void step(double factor, Rates rates, Counters& counters) const;
+  /// Multiplies the gradients by `factor`, applies them, and drops them.
+  void step(double factor, Rates rates, Counters& counters);
 
   /// Calls `use` while the model has the weights that are meant for use, which for some optimizers are not those in
   /// training. Afterwards it has the same bits as before.
   void with_weights(Weights which, const std::function<void()>& use) const;
 
  private:
+  void move_gradient_to_host(Trained& trained) const;
+  Tensor gradient_of(Trained& trained) const;
+  /// On the device, without its gradient.
   Parameter parameter(const Trained& trained) const;
-  /// Undefined if that is the value in training.
-  Tensor for_use(const Trained& trained) const;
+  void finish(const Trained& trained, const Parameter& stepped, int64_t applied) const;
 
   const Config& config_;
   std::vector<Trained> trained_;
+  Setup setup_;
 };
 
 }  // namespace gesso

@@ -9,7 +9,16 @@
 namespace gesso {
 
 /// What a sequence of random numbers is for. The values are part of every run's results, so they never change.
-enum class Purpose : uint8_t { order = 1, latent = 2, noise = 3, timestep = 4, adapter = 5, rounding = 6, regularization = 7 };
+enum class Purpose : uint8_t {
+  order = 1,
+  latent = 2,
+  noise = 3,
+  timestep = 4,
+  adapter = 5,
+  rounding = 6,
+  regularization = 7,
+  caption = 8
+};
 
 /// SplitMix64, as a pure function of the seed, a purpose and a position. The standard library's distributions and
 /// shuffle may differ between versions, so they are not used.

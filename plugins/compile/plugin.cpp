@@ -3,6 +3,7 @@
 #include <gesso/strategy.h>
 
 #include "fused/fused.h"
+#include "graph_runner.h"
 
 namespace {
 
@@ -12,27 +13,108 @@ class Eager final : public Strategy {
  public:
   std::string summary() const override { return "Plain ATen: the definition of every op"; }
   int priority() const override { return 0; }
-  std::vector<Kernel> kernels(at::DeviceType /*device*/, const Options& /*options*/) const override { return {}; }
+  std::vector<Kernel> kernels(const Platform& /*platform*/, const Options& /*options*/) const override { return {}; }
 };
 
-class Fused final : public Strategy {
+bool has_own_kernels(const Platform& platform) { return platform.device.is_cpu() || fused::has_cuda_kernels; }
+
+class Fused : public Strategy {
  public:
   std::string summary() const override { return "Hand-written kernels that read each tensor once and save little"; }
   int priority() const override { return 10; }
 
-  std::vector<Kernel> kernels(at::DeviceType device, const Options& /*options*/) const override {
-    if (device == at::kCUDA && !fused::has_cuda_kernels) {
-      log::warn("This Gesso was built without nvcc, so norms, rotations and gates run as plain ATen on the GPU.");
-      return {make_kernel("fused", fused::linear)};
+  std::vector<Option> options() const override {
+    return {{.name = "matmul",
+             .type = OptionType::text,
+             .fallback = "exact",
+             .help = "int8 and fp8 run the products of frozen weights in 8 bits, which changes the numbers",
+             .words = {"exact", "int8", "fp8"}},
+            {.name = "remake",
+             .type = OptionType::boolean,
+             .fallback = true,
+             .help = "Whether backward computes norms and activations again, in place of keeping their results"}};
+  }
+
+  StrategyTraits traits(const Platform& platform, const Options& options) const override {
+    StrategyTraits traits{.channels_last = platform.device.is_cpu()};
+    const auto& matmul = options.get<std::string>("matmul");
+    if (matmul == "exact") return traits;
+    traits.frozen_format = matmul;
+    const int needed = matmul == "fp8" ? 89 : 75;
+    if (platform.capability > 0 && platform.capability < needed) {
+      traits.obstacle = concat("compile.matmul = \"", matmul, "\" needs a GPU of compute capability ", needed / 10.0,
+                               ", and ", platform.device, " has ", platform.capability / 10.0);
     }
-    return {make_kernel("fused", fused::linear), make_kernel("fused", fused::norm_modulate),
-            make_kernel("fused", fused::norm_rope), make_kernel("fused", fused::gated_residual)};
+    if (!has_own_kernels(platform)) traits.obstacle = "compile.matmul needs a Gesso that was built with nvcc";
+    return traits;
+  }
+
+  std::vector<Kernel> kernels(const Platform& platform, const Options& options) const override {
+    const fused::Settings settings{.remake = options.get<bool>("remake"), .tuner = tuner(platform)};
+    std::vector<Kernel> all = fused::attention_kernels(platform.device.type(), settings);
+    const auto add = [&]<class Op>(Tensor (*fast)(const Op&, const fused::Settings&), const char* label = "fused") {
+      all.push_back(make_kernel<Op>(label, [fast, settings](const Op& op) { return fast(op, settings); }));
+    };
+    if (options.get<std::string>("matmul") != "exact") add(fused::linear_in_8_bits, "8-bit");
+    add(fused::linear);
+    add(fused::convolution);
+    add(fused::layer_norm);
+    add(fused::group_norm);
+    add(fused::concatenate);
+    if (!has_own_kernels(platform)) {
+      log::warn("This Gesso was built without nvcc, so norms, rotations and gates run as plain ATen on the GPU.");
+      return all;
+    }
+    add(fused::rms_norm);
+    add(fused::norm_modulate);
+    add(fused::norm_rope);
+    add(fused::activate);
+    add(fused::gated_activation);
+    add(fused::gated_residual);
+    return all;
+  }
+
+ protected:
+  virtual std::shared_ptr<fused::Tuner> tuner(const Platform& /*platform*/) const { return nullptr; }
+};
+
+class Autotune final : public Fused {
+ public:
+  std::string summary() const override {
+    return "fused, with each product, convolution and attention timed and chosen by shape";
+  }
+  /// Below fused, because timing takes a while, and its choices make the last bits depend on the machine's load.
+  int priority() const override { return 5; }
+
+ protected:
+  std::shared_ptr<fused::Tuner> tuner(const Platform& platform) const override {
+    return std::make_shared<fused::Tuner>(platform);
+  }
+};
+
+class CudaGraph final : public Fused {
+ public:
+  std::string summary() const override { return "fused, with whole passes captured and replayed as CUDA graphs"; }
+  int priority() const override { return 20; }
+
+  StrategyTraits traits(const Platform& platform, const Options& options) const override {
+    StrategyTraits traits = Fused::traits(platform, options);
+    traits.fixes_addresses = true;
+    if (!fused::has_cuda_kernels) traits.obstacle = "it needs a Gesso that was built with nvcc";
+    if (!platform.device.is_cuda()) traits.obstacle = "it needs a GPU, and train.device is the CPU";
+    return traits;
+  }
+
+  std::unique_ptr<PassRunner> pass_runner(const Platform& platform, const Options& /*options*/) const override {
+    return fused::graph_runner(platform.device);
   }
 };
 
 }  // namespace
 
-GESSO_PLUGIN("compile", GESSO_VERSION, "compile:eager compile:fused") {
+GESSO_PLUGIN("compile", GESSO_VERSION, "compile:eager compile:fused compile:autotune compile:cuda-graph") {
   registry.add("eager", std::make_unique<Eager>());
   registry.add("fused", std::make_unique<Fused>());
+  registry.add("autotune", std::make_unique<Autotune>());
+  registry.add("cuda-graph", std::make_unique<CudaGraph>());
 }

@@ -88,9 +88,10 @@ struct DoubleBlock {
 
     auto qkv = text.before_attention(txt, txt_mod, rotations[0]);
     std::ranges::transform(qkv, image.before_attention(img, img_mod, rotations[1]), qkv.begin(),
-                           [](const Tensor& first, const Tensor& second) { return at::cat({first, second}, 1); });
+                           [](const Tensor& first, const Tensor& second) { return ops::cat({first, second}, 1); });
     const Tensors attended = ops::attention(qkv[0], qkv[1], qkv[2]).split_with_sizes(lengths, 1);
-    return {within_range(text.after_attention(txt, txt_mod, attended[0])), image.after_attention(img, img_mod, attended[1])};
+    return {within_range(text.after_attention(txt, txt_mod, attended[0])),
+            image.after_attention(img, img_mod, attended[1])};
   }
 
   Stream text, image;
@@ -115,7 +116,7 @@ struct SingleBlock {
     const auto [shift, scale, gate] = unpack<3>(modulation(vec).chunk(3, -1));
     const Tensors parts = linear1(ops::norm_modulate(x, shift, scale)).split_with_sizes(widths, -1);
     const auto [q, k, v] = heads(parts, rotation);
-    const Tensor both = at::cat({ops::attention(q, k, v), activate(parts[3], gated)}, -1);
+    const Tensor both = ops::cat({ops::attention(q, k, v), activate(parts[3], gated)}, -1);
     return {within_range(ops::gated_residual(x, gate, linear2(both)))};
   }
 

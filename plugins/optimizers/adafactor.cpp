@@ -44,21 +44,26 @@ class Adafactor final : public Optimizer {
   std::string summary() const override { return "Keeps only a row and a column of state for each matrix"; }
 
   OptimizerTraits traits(const Options& options) const override {
-    OptimizerTraits traits = options.get<bool>("scale_parameter") ? with_rates(1e-2, 1e-5, 1) : with_rates(1e-4, 1e-7, 2e-2);
+    OptimizerTraits traits =
+        options.get<bool>("scale_parameter") ? with_rates(1e-2, 1e-5, 1) : with_rates(1e-4, 1e-7, 2e-2);
     traits.follows_rate = !options.get<bool>("relative_step");
     return traits;
   }
 
   std::vector<Option> options() const override {
-    return {{.name = "eps", .type = OptionType::numbers, .fallback = std::vector{1e-30, 1e-3},
-             .help = "Added to the squared gradient; and the least size that scale_parameter assumes", .min = 1e-36},
-            number("clip_threshold", 1, "The largest root mean square of a tensor's step, before the rate", 1e-6),
-            number("decay_rate", -0.8, "A gradient's share of the average is the update's number to this power", -1, 0),
-            number("beta1", 0, "Momentum, which takes four bytes a value; 0 for none", 0, highest_beta),
-            weight_decay(0),
-            flag("scale_parameter", false, "Whether the rate is multiplied by each tensor's root mean square"),
-            flag("relative_step", false, "Whether the rate is 1 / sqrt(update), at most 0.01, in place of the schedule's"),
-            flag("warmup_init", false, "With relative_step, whether that limit climbs by 1e-6 an update")};
+    return {
+        {.name = "eps",
+         .type = OptionType::numbers,
+         .fallback = std::vector{1e-30, 1e-3},
+         .help = "Added to the squared gradient; and the least size that scale_parameter assumes",
+         .min = 1e-36},
+        number("clip_threshold", 1, "The largest root mean square of a tensor's step, before the rate", 1e-6),
+        number("decay_rate", -0.8, "A gradient's share of the average is the update's number to this power", -1, 0),
+        number("beta1", 0, "Momentum, which takes four bytes a value; 0 for none", 0, highest_beta),
+        weight_decay(0),
+        flag("scale_parameter", false, "Whether the rate is multiplied by each tensor's root mean square"),
+        flag("relative_step", false, "Whether the rate is 1 / sqrt(update), at most 0.01, in place of the schedule's"),
+        flag("warmup_init", false, "With relative_step, whether that limit climbs by 1e-6 an update")};
   }
 
   TensorMap initial_state(const Tensor& value, const Options& options) const override {
@@ -87,8 +92,10 @@ class Adafactor final : public Optimizer {
         if (options.get<bool>("scale_parameter")) {
           rate *= root_mean_square(value, parameter, update).clamp_min(options.get<std::vector<double>>("eps")[1]);
         }
-        change.mul_(rate / (root_mean_square(change, parameter, update) / options.get<double>("clip_threshold")).clamp_min(1));
-        if (const auto beta = options.get<double>("beta1"); beta > 0) change.copy_(parameter.state.at("momentum").lerp_(change, 1 - beta));
+        change.mul_(rate /
+                    (root_mean_square(change, parameter, update) / options.get<double>("clip_threshold")).clamp_min(1));
+        if (const auto beta = options.get<double>("beta1"); beta > 0)
+          change.copy_(parameter.state.at("momentum").lerp_(change, 1 - beta));
         value.sub_(change.addcmul_(value, rate, options.get<double>("weight_decay")));
       });
     }

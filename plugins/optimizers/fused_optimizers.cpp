@@ -26,7 +26,9 @@ class Fused : public Optimizer {
   }
 
  protected:
-  std::string described(const std::string& algorithm) const { return algorithm + (eight_ ? ", with its state in 8 bits" : ""); }
+  std::string described(const std::string& algorithm) const {
+    return algorithm + (eight_ ? ", with its state in 8 bits" : "");
+  }
 
   void run(const Rule& rule, const Update& update) const {
     run_pass(eight_ ? StepKernel(EightBit<Rule>{rule}) : Plain<Rule>{rule}, update.parameters);
@@ -69,7 +71,10 @@ class LionOptimizer final : public Fused<Lion> {
 
   void step(const Update& update, const Options& options) const override {
     const auto& beta = options.get<std::vector<double>>("betas");
-    run({.step_share = narrow(1 - beta[0]), .mean_share = narrow(1 - beta[1]), .decay = narrow(options.get<double>("weight_decay"))}, update);
+    run({.step_share = narrow(1 - beta[0]),
+         .mean_share = narrow(1 - beta[1]),
+         .decay = narrow(options.get<double>("weight_decay"))},
+        update);
   }
 };
 

@@ -44,7 +44,7 @@ void launch(const StepKernel& kernel, const std::vector<Parameter>& parameters) 
   if (device.is_cpu()) return launch_cpu(kernel, {entries.data(), std::ssize(entries), blocks});
 #ifdef GESSO_CUDA_KERNELS
   const auto bytes = static_cast<int64_t>(entries.size() * sizeof(Entry));
-  const Tensor table = at::from_blob(entries.data(), {bytes}, at::kByte).to(device);
+  const Tensor table = at::from_blob(entries.data(), {bytes}, at::kByte).pin_memory().to(device, /*non_blocking=*/true);
   launch_cuda(kernel, {static_cast<const Entry*>(table.const_data_ptr()), std::ssize(entries), blocks}, device.index(),
               at::accelerator::getCurrentStream(device.index()).native_handle());
 #else
@@ -69,7 +69,10 @@ bool works_on(at::Device device) {
     const auto zeros = [&](int64_t size, at::ScalarType type) { return at::zeros({size}, at::device(on).dtype(type)); };
     const Parameter trial{.value = ramp.clone(),
                           .gradient = ramp,
-                          .state = {{"mean", zeros(300, at::kChar)}, {"mean.scale", zeros(2, at::kFloat)}, {"square", zeros(300, at::kByte)}, {"square.scale", zeros(2, at::kFloat)}},
+                          .state = {{"mean", zeros(300, at::kChar)},
+                                    {"mean.scale", zeros(2, at::kFloat)},
+                                    {"square", zeros(300, at::kByte)},
+                                    {"square.scale", zeros(2, at::kFloat)}},
                           .rate = 1};
     for (int i = 0; i < 2; ++i) launch(EightBit<AdamW>{{0.5, 0.5, 1, 1, 0.1, 0}}, {trial});
     return trial.value.cpu();
@@ -78,7 +81,8 @@ bool works_on(at::Device device) {
     if (!at::allclose(steps(device), steps(at::kCPU), 0, 0.02)) fail("its result differs from the CPU's");
     return true;
   } catch (const std::exception& error) {
-    log::warn(concat("The optimizer steps on the CPU, because its kernel does not run on ", device, ": ", error.what()));
+    log::warn(
+        concat("The optimizer steps on the CPU, because its kernel does not run on ", device, ": ", error.what()));
     return false;
   }
 }
@@ -97,7 +101,8 @@ void change_in_fp32(const Parameter& parameter, const std::function<void(const T
   const Tensor exact = parameter.value.to(at::kFloat);
   change(exact);
   if (exact.is_same(parameter.value)) return;
-  run_pass(Plain<Assign>(), {{.value = parameter.value, .gradient = exact, .seed = parameter.seed, .first_row = parameter.first_row}});
+  run_pass(Plain<Assign>(),
+           {{.value = parameter.value, .gradient = exact, .seed = parameter.seed, .first_row = parameter.first_row}});
 }
 
 }  // namespace optimizers

@@ -39,7 +39,8 @@ __attribute__((flatten)) void run_blocks(const Kernel& kernel, const Pass& pass,
 #ifdef __x86_64__
 /// The same code for wider vectors.
 template <class Kernel>
-__attribute__((flatten, target("avx2,fma"))) void run_blocks_avx2(const Kernel& kernel, const Pass& pass, int64_t begin, int64_t end) {
+__attribute__((flatten, target("avx2,fma"))) void run_blocks_avx2(const Kernel& kernel, const Pass& pass, int64_t begin,
+                                                                  int64_t end) {
   for (int64_t block = begin; block < end; ++block) pass.run(kernel, block, VectorLanes());
 }
 #endif
@@ -51,7 +52,8 @@ void launch(const Kernel& kernel, const Pass& pass) {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) run = run_blocks_avx2<Kernel>;
 #endif
   constexpr int64_t blocks_worth_a_thread = 64;
-  at::parallel_for(0, pass.blocks, blocks_worth_a_thread, [&](int64_t begin, int64_t end) { run(kernel, pass, begin, end); });
+  at::parallel_for(0, pass.blocks, blocks_worth_a_thread,
+                   [&](int64_t begin, int64_t end) { run(kernel, pass, begin, end); });
 }
 
 }  // namespace

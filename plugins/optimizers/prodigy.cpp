@@ -54,15 +54,20 @@ class Prodigy final : public Optimizer {
   }
 
   std::vector<Option> options() const override {
-    Option beta3 = number("beta3", 0, "How slowly the estimate forgets; the root of the second beta if unset", 0, highest_beta);
+    Option beta3 =
+        number("beta3", 0, "How slowly the estimate forgets; the root of the second beta if unset", 0, highest_beta);
     Option growth = number("growth_rate", 0, "The most that d may grow by in an update; no limit if unset", 1);
     beta3.fallback = growth.fallback = {};
-    return {betas(0.9, 0.999), beta3, epsilon(), weight_decay(0),
+    return {betas(0.9, 0.999),
+            beta3,
+            epsilon(),
+            weight_decay(0),
             flag("decouple", true, "With false, the decay is added to the gradient"),
             flag("use_bias_correction", false, "Adam's correction of its first updates"),
             flag("safeguard_warmup", false, "Keeps a warm-up from inflating the estimate"),
             number("d0", 1e-6, "The first estimate", 1e-12),
-            number("d_coef", 1, "Multiplies the estimate: the setting to tune", 1e-6), growth};
+            number("d_coef", 1, "Multiplies the estimate: the setting to tune", 1e-6),
+            growth};
   }
 
   TensorMap initial_state(const Tensor& value, const Options& /*options*/) const override {
@@ -77,7 +82,8 @@ class Prodigy final : public Optimizer {
     Tensor whole = at::zeros({2}, first.options().dtype(at::kDouble));
     Tensor sharded = at::zeros_like(whole);
     for (const Parameter& parameter : update.parameters) {
-      if (parameter.rate > 0) (parameter.is_shard ? sharded : whole) += observe(parameter, s, options.get<bool>("safeguard_warmup"));
+      if (parameter.rate > 0)
+        (parameter.is_shard ? sharded : whole) += observe(parameter, s, options.get<bool>("safeguard_warmup"));
     }
     if (first.is_meta()) return;
     update.sum_over_ranks(sharded);
@@ -85,11 +91,13 @@ class Prodigy final : public Optimizer {
     if (terms[1].item<double>() == 0) return;
 
     ++update.numbers["steps"];
-    const double numerator = update.numbers["numerator"] = s.beta3 * update.numbers["numerator"] + terms[0].item<double>();
+    const double numerator = update.numbers["numerator"] =
+        s.beta3 * update.numbers["numerator"] + terms[0].item<double>();
     const double estimate = options.get<double>("d_coef") * numerator / terms[1].item<double>();
     const double highest = update.numbers["highest_d"] = std::max({update.numbers["highest_d"], s.first_d, estimate});
     const auto* growth = options.find<double>("growth_rate");
-    const double d = update.numbers["d"] = growth == nullptr || s.d == s.first_d ? highest : std::min(highest, s.d * *growth);
+    const double d = update.numbers["d"] =
+        growth == nullptr || s.d == s.first_d ? highest : std::min(highest, s.d * *growth);
 
     for (const Parameter& parameter : update.parameters) {
       change_in_fp32(parameter, [&](const Tensor& value) {

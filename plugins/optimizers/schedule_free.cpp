@@ -33,8 +33,9 @@ class ScheduleFree final : public Optimizer {
     const auto number = static_cast<double>(update.number);
     for (const Parameter& parameter : update.parameters) {
       const TensorMap& state = parameter.state;
-      const Tensor weight = state.at("highest_rate").clamp_min_(parameter.rate).pow(options.get<double>("weight_lr_power")) *
-                            std::pow(number, options.get<double>("r"));
+      const Tensor weight =
+          state.at("highest_rate").clamp_min_(parameter.rate).pow(options.get<double>("weight_lr_power")) *
+          std::pow(number, options.get<double>("r"));
       const Tensor share = (weight / state.at("total_weight").add_(weight).clamp_min(1e-300)).to(at::kFloat);
 
       const Tensor direction = parameter.gradient.to(at::kFloat);

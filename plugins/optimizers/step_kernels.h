@@ -73,12 +73,14 @@ struct AdamW {
   float mean_correction, root_correction, epsilon, decay;
 
   STEP_INLINE Moments advance(Moments old, float gradient) const {
-    return {old.mean + mean_share * (gradient - old.mean), old.square + square_share * (gradient * gradient - old.square)};
+    return {old.mean + mean_share * (gradient - old.mean),
+            old.square + square_share * (gradient * gradient - old.square)};
   }
 
   STEP_INLINE float moved(float value, float gradient, Moments old, float rate) const {
     const Moments now = advance(old, gradient);
-    return value - rate * (decay * value + mean_correction * now.mean / (sqrtf(now.square) * root_correction + epsilon));
+    return value -
+           rate * (decay * value + mean_correction * now.mean / (sqrtf(now.square) * root_correction + epsilon));
   }
 };
 
@@ -87,7 +89,9 @@ struct Lion {
   float step_share, mean_share;  ///< 1 - beta
   float decay;
 
-  STEP_INLINE Moments advance(Moments old, float gradient) const { return {old.mean + mean_share * (gradient - old.mean)}; }
+  STEP_INLINE Moments advance(Moments old, float gradient) const {
+    return {old.mean + mean_share * (gradient - old.mean)};
+  }
 
   STEP_INLINE float moved(float value, float gradient, Moments old, float rate) const {
     const float direction = old.mean + step_share * (gradient - old.mean);

@@ -49,7 +49,9 @@ double cosine_with_restarts(const Schedule& s, const Options& options) {
   return s.done >= s.total ? 0 : half_cosine(std::fmod(cycles * after_warmup(s), 1));
 }
 
-double polynomial(const Schedule& s, const Options& options) { return std::pow(1 - after_warmup(s), options.get<double>("power")); }
+double polynomial(const Schedule& s, const Options& options) {
+  return std::pow(1 - after_warmup(s), options.get<double>("power"));
+}
 
 double warmup_stable_decay(const Schedule& s, const Options& options) {
   const int64_t asked = std::llround(options.get<double>("decay_share") * static_cast<double>(s.total));
@@ -65,17 +67,28 @@ GESSO_PLUGIN("schedulers", GESSO_VERSION,
              "scheduler:constant scheduler:linear scheduler:cosine scheduler:cosine_with_restarts "
              "scheduler:polynomial scheduler:warmup_stable_decay") {
   using enum OptionType;
-  const auto add = [&](const char* name, const char* summary, WarmupThen::Curve curve, std::vector<Option> options = {}) {
+  const auto add = [&](const char* name, const char* summary, WarmupThen::Curve curve,
+                       std::vector<Option> options = {}) {
     registry.add(name, std::make_unique<WarmupThen>(summary, curve, std::move(options)));
   };
   add("constant", "Stays at the rate", constant);
   add("linear", "Falls in a straight line", linear);
   add("cosine", "Falls along half a cosine", cosine);
-  add("cosine_with_restarts", "Falls along half a cosine several times, and jumps back between them", cosine_with_restarts,
+  add("cosine_with_restarts", "Falls along half a cosine several times, and jumps back between them",
+      cosine_with_restarts,
       {{.name = "cycles", .type = integer, .fallback = 1, .help = "How many times it falls", .min = 1, .max = 1e6}});
   add("polynomial", "Falls as a power of the updates that are left", polynomial,
       {{.name = "power", .type = number, .fallback = 1.0, .help = "1 is a straight line", .min = 0.01, .max = 100}});
   add("warmup_stable_decay", "Stays at the rate, and falls only at the end", warmup_stable_decay,
-      {{.name = "decay_share", .type = number, .fallback = 0.1, .help = "The share of the run in which it falls", .min = 0, .max = 1},
-       {.name = "decay", .type = text, .fallback = "cosine", .help = "The shape of the fall", .words = {"cosine", "linear", "1-sqrt"}}});
+      {{.name = "decay_share",
+        .type = number,
+        .fallback = 0.1,
+        .help = "The share of the run in which it falls",
+        .min = 0,
+        .max = 1},
+       {.name = "decay",
+        .type = text,
+        .fallback = "cosine",
+        .help = "The shape of the fall",
+        .words = {"cosine", "linear", "1-sqrt"}}});
 }

@@ -104,7 +104,7 @@ struct JointBlock {
 
     Tensors qkv = image_heads(ops::norm_modulate(image, image_mod[0], image_mod[1]));
     std::ranges::transform(qkv, text_heads(ops::norm_modulate(text, text_mod[0], text_mod[1])), qkv.begin(),
-                           [](const Tensor& first, const Tensor& second) { return at::cat({first, second}, 1); });
+                           [](const Tensor& first, const Tensor& second) { return ops::cat({first, second}, 1); });
     const Tensors attended = ops::attention(qkv[0], qkv[1], qkv[2]).split_with_sizes({image.size(1), text.size(1)}, 1);
 
     Tensor x = image_tail.add_attention(image, image_mod, attended[0]);

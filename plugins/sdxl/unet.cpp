@@ -34,21 +34,26 @@ struct Resnet {
   std::optional<Conv2d> shortcut;
 };
 
+/// Over the tokens themselves, or with `context` over the text.
 struct Attention {
-  Attention(const Scope& scope, const Sizes::Level& level, int64_t context)
-      : heads(level.heads),
-        q(scope / "to_q", level.width, level.width, Bias::no),
-        k(scope / "to_k", context, level.width, Bias::no),
-        v(scope / "to_v", context, level.width, Bias::no),
-        out(scope / "to_out.0", level.width, level.width) {}
+  Attention(const Scope& scope, const Sizes::Level& level, std::optional<int64_t> context)
+      : heads(level.heads), out(scope / "to_out.0", level.width, level.width) {
+    const std::vector<Linear::Part> qkv{{"to_q", level.width}, {"to_k", level.width}, {"to_v", level.width}};
+    if (context) queries.emplace(scope / "to_q", level.width, level.width, Bias::no);
+    rest.emplace(scope, context.value_or(level.width), std::vector(qkv.begin() + (context ? 1 : 0), qkv.end()));
+  }
 
   Tensor operator()(const Tensor& x, const Tensor& context) const {
-    return out(ops::attention(ops::split_heads(q(x), heads), ops::split_heads(k(context), heads),
-                              ops::split_heads(v(context), heads)));
+    Tensors qkv = (*rest)(context);
+    if (queries) qkv.insert(qkv.begin(), (*queries)(x));
+    for (Tensor& part : qkv) part = ops::split_heads(part, heads);
+    return out(ops::attention(qkv[0], qkv[1], qkv[2]));
   }
 
   int64_t heads;
-  Linear q, k, v, out;
+  Linear out;
+  std::optional<Linear> queries;
+  std::optional<Linears> rest;
 };
 
 struct TransformerBlock {
@@ -56,7 +61,7 @@ struct TransformerBlock {
       : norm1(scope / "norm1", level.width, 1e-5),
         norm2(scope / "norm2", level.width, 1e-5),
         norm3(scope / "norm3", level.width, 1e-5),
-        self(scope / "attn1", level, level.width),
+        self(scope / "attn1", level, std::nullopt),
         cross(scope / "attn2", level, text),
         mlp_in(scope / "ff.net.0.proj", level.width, 8 * level.width),
         mlp_out(scope / "ff.net.2", 4 * level.width, level.width) {}

@@ -9,12 +9,12 @@ target_include_directories(gesso_runtime_headers INTERFACE runtime)
 target_link_libraries(gesso_runtime_headers INTERFACE gesso_headers)
 
 # Debian's spdlog does not compile against the fmt in LibTorch's include folder, so these never see that folder.
-add_library(gesso_core_basics OBJECT src/log.cpp src/config_file.cpp src/stored_tensors.cpp)
+add_library(gesso_core_basics OBJECT src/log.cpp src/on_host.cpp src/config_file.cpp src/stored_tensors.cpp)
 target_link_libraries(gesso_core_basics PRIVATE gesso_runtime_headers spdlog::spdlog nlohmann_json::nlohmann_json)
 
 add_library(gesso_core SHARED
-  src/autograd.cpp src/block.cpp src/kernel_trial.cpp src/layers.cpp src/meta_kernels.cpp src/meta_trace.cpp
-  src/op_examples.cpp src/op_table.cpp src/ops.cpp src/scope.cpp)
+  src/autograd.cpp src/block.cpp src/kept.cpp src/kernel_trial.cpp src/layers.cpp src/meta_kernels.cpp src/meta_trace.cpp
+  src/op_examples.cpp src/op_signatures.cpp src/op_table.cpp src/ops.cpp src/quantized.cpp src/scope.cpp)
 target_link_libraries(gesso_core PUBLIC gesso_headers PRIVATE gesso_core_basics gesso_runtime_headers)
 gesso_use_torch(gesso_core)
 add_library(Gesso::core ALIAS gesso_core)

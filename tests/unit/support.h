@@ -19,9 +19,13 @@ inline Device device() {
   return chosen;
 }
 
-inline std::vector<Kernel> kernels_of(const std::string& strategy) {
+inline std::vector<Kernel> kernels_of(const std::string& name, const std::map<std::string, Value>& changes = {}) {
   static Catalog catalog({}, {});
-  return dynamic_cast<const Strategy&>(catalog.get(kind::compile, strategy)).kernels(device().get().type(), {});
+  const auto& strategy = dynamic_cast<const Strategy&>(catalog.get(kind::compile, name));
+  Options options;
+  for (const Option& option : strategy.options())
+    options.set(option.name, changes.contains(option.name) ? changes.at(option.name) : option.fallback);
+  return strategy.kernels(device().platform(at::kFloat, {}), options);
 }
 
 inline double relative_error(const Tensor& actual, const Tensor& expected) {

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from tools.dev import bundle, gpu
+from tools.dev import bundle, gpu, system
 from tools.dev.build import build
 from tools.dev.lint import lint
 from tools.dev.shell import BUILD, CORES, PYTHON, DevError, run
@@ -13,7 +13,7 @@ from tools.dev.shell import BUILD, CORES, PYTHON, DevError, run
 PROGRAMS: dict[str, tuple[str, list[str | Path]]] = {
     "demo": ("fine-tune the miniature model, and draw it before and after", [PYTHON, "-m", "demo.run"]),
     "test": ("run every test; -R NAME picks some", ["ctest", "--test-dir", BUILD, "--verbose", "--no-tests=error", f"-j{min(CORES, 4)}"]),
-    "bench": ("time Gesso beside diffusers + PEFT", [PYTHON, "-m", "bench.flux1_lora"]),
+    "bench": ("time Gesso beside diffusers + PEFT", [PYTHON, "-m", "bench"]),
 }
 
 
@@ -52,6 +52,8 @@ def main() -> None:
         gpu_command(args)
         return
     build()
+    if args.command == "bench":
+        system.install(["libtcmalloc-minimal4"])  # for the peer
     if args.command == "lint":
         lint(fix=args.fix)
     elif args.command in PROGRAMS:

@@ -14,7 +14,7 @@ LARGEST_MIB = 60
 SYSTEM_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|mvec|dl|rt|pthread|resolv|util|stdc\+\+|gcc_s|gomp))\.so.*")
 PURE_WHEELS = [
     *("diffusers", "importlib_metadata", "zipp", "requests", "urllib3", "charset-normalizer"),
-    *("pytest", "pluggy", "iniconfig"),
+    *("pytest", "pluggy", "iniconfig", "lion-pytorch", "prodigyopt", "schedulefree"),
 ]
 PILLOW_FOR = {"3.12", f"{sys.version_info.major}.{sys.version_info.minor}"}
 
@@ -63,7 +63,7 @@ def pack() -> Path:
         top = Path(work)
         add_programs(top / "build")
         add_wheels(top / "wheels")
-        for name in ("bench", "tests", "tools"):
+        for name in ("bench", "demo", "tests", "tools"):
             shutil.copytree(ROOT / name, top / name, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "pyproject.toml", top)
         run(PYTHON, "-m", "tools.photographs", top / "photographs")

@@ -11,10 +11,16 @@ from tools.dev.bundle import SYSTEM_LIBRARY, linked_libraries
 from tools.dev.shell import DevError, output, run, say
 
 # Each part takes under ten minutes. {python} and {device} are filled in.
+PYTEST = ["{python}", "-m", "pytest"]
+BENCH = ["{python}", "-m", "bench", "--device", "{device}", "--turns", "1"]
 PARTS = {
     "ops": ["build/bin/gesso-unit-tests", "--test-suite=ops"],
-    "parity": ["{python}", "-m", "pytest", "tests/test_parity.py", "tests/test_sample.py"],
-    "bench": ["{python}", "-m", "bench.flux1_lora", "--device", "{device}"],
+    "parity": [*PYTEST, "tests/test_parity.py"],
+    "sampling": [*PYTEST, "tests/test_sample.py"],
+    "optimizers": [*PYTEST, "tests/test_optimizers.py"],
+    "strategies": [*PYTEST, "tests/test_strategies.py"],
+    "memory": [*PYTEST, "tests/test_memory.py"],
+    **{f"bench-{part}": [*BENCH, part] for part in ("sdxl", "sd3", "flux1", "flux2", "job", "optimizer")},
 }
 
 

@@ -1,7 +1,7 @@
 """A diffusers folder that is being written, and the parts that the families share."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,9 @@ from tools.standin import vocabularies
 from tools.standin.sizes import Sizes
 
 
+LARGE = 1_000_000_000  # values
+
+
 def randomise_constants(model: Any) -> None:
     """Fresh norm weights are all 1 and many biases all 0, which would hide their being swapped or left out."""
     with torch.no_grad():
@@ -26,6 +29,28 @@ def randomise_constants(model: Any) -> None:
                 tensor.normal_(0, 0.3)
             elif name == "bn.running_var":
                 tensor.uniform_(2.2, 3.8)
+
+
+def write_random_shards(folder: Path, outlines: dict[str, Any], dtype: torch.dtype) -> None:
+    """Each tensor is a scaled run of one pool of random numbers, which is much faster than drawing them all."""
+    pool = torch.randn(2 * max(outline.numel() for outline in outlines.values()), dtype=torch.float32).to(dtype)
+    shards: list[list[str]] = [[]]
+    for name in outlines:
+        if sum(outlines[other].numel() for other in shards[-1]) > LARGE:
+            shards.append([])
+        shards[-1].append(name)
+
+    def values(name: str) -> Any:
+        outline = outlines[name]
+        drawn = pool[int(torch.randint(len(pool) // 2, ())) :][: outline.numel()].view(outline.shape)
+        return drawn * (3 * outline[0].numel()) ** -0.5 if outline.dim() > 1 else 0.1 * drawn + float(name.endswith("weight"))
+
+    files = {}
+    for number, names in enumerate(shards, 1):
+        file = f"diffusion_pytorch_model-{number:05}-of-{len(shards):05}.safetensors"
+        save_file({name: values(name) for name in names}, folder / file, metadata={"format": "pt"})
+        files |= dict.fromkeys(names, file)
+    (folder / "diffusion_pytorch_model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
 def restore_published_clip_names(folder: Path) -> None:
@@ -62,6 +87,16 @@ class Folder:
             torch.nn.Module.to(part, self.dtype)
         part.save_pretrained(self.path / name, max_shard_size=self.shard_size)
         self.index[name] = [type(part).__module__.split(".")[0], type(part).__name__]
+
+    def add_denoiser(self, name: str, make: Callable[[], Any]) -> None:
+        """One that is too large for the memory, or slow to initialise, is written a shard at a time."""
+        with torch.device("meta"):
+            outline = make()
+        if sum(tensor.numel() for tensor in outline.parameters()) < LARGE:
+            return self.add(name, make())
+        outline.save_config(self.path / name)
+        self.index[name] = ["diffusers", type(outline).__name__]
+        return write_random_shards(self.path / name, outline.state_dict(), self.dtype)
 
     def tokenizer_of(self, encoder: str, kind: str) -> Path:
         name = encoder.replace("text_encoder", "tokenizer")

@@ -1,5 +1,6 @@
 """What each release is made of."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ def write_sdxl(folder: Folder, release: str) -> None:
     folder.add_clip("text_encoder", "clip_l", projects=False)
     folder.add_clip("text_encoder_2", "clip_g", projects=True)
     add_vae(folder, 4, scaling_factor=0.13025)
-    unet = diffusers.UNet2DConditionModel(
+    unet = functools.partial(
+        diffusers.UNet2DConditionModel,
         sample_size=128,
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
         up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
@@ -33,7 +35,7 @@ def write_sdxl(folder: Folder, release: str) -> None:
         use_linear_projection=True,
         **sizes["sdxl"],
     )
-    folder.add("unet", unet)
+    folder.add_denoiser("unet", unet)
     betas = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
     process: dict[str, Any] = {"timestep_spacing": "leading"}
     if release == "sdxl-v-prediction":
@@ -51,7 +53,8 @@ def write_sd3(folder: Folder, release: str) -> None:
     else:
         folder.add_t5("text_encoder_3")
     channels = add_vae(folder, 16, scaling_factor=1.5305, shift_factor=0.0609, **NO_QUANT_CONVS)
-    transformer = diffusers.SD3Transformer2DModel(
+    transformer = functools.partial(
+        diffusers.SD3Transformer2DModel,
         in_channels=channels,
         out_channels=channels,
         joint_attention_dim=sizes["t5"]["d_model"],
@@ -61,7 +64,7 @@ def write_sd3(folder: Folder, release: str) -> None:
         dual_attention_layers=tuple(range(sizes["sd3"]["num_layers"] // 2 + 1)) if release == "sd3.5-medium" else (),
         **sizes["sd3"],
     )
-    folder.add("transformer", transformer)
+    folder.add_denoiser("transformer", transformer)
     folder.add("scheduler", diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0))
     folder.finish("StableDiffusion3Pipeline")
 
@@ -81,7 +84,7 @@ def write_flux1(folder: Folder, release: str) -> None:
     folder.add_clip("text_encoder", "clip_l", projects=False)
     folder.add_t5("text_encoder_2")
     channels = add_vae(folder, 16, scaling_factor=0.3611, shift_factor=0.1159, **NO_QUANT_CONVS)
-    folder.add("transformer", flux1_transformer(folder.sizes, channels, guided=dev))
+    folder.add_denoiser("transformer", lambda: flux1_transformer(folder.sizes, channels, guided=dev))
     folder.add("scheduler", diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0 if dev else 1.0, use_dynamic_shifting=dev))
     folder.finish("FluxPipeline")
 
@@ -91,8 +94,8 @@ def write_flux2(folder: Folder, release: str) -> None:
     folder.add_language_model(mistral=dev, tied=release.endswith("4b"))
     channels = add_vae(folder, 32, folds=True)
     text = 3 * folder.sizes["llm"]["hidden_size"]
-    transformer = diffusers.Flux2Transformer2DModel(guidance_embeds=dev, in_channels=4 * channels, joint_attention_dim=text, **folder.sizes["flux2"])
-    folder.add("transformer", transformer)
+    transformer = functools.partial(diffusers.Flux2Transformer2DModel, guidance_embeds=dev, in_channels=4 * channels, joint_attention_dim=text, **folder.sizes["flux2"])
+    folder.add_denoiser("transformer", transformer)
     folder.add("scheduler", diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True))
     if dev:
         folder.finish("Flux2Pipeline")

@@ -1,9 +1,14 @@
 #pragma once
 
+#include <gesso/autograd.h>
 #include <gesso/ops.h>
 
-/// The fused version of each op. One returns an undefined tensor for arguments that it leaves to the plain version.
+#include "../tuner.h"
+
+/// The fused version of each op. One returns an undefined tensor for arguments that it leaves to the next version.
 namespace fused {
+
+using gesso::Tensor;
 
 #ifdef GESSO_CUDA_KERNELS
 inline constexpr bool has_cuda_kernels = true;
@@ -11,9 +16,40 @@ inline constexpr bool has_cuda_kernels = true;
 inline constexpr bool has_cuda_kernels = false;
 #endif
 
-gesso::Tensor linear(const gesso::ops::Linear& op);
-gesso::Tensor norm_modulate(const gesso::ops::NormModulate& op);
-gesso::Tensor norm_rope(const gesso::ops::NormRope& op);
-gesso::Tensor gated_residual(const gesso::ops::GatedResidual& op);
+struct Settings {
+  bool remake = true;
+  std::shared_ptr<Tuner> tuner;  ///< null for fixed choices
+
+  /// For an op whose output is `make` of its sources.
+  gesso::Remake recipe(gesso::Tensors sources, std::function<Tensor(const gesso::Tensors&)> make) const {
+    return remake ? gesso::Remake{std::move(sources), std::move(make)} : gesso::Remake();
+  }
+};
+
+/// The two large products of a linear layer, on matrices.
+struct Products {
+  std::function<Tensor(const Tensor& x, const Tensor& bias)> forward;
+  std::function<Tensor(const Tensor& gradient)> backward;
+};
+
+Tensor linear_with(const gesso::ops::Linear& op, const Tensor& trained_weight, const Products& products);
+Tensor linear(const gesso::ops::Linear& op, const Settings& settings);
+Tensor linear_in_8_bits(const gesso::ops::Linear& op, const Settings& settings);
+
+Tensor convolution(const gesso::ops::Convolution& op, const Settings& settings);
+Tensor layer_norm(const gesso::ops::LayerNorm& op, const Settings& settings);
+Tensor group_norm(const gesso::ops::GroupNorm& op, const Settings& settings);
+Tensor concatenate(const gesso::ops::Concat& op, const Settings& settings);
+
+// These need Gesso's own kernels.
+Tensor rms_norm(const gesso::ops::RmsNorm& op, const Settings& settings);
+Tensor norm_modulate(const gesso::ops::NormModulate& op, const Settings& settings);
+Tensor norm_rope(const gesso::ops::NormRope& op, const Settings& settings);
+Tensor activate(const gesso::ops::Activate& op, const Settings& settings);
+Tensor gated_activation(const gesso::ops::GatedActivation& op, const Settings& settings);
+Tensor gated_residual(const gesso::ops::GatedResidual& op, const Settings& settings);
+
+/// The back ends of that kind of device, the best first.
+std::vector<gesso::Kernel> attention_kernels(at::DeviceType device, const Settings& settings);
 
 }  // namespace fused

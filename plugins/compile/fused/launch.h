@@ -2,12 +2,15 @@
 
 #include <variant>
 
-#include "row_kernels.h"
+#include "eight_bit_kernels.h"
+#include "gate_kernels.h"
+#include "norm_kernels.h"
 
 namespace fused {
 
 using RowKernel = std::variant<NormModulateForward, NormModulateBackward, NormRopeForward, NormRopeBackward,
-                               GatedResidualForward, GatedResidualBackward>;
+                               RmsNormForward, RmsNormBackward, ActivateForward, ActivateBackward, GatedResidualForward,
+                               GatedResidualBackward, QuantizeRows, RescaleRows>;
 
 enum class Element : uint8_t { fp32, bf16, fp16 };
 

@@ -37,6 +37,14 @@ struct VectorLanes {
     }
     return {first[0], second[0]};
   }
+
+  /// The bits of floats that are not negative sort as the floats do, with NaN on top.
+  template <class F>
+  FUSED_INLINE float largest(int count, const F& f) const {
+    int32_t top = 0;
+    for (int i = 0; i < count; ++i) top = std::max(top, same_bits<int32_t>(f(i)));
+    return same_bits<float>(top);
+  }
 };
 
 template <class T, class Kernel>

@@ -51,6 +51,23 @@ struct Threads {
     }
     return total;
   }
+
+  /// The bits of floats that are not negative sort as the floats do, with NaN on top.
+  template <class F>
+  FUSED_INLINE float largest(int count, const F& f) const {
+    int top = 0;
+    each(count, [&](int i) { top = max(top, same_bits<int>(f(i))); });
+    for (int distance = warp_size / 2; distance > 0; distance /= 2)
+      top = max(top, __shfl_xor_sync(0xffffffff, top, distance));
+    if constexpr (size > warp_size) {
+      __shared__ int by_warp[size / warp_size];
+      __syncthreads();  // the last result has been read
+      if (member % warp_size == 0) by_warp[member / warp_size] = top;
+      __syncthreads();
+      for (const int other : by_warp) top = max(top, other);
+    }
+    return same_bits<float>(top);
+  }
 };
 
 template <class T, int team_size, class Kernel>

@@ -1,25 +1,13 @@
-// Connects the row kernels to tensors and to autograd.
-
-#include <ATen/DeviceAccelerator.h>
-#include <gesso/autograd.h>
+// Connects the row kernels to autograd.
 
 #include "fused.h"
-#include "launch.h"
+#include "rows.h"
 
 namespace fused {
 
 using namespace gesso;
 
 namespace {
-
-std::optional<Element> element_of(const Tensor& x) {
-  switch (x.scalar_type()) {
-    case at::kFloat: return Element::fp32;
-    case at::kBFloat16: return Element::bf16;
-    case at::kHalf: return Element::fp16;
-    default: return std::nullopt;
-  }
-}
 
 bool suits(const Tensor& x, int64_t dimensions) { return x.dim() == dimensions && x.numel() > 0 && element_of(x); }
 
@@ -28,37 +16,6 @@ bool matches(const Tensor& operand, const Tensor& x, at::IntArrayRef shape) {
 }
 
 bool per_picture(const Tensor& operand, const Tensor& x) { return matches(operand, x, {x.size(0), x.size(2)}); }
-
-/// On meta tensors nothing is launched, and all that is allocated around the launch is still counted.
-void launch(const RowKernel& kernel, const Tensor& x) {
-  const Element element = element_of(x).value_or(Element::fp32);
-  if (x.is_cpu()) launch_cpu(kernel, element);
-  if constexpr (has_cuda_kernels) {
-    if (!x.is_cuda()) return;
-    const at::DeviceIndex device = x.device().index();
-    launch_cuda(kernel, element, device, at::accelerator::getCurrentStream(device).native_handle());
-  }
-}
-
-/// A copy only if the rows are not contiguous.
-Tensor with_whole_rows(const Tensor& x) { return x.stride(-1) == 1 ? x : x.contiguous(); }
-
-/// For [D], [B, D], [B, T, D] or [B, T, H, D].
-Rows rows(const Tensor& x) {
-  if (!x.defined()) return {};
-  const auto stride = [&](int64_t axis) { return axis + 1 < x.dim() ? x.stride(axis) : 0; };
-  return {.data = x.is_meta() ? nullptr : x.data_ptr(),
-          .batch_stride = stride(0),
-          .token_stride = stride(1),
-          .head_stride = stride(2)};
-}
-
-Grid grid(const Tensor& x) {
-  return {.batches = x.size(0),
-          .tokens = x.size(1),
-          .heads = x.dim() == 4 ? x.size(2) : 1,
-          .width = static_cast<int>(x.size(-1))};
-}
 
 Tensor like(const Tensor& x, bool wanted = true) { return wanted ? x.new_empty(x.sizes()) : Tensor(); }
 
@@ -71,9 +28,72 @@ Tensor run_sums(const Tensor& x, bool wanted) {
 
 Tensor total(const Tensor& sums, at::IntArrayRef axes) { return sums.defined() ? sums.sum(axes) : Tensor(); }
 
+/// activation(gate) * x, where `x` may be undefined.
+Tensor activated(const Tensor& gate, const Tensor& x, ops::Activation activation, const Settings& settings) {
+  if (gate.dim() == 2) {
+    const Tensor y = activated(gate.unsqueeze(0), x.defined() ? x.unsqueeze(0) : x, activation, settings);
+    return y.defined() ? y.squeeze(0) : y;
+  }
+  if (!suits(gate, 3) || (x.defined() && !matches(x, gate, gate.sizes()))) return {};
+  static_assert(static_cast<int>(Curve::silu) == static_cast<int>(ops::Activation::silu));
+  const auto curve = static_cast<Curve>(activation);
+
+  const auto make = [curve](const Tensors& from) {
+    Tensor y = like(from[0]);
+    launch(ActivateForward{grid(y), rows(from[0]), rows(from[1]), rows(y), curve}, y);
+    return y;
+  };
+  const auto backward = [curve](const Backward& pass) {
+    const Tensor gradient = with_whole_rows(pass.gradients[0]);
+    Tensors result{like(gradient), like(gradient, pass.saved[1].defined())};
+    launch(ActivateBackward{grid(gradient), rows(gradient), rows(pass.saved[0]), rows(pass.saved[1]), rows(result[0]),
+                            rows(result[1]), curve},
+           gradient);
+    return result;
+  };
+  return with_backward({gate, x}, [&] {
+    const Tensors from{with_whole_rows(gate), with_whole_rows(x)};
+    return Forward{.outputs = {make(from)}, .saved = from, .backward = backward, .remake = settings.recipe(from, make)};
+  })[0];
+}
+
 }  // namespace
 
-Tensor norm_modulate(const ops::NormModulate& op) {
+Tensor activate(const ops::Activate& op, const Settings& settings) {
+  return activated(op.x, {}, op.activation, settings);
+}
+
+Tensor gated_activation(const ops::GatedActivation& op, const Settings& settings) {
+  return activated(op.gate, op.x, op.activation, settings);
+}
+
+Tensor rms_norm(const ops::RmsNorm& op, const Settings& settings) {
+  const Tensor weight = op.weight.get();
+  if ((!suits(op.x, 3) && !suits(op.x, 4)) || !matches(weight, op.x, op.x.size(-1))) return {};
+  const auto epsilon = static_cast<float>(op.epsilon);
+
+  const auto make = [epsilon, handle = op.weight](const Tensors& from) {
+    const Tensor scale = with_whole_rows(handle.get());
+    Tensor y = like(from[0]);
+    launch(RmsNormForward{grid(y), rows(from[0]), rows(scale), rows(y), epsilon}, y);
+    return y;
+  };
+  const auto backward = [epsilon, handle = op.weight](const Backward& pass) {
+    const Tensor gradient = with_whole_rows(pass.gradients[0]);
+    const Tensor& x = pass.saved[0];
+    const Tensor scale = with_whole_rows(handle.get());
+    const Tensor dx = like(x);
+    const Tensor sums = run_sums(x, pass.wanted[1]);
+    launch(RmsNormBackward{grid(x), rows(gradient), rows(x), rows(scale), rows(dx), rows(sums), epsilon}, x);
+    return Tensors{dx, sums.defined() ? sums.flatten(0, -2).sum(0) : sums};
+  };
+  return with_backward({op.x, weight}, [&] {
+    const Tensors from{with_whole_rows(op.x)};
+    return Forward{.outputs = {make(from)}, .saved = from, .backward = backward, .remake = settings.recipe(from, make)};
+  })[0];
+}
+
+Tensor norm_modulate(const ops::NormModulate& op, const Settings& settings) {
   if (!suits(op.x, 3) || !per_picture(op.shift, op.x) || !per_picture(op.scale, op.x)) return {};
   const auto epsilon = static_cast<float>(op.epsilon);
 
@@ -88,17 +108,18 @@ Tensor norm_modulate(const ops::NormModulate& op) {
            x);
     return Tensors{dx, total(shift_sums, 1), total(scale_sums, 1)};
   };
+  const auto make = [epsilon](const Tensors& from) {
+    Tensor y = like(from[0]);
+    launch(NormModulateForward{grid(y), rows(from[0]), rows(from[2]), rows(from[1]), rows(y), epsilon}, y);
+    return y;
+  };
   return with_backward({op.x, op.shift, op.scale}, [&] {
-    const Tensor x = with_whole_rows(op.x);
-    const Tensor shift = with_whole_rows(op.shift);
-    const Tensor scale = with_whole_rows(op.scale);
-    const Tensor y = like(x);
-    launch(NormModulateForward{grid(x), rows(x), rows(shift), rows(scale), rows(y), epsilon}, x);
-    return Forward{.outputs = {y}, .saved = {x, scale}, .backward = backward};
+    const Tensors from{with_whole_rows(op.x), with_whole_rows(op.scale), with_whole_rows(op.shift)};
+    return Forward{.outputs = {make(from)}, .saved = from, .backward = backward, .remake = settings.recipe(from, make)};
   })[0];
 }
 
-Tensor norm_rope(const ops::NormRope& op) {
+Tensor norm_rope(const ops::NormRope& op, const Settings& settings) {
   const Tensor weight = op.weight.get();
   if (!suits(op.x, 4) || op.x.size(3) % 2 != 0 || !weight.defined() || !matches(weight, op.x, op.x.size(3))) return {};
   if (op.rotation.sizes() != at::IntArrayRef{op.x.size(1), op.x.size(3)} || op.rotation.scalar_type() != at::kFloat ||
@@ -118,17 +139,19 @@ Tensor norm_rope(const ops::NormRope& op) {
            x);
     return Tensors{dx, total(weight_sums, {0, 1, 2})};
   };
+  const auto make = [epsilon, handle = op.weight](const Tensors& from) {
+    const Tensor scale = with_whole_rows(handle.get());
+    Tensor y = like(from[0]);
+    launch(NormRopeForward{grid(y), rows(from[0]), rows(scale), rows(from[1]), rows(y), epsilon}, y);
+    return y;
+  };
   return with_backward({op.x, weight}, [&] {
-    const Tensor x = with_whole_rows(op.x);
-    const Tensor scale = with_whole_rows(weight);
-    const Tensor rotation = with_whole_rows(op.rotation).unsqueeze(0);
-    const Tensor y = like(x);
-    launch(NormRopeForward{grid(x), rows(x), rows(scale), rows(rotation), rows(y), epsilon}, x);
-    return Forward{.outputs = {y}, .saved = {x, rotation}, .backward = backward};
+    const Tensors from{with_whole_rows(op.x), with_whole_rows(op.rotation).unsqueeze(0)};
+    return Forward{.outputs = {make(from)}, .saved = from, .backward = backward, .remake = settings.recipe(from, make)};
   })[0];
 }
 
-Tensor gated_residual(const ops::GatedResidual& op) {
+Tensor gated_residual(const ops::GatedResidual& op, const Settings& /*settings*/) {
   if (!suits(op.x, 3) || !per_picture(op.gate, op.x) || !matches(op.y, op.x, op.x.sizes())) return {};
 
   const auto backward = [](const Backward& pass) {

@@ -3,6 +3,9 @@
 
 #include <utility>
 
+#include "kept.h"
+#include "kernel_call.h"
+
 namespace gesso {
 namespace {
 
@@ -13,6 +16,9 @@ bool takes_gradient(const Tensor& tensor) { return tensor.defined() && tensor.re
 struct Recorded : torch::CustomClassHolder {
   std::function<Tensors(const Backward&)> backward;
   std::vector<bool> wanted;
+  std::map<size_t, Kept> remade;  ///< by their places among the saved tensors
+  std::shared_ptr<Recipe> own_recipe;
+  KernelCall call;
 };
 
 /// The node's edges go to the wanted inputs alone.
@@ -23,6 +29,14 @@ struct Node : torch::autograd::Function<Node> {
     auto recorded = c10::make_intrusive<Recorded>();
     recorded->backward = std::move(result.backward);
     recorded->wanted = *wanted;
+    recorded->call = KernelCall::current();
+    for (size_t i = 0; i < result.saved.size(); ++i) {
+      if (const Kept kept(result.saved[i]); kept.is_recipe()) {
+        recorded->remade.emplace(i, kept);
+        result.saved[i].reset();
+      }
+    }
+    recorded->own_recipe = offer_recipe(result.outputs.at(0), std::move(result.remake));
     context->saved_data["recorded"] = c10::IValue::make_capsule(std::move(recorded));
     context->save_for_backward(std::move(result.saved));
     return result.outputs;
@@ -30,8 +44,12 @@ struct Node : torch::autograd::Function<Node> {
 
   static Tensors backward(AutogradContext* context, Tensors gradients) {
     const auto recorded = c10::static_intrusive_pointer_cast<Recorded>(context->saved_data["recorded"].toCapsule());
-    const Tensors by_input = recorded->backward(
-        {.saved = context->get_saved_variables(), .gradients = std::move(gradients), .wanted = recorded->wanted});
+    recorded->own_recipe.reset();
+    Backward pass{
+        .saved = context->get_saved_variables(), .gradients = std::move(gradients), .wanted = recorded->wanted};
+    for (const auto& [place, kept] : std::exchange(recorded->remade, {})) pass.saved[place] = kept.get();
+    const Tensors by_input = recorded->call.backward([&] { return recorded->backward(pass); });
+    recorded->backward = nullptr;
     Tensors by_edge;
     for (size_t i = 0; i < recorded->wanted.size(); ++i) {
       if (recorded->wanted[i]) by_edge.push_back(by_input.at(i));

@@ -2,6 +2,8 @@
 #include <gesso/runtime/network.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include "kept.h"
+
 namespace gesso {
 namespace {
 
@@ -10,7 +12,7 @@ Tensors trainable_tensors(const BlockState& block) {
   const auto consider = [&](const Tensor& tensor) {
     if (tensor.defined() && tensor.requires_grad()) found.push_back(tensor);
   };
-  for (const auto& weight : block.weights) consider(weight->value);
+  for (const auto& weight : block.weights) consider(weight->leaf);
   for (const auto& linear : block.linears) {
     if (!linear->adapter) continue;
     for (const auto& [name, tensor] : linear->adapter->tensors()) consider(tensor);
@@ -25,6 +27,7 @@ Tensors rerun_and_differentiate(const BlockState& block, const Backward& pass) {
     inputs.push_back(pass.saved[i].defined() ? pass.saved[i].detach().requires_grad_(pass.wanted[i]) : Tensor());
   }
   const at::AutoGradMode recording(true);
+  const NoRecipes short_lived;
   const Tensors outputs = block.body(inputs);
 
   Tensors roots;
@@ -49,6 +52,18 @@ Tensors rerun_and_differentiate(const BlockState& block, const Backward& pass) {
   return gradients;
 }
 
+/// Small inputs are mostly shared with other blocks, so moving them would free nothing.
+std::map<size_t, std::function<Tensor()>> park_large(const BlockState& block, Tensors& saved) {
+  std::map<size_t, std::function<Tensor()>> parked;
+  if (!block.park) return parked;
+  const auto size = [](const Tensor& x) { return x.defined() ? x.numel() : 0; };
+  const int64_t largest = size(std::ranges::max(saved, {}, size));
+  for (size_t i = 0; i < saved.size(); ++i) {
+    if (4 * size(saved[i]) > largest) parked[i] = block.park(std::exchange(saved[i], {}));
+  }
+  return parked;
+}
+
 }  // namespace
 
 Tensors Block::operator()(const Tensors& inputs) const {
@@ -58,10 +73,12 @@ Tensors Block::operator()(const Tensors& inputs) const {
   Tensors dependencies = inputs;
   std::ranges::copy(trainable_tensors(*state_), std::back_inserter(dependencies));
   return with_backward(dependencies, [&] {
-    return Forward{
-        .outputs = state_->body(inputs), .saved = inputs, .backward = [block = state_](const Backward& pass) {
-          return rerun_and_differentiate(*block, pass);
-        }};
+    Forward forward{.outputs = state_->body(inputs), .saved = inputs};
+    forward.backward = [block = state_, parked = park_large(*state_, forward.saved)](Backward pass) {
+      for (const auto& [place, give_back] : parked) pass.saved[place] = give_back();
+      return rerun_and_differentiate(*block, pass);
+    };
+    return forward;
   });
 }
 

@@ -4,6 +4,7 @@
 #include <gesso/error.h>
 #include <gesso/log.h>
 #include <gesso/runtime/network.h>
+#include <gesso/runtime/on_host.h>
 #include <gesso/runtime/op_table.h>
 #include <torch/csrc/autograd/autograd.h>
 
@@ -38,8 +39,10 @@ class SeededTrial final : public Trial {
 
   Weight weight(const Shape& shape) override {
     auto state = std::make_shared<WeightState>();
+    state->shape = shape;
     state->compute_type = compute_.dtype().toScalarType();
     state->value = between(0, 1) == 0 ? parameter(shape) : constant(shape).to(compute_);
+    if (state->value.requires_grad()) state->leaf = state->value;
     return Weight(std::move(state));
   }
 
@@ -102,17 +105,18 @@ std::optional<std::string> try_kernel(const Kernel& kernel, at::TensorOptions co
   try {
     return compare(kernel, compute, seed);
   } catch (const std::exception& error) {
-    const std::string what = error.what();
-    return "it failed with \"" + what.substr(0, what.find('\n')) + "\"";
+    if (ends_the_device(error)) throw;
+    return "it failed with \"" + first_line(error) + "\"";
   }
 }
 
 std::vector<Kernel> trusted_kernels(std::vector<Kernel> kernels, at::TensorOptions compute) {
+  const OnHost outside_the_budget;
   std::erase_if(kernels, [&](const Kernel& kernel) {
-    for (uint64_t seed = 0; seed < trials_before_use; ++seed) {
+    for (uint64_t seed = 0; seed < trials_before_use && !kernel.probes_itself; ++seed) {
       if (const auto fault = try_kernel(kernel, compute, seed)) {
-        log::warn(concat("Not using the ", kernel.label, " kernel for ", kernel.op, " on ", compute.device(), ": ",
-                         *fault, ". The next version runs in its place."));
+        log::warn(concat("Not using the ", name_of(kernel), " on ", compute.device(), ": ", *fault,
+                         ". The next version runs in its place."));
         return true;
       }
     }

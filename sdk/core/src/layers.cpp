@@ -1,5 +1,7 @@
 #include <gesso/runtime/network.h>
 
+#include <numeric>
+
 namespace gesso {
 
 Linear::Linear(const Scope& scope, int64_t in, int64_t out, Bias bias)
@@ -21,6 +23,7 @@ Linear::Linear(const Scope& scope, int64_t in, const std::vector<Part>& parts, B
 
   site_->in = in;
   site_->in_block = !scope.enclosing_.empty();
+  matrix->is_block_matrix = site_->in_block;
   site_->weight = scope.declare(matrix);
   if (bias == Bias::yes) site_->bias = scope.declare(offsets);
   scope.network_->linears.push_back(site_);
@@ -36,6 +39,40 @@ Tensors Linear::parts(const Tensor& x) const {
   Shape sizes;
   for (const Part& part : site_->parts) sizes.push_back(part.features);
   return (*this)(x).split_with_sizes(sizes, -1);
+}
+
+Linears::Linears(const Scope& scope, int64_t in, const std::vector<Linear::Part>& parts)
+    : whole_(std::make_shared<WeightState>(WeightState{.shape = {0, in}})) {
+  Joined joined{.whole = whole_};
+  for (const auto& [name, features] : parts) {
+    layers_.emplace_back(scope / name, in, features, Bias::no);
+    joined.members.push_back(scope.network_->weights.back());
+    whole_->shape[0] += features;
+  }
+  scope.network_->joined.push_back(std::move(joined));
+}
+
+Tensors Linears::operator()(const Tensor& x) const {
+  ops::Linear op{.weight = Weight(whole_)};
+  bool together = whole_->value.defined();
+  Shape sizes;
+  for (const Linear& layer : layers_) {
+    const auto& adapter = layer.site_->adapter;
+    if (auto lora = adapter ? adapter->low_rank() : std::nullopt) {
+      lora->first_row = std::reduce(sizes.begin(), sizes.end());
+      op.loras.push_back(*lora);
+    } else if (adapter) {
+      together = false;
+    }
+    sizes.push_back(layer.site_->out);
+  }
+  if (together) {
+    op.x = x.to(op.weight.type());
+    return ops::run(op).split_with_sizes(sizes, -1);
+  }
+  Tensors results;
+  std::ranges::transform(layers_, std::back_inserter(results), [&](const Linear& layer) { return layer(x); });
+  return results;
 }
 
 Conv2d::Conv2d(const Scope& scope, int64_t in, int64_t out, Window window)

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <iostream>
 #include <mutex>
+#include <utility>
 
 namespace gesso::log {
 namespace {
@@ -15,7 +16,7 @@ constexpr std::string_view clear_line = "\r\033[K";
 
 struct State {
   std::mutex mutex;
-  std::string status;
+  std::string status, last_warning;
   /// Holds lines until there is a run folder to write them to.
   std::shared_ptr<spdlog::sinks::ringbuffer_sink_st> early = std::make_shared<spdlog::sinks::ringbuffer_sink_st>(256);
   spdlog::logger file{"", early};
@@ -37,7 +38,14 @@ void write(spdlog::level::level_enum level, std::string_view prefix, std::string
 }  // namespace
 
 void info(std::string_view line) { write(spdlog::level::info, "", line); }
-void warn(std::string_view line) { write(spdlog::level::warn, "warning: ", line); }
+void warn(std::string_view line) {
+  {
+    const std::scoped_lock lock(state().mutex);
+    if (std::exchange(state().last_warning, line) == line) return;
+  }
+  write(spdlog::level::warn, "warning: ", line);
+}
+
 void error(std::string_view line) { write(spdlog::level::err, "error: ", line); }
 
 void record(std::string_view line) {

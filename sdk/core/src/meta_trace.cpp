@@ -1,6 +1,7 @@
 #include <ATen/record_function.h>
 #include <c10/core/Allocator.h>
 #include <gesso/runtime/meta_trace.h>
+#include <gesso/runtime/on_host.h>
 
 #include <limits>
 
@@ -9,8 +10,12 @@
 namespace gesso {
 namespace {
 
-struct Counters {
+struct Bytes {
   int64_t live = 0, peak = 0;
+};
+
+struct Counters {
+  Bytes device, host;
   double flops = 0;
 };
 
@@ -20,16 +25,21 @@ Counters counters;
 class CountingAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    auto size = std::make_unique<int64_t>(bytes);
-    counters.live += *size;
-    counters.peak = std::max(counters.peak, counters.live);
-    return {nullptr, size.release(), &release, at::kMeta};
+    auto held = std::make_unique<Held>(OnHost::active() ? &counters.host : &counters.device, bytes);
+    held->first->live += held->second;
+    held->first->peak = std::max(held->first->peak, held->first->live);
+    return {nullptr, held.release(), &release, at::kMeta};
   }
 
   void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {}
 
  private:
-  static void release(void* context) { counters.live -= *std::unique_ptr<int64_t>(static_cast<int64_t*>(context)); }
+  using Held = std::pair<Bytes*, int64_t>;
+
+  static void release(void* context) {
+    const std::unique_ptr<Held> held(static_cast<Held*>(context));
+    held->first->live -= held->second;
+  }
 };
 
 std::unique_ptr<at::ObserverContext> count_matrix_product(const at::RecordFunction& call) {
@@ -47,7 +57,8 @@ std::unique_ptr<at::ObserverContext> count_matrix_product(const at::RecordFuncti
 void meta::count_flops(double flops) { counters.flops += flops; }
 
 MetaTrace::MetaTrace()
-    : bytes_before_(counters.live),
+    : bytes_before_(counters.device.live),
+      host_bytes_before_(counters.host.live),
       callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(count_matrix_product).needsInputs(true))) {
   static CountingAllocator allocator;
   c10::SetAllocator(at::kMeta, &allocator, std::numeric_limits<uint8_t>::max());
@@ -57,12 +68,15 @@ MetaTrace::MetaTrace()
 MetaTrace::~MetaTrace() { at::removeCallback(callback_); }
 
 void MetaTrace::restart() {
-  counters.peak = counters.live;
+  counters.device.peak = counters.device.live;
+  counters.host.peak = counters.host.live;
   counters.flops = 0;
 }
 
-int64_t MetaTrace::live_bytes() const { return counters.live - bytes_before_; }
-int64_t MetaTrace::peak_bytes() const { return counters.peak - bytes_before_; }
+int64_t MetaTrace::live_bytes() const { return counters.device.live - bytes_before_; }
+int64_t MetaTrace::peak_bytes() const { return counters.device.peak - bytes_before_; }
+int64_t MetaTrace::live_host_bytes() const { return counters.host.live - host_bytes_before_; }
+int64_t MetaTrace::peak_host_bytes() const { return counters.host.peak - host_bytes_before_; }
 double MetaTrace::flops() const { return counters.flops; }
 
 }  // namespace gesso

@@ -17,8 +17,14 @@ Linear Linear::example(Trial& trial) {
   const int64_t rank = trial.between(2, 9);
   Linear op{.x = trial.input(x), .weight = trial.weight({out, x.back()})};
   if (maybe(trial)) op.bias = trial.weight({out});
-  if (maybe(trial))
-    op.lora = {.down = trial.parameter({rank, x.back()}), .up = trial.parameter({out, rank}), .scale = 0.3};
+  const int64_t adapters = trial.between(0, 3);
+  for (int64_t i = 0; i < adapters; ++i) {
+    const int64_t rows = out / adapters;
+    op.loras.push_back({.down = trial.parameter({rank + i, x.back()}),
+                        .up = trial.parameter({rows, rank + i}),
+                        .scale = 0.3 / static_cast<double>(i + 1),
+                        .first_row = i * rows});
+  }
   return op;
 }
 
@@ -72,6 +78,19 @@ NormModulate NormModulate::example(Trial& trial) {
 NormRope NormRope::example(Trial& trial) {
   const Shape x{trial.between(1, 3), trial.between(1, 37), trial.between(1, 5), 2 * trial.between(2, 70)};
   return {.x = trial.input(x), .weight = trial.weight({x[3]}), .rotation = trial.constant({x[1], x[3]})};
+}
+
+Activate Activate::example(Trial& trial) {
+  return {.x = trial.input(maybe(trial) ? tokens(trial) : per_picture(tokens(trial))),
+          .activation = static_cast<Activation>(trial.between(0, 3))};
+}
+
+Concat Concat::example(Trial& trial) {
+  const int64_t axis = trial.between(-2, 2);
+  const Shape first = tokens(trial);
+  Shape second = first;
+  second[(axis + 3) % 3] = trial.between(1, 9);
+  return {.parts = {trial.input(first), trial.input(second)}, .axis = axis};
 }
 
 GatedActivation GatedActivation::example(Trial& trial) {

@@ -30,9 +30,13 @@ Tensor Linear::plain() const {
   const auto apply = [&] { return at::linear(x, weight.get(), bias.get()); };
   const auto adjoint = [weight = weight](const Tensor& gradient) { return gradient.matmul(weight.get()); };
   Tensor y = weight.trainable() || bias.trainable() ? apply() : frozen_layer(x, apply, adjoint);
-  if (!lora.down.defined()) return y;
-  const auto type = x.scalar_type();
-  return y + at::linear(at::linear(x, lora.down.to(type)), lora.up.to(type)) * lora.scale;
+  for (const Lora& lora : loras) {
+    const Tensor change =
+        at::linear(at::linear(x, lora.down.to(x.scalar_type())), lora.up.to(x.scalar_type())) * lora.scale;
+    const int64_t other_rows = y.size(-1) - change.size(-1);
+    y = y + (other_rows == 0 ? change : at::constant_pad_nd(change, {lora.first_row, other_rows - lora.first_row}));
+  }
+  return y;
 }
 
 Tensor Convolution::plain() const {
@@ -40,8 +44,9 @@ Tensor Convolution::plain() const {
   if (weight.trainable() || bias.trainable()) return apply();
   const auto adjoint = [weight = weight, shape = x.sizes().vec(), stride = stride,
                         padding = padding](const Tensor& gradient) {
-    const Tensor shape_only = gradient.new_empty({1}).expand(shape);
-    return std::get<0>(at::convolution_backward(gradient, shape_only, weight.get(), std::nullopt, {stride, stride},
+    const Tensor filters = weight.get();
+    const Tensor shape_only = at::empty(shape, gradient.options(), filters.suggest_memory_format());
+    return std::get<0>(at::convolution_backward(gradient, shape_only, filters, std::nullopt, {stride, stride},
                                                 {padding, padding}, {1, 1}, false, {0, 0}, 1, {true, false, false}));
   };
   return frozen_layer(x, apply, adjoint);
@@ -78,11 +83,13 @@ Tensor NormRope::plain() const {
   return at::stack({pair[0] * cos - pair[1] * sin, pair[1] * cos + pair[0] * sin}, -1).flatten(-2).to(x.scalar_type());
 }
 
-Tensor GatedActivation::plain() const { return activate(gate, activation) * x; }
+Tensor GatedActivation::plain() const { return Activate{.x = gate, .activation = activation}.plain() * x; }
+
+Tensor Concat::plain() const { return at::cat(parts, axis); }
 
 Tensor GatedResidual::plain() const { return x + gate.unsqueeze(1) * y; }
 
-Tensor activate(const Tensor& x, Activation activation) {
+Tensor Activate::plain() const {
   switch (activation) {
     case Activation::gelu: return at::gelu(x);
     case Activation::gelu_tanh: return at::gelu(x, "tanh");

@@ -1,20 +1,42 @@
+#include <gesso/autograd.h>
 #include <gesso/error.h>
 #include <gesso/runtime/network.h>
 
 namespace gesso {
 
-Tensor Weight::get() const {
-  if (!state_) return {};
-  if (!state_->value.defined()) {
-    fail("The weight ", state_->stored.front().name, " was used while its network is not loaded. ",
+namespace {
+
+Stored on_device(const WeightState& weight) {
+  if (weight.residence != nullptr) return weight.residence->fetch(weight);
+  if (!weight.value.defined()) {
+    fail("The weight ", weight.stored.front().name, " was used while its network is not loaded. ",
          "The family has given that network the wrong role.");
   }
-  return state_->value.to(state_->compute_type);
+  return {weight.value, weight.scales};
 }
+
+}  // namespace
+
+Tensor Weight::get() const {
+  if (!state_) return {};
+  const auto fetch = [&] { return widened(on_device(*state_), state_->format, state_->compute_type); };
+  if (state_->residence == nullptr) return fetch();
+  return with_backward({state_->leaf}, [&] {
+    return Forward{.outputs = {fetch().detach()}, .backward = [](const Backward& pass) { return pass.gradients; }};
+  })[0];
+}
+
+std::pair<Tensor, Tensor> Weight::eight_bit() const {
+  if (state_->format != Format::int8 && state_->format != Format::fp8) return {};
+  const Stored stored = on_device(*state_);
+  return {stored.values, stored.scales};
+}
+
+const Shape& Weight::shape() const { return state_->shape; }
 
 at::ScalarType Weight::type() const { return state_->compute_type; }
 
-bool Weight::trainable() const { return state_ && state_->value.defined() && state_->value.requires_grad(); }
+bool Weight::trainable() const { return state_ && state_->leaf.defined(); }
 
 Scope Scope::operator/(const std::string& name) const {
   Scope child = *this;

@@ -161,7 +161,7 @@ std::unique_ptr<TextEncoder> clip_encoder(const ClipPart& part, ModelFiles& file
       .role = Role::text_encoder,
       .folder = part.source.folder,
       .adapter_prefix = part.adapter_prefix,
-.omitted_in_adapters = part.projects ? "" : "text_model.",
+      .omitted_in_adapters = part.projects ? "" : "text_model.",
       .single_file_prefix = part.single_file_prefix,
       .known_name = [projects = part.projects](const std::string& stored) { return known_name(stored, projects); }};
   if (part.open_clip) spec.original = open_clip_layout();

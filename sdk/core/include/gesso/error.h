@@ -2,6 +2,8 @@
 
 #include <gesso/api.h>
 
+#include <algorithm>
+#include <array>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -22,6 +24,26 @@ class GESSO_API Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
+
+/// Thrown out of a pass by code that has failed and has switched to another way. The host repeats the update.
+class GESSO_API Repeat : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// Without the advice and the stack trace that LibTorch adds.
+inline std::string first_line(const std::exception& error) {
+  const std::string what = error.what();
+  return what.substr(0, what.find('\n'));
+}
+
+/// Whether it is one of the CUDA errors after which nothing can run in this process.
+inline bool ends_the_device(const std::exception& error) {
+  const std::string what = first_line(error);
+  return std::ranges::any_of(std::array{"illegal memory access", "illegal instruction", "misaligned address",
+                                        "launch failure", "device-side assert", "launch timed out"},
+                             [&](const char* words) { return what.find(words) != std::string::npos; });
+}
 
 template <class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {

@@ -7,13 +7,15 @@
 #include <string>
 #include <string_view>
 
-/// The op table. An op is a struct of arguments with three more members:
+/// The op table. An op is a struct of arguments with four more members:
 ///
 ///     static constexpr std::string_view name;   // unique; a new set of arguments needs a new name
 ///     Tensor plain() const;                     // the definition, in ATen
 ///     static Op example(Trial&);                // small arguments, to try a kernel on
+///     Shape signature() const;                  // the sizes and flags that a kernel's success may depend on
 ///
 /// Any plugin may define one. `ops::run` calls the active strategy's kernel for that name, or else `plain`.
+/// A kernel that throws, in forward or in a backward made by `with_backward`, is not called for that signature again.
 namespace gesso {
 
 /// Makes up small arguments for an op. The host varies sizes, strides and what is trainable between trials.
@@ -38,16 +40,20 @@ struct Kernel {
   std::function<Tensor(const void*)> fast;
   std::function<Tensor(const void*)> plain;
   std::function<std::shared_ptr<const void>(Trial&)> example;
+  std::function<Shape(const void*)> signature;
+  /// Whether it checks each class of shapes when it first meets it, in place of the host's trials at the start.
+  bool probes_itself = false;
 };
 
 /// `fast` may return an undefined tensor to pass arguments that it does not handle on to the next kernel.
 template <class Op>
-Kernel make_kernel(std::string label, Tensor (*fast)(const Op&)) {
+Kernel make_kernel(std::string label, std::function<Tensor(const Op&)> fast) {
   return {.op = std::string(Op::name),
           .label = std::move(label),
-          .fast = [fast](const void* op) { return fast(*static_cast<const Op*>(op)); },
+          .fast = [fast = std::move(fast)](const void* op) { return fast(*static_cast<const Op*>(op)); },
           .plain = [](const void* op) { return static_cast<const Op*>(op)->plain(); },
-          .example = [](Trial& trial) { return std::make_shared<const Op>(Op::example(trial)); }};
+          .example = [](Trial& trial) { return std::make_shared<const Op>(Op::example(trial)); },
+          .signature = [](const void* op) { return static_cast<const Op*>(op)->signature(); }};
 }
 
 namespace ops {

@@ -32,7 +32,20 @@ class GESSO_API Linear {
   Tensors parts(const Tensor& x) const;
 
  private:
+  friend class Linears;
   std::shared_ptr<LinearSite> site_;
+};
+
+/// Linear layers without biases that take the same input. Each has its own matrix and its own adapter, and they run
+/// as one product where they can.
+class GESSO_API Linears {
+ public:
+  Linears(const Scope& scope, int64_t in, const std::vector<Linear::Part>& parts);
+  Tensors operator()(const Tensor& x) const;
+
+ private:
+  std::vector<Linear> layers_;
+  std::shared_ptr<WeightState> whole_;
 };
 
 struct Window {

@@ -8,6 +8,7 @@
 namespace gesso::log {
 
 GESSO_API void info(std::string_view line);
+/// One that repeats the last is left out.
 GESSO_API void warn(std::string_view line);
 
 }  // namespace gesso::log

@@ -95,7 +95,7 @@ class GESSO_API Model {
   virtual Posterior encode(const Tensor& pixels) const = 0;
   virtual Tensor decode(const Tensor& latents) const = 0;
 
-  /// `position` runs from 0 (clean) to 1 (all noise).
+  /// This and `shift` are called from a second thread too. `position` runs from 0 (clean) to 1 (all noise).
   virtual NoiseLevel noise_level(double position) const = 0;
   /// What `objective.shift = "auto"` means for a picture of this size. 1 is no shift.
   virtual double shift(int64_t width, int64_t height) const = 0;

@@ -10,20 +10,22 @@ namespace gesso::ops {
 #define GESSO_OP(Type, op_name)                     \
   static constexpr std::string_view name = op_name; \
   Tensor plain() const;                             \
+  Shape signature() const;                          \
   static Type example(Trial& trial)
 
-/// A low-rank update: the layer's matrix becomes weight + scale * up * down. Both matrices are fp32.
+/// A low-rank update: scale * up * down is added to the layer's matrix, from `first_row` on. Both matrices are fp32.
 struct Lora {
-  Tensor down;  ///< [rank, in]; undefined for no adapter
-  Tensor up;    ///< [out, rank]
+  Tensor down;  ///< [rank, in]
+  Tensor up;    ///< [rows, rank]
   double scale = 1;
+  int64_t first_row = 0;
 };
 
 struct GESSO_API Linear {
   GESSO_OP(Linear, "linear");
   Tensor x;  ///< [..., in]
   Weight weight, bias;
-  Lora lora;
+  std::vector<Lora> loras;
 };
 
 struct GESSO_API Convolution {
@@ -86,6 +88,19 @@ struct GESSO_API NormRope {
 
 enum class Activation : uint8_t { gelu, gelu_tanh, quick_gelu, silu };
 
+struct GESSO_API Activate {
+  GESSO_OP(Activate, "activate");
+  Tensor x;
+  Activation activation = Activation::silu;
+};
+
+/// at::cat, for parts that backward needs anyway or that come from cheap ops: the result need then not be saved.
+struct GESSO_API Concat {
+  GESSO_OP(Concat, "concat");
+  Tensors parts;
+  int64_t axis = 0;
+};
+
 /// activation(gate) * x
 struct GESSO_API GatedActivation {
   GESSO_OP(GatedActivation, "gated_activation");
@@ -103,7 +118,11 @@ struct GESSO_API GatedResidual {
 
 #undef GESSO_OP
 
-GESSO_API Tensor activate(const Tensor& x, Activation activation);
+inline Tensor activate(const Tensor& x, Activation activation) {
+  return run(Activate{.x = x, .activation = activation});
+}
+
+inline Tensor cat(Tensors parts, int64_t axis) { return run(Concat{.parts = std::move(parts), .axis = axis}); }
 
 inline Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v) {
   return run(Attention{.q = q, .k = k, .v = v});

@@ -60,7 +60,7 @@ class GESSO_API Optimizer : public Component {
   virtual void step(const Update& update, const Options& options) const = 0;
 
   /// For an optimizer that trains at one point and is meant to be used at another: that other value, from a
-  /// parameter without a gradient. Otherwise undefined.
+  /// parameter without a gradient. Otherwise undefined, for every parameter.
   virtual Tensor averaged(const Parameter& /*parameter*/, const Options& /*options*/) const { return {}; }
 };
 

@@ -68,6 +68,7 @@ class GESSO_API Scope {
 
  private:
   friend class Linear;
+  friend class Linears;
 
   Block declare_block(const std::string& class_name, const std::function<BlockBody(const Scope&)>& build) const;
   Weight declare(const std::string& name, Shape shape, bool is_buffer) const;

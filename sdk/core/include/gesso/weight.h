@@ -22,6 +22,11 @@ class GESSO_API Weight {
   /// If the weight is being trained, gradients flow back through the result.
   Tensor get() const;
 
+  /// How a frozen matrix is stored if that is in 8 bits: int8 or fp8 codes, and an fp32 scale for each row, [rows, 1].
+  /// Otherwise both are undefined.
+  std::pair<Tensor, Tensor> eight_bit() const;
+
+  const Shape& shape() const;
   /// The compute type.
   at::ScalarType type() const;
   bool trainable() const;

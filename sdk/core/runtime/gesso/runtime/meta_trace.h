@@ -20,10 +20,13 @@ class GESSO_API MetaTrace {
 
   int64_t live_bytes() const;
   int64_t peak_bytes() const;
+  /// What was allocated under `OnHost`, which the other two leave out.
+  int64_t live_host_bytes() const;
+  int64_t peak_host_bytes() const;
   double flops() const;
 
  private:
-  int64_t bytes_before_;
+  int64_t bytes_before_, host_bytes_before_;
   uint64_t callback_;
 };
 

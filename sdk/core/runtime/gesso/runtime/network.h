@@ -2,23 +2,45 @@
 
 #include <gesso/layers.h>
 #include <gesso/ops.h>
+#include <gesso/runtime/quantized.h>
 
 /// What lies behind the handles that plugins hold. Only the host sees it, so it may change in any release.
 namespace gesso {
 
+/// Brings weights to the device that do not stay there.
+class GESSO_API Residence {
+ public:
+  virtual ~Residence() = default;
+  /// The result is valid for as long as it is held.
+  virtual Stored fetch(const WeightState& weight) = 0;
+};
+
 struct WeightState {
   /// One tensor in the files. Several are stacked by rows.
-  struct Stored {
+  struct InFiles {
     std::string name;
     Shape shape;
   };
 
-  std::vector<Stored> stored;
+  std::vector<InFiles> stored;
   Shape shape;
   bool is_buffer = false;
-  /// Undefined until loaded. A weight in training is a leaf of its own type; a frozen one has the compute type.
+  /// Undefined until loaded. With a residence it is what that keeps: a copy on the host, a shard, or nothing.
   Tensor value;
+  /// What takes the gradient, if it is trained: `value` itself, or with a residence a stand-in without memory.
+  Tensor leaf;
+  Residence* residence = nullptr;
   at::ScalarType compute_type = at::kFloat;
+  Format format = Format::plain;
+  Tensor scales;
+  /// Whether it is the matrix of a linear layer in a block. Only those are ever quantised.
+  bool is_block_matrix = false;
+};
+
+/// Matrices that take the same input. While they are frozen and plain, the host may load them as rows of `whole`.
+struct Joined {
+  std::shared_ptr<WeightState> whole;
+  std::vector<std::shared_ptr<WeightState>> members;
 };
 
 /// Changes what a linear layer computes.
@@ -27,6 +49,8 @@ class GESSO_API Adapter {
   virtual ~Adapter() = default;
   /// `base` is the layer as it is without an adapter.
   virtual Tensor apply(ops::Linear base) const = 0;
+  /// The update, if adding that is all it does at present.
+  virtual std::optional<ops::Lora> low_rank() const { return std::nullopt; }
   /// All its values, in fp32.
   virtual TensorMap tensors() const = 0;
 };
@@ -46,6 +70,8 @@ struct BlockState {
   std::vector<std::shared_ptr<LinearSite>> linears;
   /// Keep only the inputs, and run the body again in backward.
   bool recompute = false;
+  /// If set, the large ones among those inputs wait on the host. The result gives each one back.
+  std::function<std::function<Tensor()>(const Tensor&)> park;
 };
 
 struct Network {
@@ -53,6 +79,7 @@ struct Network {
   std::vector<std::shared_ptr<WeightState>> weights;
   std::vector<std::shared_ptr<LinearSite>> linears;
   std::vector<std::shared_ptr<BlockState>> blocks;
+  std::vector<Joined> joined;
 };
 
 }  // namespace gesso

@@ -6,6 +6,8 @@
 
 namespace gesso {
 
+struct ActiveKernel;
+
 /// Makes these kernels the active ones while it lives. It holds for the whole process, because backward may run on
 /// autograd's threads.
 class GESSO_API ActiveKernels {
@@ -16,8 +18,14 @@ class GESSO_API ActiveKernels {
   ActiveKernels& operator=(const ActiveKernels&) = delete;
 
  private:
-  std::vector<Kernel> previous_;
+  std::vector<std::shared_ptr<ActiveKernel>> previous_;
 };
+
+/// As in "flash kernel for attention".
+GESSO_API std::string name_of(const Kernel& kernel);
+
+/// The name of the kernel that was last started, forward or backward. Empty if there is none.
+GESSO_API std::string last_kernel();
 
 /// Runs a kernel and its op's plain version on the example that `seed` gives, forward and backward.
 /// Returns how the kernel failed or differed, or nothing if it agreed.

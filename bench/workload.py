@@ -1,0 +1,100 @@
+"""A stand-in of a release's real width, with photographs and a config, which both sides train on."""
+
+import argparse
+import json
+import shutil
+import statistics
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from bench.processes import run, run_peer
+from tools.photographs import write_photographs
+from tools.programs import GESSO, PROBE, read_metrics, set_flags
+
+RANK = 16
+# The release, its depth (all of it if empty), the resolution, the text tokens and the batch.
+SIZES: dict[str, dict[str, tuple[str, str, int, int, int]]] = {
+    "cpu": {
+        "sdxl": ("sdxl-base", "", 384, 77, 1),
+        "sd3": ("sd3.5-medium", "4", 384, 179, 1),
+        "flux1": ("flux1-dev", "1,2", 256, 256, 1),
+        "flux2": ("flux2-klein-base-4b", "1,2", 256, 256, 1),
+    },
+    "cuda": {
+        "sdxl": ("sdxl-base", "", 1024, 77, 1),
+        "sd3": ("sd3.5-medium", "", 1024, 256, 3),
+        "flux1": ("flux1-dev", "5,10", 512, 512, 6),
+        "flux2": ("flux2-klein-base-4b", "", 512, 512, 2),
+    },
+}
+
+
+@dataclass
+class Turn:
+    """One process's run."""
+
+    updates: list[dict[str, Any]]
+    resident_bytes: int
+    seconds_to_start: float  # until the first update had ended
+
+    def seconds(self) -> float:
+        """The first third is not timed."""
+        return statistics.fmean(update["seconds"] for update in self.updates[max(1, len(self.updates) // 3) :])
+
+
+class Workload:
+    def __init__(self, args: argparse.Namespace, family: str) -> None:
+        self.args, self.on_cpu = args, args.device == "cpu"
+        self.release, depth, self.resolution, self.tokens, self.batch = SIZES["cpu" if self.on_cpu else "cuda"][family]
+        self.precision = "fp32" if self.on_cpu else "bf16"
+        self.title = f"{self.release} at real width, depth {depth or 'all'}, {self.resolution} px, batch {self.batch}, {self.precision}, rank {RANK}"
+        self.folder = args.work / f"{family}-{depth}"
+        self.model = self.folder / "model"
+        if not (self.model / "model_index.json").exists():
+            run([sys.executable, "-m", "tools.standin", self.model, "--release", self.release, "--real-width", "--dtype", "bf16", *(["--depth", depth] if depth else [])])
+        write_photographs(self.folder / "photographs")
+        (self.folder / "square").mkdir(exist_ok=True)
+        for file in self.folder.glob("photographs/astronaut.*"):  # one shape, so that a compiled peer compiles once
+            shutil.copy(file, self.folder / "square")
+        (self.folder / "gesso.toml").write_text('model.path = "model"\ndata = [{ path = "square" }]\ncache.dir = "cache"\n')
+        self.settings = {
+            "model.max_tokens": self.tokens,
+            "adapter.rank": RANK,
+            "data.0.resolution": self.resolution,
+            "data.0.repeats": self.batch,
+            "train.batch_size": self.batch,
+            "train.steps": args.updates,
+            "train.device": args.device,
+            "train.precision": self.precision,
+            "output.dir": "run",
+        }
+
+    def config(self, settings: dict[str, Any] | None = None) -> list[Any]:
+        shutil.rmtree(self.folder / "run", ignore_errors=True)
+        return [self.folder / "gesso.toml", *set_flags(self.settings | (settings or {}))]
+
+    def plan(self, settings: dict[str, Any]) -> Any:
+        return json.loads(run([GESSO, "plan", "--json", *self.config(settings)]).printed)
+
+    def write_batches(self) -> None:
+        """For the peer. It fills Gesso's cache too."""
+        run([PROBE, "batches", self.folder / "batches.safetensors", "plan", *self.config()])
+
+    def gesso(self, settings: dict[str, Any]) -> Turn:
+        finished = run([GESSO, "train", *self.config(settings)])
+        updates = read_metrics(self.folder / "run")
+        first_ended = (self.folder / "run/metrics.jsonl").stat().st_mtime - sum(update["seconds"] for update in updates[1:])
+        return Turn(updates, finished.resident_bytes, first_ended - finished.started)
+
+    def peer(self, *flags: str) -> Turn:
+        options = [f"--device={self.args.device}", f"--precision={self.precision}", f"--rank={RANK}", f"--tokens={self.tokens}"]
+        finished = run_peer("bench.peer", self.model, self.folder / "batches.safetensors", *options, *flags)
+        updates = [json.loads(line) for line in finished.printed.splitlines()]
+        return Turn(updates, finished.resident_bytes, updates[0]["ended"] - finished.started)
+
+    def require_same_work(self, ours: Turn, theirs: Turn) -> None:
+        """The up matrices start at zero, so the first losses agree if both sides really do the same work."""
+        first = ours.updates[0]["loss"], theirs.updates[0]["loss"]
+        if abs(first[0] / first[1] - 1) > (1e-4 if self.on_cpu else 3e-2):
+            sys.exit(f"The first losses differ ({first[0]} and {first[1]}), so the times cannot be compared.")

@@ -1,0 +1,165 @@
+#include "memory/loaded.h"
+
+#include <gesso/log.h>
+
+#include <set>
+
+#include "memory/quantized_file.h"
+#include "memory/streamer.h"
+#include "report/watchdog.h"
+#include "util/signals.h"
+
+namespace gesso {
+namespace {
+
+/// Gives each weight its values, one at a time.
+class Filler {
+ public:
+  Filler(const Pipeline& pipeline, const Network& network, const Placement& placement)
+      : placement_(placement),
+        device_(placement.compute.device()),
+        type_(placement.trained_type.value_or(placement.compute.dtype().toScalarType())) {
+    if (device_.is_meta()) return;
+    files_ = open_weights(network, pipeline.source().weights(network.spec));
+    if (placement.format != Format::plain)
+      quantized_ = open_quantized(pipeline, network, placement.format, placement.cache_folder);
+  }
+
+  std::map<std::string, FileTensor> files() && { return std::move(files_); }
+
+  /// Makes the members rows of one matrix, ready to be filled.
+  void join(const Joined& joined) const {
+    WeightState& whole = *joined.whole;
+    whole.compute_type = type_;
+    whole.value = at::empty(whole.shape, placement_.compute);
+    int64_t row = 0;
+    for (const auto& member : joined.members)
+      member->value = whole.value.narrow(0, std::exchange(row, row + member->shape[0]), member->shape[0]);
+  }
+
+  void fill(WeightState& weight, bool streamed) const {
+    weight.compute_type = placement_.compute.dtype().toScalarType();
+    const bool stays_in_file = streamed && placement_.mapped && !placement_.trained_type;
+    if (is_quantized_in(weight, placement_.format)) return fill_quantized(weight, streamed, stays_in_file);
+    if (stays_in_file) return;
+
+    const bool channels_last = placement_.channels_last && weight.shape.size() == 4 && !placement_.trained_type;
+    if (streamed) {
+      weight.value = host_empty(weight.shape, type_, device_);
+    } else if (!weight.value.defined()) {
+      weight.value = at::empty(weight.shape, placement_.compute.dtype(type_),
+                               channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
+    }
+    for (const auto& [name, part] : device_.is_meta() ? TensorMap() : parts_of(weight, weight.value))
+      files_.at(name).copy_to(part);
+    if (!placement_.trained_type || weight.is_buffer) return;
+    weight.leaf =
+        streamed ? at::zeros({}, placement_.compute.dtype(type_)).expand(weight.shape).detach() : weight.value;
+    weight.leaf.requires_grad_();
+  }
+
+ private:
+  void fill_quantized(WeightState& weight, bool streamed, bool stays_in_file) const {
+    weight.format = placement_.format;
+    const auto placed = [&](const Tensor& in_file) {
+      if (stays_in_file) return in_file;
+      Tensor room = streamed ? host_empty(in_file.sizes(), in_file.scalar_type(), device_)
+                             : at::empty(in_file.sizes(), in_file.options().device(device_));
+      if (!device_.is_meta()) copy_from_file(room, in_file);
+      return room;
+    };
+    const Stored in_file = device_.is_meta() ? without_memory(weight) : quantized_.at(weight.stored[0].name);
+    weight.value = placed(in_file.values);
+    weight.scales = placed(in_file.scales);
+  }
+
+  /// What stands for a mapped file in a trace.
+  static Stored without_memory(const WeightState& weight) {
+    const Stored small = empty_quantized({1, weight.shape[1]}, weight.format, at::kMeta);
+    const auto expanded = [&](const Tensor& row) { return row.new_empty({}).expand({weight.shape[0], row.size(1)}); };
+    return {expanded(small.values), expanded(small.scales)};
+  }
+
+  const Placement& placement_;
+  at::Device device_;
+  at::ScalarType type_;
+  std::map<std::string, FileTensor> files_;
+  std::map<std::string, Stored> quantized_;
+};
+
+/// 0, 1/2, 1/4, 3/4 and so on.
+uint32_t bits_reversed(uint32_t index) {
+  uint32_t reversed = 0;
+  for (int bit = 0; bit < 32; ++bit) reversed = reversed << 1 | (index >> bit & 1);
+  return reversed;
+}
+
+}  // namespace
+
+std::vector<BlockState*> outermost_blocks(const Network& network) {
+  std::vector<BlockState*> found;
+  std::set<const WeightState*> taken;
+  for (const auto& block : network.blocks) {
+    if (block->weights.empty() || taken.contains(block->weights[0].get())) continue;
+    for (const auto& weight : block->weights) taken.insert(weight.get());
+    found.push_back(block.get());
+  }
+  return found;
+}
+
+std::vector<BlockState*> streamed_blocks(const Network& network, int64_t count) {
+  const std::vector<BlockState*> all = outermost_blocks(network);
+  std::vector<BlockState*> chosen;
+  for (uint32_t i = 0; i < all.size(); ++i) {
+    int64_t rank = 0;
+    for (uint32_t other = 0; other < all.size(); ++other) rank += bits_reversed(other) < bits_reversed(i) ? 1 : 0;
+    if (rank < count) chosen.push_back(all[i]);
+  }
+  return chosen;
+}
+
+Loaded::Loaded(const Pipeline& pipeline, Network& network, const Placement& placement) : network_(&network, &unload) {
+  std::vector<Units::Unit> units;
+  std::set<const WeightState*> streamed;
+  for (const BlockState* block : streamed_blocks(network, placement.streamed)) {
+    Units::Unit& unit = units.emplace_back();
+    for (const auto& weight : block->weights) streamed.insert(unit.emplace_back(weight.get()));
+  }
+
+  Filler filler(pipeline, network, placement);
+  for (const Joined& joined : network.joined) {
+    const WeightState& first = *joined.members[0];
+    if (!placement.trained_type && !streamed.contains(&first) && !is_quantized_in(first, placement.format))
+      filler.join(joined);
+  }
+  for (const auto& weight : network.weights) {
+    stop_if_requested();
+    filler.fill(*weight, streamed.contains(weight.get()));
+    note_progress();
+  }
+  if (!units.empty())
+    units_ = std::make_unique<Streamer>(std::move(units), std::move(filler).files(), placement.compute.device());
+}
+
+Loaded::~Loaded() {
+  try {
+    release();
+  } catch (const std::exception& error) {
+    log::warn("A copy to the device failed: " + first_line(error));
+  }
+}
+
+void Loaded::release() const {
+  if (units_) units_->release();
+}
+
+void Loaded::unload(Network* network) {
+  for (const Joined& joined : network->joined) joined.whole->value.reset();
+  for (const auto& weight : network->weights) {
+    weight->value = weight->leaf = weight->scales = Tensor();
+    weight->residence = nullptr;
+    weight->format = Format::plain;
+  }
+}
+
+}  // namespace gesso

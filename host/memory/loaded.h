@@ -1,0 +1,45 @@
+#pragma once
+
+#include "memory/units.h"
+#include "model/pipeline.h"
+
+namespace gesso {
+
+inline constexpr int64_t all_blocks = std::numeric_limits<int64_t>::max();
+
+/// Where and how a network's weights are held.
+struct Placement {
+  at::TensorOptions compute;                   ///< the device and the compute type. On the meta device no file is read
+  std::optional<at::ScalarType> trained_type;  ///< set if they take gradients
+  Format format = Format::plain;
+  fs::path cache_folder;  ///< for quantised weights
+  int64_t streamed = 0;   ///< how many of the outermost blocks
+  bool mapped = true;     ///< whether frozen ones stream from their files, and not from a pinned copy
+  bool channels_last = false;
+};
+
+/// The blocks that are inside no other, in their order.
+std::vector<BlockState*> outermost_blocks(const Network& network);
+
+/// `count` of them, spread evenly so that each has time to arrive. A larger count only adds to a smaller one's.
+std::vector<BlockState*> streamed_blocks(const Network& network, int64_t count);
+
+/// A network's weights, ready for use until this ends.
+class Loaded {
+ public:
+  Loaded(const Pipeline& pipeline, Network& network, const Placement& placement);
+  ~Loaded();
+  Loaded(const Loaded&) = delete;
+  Loaded& operator=(const Loaded&) = delete;
+
+  /// Frees the weights that are on the device only in passing.
+  void release() const;
+
+ private:
+  static void unload(Network* network);
+
+  std::unique_ptr<Network, void (*)(Network*)> network_;
+  std::unique_ptr<Units> units_;
+};
+
+}  // namespace gesso

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <gesso/runtime/on_host.h>
+#include <gesso/tensor.h>
+
+#include <functional>
+#include <memory>
+
+/// Between the host and a device, which may also be a CPU or a trace. Copies are queued behind the device's other
+/// work, so the host may read a result only after waiting for the device.
+namespace gesso {
+
+/// Pinned, where the device is a GPU and that is allowed.
+Tensor host_empty(at::IntArrayRef shape, at::ScalarType type, at::Device device);
+
+/// For a tensor that lives briefly: a GPU's pinned buffers are reused.
+Tensor to_host(const Tensor& x);
+/// For one that stays.
+Tensor moved_to_host(const Tensor& x);
+Tensor to_device(const Tensor& x, at::Device device);
+
+/// Copies to the device beside its other work.
+class Uploader {
+ public:
+  struct Copy {
+    Tensor to;  ///< contiguous
+    std::function<Tensor()> from;
+    bool pinned = false;
+  };
+
+  explicit Uploader(at::Device device);
+
+  /// The copies have landed, for the device, once the result has been called. It must be called before they are freed.
+  std::function<void()> start(std::vector<Copy> copies) const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace gesso

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <gesso/runtime/network.h>
+
+namespace gesso {
+
+/// Weights that come to the device a unit at a time. The unit in use is there, and the next is on its way: the one
+/// after it in forward, and the one before it in backward. A weight announces its unit by being fetched, so this works
+/// with and without recomputation, and a family need not know of it.
+class Units : public Residence {
+ public:
+  using Unit = std::vector<WeightState*>;
+
+  Stored fetch(const WeightState& weight) final;
+
+  /// Frees all that is on the device. It must follow any change to the weights.
+  void release();
+
+ protected:
+  struct Arrival {
+    std::map<const WeightState*, Stored> tensors;
+    std::function<void()> wait;  ///< empty once it has been called
+  };
+
+  /// In the order in which forward uses them. With `keep`, a unit stays from forward until backward has passed it.
+  Units(std::vector<Unit> units, bool keep);
+
+  virtual Arrival bring(const Unit& unit) = 0;
+
+ private:
+  static void await(Arrival& arrival);
+  void drop_unless(const std::function<bool(int64_t)>& needed);
+
+  std::vector<Unit> units_;
+  bool keep_;
+  std::map<const WeightState*, int64_t> unit_of_;
+  std::map<int64_t, Arrival> present_;
+};
+
+}  // namespace gesso

@@ -1,0 +1,58 @@
+#include "plan/cost.h"
+
+#include "memory/quantized_file.h"
+#include "report/progress.h"
+
+namespace gesso {
+
+Speeds nominal_speeds(at::Device device) {
+  if (device.is_cpu()) return {.flops = 1e11, .memory_bytes = 1e10, .bus_bytes = 5e9, .disk_bytes = 2e9, .blocks = 500};
+  return {.flops = 6e13, .memory_bytes = 5e11, .bus_bytes = 1.2e10, .disk_bytes = 2e9, .blocks = 500};
+}
+
+double update_seconds(const Plan& plan, const Network& denoiser, const Levers& levers, const Speeds& speeds) {
+  const Work& work = plan.work;
+  const auto pictures = static_cast<double>(plan.pictures_per_rank());
+  const double passes = std::ceil(pictures / static_cast<double>(levers.pass_size));
+  const auto blocks = static_cast<double>(std::max<size_t>(1, denoiser.blocks.size()));
+  const double recomputed = static_cast<double>(levers.recomputed) / blocks;
+  const auto element =
+      static_cast<double>(at::elementSize(plan.config.adapter ? plan.type : type_named(plan.config.train.weights)));
+  const Format format = format_named(levers.quantize);
+
+  const double stored = work.block_values * (format == Format::plain ? element : (format == Format::nf4 ? 0.5625 : 1));
+  const double streamed = stored * static_cast<double>(levers.streamed) / blocks;
+  const bool from_disk = levers.mapped && plan.config.adapter;
+  const double streaming = 2 * passes * streamed / (from_disk ? speeds.disk_bytes : speeds.bus_bytes);
+
+  // Each pass reads every weight two or three times, and widening a quantised one touches it three times more.
+  const double weight_traffic =
+      passes * (2 + recomputed) * work.block_values * element * (format == Format::plain ? 1 : 4);
+  const double computing = pictures * (work.flops + recomputed * work.forward_flops) / speeds.flops +
+                           weight_traffic / speeds.memory_bytes +
+                           passes * blocks * (1 + recomputed / 2) / speeds.blocks;
+
+  double waiting =
+      levers.inputs_on_host ? 2 * pictures * (recomputed + 1 / blocks) * work.input_bytes / speeds.bus_bytes : 0;
+  if (levers.optimizer_on_host)
+    waiting += (2 * passes * work.trained_bytes + 2 * work.optimizer_bytes) / speeds.bus_bytes;
+  if (!plan.config.adapter) waiting += 2 * streamed / speeds.bus_bytes;
+
+  // A GPU computes while weights arrive, though never quite for free.
+  const double overlapped = plan.device.get().is_cuda() ? 0.9 * std::min(computing, streaming) : 0;
+  return computing + streaming - overlapped + waiting;
+}
+
+double measure_flops(at::TensorOptions compute) {
+  const int64_t side = compute.device().is_cpu() ? 512 : 2048;
+  const Tensor square = at::ones({side, side}, compute);
+  double best = INFINITY;
+  for (int run = 0; run < 4; ++run) {
+    const Stopwatch watch;
+    square.mm(square)[0][0].item();
+    best = std::min(best, watch.seconds());
+  }
+  return 2 * std::pow(static_cast<double>(side), 3) / best;
+}
+
+}  // namespace gesso

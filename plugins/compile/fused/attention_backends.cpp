@@ -1,0 +1,133 @@
+#include "attention_backends.h"
+
+namespace fused {
+
+using namespace gesso;
+
+namespace {
+
+template <class Tuple>
+Tensors first_three(const Tuple& results) {
+  return {std::get<0>(results), std::get<1>(results), std::get<2>(results)};
+}
+
+bool unmasked(const Heads& h) {
+  return !h.mask.defined() && (!h.causal || h.q.size(2) == h.k.size(2)) && h.v.size(3) == h.q.size(3);
+}
+bool aligned(const Heads& h) { return unmasked(h) && h.q.size(3) % 8 == 0; }
+bool half_up_to(const Heads& h, int64_t width) { return aligned(h) && h.q.element_size() == 2 && h.q.size(3) <= width; }
+
+const AttentionBackend cudnn{
+    "cuDNN", [](const Heads& h) { return half_up_to(h, 128); },
+    [](const Heads& h) {
+      const auto r = at::_scaled_dot_product_cudnn_attention(h.q, h.k, h.v, {}, true, 0, h.causal, false, h.scale);
+      return Tensors{std::get<0>(r), std::get<1>(r), std::get<2>(r), std::get<3>(r), std::get<6>(r), std::get<7>(r)};
+    },
+    [](const Heads& h, const Tensors& f, const Tensor& gradient) {
+      return first_three(at::_scaled_dot_product_cudnn_attention_backward(gradient, h.q, h.k, h.v, f[0], f[1], f[4],
+                                                                          f[5], {}, f[2], f[3], h.q.size(2),
+                                                                          h.k.size(2), 0, h.causal, h.scale));
+    }};
+
+const AttentionBackend flash{
+    "flash", [](const Heads& h) { return half_up_to(h, 256); },
+    [](const Heads& h) {
+      const auto r = at::_scaled_dot_product_flash_attention(h.q, h.k, h.v, 0.0, h.causal, false, h.scale);
+      return Tensors{std::get<0>(r), std::get<1>(r), std::get<2>(r), std::get<3>(r), std::get<6>(r), std::get<7>(r)};
+    },
+    [](const Heads& h, const Tensors& f, const Tensor& gradient) {
+      return first_three(at::_scaled_dot_product_flash_attention_backward(
+          gradient, h.q, h.k, h.v, f[0], f[1], f[2], f[3], h.q.size(2), h.k.size(2), 0, h.causal, f[4], f[5], h.scale));
+    }};
+
+const AttentionBackend memory_efficient{
+    "memory-efficient", aligned,
+    [](const Heads& h) {
+      const auto r = at::_scaled_dot_product_efficient_attention(h.q, h.k, h.v, {}, true, 0, h.causal, h.scale);
+      return Tensors{std::get<0>(r), std::get<1>(r), std::get<2>(r), std::get<3>(r)};
+    },
+    [](const Heads& h, const Tensors& f, const Tensor& gradient) {
+      return first_three(at::_scaled_dot_product_efficient_attention_backward(
+          gradient, h.q, h.k, h.v, {}, f[0], f[1], f[2], f[3], 0, {true, true, true, false}, h.causal, h.scale));
+    }};
+
+const AttentionBackend cpu_flash{"flash", unmasked,
+                                 [](const Heads& h) {
+                                   const auto r = at::_scaled_dot_product_flash_attention_for_cpu(
+                                       h.q, h.k, h.v, 0, h.causal, {}, h.scale);
+                                   return Tensors{std::get<0>(r), std::get<1>(r)};
+                                 },
+                                 [](const Heads& h, const Tensors& f, const Tensor& gradient) {
+                                   return first_three(at::_scaled_dot_product_flash_attention_for_cpu_backward(
+                                       gradient, h.q, h.k, h.v, f[0], f[1], 0, h.causal, {}, h.scale));
+                                 }};
+
+/// Plain attention in fp32, for so few queries at a time that their scores take little memory.
+class Chunks {
+ public:
+  explicit Chunks(const Heads& heads)
+      : heads_(heads),
+        k_(wide(heads.k)),
+        v_(wide(heads.v)),
+        scale_(heads.scale.value_or(1 / std::sqrt(static_cast<double>(heads.q.size(3))))),
+        length_(std::max<int64_t>(1, most_scores / (k_.numel() / k_.size(3)))) {}
+
+  Tensors forward() const {
+    const Tensor& q = heads_.q;
+    const Tensor output = q.new_empty({q.size(0), q.size(2), q.size(1), v_.size(3)}).transpose(1, 2);
+    for (int64_t start = 0; start < q.size(2); start += length_) part(output, start).copy_(weights(start).matmul(v_));
+    return {output};
+  }
+
+  Tensors backward(const Tensor& gradient) const {
+    const Tensor dq = at::empty_like(heads_.q);
+    const Tensor dk = at::zeros_like(k_);
+    const Tensor dv = at::zeros_like(v_);
+    for (int64_t start = 0; start < dq.size(2); start += length_) {
+      const Tensor attended = weights(start);
+      const Tensor own = wide(part(gradient, start));
+      dv.add_(attended.mT().matmul(own));
+      const Tensor scores = at::_softmax_backward_data(own.matmul(v_.mT()), attended, 3, at::kFloat);
+      part(dq, start).copy_(scores.matmul(k_).mul_(scale_));
+      dk.add_(scores.mT().matmul(wide(part(heads_.q, start))), scale_);
+    }
+    return {dq, dk.to(dq.scalar_type()), dv.to(dq.scalar_type())};
+  }
+
+ private:
+  static constexpr int64_t most_scores = 1 << 22;
+
+  static Tensor wide(const Tensor& x) { return x.to(at::kFloat).contiguous(); }
+  Tensor part(const Tensor& x, int64_t start) const { return x.slice(2, start, start + length_); }
+
+  Tensor weights(int64_t start) const {
+    const Tensor scores = (wide(part(heads_.q, start)) * scale_).matmul(k_.mT());
+    if (heads_.mask.defined()) {
+      const Tensor mask =
+          part(heads_.mask.expand({scores.size(0), scores.size(1), heads_.q.size(2), scores.size(3)}), start);
+      mask.scalar_type() == at::kBool ? scores.masked_fill_(mask.logical_not(), -INFINITY) : scores.add_(mask);
+    }
+    if (heads_.causal)
+      scores.masked_fill_(at::ones(scores.sizes().slice(2), scores.options().dtype(at::kBool)).triu_(start + 1),
+                          -INFINITY);
+    return scores.softmax(3);
+  }
+
+  const Heads& heads_;
+  Tensor k_, v_;
+  double scale_;
+  int64_t length_;
+};
+
+const AttentionBackend chunked{
+    "chunked", [](const Heads&) { return true; }, [](const Heads& h) { return Chunks(h).forward(); },
+    [](const Heads& h, const Tensors&, const Tensor& gradient) { return Chunks(h).backward(gradient); }};
+
+}  // namespace
+
+std::vector<AttentionBackend> attention_backends(at::DeviceType device) {
+  if (device == at::kCUDA) return {cudnn, flash, memory_efficient, chunked};
+  return {cpu_flash, chunked};
+}
+
+}  // namespace fused

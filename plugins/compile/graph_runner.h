@@ -1,0 +1,10 @@
+#pragma once
+
+#include <gesso/strategy.h>
+
+namespace fused {
+
+/// Captures each frequent shape of pass as a CUDA graph, and replays it. Null in a build without nvcc.
+std::unique_ptr<gesso::PassRunner> graph_runner(at::Device device);
+
+}  // namespace fused

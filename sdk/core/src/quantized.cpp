@@ -1,0 +1,75 @@
+#include <gesso/runtime/quantized.h>
+
+namespace gesso {
+namespace {
+
+constexpr int64_t nf4_block = 64;
+
+/// Quantiles of the normal distribution, scaled to reach 1: seven below zero, zero, and eight above.
+Tensor nf4_levels() {
+  constexpr double outermost = 0.9677083;
+  const auto side = [](int64_t count) {
+    return at::special_ndtri(at::linspace(0.5, outermost, count + 1, at::kDouble));
+  };
+  const Tensor levels = at::cat({-side(7).flip(0), side(8).slice(0, 1)});
+  return (levels / levels.max()).to(at::kFloat);
+}
+
+/// [256, 2]: the two levels in each byte.
+Tensor nf4_pairs(at::TensorOptions options) {
+  static auto* const known = new std::map<std::string, Tensor>();  // never freed: the device may be gone by then
+  if (options.device().is_meta()) return at::empty({256, 2}, options);
+  Tensor& pairs = (*known)[options.device().str() + c10::toString(options.dtype().toScalarType())];
+  if (!pairs.defined()) pairs = at::cartesian_prod({nf4_levels(), nf4_levels()}).to(options);
+  return pairs;
+}
+
+void quantize_rows(const Tensor& rows, Format format, const Stored& into) {
+  const Tensor blocks = rows.to(at::kFloat).reshape({-1, format == Format::nf4 ? nf4_block : rows.size(1)});
+  const double top = format == Format::int8 ? 127 : (format == Format::fp8 ? 448 : 1);
+  const Tensor scales = blocks.abs().amax(1, true).clamp_min(1e-30) / top;
+  const Tensor scaled = (blocks / scales).clamp_(-top, top);
+  into.scales.copy_(scales.view(into.scales.sizes()));
+  if (format != Format::nf4) {
+    into.values.copy_(format == Format::int8 ? scaled.round_() : scaled);
+    return;
+  }
+  static const Tensor edges = (nf4_levels().slice(0, 1) + nf4_levels().slice(0, 0, -1)) / 2;
+  const Tensor codes = at::zeros_like(scaled, at::kByte);
+  for (int64_t i = 0; i < edges.numel(); ++i) codes.add_(scaled.gt(edges[i].item<float>()).view(at::kByte));
+  const Tensor pairs = codes.view({rows.size(0), -1, 2});
+  into.values.copy_(pairs.select(2, 0) * 16 + pairs.select(2, 1));
+}
+
+}  // namespace
+
+bool can_quantize(const Shape& shape, Format format) {
+  return format != Format::plain && shape.size() == 2 && (format != Format::nf4 || shape[1] % nf4_block == 0);
+}
+
+Stored empty_quantized(const Shape& shape, Format format, at::Device device) {
+  const bool nf4 = format == Format::nf4;
+  const at::ScalarType code = nf4 ? at::kByte : (format == Format::int8 ? at::kChar : at::kFloat8_e4m3fn);
+  return {.values = at::empty({shape[0], shape[1] / (nf4 ? 2 : 1)}, at::device(device).dtype(code)),
+          .scales = at::empty({shape[0], nf4 ? shape[1] / nf4_block : 1}, at::device(device))};
+}
+
+void quantize(const Tensor& matrix, Format format, const Stored& into) {
+  constexpr int64_t values_at_a_time = 1 << 18;
+  const int64_t step = std::max<int64_t>(1, values_at_a_time / matrix.size(1));
+  for (int64_t row = 0; row < matrix.size(0); row += step) {
+    const auto rows = [&](const Tensor& x) { return x.slice(0, row, row + step); };
+    quantize_rows(rows(matrix), format, {rows(into.values), rows(into.scales)});
+  }
+}
+
+Tensor widened(const Stored& stored, Format format, at::ScalarType type) {
+  if (format == Format::plain) return stored.values.to(type);
+  if (format != Format::nf4) return stored.values.to(type).mul_(stored.scales);
+  const Tensor levels =
+      nf4_pairs(stored.scales.options().dtype(type)).index_select(0, stored.values.flatten().to(at::kInt));
+  levels.view({-1, nf4_block}).mul_(stored.scales.view({-1, 1}));
+  return levels.view({stored.values.size(0), -1});
+}
+
+}  // namespace gesso

@@ -1,0 +1,132 @@
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <iostream>
+#include <sstream>
+
+#include "plan/levers.h"
+#include "report/pace.h"
+#include "report/watchdog.h"
+#include "util/random.h"
+
+using namespace gesso;
+
+namespace {
+
+/// A made-up model whose blocks are of uneven sizes.
+struct Toy {
+  explicit Toy(Random& random) {
+    const auto up_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random.next() % most); };
+    const int64_t blocks = up_to(14);
+    for (int64_t i = 0; i < blocks; ++i) {
+      weights.push_back(weights.back() + 4 * up_to(100));
+      activations.push_back(activations.back() + 10 + up_to(100));
+    }
+    optimizer = up_to(2000);
+    bus_cost = random.uniform() * 2;
+    space = {.quantize = {"none", "int8"},
+             .pass_sizes = {4, 2, 1},
+             .recomputed = {0, blocks},
+             .streamed = {0, blocks},
+             .inputs_on_host = {false, true},
+             .mapped = {false, true},
+             .optimizer_on_host = {false, true},
+             .streaming_needs_optimizer_on_host = up_to(2) == 1};
+    if (up_to(3) == 1) space.quantize = {"none"};
+    if (up_to(4) == 1) space.recomputed.least = space.recomputed.most = up_to(blocks);
+    if (up_to(4) == 1) space.streamed.least = space.streamed.most = up_to(blocks + 1) - 1;
+  }
+
+  Bytes needs(const Levers& levers) const {
+    const int64_t shrink = levers.quantize == "none" ? 1 : 2;
+    const int64_t inputs = 5 * levers.recomputed * levers.pass_size;
+    Bytes bytes{.device = (weights.back() - weights[levers.streamed]) / shrink + (levers.streamed > 0 ? 300 : 0) +
+                          (activations.back() - activations[levers.recomputed]) * levers.pass_size,
+                .host = levers.mapped ? 0 : weights[levers.streamed] / shrink};
+    (levers.inputs_on_host ? bytes.host : bytes.device) += inputs;
+    (levers.optimizer_on_host ? bytes.host : bytes.device) += optimizer;
+    return bytes;
+  }
+
+  double cost(const Levers& levers) const {
+    const auto counts = static_cast<double>(levers.recomputed) +
+                        bus_cost * static_cast<double>(levers.streamed) * (levers.mapped ? 3 : 1);
+    return (20 + counts + 4 / static_cast<double>(levers.pass_size) + (levers.inputs_on_host ? 1 : 0) +
+            (levers.optimizer_on_host ? 5 : 0)) *
+           (levers.quantize == "none" ? 1 : 1.2);
+  }
+
+  std::vector<Levers> everything() const {
+    std::vector<Levers> all;
+    for (const std::string& quantize : space.quantize) {
+      for (const int64_t size : space.pass_sizes) {
+        for (int64_t recomputed = space.recomputed.least; recomputed <= space.recomputed.most; ++recomputed) {
+          for (int64_t choice = 8 * space.streamed.least; choice < 8 * (space.streamed.most + 1); ++choice) {
+            all.push_back(
+                {quantize, size, recomputed, (choice & 1) != 0, choice / 8, (choice & 2) != 0, (choice & 4) != 0});
+          }
+        }
+      }
+    }
+    std::erase_if(all, [&](const Levers& one) {
+      return one.streamed > 0 && space.streaming_needs_optimizer_on_host && !one.optimizer_on_host;
+    });
+    return all;
+  }
+
+  std::vector<int64_t> weights{0}, activations{0};  ///< running totals
+  int64_t optimizer = 0;
+  double bus_cost = 0;
+  LeverSpace space;
+};
+
+}  // namespace
+
+TEST_CASE("the choice is allowed, fits if anything does, and is close to the cheapest of all") {
+  for (int64_t seed = 0; seed < 600; ++seed) {
+    CAPTURE(seed);
+    Random random(seed, Purpose::order, 0);
+    const Toy toy(random);
+    const Budgets budgets{.device = 100 + random.next() % 5000, .host = random.next() % 5000};
+    const auto needs = [&](const Levers& levers) { return toy.needs(levers); };
+    const auto cost = [&](const Levers& levers) { return toy.cost(levers); };
+    std::vector<Levers> fitting = toy.everything();
+    std::erase_if(fitting, [&](const Levers& levers) { return !budgets.hold(needs(levers)); });
+
+    const auto chosen = cheapest_fit(toy.space, budgets, needs, cost);
+    REQUIRE(chosen.has_value() == !fitting.empty());
+    if (!chosen) {
+      CHECK(!budgets.hold(needs(leanest(toy.space, budgets, needs))));
+      continue;
+    }
+    CHECK(std::ranges::count(fitting, *chosen) == 1);
+    CHECK(cost(*chosen) <= 1.2 * cost(std::ranges::min(fitting, {}, cost)));
+    const Levers cheapest = std::ranges::min(toy.everything(), {}, cost);
+    CHECK((!budgets.hold(needs(cheapest)) || cost(*chosen) == cost(cheapest)));
+  }
+}
+
+TEST_CASE("a slow spell gets one warning, and a slow start, a single slow update or a short one gets none") {
+  const auto warnings = [](std::optional<double> predicted, const std::vector<std::pair<double, double>>& updates) {
+    Pace pace(predicted);
+    std::string all;
+    for (const auto& [seconds, share] : updates) all += pace.add(seconds, share).value_or("").substr(0, 48);
+    return all;
+  };
+  CHECK(warnings(1, {{30, 1}, {1.3, 1}, {9, 1}, {0.2, 0.1}, {1.3, 1}, {1.4, 1}, {1.3, 1}}).empty());
+  CHECK(warnings({}, {{1.3, 1}, {49, 1}, {49, 1}, {49, 1}, {49, 1}, {49, 1}}) ==
+        "An update takes 49 s, but it used to take 1.3 s.");
+  CHECK(warnings(1.3, {{49, 1}, {49, 1}, {49, 1}, {49, 1}}) == "An update takes 49 s, but this device's speed pr");
+}
+
+TEST_CASE("a phase that makes no progress says where it is") {
+  std::ostringstream printed;
+  auto* const usual = std::cerr.rdbuf(printed.rdbuf());
+  note_activity("reading a slow disk");
+  {
+    const Watchdog watchdog(std::chrono::milliseconds(10));
+    std::this_thread::sleep_for(std::chrono::milliseconds(500));
+  }
+  std::cerr.rdbuf(usual);
+  CHECK(printed.str().starts_with("warning: Still reading a slow disk, with no progress"));
+}
