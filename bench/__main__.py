@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import budgets, job, optimizer, updates
+from bench import budgets, job, optimizer, sharded, updates
 from bench.workload import SIZES
 
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
@@ -15,6 +15,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "start": updates.start_up,
     "equal-memory": updates.compare_in_equal_memory,
     "optimizer": optimizer.benchmark,
+    "fsdp": sharded.benchmark,
     "forecasts": budgets.forecasts,
     "large": budgets.large_models,
 }

@@ -10,7 +10,8 @@ add_library(gesso_host_basics OBJECT
   data/buckets.cpp data/captions.cpp data/manifest.cpp data/order.cpp data/picture_codec.cpp
   files/atomic_write.cpp files/descriptor.cpp files/digest.cpp files/mapped_file.cpp files/paths.cpp files/text_file.cpp
   hub/http.cpp hub/repository.cpp
-  memory/driver.cpp
+  memory/arena.cpp memory/driver.cpp
+  parallel/launcher.cpp parallel/place.cpp
   plan/levers.cpp
   plugins/catalog.cpp plugins/note.cpp plugins/shared_library.cpp
   report/pace.cpp report/progress.cpp report/watchdog.cpp
@@ -20,21 +21,32 @@ target_link_libraries(gesso_host_basics
 
 add_library(gesso_host STATIC
   adapters/adapter.cpp adapters/adapter_files.cpp adapters/attach.cpp adapters/lokr.cpp adapters/lora.cpp
-  checkpoint/checkpoint.cpp checkpoint/export.cpp checkpoint/model_export.cpp checkpoint/resume.cpp
-  cli/init.cpp cli/plugins.cpp cli/sample.cpp cli/train.cpp
+  checkpoint/checkpoint.cpp checkpoint/export.cpp checkpoint/model_export.cpp checkpoint/pieces.cpp checkpoint/resume.cpp
+  cli/init.cpp cli/plugins.cpp cli/ranks.cpp cli/sample.cpp cli/train.cpp
   config/components.cpp config/config.cpp
   data/cache.cpp data/encoded.cpp data/pixels.cpp
   files/safetensors.cpp
   memory/device.cpp memory/loaded.cpp memory/pool.cpp memory/quantized_file.cpp memory/streamer.cpp memory/tiles.cpp
   memory/transfer.cpp memory/units.cpp
   model/layouts.cpp model/model_source.cpp model/pipeline.cpp model/weight_files.cpp
+  parallel/backends.cpp parallel/group.cpp parallel/heartbeat.cpp parallel/nccl.cpp parallel/sharder.cpp
+  parallel/sharding.cpp parallel/unit_traffic.cpp parallel/world.cpp
   plan/choice.cpp plan/cost.cpp plan/forecast.cpp plan/plan.cpp
   plugins/loader.cpp
   report/memory_report.cpp report/plan_report.cpp
-  train/batch.cpp train/learner.cpp train/objective.cpp train/sampling.cpp train/trainer.cpp train/update.cpp
-  train/updater.cpp)
+  train/averager.cpp train/batch.cpp train/learner.cpp train/objective.cpp train/sampling.cpp train/trainer.cpp
+  train/update.cpp train/updater.cpp
+  util/outcome.cpp)
 target_link_libraries(gesso_host PUBLIC gesso_host_headers Gesso::core Torch::cuda PRIVATE gesso_host_basics)
 gesso_use_torch(gesso_host)
+
+# LibTorch has Gloo inside it, but not its headers. Those of Debian's libgloo-dev serve; its library is not linked.
+set_source_files_properties(parallel/backends.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_GLOO)
+find_path(GESSO_NCCL_INCLUDE nccl.h HINTS "${GESSO_TORCH}/../nvidia/nccl/include")
+if(GESSO_CUDA_KERNELS AND GESSO_NCCL_INCLUDE)
+  set_source_files_properties(parallel/nccl.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_NCCL)
+  target_include_directories(gesso_host SYSTEM PRIVATE "${GESSO_NCCL_INCLUDE}" ${GESSO_CUDA_INCLUDES})
+endif()
 
 add_library(pictures MODULE data/vips_codec.cpp)
 target_link_libraries(pictures PRIVATE gesso_host_headers PkgConfig::vips)

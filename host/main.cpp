@@ -3,14 +3,11 @@
 #include <map>
 
 #include "cli/commands.h"
-#include "util/errors.h"
-#include "util/signals.h"
+#include "util/outcome.h"
 
 namespace {
 
 using namespace gesso;
-
-enum Status : uint8_t { done = 0, failed = 1, refused = 2, first_signal = 128 };
 
 void run(const Arguments& arguments) {
   const std::map<std::string, void (*)(const Arguments&, Catalog&)> commands{
@@ -26,17 +23,9 @@ int main(int count, char** words) {
   try {
     if (const auto arguments = parse_arguments(count, words)) run(*arguments);
     return done;
-  } catch (const Stopped& stopped) {
-    return first_signal + stopped.signal;
-  } catch (const Error& error) {
-    log::error(error.what());
-    return refused;
-  } catch (const fs::filesystem_error& error) {
-    log::error(concat("Cannot use ", error.path1().string(), ": ", error.code().message(),
-                      ". Check the path and its permissions."));
-    return refused;
-  } catch (const std::exception& error) {
-    log::error(message_of(error));
-    return failed;
+  } catch (const std::exception&) {
+    const Outcome outcome = outcome_of_exception();
+    if (!outcome.message.empty()) log::error(outcome.message);
+    return outcome.status;
   }
 }

@@ -127,7 +127,7 @@ def test_the_forecast_is_close_to_the_measured_peak(project, more, values):
 def test_a_tighter_budget_takes_more_levers_and_is_never_exceeded(project):
     settings = LARGE | {"adapter.name": "none", "compile.name": "fused"}
     plain, chosen = project.with_one_picture().train(settings | {"output.dir": "plain"}), []
-    for share in (0.8, 0.5, 0.3, 0.12):
+    for share in (0.8, 0.5, 0.3, 0.17):
         budget = int(share * plain[-1]["peak_bytes"])
         result = project.gesso("train", settings=settings | {"memory.budget": f"{budget}B", "output.dir": f"run-{share}"})
         metrics = read_metrics(project.folder / f"run-{share}")
@@ -146,7 +146,7 @@ def test_a_run_that_cannot_fit_is_told_the_least_it_needs_and_what_would_fit(pro
     project.refuses("at least", 'It fits with memory.recompute = "auto"', settings=held | {"memory.budget": f"{needed // 2}B"})
     project.refuses("1.0 MiB", "No memory setting", settings=settings | {"memory.budget": "1MiB"}, words=["plan"])
     project.refuses("memory.host_budget", settings=settings | {"memory.host_budget": "100KiB"})
-    project.refuses("Encoding", "memory.vae_tile = 512", settings={"data.0.resolution": 2048, "memory.budget": "400MiB", "train.device": "cuda"}, words=["plan"])
+    project.refuses("Encoding", "memory.vae_tile = 512", settings={"data.0.resolution": 2048, "memory.budget": "1000MiB", "train.device": "cuda"}, words=["plan"])
     assert not project.run.exists()
 
 

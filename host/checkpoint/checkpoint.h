@@ -1,8 +1,7 @@
 #pragma once
 
-#include <gesso/tensor.h>
-
-#include "files/paths.h"
+#include "checkpoint/pieces.h"
+#include "parallel/world.h"
 #include "train/counters.h"
 #include "util/json.h"
 
@@ -20,29 +19,31 @@ struct RunState {
   Counters counters;
 };
 
-/// A folder with state.json, weights.safetensors and optimizer.safetensors. The first has the format version and the
-/// checksums.
+/// A folder with state.json, which has the format version and the checksums, and two files from each rank:
+/// weights.safetensors and optimizer.safetensors from rank 0, weights-1.safetensors from rank 1, and so on. All ranks
+/// call the functions that take the world, and share the work.
 class Checkpoint {
  public:
   /// An `Error` unless it is whole and of a format that this Gesso reads.
-  explicit Checkpoint(fs::path folder);
+  Checkpoint(fs::path folder, World& world);
 
   /// The newest one that verifies, or nothing if there are none. It is an `Error` if all are damaged.
-  static std::optional<Checkpoint> newest(const fs::path& run_folder);
+  static std::optional<Checkpoint> newest(const fs::path& run_folder, World& world);
 
-  static void write(const fs::path& folder, const RunState& state, const TensorMap& weights,
-                    const TensorMap& optimizer);
+  /// Of a tensor that several ranks hold, one of them writes it. It is an `Error` if their weights differ.
+  static void write(const fs::path& folder, const RunState& state, const Snapshot& snapshot, World& world, const World::Mesh& mesh);
 
   const fs::path& folder() const { return folder_; }
   bool belongs_to(const fs::path& run_folder) const { return is_within(folder_, run_folder / "checkpoints"); }
   const RunState& state() const { return state_; }
 
-  /// Copies into the tensors, which must have the saved names and shapes.
-  void restore(const TensorMap& weights, const TensorMap& optimizer) const;
+  /// Copies into the tensors, which must have the saved names and shapes, however they are sharded.
+  void restore(const Snapshot& live) const;
 
  private:
   fs::path folder_;
   RunState state_;
+  int64_t ranks_ = 1;  ///< that wrote it
 };
 
 }  // namespace gesso

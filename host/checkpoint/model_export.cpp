@@ -28,9 +28,16 @@ bool is_trained(const Network& network) {
 /// By their declared names.
 LazyTensors current_weights(const Pipeline& pipeline, const Network& network, at::ScalarType type) {
   if (!is_trained(network)) return from_files(open_weights(network, pipeline.source().weights(network.spec)), type);
-  TensorMap tensors;
-  for (const auto& weight : network.weights) tensors.merge(parts_of(*weight, weight->value));
-  return lazily(tensors, type);
+  LazyTensors tensors;
+  for (const auto& weight : network.weights) {
+    for (const WeightState::InFiles& part : weight->stored) {
+      tensors[part.name] = {.shape = part.shape, .type = type, .make = [weight, name = part.name] {
+        const Tensor whole = weight->residence != nullptr ? weight->residence->whole_value(*weight) : weight->value;
+        return parts_of(*weight, whole.detach()).at(name);
+      }};
+    }
+  }
+  return tensors;
 }
 
 /// diffusers would look for a part that the index lists, so one that the run left out must be null.

@@ -68,6 +68,18 @@ RunState initial_state(const Plan& plan) {
   return state;
 }
 
+void check_ranks_agree(const Plan& plan) {
+  if (plan.world->alone()) return;
+  RunState own = initial_state(plan);
+  own.settings.erase("cache");
+  RunState first{.data = plan.world->from_leader(own.data), .settings = Json::parse(plan.world->from_leader(to_text(own.settings)))};
+  plan.world->together([&] {
+    if (const auto lines = differences(all_settings(first), all_settings(own)); !lines.empty())
+      fail("Its config differs from that of rank 0, where ", join(lines, "; "), ". Give every rank the same.");
+    if (first.data != own.data) fail("Its pictures or captions differ from those of rank 0. Give every rank the same.");
+  });
+}
+
 void check_resume(const Checkpoint& checkpoint, const Plan& plan) {
   const RunState& saved = checkpoint.state();
   const RunState now = initial_state(plan);

@@ -11,4 +11,7 @@ RunState initial_state(const Plan& plan);
 /// Shows each setting that changed since the checkpoint, and refuses those that its tensors cannot follow.
 void check_resume(const Checkpoint& checkpoint, const Plan& plan);
 
+/// An `Error` on all ranks unless they have the same config and pictures.
+void check_ranks_agree(const Plan& plan);
+
 }  // namespace gesso

@@ -49,6 +49,7 @@ class Parser {
       fail(error.what(), ". See `gesso ", chosen.empty() ? "" : chosen[0]->get_name() + " ", "--help`.");
     }
     if (app_.get_subcommands().empty()) fail("Name a command.\n", trim(app_.help()));
+    result_.words.assign(words, words + count);
     result_.command = app_.get_subcommands()[0]->get_name();
     if (result_.config.empty() && result_.model.empty()) result_.config = "gesso.toml";
     result_.plugins.assign(plugins_.begin(), plugins_.end());
@@ -108,6 +109,7 @@ class Parser {
     CLI::App* app = command(name, help);
     add_path(app, "CONFIG", result_.config, "gesso.toml by default");
     add_changes(app);
+    add_key(app, "--nproc", "N", "distributed.nproc", Given::as_toml, "How many GPUs of this machine to use");
     return app;
   }
 

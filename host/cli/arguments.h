@@ -16,6 +16,7 @@ struct Arguments {
     std::optional<std::string> value;  ///< empty to unset
   };
 
+  std::vector<std::string> words;  ///< as they were given
   std::string command;
   fs::path config;  ///< empty where only --model is given
   std::vector<Change> changes;

@@ -56,6 +56,7 @@ class Reader {
     read_root();
     read_adapter();
     read_data();
+    read_distributed();
     read_train();
     read_rates();
     read_objective();
@@ -157,6 +158,31 @@ class Reader {
     }
   }
 
+  void read_distributed() {
+    const Table table = root_.child("distributed");
+    const Options options = keep("distributed", check("distributed"));
+    const auto classes = [&](const char* key) {
+      const auto* names = options.find<std::vector<std::string>>(key);
+      return names != nullptr ? std::optional(*names) : std::nullopt;
+    };
+    const auto nproc = options.get<int64_t>("nproc");
+    const auto meeting = need_ == Need::training ? meeting_from_environment() : std::nullopt;
+    const Place place = meeting ? meeting->place : Place{.ranks = nproc, .local_ranks = nproc};
+    const int64_t shard_ranks = given<int64_t>(options, "shard_ranks").value_or(given<std::string>(options, "shard_ranks") == "all" ? place.ranks : place.local_ranks);
+    config_.distributed = {.place = place,
+                           
+                           .strategy = options.get<std::string>("strategy"),
+                           .shard_ranks = std::min(shard_ranks, place.ranks),
+                           .wrap = classes("wrap"),
+                           .exclude = classes("exclude"),
+                           .reshard = options.get<bool>("reshard"),
+                           .timeout = options.get<int64_t>("timeout")};
+    if (place.ranks % config_.distributed.shard_ranks != 0) {
+      table.reject("shard_ranks", "distributed.shard_ranks gives groups of ", shard_ranks, ", but the run has ", place.ranks,
+                   " ranks. Choose a divisor, or \"all\".");
+    }
+  }
+
   void read_train() {
     const Table table = root_.child("train");
     Options options = check("train");
@@ -177,7 +203,7 @@ class Reader {
     }
     config_.train = {.length = {.count = epochs.value_or(steps.value_or(0)), .in_epochs = epochs.has_value()},
                      .batch_size = batch_size,
-                     .global_batch = global_batch.value_or(batch_size * accumulation),
+                     .global_batch = global_batch.value_or(batch_size * accumulation * config_.distributed.place.ranks),
                      .seed = options.get<int64_t>("seed"),
                      .device = options.get<std::string>("device"),
                      .precision = given<std::string>(options, "precision"),

@@ -4,6 +4,7 @@
 
 #include "config/document.h"
 #include "config/quantities.h"
+#include "parallel/place.h"
 
 namespace gesso {
 
@@ -112,6 +113,15 @@ struct Config {
     std::optional<bool> offload_inputs, pin, offload_optimizer, stream_encoders;
     std::optional<int64_t> vae_tile;
   } memory;
+
+  struct Distributed {
+    Place place;  ///< this process's, or that of rank 0 in the run that Gesso would start
+    std::string strategy;
+    int64_t shard_ranks = 1;
+    std::optional<std::vector<std::string>> wrap, exclude;
+    bool reshard = true;
+    int64_t timeout = 0;  ///< in seconds
+  } distributed;
 
   fs::path cache_dir;
   int64_t cache_variants = 1;

@@ -82,6 +82,18 @@ std::vector<Option> memory_options() {
                                     "The side of the VAE's tiles, in pixels; auto tiles only samples", 16, 8192))};
 }
 
+std::vector<Option> distributed_options() {
+  Option shard_ranks = ranged("shard_ranks", integer, "all", 2, 1e6, "How many ranks share one copy of the model under FSDP");
+  shard_ranks.words = {"all", "machine"};
+  return {ranged("nproc", integer, 1, 1, 65536, "How many processes to start on this machine, one for each GPU"),
+          choice("strategy", {"auto", "ddp", "fsdp"}, "auto is ddp if that fits"),
+          shard_ranks,
+          plain("wrap", texts, unset, "The classes of the blocks that FSDP gathers one at a time; the family's by default"),
+          plain("exclude", texts, unset, "The classes of those that stay whole on every rank; the family's by default"),
+          plain("reshard", boolean, true, "Whether FSDP frees a block after forward, and gathers it again for backward"),
+          ranged("timeout", integer, 600, 1, 6e5, "The seconds without progress after which a run of several ranks ends")};
+}
+
 /// What `[sample]` sets for all prompts and each prompt may set for itself.
 std::vector<Option> picture_options() {
   return {plain("negative", text, unset, "What to steer away from, for models that take a negative prompt"),
@@ -133,9 +145,9 @@ const std::vector<TableSchema>& host_schema() {
       {"train",
        {ranged("epochs", integer, unset, 1, most_updates, "The length in passes over the data"),
         ranged("steps", integer, unset, 1, most_updates, "The length in updates"),
-        ranged("batch_size", integer, 1, 1, 65536, "Pictures in a pass"),
+        ranged("batch_size", integer, 1, 1, 65536, "Pictures in a pass, on each rank"),
         ranged("accumulation", integer, unset, 1, 65536, "Passes in an update; 1 unless global_batch is set"),
-        ranged("global_batch", integer, unset, 1, 1e7, "Pictures in an update"),
+        ranged("global_batch", integer, unset, 1, 1e7, "Pictures in an update, on all ranks together"),
         ranged("seed", integer, 0, 0, unbounded, "Decides the order, the noise, the timesteps and the adapter's start"),
         plain("device", text, "auto", "auto, cpu, cuda or cuda:N"),
         choice("precision", {"auto", "fp32", "bf16", "fp16"}, "The compute type; auto is bf16 or else fp16 on a GPU"),
@@ -159,6 +171,7 @@ const std::vector<TableSchema>& host_schema() {
         ranged("final_lr", number, 0.0, 0, unbounded, "Where a falling rate ends")}},
       {"compile", {plain("name", text, "auto", "A compile strategy's name; auto is the fastest")}},
       {"memory", memory_options()},
+      {"distributed", distributed_options()},
       {"cache",
        {plain("dir", path, unset, "Where encoded pictures and captions are kept"),
         ranged("variants", integer, 8, 1, 1000, "How many shuffles of each caption are encoded")}},

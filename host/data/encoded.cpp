@@ -33,6 +33,24 @@ std::map<std::string, std::string> texts_of(const Plan& plan) {
   return sources;
 }
 
+/// Has `make` fill the cache with the entries that are needed. All ranks share them; then, since the cache may be a
+/// machine's own, the ranks of each machine share those that it still lacks.
+template <class Entry>
+void share_out(World& world, const Cache& cache, std::map<std::string, Entry> needed, const auto& make) {
+  const Place& place = world.place();
+  const auto make_share = [&](int64_t rank, int64_t ranks) {
+    std::map<std::string, Entry> own = needed;
+    std::erase_if(own, [&](const auto& entry) { return std::stoll(entry.first.substr(0, 8), nullptr, 16) % ranks != rank; });
+    if (!own.empty()) make(own);
+  };
+  world.together([&] { make_share(place.rank, place.ranks); });
+  if (place.local_ranks == place.ranks) return;
+  world.together([&] {
+    std::erase_if(needed, [&](const auto& entry) { return cache.has(entry.first); });
+    make_share(place.local_rank, place.local_ranks);
+  });
+}
+
 }  // namespace
 
 Encoded::Encoded(const Plan& plan, const Pipeline& pipeline)
@@ -57,15 +75,19 @@ std::string Encoded::identity(const Plan& plan, const Pipeline& pipeline, const 
 void Encoded::encode_pictures(const Plan& plan, const Pipeline& pipeline) {
   Network& network = pipeline.network(Role::picture_encoder);
   const std::string encoder = concat(identity(plan, pipeline, network), ' ', plan.encode_tile);
-  std::map<std::string, const Picture*> needed;
+  NeededPictures needed;
   for (const Picture& picture : plan.manifest.pictures) {
     stop_if_requested();
     picture_keys_.push_back(digest(concat(encoder, ' ', digest_file(picture.path), ' ', picture.bucket,
                                           picture.mask.empty() ? "" : digest_file(picture.mask))));
     if (!cache_.has(picture_keys_.back())) needed.emplace(picture_keys_.back(), &picture);
+    note_progress();
   }
-  if (needed.empty()) return;
+  share_out(*plan.world, cache_, std::move(needed), [&](const NeededPictures& own) { make_latents(plan, pipeline, own); });
+}
 
+void Encoded::make_latents(const Plan& plan, const Pipeline& pipeline, const NeededPictures& needed) {
+  Network& network = pipeline.network(Role::picture_encoder);
   const Loaded loaded(pipeline, network, encoder_placement(plan, network.spec.role, plan.device.get()));
   Progress progress("Encoding pictures", 0, std::ssize(needed));
   std::vector<std::string> problems;
@@ -99,12 +121,13 @@ void Encoded::encode_pictures(const Plan& plan, const Pipeline& pipeline) {
 void Encoded::encode_texts(const Plan& plan, const Pipeline& pipeline, const TextEncoder& encoder) {
   Network& network = pipeline.network(encoder);
   const std::string prefix = identity(plan, pipeline, network);
-  std::map<std::string, std::pair<Tokens, std::string>> needed;
+  NeededTexts needed;
   std::set<std::string> cut;
   if (is_trained(encoder, plan.config)) trained_.push_back(&encoder);
   for (const auto& [text, source] : texts_of(plan)) {
     stop_if_requested();
     Tokens tokens = encoder.tokenize(text);
+    note_progress();
     if (tokens.cut) cut.insert(source);
     if (is_trained(encoder, plan.config)) continue;
     const std::string& key = text_keys_[text].emplace_back(digest(concat(prefix, at::IntArrayRef(tokens.ids))));
@@ -114,8 +137,11 @@ void Encoded::encode_texts(const Plan& plan, const Pipeline& pipeline, const Tex
     log::warn(concat(encoder.folder(), " reads ", encoder.length(), " tokens, which cuts ",
                      counted(std::ssize(cut), "caption"), ": ", join_some({cut.begin(), cut.end()}, 3), "."));
   }
-  if (needed.empty()) return;
+  share_out(*plan.world, cache_, std::move(needed), [&](const NeededTexts& own) { make_texts(plan, pipeline, encoder, own); });
+}
 
+void Encoded::make_texts(const Plan& plan, const Pipeline& pipeline, const TextEncoder& encoder, const NeededTexts& needed) {
+  Network& network = pipeline.network(encoder);
   const Loaded loaded(pipeline, network, encoder_placement(plan, network.spec.role, plan.device.get()));
   Progress progress("Encoding text with " + encoder.folder(), 0, std::ssize(needed));
   for (auto next = needed.begin(); next != needed.end();) {

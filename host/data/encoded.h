@@ -23,13 +23,19 @@ class Encoded {
   /// The picture's caption for a draw. Only if every encoder is trained can it be one that is not in the cache.
   std::string caption(const Picture& picture, uint64_t draw) const;
 
-  /// How many entries had to be made.
+  /// How many entries this rank had to make.
   int64_t made() const { return made_; }
 
  private:
+  /// By their keys; a text with where it comes from.
+  using NeededPictures = std::map<std::string, const Picture*>;
+  using NeededTexts = std::map<std::string, std::pair<Tokens, std::string>>;
+
   std::string identity(const Plan& plan, const Pipeline& pipeline, const Network& network) const;
   void encode_pictures(const Plan& plan, const Pipeline& pipeline);
   void encode_texts(const Plan& plan, const Pipeline& pipeline, const TextEncoder& encoder);
+  void make_latents(const Plan& plan, const Pipeline& pipeline, const NeededPictures& needed);
+  void make_texts(const Plan& plan, const Pipeline& pipeline, const TextEncoder& encoder, const NeededTexts& needed);
   void store(const std::string& key, const TensorMap& tensors, const std::string& source);
 
   Cache cache_;

@@ -30,6 +30,7 @@ std::string processor_name() {
 
 /// Room for the libraries' own memory, which no allocator counts.
 constexpr int64_t margin = int64_t{512} << 20;
+constexpr int64_t nccl_margin = int64_t{1} << 30;
 
 }  // namespace
 
@@ -45,13 +46,18 @@ int64_t usable_host_bytes() {
   return available - margin;
 }
 
-Device::Device(const std::string& name) {
+Device::Device(const std::string& name, const Place& place) : place_(place) {
   if (name == "cpu" || (name == "auto" && gpu_count() == 0)) return;
   const std::string index = name == "auto" || name == "cuda" ? "0" : (name.starts_with("cuda:") ? name.substr(5) : "");
   if (index.empty() || index.size() > 2 || index.find_first_not_of("0123456789") != std::string::npos) {
     fail("The device \"", name, "\" is not known. Use auto, cpu, cuda, or cuda:1 for the second GPU.");
   }
-  device_ = at::Device(at::kCUDA, static_cast<at::DeviceIndex>(std::stoi(index)));
+  if (name.starts_with("cuda:") && place.local_ranks > 1) {
+    fail("train.device is \"", name, "\", but this machine has ", place.local_ranks,
+         " ranks, which each need a GPU. Use \"cuda\", and choose the GPUs with CUDA_VISIBLE_DEVICES.");
+  }
+  const bool sees_only_its_own = gpu_count() == 1 && std::getenv("SLURM_GPUS_PER_TASK") != nullptr;
+  device_ = at::Device(at::kCUDA, static_cast<at::DeviceIndex>(std::stoi(index) + (sees_only_its_own ? 0 : std::min<int64_t>(place.local_rank, 99))));
 }
 
 bool Device::present() const { return device_.is_cpu() || device_.index() < gpu_count(); }
@@ -81,14 +87,19 @@ Platform Device::platform(at::ScalarType type, const fs::path& cache_folder) con
 
 std::optional<int64_t> Device::usable_bytes() const {
   if (!present()) return std::nullopt;
-  return device_.is_cpu() ? usable_host_bytes() : driver::memory(device_.index()).free - margin;
+  if (device_.is_cpu()) return usable_host_bytes() / place_.local_ranks;
+  return driver::memory(device_.index()).free - margin - (place_.ranks > 1 ? nccl_margin : 0);
+}
+
+void Device::require_present() const {
+  if (present()) return;
+  fail(place_.local_ranks > 1 ? concat("This machine is to run ", place_.local_ranks, " ranks") : concat("The device is ", device_),
+       ", but LibTorch finds ", counted(gpu_count(), "GPU"), " here. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or ",
+       place_.local_ranks > 1 ? "lower --nproc." : "use --device cpu.");
 }
 
 void Device::activate(std::optional<int64_t> budget) const {
-  if (!present()) {
-    fail("The device is ", device_, ", but LibTorch finds ", counted(gpu_count(), "GPU"),
-         " here. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use --device cpu.");
-  }
+  require_present();
   if (device_.is_cpu()) return pool::install(budget.value_or(std::numeric_limits<int64_t>::max()));
   driver::preload_runtime_compiler();
   const auto total = static_cast<double>(driver::memory(device_.index()).total);

@@ -3,17 +3,19 @@
 #include <gesso/strategy.h>
 
 #include "files/paths.h"
+#include "parallel/place.h"
 
 namespace gesso {
 
 /// The device that a config names. It may be one that this machine lacks, to plan for another machine.
 class Device {
  public:
-  /// "auto", "cpu", "cuda" or "cuda:N".
-  explicit Device(const std::string& name = "cpu");
+  /// "auto", "cpu", "cuda" or "cuda:N". Each rank of a machine gets a GPU of its own.
+  explicit Device(const std::string& name = "cpu", const Place& place = {});
 
   at::Device get() const { return device_; }
   bool present() const;
+  void require_present() const;
 
   /// The type for `train.precision`: a type's name, or nothing for the best that the device has.
   at::ScalarType compute_type(const std::optional<std::string>& precision) const;
@@ -35,6 +37,7 @@ class Device {
 
  private:
   at::Device device_ = at::kCPU;
+  Place place_;
 };
 
 /// What the system could give without swapping, within the container's limit, less a margin.

@@ -2,8 +2,6 @@
 
 #include <gesso/log.h>
 
-#include <set>
-
 #include "memory/quantized_file.h"
 #include "memory/streamer.h"
 #include "report/watchdog.h"
@@ -39,34 +37,52 @@ class Filler {
 
   void fill(WeightState& weight, bool streamed) const {
     weight.compute_type = placement_.compute.dtype().toScalarType();
-    const bool stays_in_file = streamed && placement_.mapped && !placement_.trained_type;
-    if (is_quantized_in(weight, placement_.format)) return fill_quantized(weight, streamed, stays_in_file);
+    const auto shard = placement_.shards.find(&weight);
+    const bool sharded = shard != placement_.shards.end();
+    const bool stays_in_file = streamed && placement_.mapped && !placement_.trained_type && !sharded;
+    if (is_quantized_in(weight, placement_.format)) return fill_quantized(weight, sharded ? &shard->second : nullptr, streamed, stays_in_file);
     if (stays_in_file) return;
 
-    const bool channels_last = placement_.channels_last && weight.shape.size() == 4 && !placement_.trained_type;
-    if (streamed) {
-      weight.value = host_empty(weight.shape, type_, device_);
-    } else if (!weight.value.defined()) {
-      weight.value = at::empty(weight.shape, placement_.compute.dtype(type_),
-                               channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
-    }
-    for (const auto& [name, part] : device_.is_meta() ? TensorMap() : parts_of(weight, weight.value))
-      files_.at(name).copy_to(part);
+    sharded ? read_rows(weight, shard->second, streamed) : read_whole(weight, streamed);
     if (!placement_.trained_type || weight.is_buffer) return;
-    weight.leaf =
-        streamed ? at::zeros({}, placement_.compute.dtype(type_)).expand(weight.shape).detach() : weight.value;
+    const Tensor stand_in = at::zeros({}, placement_.compute.dtype(sharded ? weight.compute_type : type_));
+    weight.leaf = streamed || sharded ? stand_in.expand(weight.shape).detach() : weight.value;
     weight.leaf.requires_grad_();
   }
 
  private:
-  void fill_quantized(WeightState& weight, bool streamed, bool stays_in_file) const {
+  Tensor room(at::IntArrayRef shape, at::ScalarType type, bool streamed) const {
+    return streamed ? host_empty(shape, type, device_) : at::empty(shape, at::device(device_).dtype(type));
+  }
+
+  void read_whole(WeightState& weight, bool streamed) const {
+    if (placement_.channels_last && weight.shape.size() == 4 && !placement_.trained_type && !streamed)
+      weight.value = at::empty(weight.shape, placement_.compute, at::MemoryFormat::ChannelsLast);
+    if (!weight.value.defined()) weight.value = room(weight.shape, type_, streamed);
+    for (const auto& [name, part] : device_.is_meta() ? TensorMap() : parts_of(weight, weight.value))
+      files_.at(name).copy_to(part);
+  }
+
+  void read_rows(WeightState& weight, const Rows& rows, bool streamed) const {
+    Shape shape = weight.shape;
+    shape[0] = rows.count;
+    weight.value = room(shape, type_, streamed);
+    for (int64_t start = 0; const WeightState::InFiles& part : weight.stored) {
+      const int64_t first = std::max(start, rows.first);
+      const int64_t count = std::min(start + part.shape[0], rows.first + rows.count) - first;
+      if (count > 0 && !device_.is_meta()) files_.at(part.name).copy_to(weight.value.narrow(0, first - rows.first, count), first - start);
+      start += part.shape[0];
+    }
+  }
+
+  void fill_quantized(WeightState& weight, const Rows* rows, bool streamed, bool stays_in_file) const {
     weight.format = placement_.format;
     const auto placed = [&](const Tensor& in_file) {
       if (stays_in_file) return in_file;
-      Tensor room = streamed ? host_empty(in_file.sizes(), in_file.scalar_type(), device_)
-                             : at::empty(in_file.sizes(), in_file.options().device(device_));
-      if (!device_.is_meta()) copy_from_file(room, in_file);
-      return room;
+      const Tensor own = rows != nullptr ? in_file.slice(0, rows->first, rows->first + rows->count) : in_file;
+      Tensor copy = room(own.sizes(), own.scalar_type(), streamed);
+      if (!device_.is_meta()) copy_from_file(copy, own);
+      return copy;
     };
     const Stored in_file = device_.is_meta() ? without_memory(weight) : quantized_.at(weight.stored[0].name);
     weight.value = placed(in_file.values);
@@ -120,24 +136,26 @@ std::vector<BlockState*> streamed_blocks(const Network& network, int64_t count) 
 
 Loaded::Loaded(const Pipeline& pipeline, Network& network, const Placement& placement) : network_(&network, &unload) {
   std::vector<Units::Unit> units;
-  std::set<const WeightState*> streamed;
+  const auto& shards = placement.shards;
   for (const BlockState* block : streamed_blocks(network, placement.streamed)) {
     Units::Unit& unit = units.emplace_back();
-    for (const auto& weight : block->weights) streamed.insert(unit.emplace_back(weight.get()));
+    for (const auto& weight : block->weights) {
+      if (shards.empty() || shards.contains(weight.get())) streamed_.insert(unit.emplace_back(weight.get()));
+    }
   }
 
   Filler filler(pipeline, network, placement);
   for (const Joined& joined : network.joined) {
     const WeightState& first = *joined.members[0];
-    if (!placement.trained_type && !streamed.contains(&first) && !is_quantized_in(first, placement.format))
+    if (!placement.trained_type && !on_host(first) && !shards.contains(&first) && !is_quantized_in(first, placement.format))
       filler.join(joined);
   }
   for (const auto& weight : network.weights) {
     stop_if_requested();
-    filler.fill(*weight, streamed.contains(weight.get()));
+    filler.fill(*weight, on_host(*weight));
     note_progress();
   }
-  if (!units.empty())
+  if (!units.empty() && shards.empty())
     units_ = std::make_unique<Streamer>(std::move(units), std::move(filler).files(), placement.compute.device());
 }
 

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <set>
+
 #include "memory/units.h"
 #include "model/pipeline.h"
+#include "parallel/sharding.h"
 
 namespace gesso {
 
@@ -16,6 +19,8 @@ struct Placement {
   int64_t streamed = 0;   ///< how many of the outermost blocks
   bool mapped = true;     ///< whether frozen ones stream from their files, and not from a pinned copy
   bool channels_last = false;
+  /// Under FSDP, the weights of which this rank holds only some rows. Their residence is the caller's to give.
+  std::map<const WeightState*, Rows> shards;
 };
 
 /// The blocks that are inside no other, in their order.
@@ -34,11 +39,13 @@ class Loaded {
 
   /// Frees the weights that are on the device only in passing.
   void release() const;
+  bool on_host(const WeightState& weight) const { return streamed_.contains(&weight); }
 
  private:
   static void unload(Network* network);
 
   std::unique_ptr<Network, void (*)(Network*)> network_;
+  std::set<const WeightState*> streamed_;
   std::unique_ptr<Units> units_;
 };
 

@@ -1,25 +1,30 @@
 #include "memory/pool.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 #include <gesso/error.h>
 #include <gesso/runtime/log_sinks.h>
 #include <gesso/runtime/on_host.h>
-#include <sys/mman.h>
 
 #include <cstring>
-#include <list>
 #include <mutex>
 #include <set>
 
+#include "memory/arena.h"
 #include "util/text.h"
 
 namespace gesso::pool {
 namespace {
 
 constexpr size_t alignment = 64;
-/// From this size on, a buffer is a mapping of its own. Below it, malloc reuses memory well enough.
+/// From this size on, a buffer comes from the arena. Below it, malloc reuses memory well enough.
 constexpr size_t large = size_t{64} << 10;
+
+thread_local bool installed_here = false;
+
+/// Other threads, such as Gloo's, are the host's.
+bool on_device() { return !OnHost::active() && (installed_here || at::in_parallel_region()); }
 
 /// A buffer starts with its size, one alignment before the data, so that it can be freed from the data's address alone.
 size_t& size_at(void* buffer) { return *static_cast<size_t*>(buffer); }
@@ -36,7 +41,7 @@ class Pool final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    if (OnHost::active()) return c10::GetDefaultCPUAllocator()->allocate(bytes);
+    if (!on_device()) return c10::GetDefaultCPUAllocator()->allocate(bytes);
     void* data = bytes == 0 ? nullptr
                             : static_cast<char*>(take((bytes + 2 * alignment - 1) / alignment * alignment)) + alignment;
     return {data, data, &release, c10::kCPU};
@@ -44,7 +49,7 @@ class Pool final : public c10::Allocator {
 
   /// oneDNN's scratch space comes this way, and must be freed as it was allocated.
   c10::DeleterFnPtr raw_deleter() const override {
-    return OnHost::active() ? c10::GetDefaultCPUAllocator()->raw_deleter() : &release;
+    return on_device() ? &release : c10::GetDefaultCPUAllocator()->raw_deleter();
   }
 
   static void release(void* data) {
@@ -67,15 +72,14 @@ class Pool final : public c10::Allocator {
 
   void release_unused() {
     const std::scoped_lock lock(mutex_);
-    ceiling_ = live_;
-    trim();
+    arena_.release_unused();
   }
 
  private:
   void* take(size_t size) {
     const std::scoped_lock lock(mutex_);
     live_ += size;
-    void* buffer = live_ > limit_ ? nullptr : (size < large ? std::aligned_alloc(alignment, size) : take_large(size));
+    void* buffer = live_ > limit_ ? nullptr : (size < large ? std::aligned_alloc(alignment, size) : arena_.take(size));
     if (buffer == nullptr) {
       live_ -= size;
       C10_THROW_ERROR(OutOfMemoryError,
@@ -88,44 +92,17 @@ class Pool final : public c10::Allocator {
     return buffer;
   }
 
-  void* take_large(size_t size) {
-    ceiling_ = std::max(ceiling_, live_);
-    if (const auto kept = std::ranges::find(kept_, size, size_at); kept != kept_.end()) {
-      void* buffer = *kept;
-      kept_.erase(kept);
-      kept_bytes_ -= size;
-      return buffer;
-    }
-    trim();
-    void* buffer = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (buffer == MAP_FAILED) return nullptr;
-    madvise(buffer, size, MADV_HUGEPAGE);
-    return buffer;
-  }
-
   void give_back(void* buffer) {
     const std::scoped_lock lock(mutex_);
     const size_t size = size_at(buffer);
     spoil(buffer);
     live_ -= size;
-    if (size < large) return std::free(buffer);
-    kept_.push_front(buffer);
-    kept_bytes_ += size;
-  }
-
-  /// Drops the buffers that have waited longest.
-  void trim() {
-    for (; !kept_.empty() && live_ + kept_bytes_ > ceiling_; kept_.pop_back()) {
-      kept_bytes_ -= size_at(kept_.back());
-      munmap(kept_.back(), size_at(kept_.back()));
-    }
+    size < large ? std::free(buffer) : arena_.give_back(buffer, size);
   }
 
   std::mutex mutex_;
-  std::list<void*> kept_;  ///< the last to be freed first
-  size_t live_ = 0, peak_ = 0, kept_bytes_ = 0;
-  size_t limit_ = 0;
-  size_t ceiling_ = 0;  ///< the most that was ever live
+  Arena arena_;
+  size_t live_ = 0, peak_ = 0, limit_ = 0;
 };
 
 std::unique_ptr<at::ObserverContext> check_operands(const at::RecordFunction& call) {
@@ -143,7 +120,7 @@ std::unique_ptr<at::ObserverContext> check_operands(const at::RecordFunction& ca
                                                      "aten::mul_",
                                                      "aten::lerp_",
                                                      "mkldnn::_linear_pointwise"};
-  if (OnHost::active() || !arithmetic.contains(call.name())) return nullptr;
+  if (!on_device() || !arithmetic.contains(call.name())) return nullptr;
   for (const c10::IValue& operand : call.inputs()) {
     if (!operand.isTensor() || !operand.toTensor().defined()) continue;
     const at::Tensor& x = operand.toTensor();
@@ -157,6 +134,7 @@ std::unique_ptr<at::ObserverContext> check_operands(const at::RecordFunction& ca
 }  // namespace
 
 void install(int64_t limit) {
+  installed_here = true;
   Pool::instance().set_limit(limit);
   if (c10::GetCPUAllocator() == &Pool::instance()) return;
   c10::SetCPUAllocator(&Pool::instance(), 1);

@@ -2,9 +2,7 @@
 
 #include <cstdint>
 
-/// The CPU as a device: tensors come from one counted pool, unless they are made under `OnHost`. It keeps large freed
-/// buffers for reuse, because the system's page faults cost more than most kernels, but never so many that it holds
-/// more than its peak.
+/// The CPU as a device: tensors come from one counted pool, unless they are made under `OnHost`. 
 ///
 /// With GESSO_STRICT_POOL set it is as unforgiving as a GPU, for tests: buffers start and end as NaN, and arithmetic on
 /// an operand from outside the pool ends the program.

@@ -11,7 +11,7 @@ class Streamer final : public Units {
  public:
   /// A weight without a value is read from `files` each time, by its declared names.
   Streamer(std::vector<Unit> units, std::map<std::string, FileTensor> files, at::Device device)
-      : Units(std::move(units), false), files_(std::move(files)), device_(device), uploader_(device) {}
+      : Units(std::move(units)), files_(std::move(files)), device_(device), uploader_(device) {}
 
  private:
   Arrival bring(const Unit& unit) override;

@@ -6,7 +6,7 @@
 
 namespace gesso {
 
-Units::Units(std::vector<Unit> units, bool keep) : units_(std::move(units)), keep_(keep) {
+Units::Units(std::vector<Unit> units) : units_(std::move(units)) {
   for (int64_t i = 0; i < std::ssize(units_); ++i) {
     for (WeightState* weight : units_[i]) {
       weight->residence = this;
@@ -34,7 +34,7 @@ Stored Units::fetch(const WeightState& weight) {
   const at::NoGradGuard no_grad;
   const int64_t current = unit_of_.at(&weight);
   const int64_t next = current + (torch::autograd::get_current_graph_task_id() < 0 ? 1 : -1);
-  drop_unless([&](int64_t unit) { return unit == current || unit == next || (keep_ && unit < current); });
+  drop_unless([&](int64_t unit) { return unit == current || unit == next; });
   for (const int64_t unit : {current, next}) {
     if (unit < 0 || unit >= std::ssize(units_) || present_.contains(unit)) continue;
     present_.emplace(unit, bring(units_[unit]));

@@ -12,6 +12,7 @@ class Units : public Residence {
   using Unit = std::vector<WeightState*>;
 
   Stored fetch(const WeightState& weight) final;
+  Tensor whole_value(const WeightState& weight) final { return weight.value; }
 
   /// Frees all that is on the device. It must follow any change to the weights.
   void release();
@@ -22,8 +23,8 @@ class Units : public Residence {
     std::function<void()> wait;  ///< empty once it has been called
   };
 
-  /// In the order in which forward uses them. With `keep`, a unit stays from forward until backward has passed it.
-  Units(std::vector<Unit> units, bool keep);
+  /// In the order in which forward uses them.
+  explicit Units(std::vector<Unit> units);
 
   virtual Arrival bring(const Unit& unit) = 0;
 
@@ -32,7 +33,6 @@ class Units : public Residence {
   void drop_unless(const std::function<bool(int64_t)>& needed);
 
   std::vector<Unit> units_;
-  bool keep_;
   std::map<const WeightState*, int64_t> unit_of_;
   std::map<int64_t, Arrival> present_;
 };

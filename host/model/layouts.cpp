@@ -67,8 +67,8 @@ Tensor FileTensor::value() const {
   return (form == Form::transposed ? result.t() : result).reshape(shape);
 }
 
-void FileTensor::copy_to(const Tensor& destination) const {
-  destination.detach().copy_(value());
+void FileTensor::copy_to(const Tensor& destination, int64_t first_row) const {
+  destination.detach().copy_(destination.dim() == 0 ? value() : value().narrow(0, first_row, destination.size(0)));
   MappedFile::release(bytes_of(view));
 }
 

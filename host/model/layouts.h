@@ -17,8 +17,8 @@ struct FileTensor {
 
   /// As it is declared; a view of the file if it can be.
   Tensor value() const;
-  /// Copies it as it is declared, and lets go of the pages that were read.
-  void copy_to(const Tensor& destination) const;
+  /// Copies it as it is declared, or as many of its rows as there is room for, and lets go of the pages that were read.
+  void copy_to(const Tensor& destination, int64_t first_row = 0) const;
 };
 
 /// `whole`, which has the weight's rows, as views by the names of the tensors in the files.

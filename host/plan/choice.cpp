@@ -10,14 +10,15 @@
 namespace gesso {
 namespace {
 
-/// For fragmentation and the libraries' workspaces, which a trace does not see.
-constexpr double headroom = 1.04;
-
 /// Quantising changes the numbers, so "auto" takes it only where it is at least this much faster.
 const std::map<std::string, double> quality_penalty{{"none", 1}, {"int8", 1.15}, {"fp8", 1.2}, {"nf4", 1.5}};
 
-Bytes with_headroom(Bytes bytes) {
-  return {.device = std::llround(headroom * static_cast<double>(bytes.device)), .host = bytes.host};
+/// Adds room for what a trace does not see: the libraries' workspaces, and a GPU allocator's fragmentation.
+Bytes with_headroom(const Plan& plan, const Phase& phase) {
+  constexpr int64_t small_workspaces = 16 << 20;
+  const int64_t share = phase.device.total() / 25;
+  const int64_t room = plan.device.get().is_cpu() ? std::min(share, small_workspaces + phase.device.activations / 10) : share;
+  return {.device = phase.device.total() + room, .host = phase.host.total()};
 }
 
 std::vector<bool> either(std::optional<bool> chosen, bool possible = true) {
@@ -25,7 +26,9 @@ std::vector<bool> either(std::optional<bool> chosen, bool possible = true) {
 }
 
 /// The setting that rules out a strategy with fixed addresses, or nothing.
-std::string moving_setting(const Config::Memory& memory) {
+std::string moving_setting(const Config& config) {
+  const Config::Memory& memory = config.memory;
+  if (config.distributed.strategy == "fsdp" && config.distributed.shard_ranks > 1) return "distributed.strategy = \"fsdp\"";
   if (memory.stream.value_or(0) > 0) return "memory.stream";
   if (memory.offload_optimizer == true) return "memory.offload_optimizer";
   return memory.offload_inputs == true ? "memory.offload_inputs" : "";
@@ -33,7 +36,7 @@ std::string moving_setting(const Config::Memory& memory) {
 
 std::string obstacle(const Config& config, const StrategyTraits& traits) {
   if (!traits.obstacle.empty()) return traits.obstacle;
-  if (const std::string key = moving_setting(config.memory); traits.fixes_addresses && !key.empty())
+  if (const std::string key = moving_setting(config); traits.fixes_addresses && !key.empty())
     return "it needs tensors to stay where they are, and " + key + " moves them";
   if (traits.frozen_format.empty()) return "";
   const std::string needs = "its options need frozen weights in " + traits.frozen_format;
@@ -42,6 +45,14 @@ std::string obstacle(const Config& config, const StrategyTraits& traits) {
   return quantize == "none" || quantize == "auto" || quantize == traits.frozen_format
              ? ""
              : concat(needs, ", and memory.quantize is \"", quantize, "\"");
+}
+
+bool optimizer_takes_shards(const Config& config) {
+  return config.adapter || config.optimizer.component->traits(config.optimizer.options).takes_shards;
+}
+
+bool can_shard(const Plan& plan) {
+  return plan.config.distributed.shard_ranks > 1 && !plan.traits.fixes_addresses && optimizer_takes_shards(plan.config);
 }
 
 class Chooser {
@@ -56,6 +67,11 @@ class Chooser {
   void use(const Chosen<Strategy>& strategy) {
     plan_.strategy = strategy;
     plan_.traits = strategy.component->traits(plan_.platform(), strategy.options);
+    traced_.clear();
+  }
+
+  void shard_over(int64_t ranks) {
+    plan_.sharding.ranks = ranks;
     traced_.clear();
   }
 
@@ -76,6 +92,7 @@ class Chooser {
                                                                           : std::vector{false, true},
                      .optimizer_on_host = either(memory_.offload_optimizer, may_move && steps_separately),
                      .streaming_needs_optimizer_on_host = !plan_.config.adapter};
+    if (plan_.sharded()) space.mapped = {false};
     if (memory_.quantize == "auto") space.quantize = {"none", "int8", "nf4"};
     if (memory_.quantize == "auto" && (fixed_quantize_ || !plan_.config.adapter))
       space.quantize = {fixed_quantize_.value_or("none")};
@@ -94,7 +111,7 @@ class Chooser {
     if (!traced_.contains(levers)) {
       plan_.decode_tile = memory_.vae_tile.value_or(0);
       Forecast forecast = trace_training(plan_, pipeline_);
-      const auto fits = [&](const Phase& phase) { return plan_.budgets.hold(with_headroom(phase.bytes())); };
+      const auto fits = [&](const Phase& phase) { return plan_.budgets.hold(with_headroom(plan_, phase)); };
       if (!memory_.vae_tile && !fits(forecast.sampling) &&
           forecast.sampling.device.total() > forecast.update.device.total()) {
         plan_.decode_tile = std::max(plan_.samples[0].size.width, plan_.samples[0].size.height) / 4;
@@ -103,7 +120,12 @@ class Chooser {
       traced_[levers] = {forecast, plan_.decode_tile};
     }
     std::tie(plan_.forecast, plan_.decode_tile) = traced_.at(levers);
-    return with_headroom(plan_.forecast.most());
+    Bytes most;
+    for (const Phase* phase : {&plan_.forecast.update, &plan_.forecast.sampling, &plan_.forecast.saving}) {
+      const Bytes needed = with_headroom(plan_, *phase);
+      most = {.device = std::max(most.device, needed.device), .host = std::max(most.host, needed.host)};
+    }
+    return most;
   }
 
   double cost(const Levers& levers) const {
@@ -163,6 +185,11 @@ class Chooser {
     memory_ = original;
     use(plan_.strategy);
 
+    if (advice.empty() && !plan_.sharded() && can_shard(plan_)) {
+      shard_over(plan_.config.distributed.shard_ranks);
+      advice = fitting("distributed.strategy = \"fsdp\"", space());
+      shard_over(1);
+    }
     for (const char* format : {"int8", "nf4"}) {
       LeverSpace quantized = allowed;
       quantized.quantize = {format};
@@ -188,7 +215,7 @@ class Chooser {
 std::string choose_encoding(Plan& plan, const Pipeline& pipeline, const Chooser& chooser) {
   const auto fits = [&] {
     plan.forecast.encoding = trace_encoding(plan, pipeline);
-    return plan.budgets.hold(with_headroom(plan.forecast.encoding.bytes()));
+    return plan.budgets.hold(with_headroom(plan, plan.forecast.encoding));
   };
   for (const bool streams : either(plan.config.memory.stream_encoders)) {
     plan.stream_encoders = streams;
@@ -200,14 +227,14 @@ std::string choose_encoding(Plan& plan, const Pipeline& pipeline, const Chooser&
   other.stream_encoders = true;
   for (const int64_t tile : {plan.encode_tile, int64_t{512}, int64_t{256}}) {
     other.encode_tile = tile;
-    const Bytes needed = with_headroom(trace_encoding(other, pipeline).bytes());
+    const Bytes needed = with_headroom(plan, trace_encoding(other, pipeline));
     if (!plan.budgets.hold(needed)) continue;
     advice = concat("It fits with ",
                     tile == plan.encode_tile ? "memory.stream_encoders = true" : concat("memory.vae_tile = ", tile),
                     " (", format_bytes(needed.device), ").");
     break;
   }
-  return chooser.shortfall(with_headroom(least.bytes()), "Encoding") + advice;
+  return chooser.shortfall(with_headroom(plan, least), "Encoding") + advice;
 }
 
 void check_settings(const Config& config) {
@@ -217,6 +244,8 @@ void check_settings(const Config& config) {
     fail("memory.offload_optimizer is true, but optimizer.name is \"", config.optimizer.name,
          "\", which steps all weights at once. Change one.");
   }
+  if (config.distributed.strategy == "fsdp" && !optimizer_takes_shards(config))
+    fail("distributed.strategy is \"fsdp\", but optimizer.name is \"", config.optimizer.name, "\", which needs whole tensors. Change one.");
   if (config.adapter) return;
   if (memory.quantize != "none" && memory.quantize != "auto")
     fail("memory.quantize is for frozen weights, but adapter.name is \"none\". Change one.");
@@ -239,6 +268,37 @@ void upgrade_strategy(Plan& plan, Chooser& chooser, const std::vector<Chosen<Str
     chooser.use(better);
     if (budgets.hold(chooser.needs(found)) || better.name == base.name) return;
   }
+}
+
+/// Chooses between DDP and FSDP, and the levers. DDP is the faster unless it fits only by moving weights or optimizer
+/// state to the host, or by quantising. If nothing fits, the plan is left with the one that needs less.
+bool fit_on_ranks(Plan& plan, Chooser& chooser) {
+  const Config::Distributed& distributed = plan.config.distributed;
+  const auto fits = [&](int64_t shard_ranks) {
+    chooser.shard_over(shard_ranks);
+    return chooser.fit(chooser.space(), plan.budgets).has_value();
+  };
+  if (distributed.strategy == "ddp" || !can_shard(plan)) return chooser.fit(chooser.space(), plan.budgets).has_value();
+  if (distributed.strategy == "fsdp") return fits(distributed.shard_ranks);
+  LeverSpace resident = chooser.space();
+  resident.streamed.most = resident.streamed.least;
+  resident.optimizer_on_host.resize(resident.streamed.least > 0 ? resident.optimizer_on_host.size() : 1);
+  resident.quantize.resize(1);
+  if (chooser.fit(resident, plan.budgets) || fits(distributed.shard_ranks) || fits(1)) return true;
+  chooser.shard_over(distributed.shard_ranks);
+  return false;
+}
+
+/// Every rank must make the same plan, so the one with the least memory decides.
+Budgets find_budgets(const Plan& plan) {
+  const Config::Memory& memory = plan.config.memory;
+  const World& world = *plan.world;
+  Budgets budgets{.device = memory.budget, .host = memory.host_budget};
+  if (!plan.device.present()) return budgets;
+  budgets = {.device = world.least(memory.budget ? *memory.budget : *plan.device.usable_bytes()),
+             .host = world.least(memory.host_budget.value_or(usable_host_bytes() / world.place().local_ranks))};
+  if (plan.device.get().is_cpu() && !memory.budget && !memory.host_budget) budgets.both = budgets.host;
+  return budgets;
 }
 
 Chosen<Strategy> base_strategy(const Plan& plan, const std::vector<Chosen<Strategy>>& strategies) {
@@ -265,9 +325,8 @@ std::vector<Chosen<Strategy>> usable_strategies(const Config& config, const Plat
 void choose_memory(Plan& plan, const Pipeline& pipeline, const std::optional<std::string>& inherited_quantize) {
   const Config::Memory& memory = plan.config.memory;
   check_settings(plan.config);
-  plan.budgets.device = memory.budget ? memory.budget : plan.device.usable_bytes();
-  if (memory.host_budget || plan.device.present()) plan.budgets.host = memory.host_budget.value_or(usable_host_bytes());
-  if (plan.device.get().is_cpu() && !memory.budget && !memory.host_budget) plan.budgets.both = plan.budgets.host;
+  plan.budgets = find_budgets(plan);
+  plan.sharding = sharding_for(plan.config, pipeline.network(Role::denoiser));
   plan.encode_tile = memory.vae_tile.value_or(0);
 
   const std::vector<Chosen<Strategy>> strategies = usable_strategies(plan.config, plan.platform());
@@ -277,9 +336,9 @@ void choose_memory(Plan& plan, const Pipeline& pipeline, const std::optional<std
   chooser.needs({.pass_size = std::min(plan.config.train.batch_size, plan.pictures_per_rank()),
                  .mapped = plan.device.get().is_cpu()});
   plan.plain_peak = plan.forecast.update.device.total();
-  if (!chooser.fit(chooser.space(), plan.budgets)) {
+  if (!fit_on_ranks(plan, chooser)) {
     plan.refusal = chooser.explain_misfit();
-  } else if (plan.strategy.name != strategies[0].name) {
+  } else if (plan.strategy.name != strategies[0].name && plan.world->alone()) {
     upgrade_strategy(plan, chooser, strategies, plan.budgets);
   }
   const std::string encoding = choose_encoding(plan, pipeline, chooser);

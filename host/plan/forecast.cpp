@@ -6,6 +6,7 @@
 #include "data/encoded.h"
 #include "memory/tiles.h"
 #include "memory/transfer.h"
+#include "report/watchdog.h"
 #include "train/learner.h"
 
 namespace gesso {
@@ -210,7 +211,7 @@ class Tracer {
                              (plan_.buckets().size() > 1 && plan_.pictures_per_rank() > 1);
     if (accumulates) learner.updater().pretend_gradients();
     trace_.restart();
-    learner.accumulate(make_batch(plan_.work, bucket, latents, pictures), 1, {});
+    learner.find_gradients(1, [&] { learner.accumulate(make_batch(plan_.work, bucket, latents, pictures), 1, {.last = true}); });
     result.flops = trace_.flops() * static_cast<double>(std::min(plan_.global_batch, plan_.order.samples())) /
                    static_cast<double>(pictures);
     const int64_t before_step = trace_.live_bytes();
@@ -254,6 +255,9 @@ class Tracer {
 
 Work trace_work(const Plan& plan, const Pipeline& pipeline) { return Tracer(plan, pipeline).work(); }
 Phase trace_encoding(const Plan& plan, const Pipeline& pipeline) { return Tracer(plan, pipeline).encoding(); }
-Forecast trace_training(const Plan& plan, const Pipeline& pipeline) { return Tracer(plan, pipeline).training(); }
+Forecast trace_training(const Plan& plan, const Pipeline& pipeline) {
+  note_progress();
+  return Tracer(plan, pipeline).training();
+}
 
 }  // namespace gesso

@@ -78,17 +78,19 @@ std::map<Size, int64_t> Plan::buckets() const {
   return counts;
 }
 
-Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherited) {
+Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherited, std::shared_ptr<World> world) {
+  if (!world) world = std::make_shared<World>(config.distributed.place);
   check_folders(config);
   const ModelInfo& info = pipeline.info();
-  const Device device(config.train.device);
+  const Device device(config.train.device, world->place());
   const at::ScalarType type = device.compute_type(config.train.precision);
   Manifest manifest = scan_datasets(config.data, info.resolution, info.size_multiple);
   const int64_t global_batch = inherited.global_batch.value_or(config.train.global_batch);
   Order order = make_order(manifest, global_batch, config.train.seed);
 
   Plan plan{.config = std::move(config),
-            .device = device,
+            .world = std::move(world),
+.device = device,
             .type = type,
             .manifest = std::move(manifest),
             .order = std::move(order),
@@ -106,14 +108,6 @@ Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherit
 
 void require_fit(const Plan& plan) {
   if (!plan.refusal.empty()) fail(plan.refusal);
-}
-
-Bytes Forecast::most() const {
-  Bytes most;
-  for (const Phase* phase : {&encoding, &update, &sampling, &saving}) {
-    most = {.device = std::max(most.device, phase->device.total()), .host = std::max(most.host, phase->host.total())};
-  }
-  return most;
 }
 
 }  // namespace gesso

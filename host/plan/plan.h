@@ -4,6 +4,8 @@
 #include "data/order.h"
 #include "memory/device.h"
 #include "model/pipeline.h"
+#include "parallel/sharding.h"
+#include "parallel/world.h"
 #include "plan/levers.h"
 #include "train/sampling.h"
 
@@ -19,8 +21,6 @@ struct Split {
 
 struct Phase {
   Split device, host;
-
-  Bytes bytes() const { return {.device = device.total(), .host = host.total()}; }
 };
 
 /// What a run needs, from running it on meta tensors.
@@ -28,8 +28,6 @@ struct Forecast {
   Phase encoding, update, sampling, saving;
   int64_t step_bytes = 0;  ///< what the optimizer's step needs on the device beyond what is there before it
   double flops = 0;        ///< of an update in the largest bucket
-
-  Bytes most() const;
 };
 
 /// What does not depend on the levers.
@@ -46,6 +44,7 @@ struct Work {
 /// All that a run will do. `gesso plan` prints it and `gesso train` executes it.
 struct Plan {
   Config config;
+  std::shared_ptr<World> world;
   Device device;
   at::ScalarType type = at::kFloat;
   Manifest manifest;
@@ -54,6 +53,7 @@ struct Plan {
   std::string timesteps;
   double guidance = 1;
   std::vector<SampleJob> samples;
+  Sharding sharding;
   Chosen<Strategy> strategy;
   StrategyTraits traits;
   Budgets budgets;  ///< the device's is unknown if it is absent, unless the config states it
@@ -66,7 +66,9 @@ struct Plan {
   std::string refusal;     ///< why it does not fit; empty if it does
 
   Platform platform() const { return device.platform(type, config.cache_dir); }
-  int64_t pictures_per_rank() const { return std::min(global_batch, order.samples()); }
+  bool sharded() const { return sharding.ranks > 1; }
+  /// At the most, in an update.
+  int64_t pictures_per_rank() const { return (std::min(global_batch, order.samples()) - 1) / world->place().ranks + 1; }
   /// Streaming an encoder once for several captions saves time. A CPU's entries must not depend on their neighbours.
   int64_t captions_at_a_time() const { return stream_encoders && device.get().is_cuda() ? 8 : 1; }
   at::TensorOptions compute() const { return at::device(device.get()).dtype(type); }
@@ -94,8 +96,8 @@ struct Inherited {
   std::optional<std::string> quantize;  ///< in place of "auto"
 };
 
-/// Finds every conflict, and reads no weight. A plan that does not fit has a `refusal`.
-Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherited = {});
+/// Finds every conflict, and reads no weight. A plan that does not fit has a `refusal`. Its memory is that of the rank that needs most. Without a world, it is only for showing, or for one process.
+Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherited = {}, std::shared_ptr<World> world = nullptr);
 
 /// An `Error` if it does not fit.
 void require_fit(const Plan& plan);

@@ -105,6 +105,7 @@ std::string levers_text(const Json& plan) {
   const auto add = [&](bool condition, const auto&... words) {
     if (condition) used.push_back(concat(words...));
   };
+  add(plan["shard_ranks"] > 1, "weights sharded over ", plan["shard_ranks"], " ranks");
   add(levers["quantize"] != "none", "frozen weights in ", levers["quantize"].get<std::string>());
   add(levers["pass_size"] < plan["full_pass"], "passes of ", levers["pass_size"]);
   add(levers["recompute"] > 0, counted(levers["recompute"], "block"), " recomputed");

@@ -76,6 +76,32 @@ Json sharding_json(const Family& family) {
   return {{"wrap_classes", family.wrap_classes()}, {"exclusions", exclusions}};
 }
 
+namespace {
+
+Json ranks_json(const Plan& plan) {
+  const Json declared = sharding_json(*plan.config.family.component)["exclusions"];
+  Json exclusions = Json::array();
+  for (const std::string& name : plan.sharding.exclude) {
+    const auto known = std::ranges::find(declared, Json(name), [](const Json& one) { return one["class"]; });
+    exclusions.push_back(known != declared.end() ? *known : Json{{"class", name}, {"reason", "distributed.exclude names it"}});
+  }
+  return {{"ranks", plan.world->place().ranks},
+          {"strategy", plan.sharded() ? "fsdp" : (plan.world->alone() ? "none" : "ddp")},
+          {"shard_ranks", plan.sharding.ranks},
+          {"wrap_classes", plan.sharding.wrap},
+          {"exclusions", exclusions}};
+}
+
+std::string ranks_text(const Json& plan) {
+  if (plan["strategy"] != "fsdp") return plan["ranks"] > 1 ? concat(plan["ranks"], " under DDP; memory is for each") : "";
+  std::vector<std::string> whole;
+  for (const Json& exclusion : plan["exclusions"]) whole.push_back(exclusion["class"]);
+  return concat(plan["ranks"], " under FSDP", plan["shard_ranks"] < plan["ranks"] ? concat(", in groups of ", plan["shard_ranks"]) : "",
+                "; memory is for each\nwraps ", plan["wrap_classes"].empty() ? "nothing" : join(plan["wrap_classes"]), whole.empty() ? "" : "; keeps " + join(whole) + " whole");
+}
+
+}  // namespace
+
 Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int64_t resumes_at) {
   const Config& config = plan.config;
   const Forecast& forecast = plan.forecast;
@@ -111,7 +137,7 @@ Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int
        {"output", config.output.dir.string()},
        {"exports", export_forms(config)}});
   report.update(memory_json(plan, pipeline));
-  report.update(sharding_json(*config.family.component));
+  report.update(ranks_json(plan));
   report["versions"] = versions(catalog);
   return report;
 }
@@ -150,6 +176,7 @@ std::string plan_text(const Json& plan) {
       lr["warmup_steps"] > 0 ? " after " + counted(lr["warmup_steps"], "warm-up update") : "",
       lr["final"] != lr["peak"] ? concat(", ending at ", lr["final"].get<double>()) : "");
   row("Blocks", join(blocks), "; ", with_digits(plan["flops"].get<double>() / 1e12, 4), " TFLOP an update");
+  row("Ranks", ranks_text(plan));
   row("Memory", memory_text(plan));
   row("Output", word("output"), "\nexports in ", word("exports"));
   row("Disk", disk_text(plan));

@@ -9,24 +9,6 @@
 namespace gesso {
 namespace {
 
-void add_trained(const Network& network, std::vector<Trained>& all) {
-  const auto add = [&](const std::string& name, const Tensor& value, const Tensor& leaf) {
-    all.push_back({.name = concat(network.spec.folder, ".", name),
-                   .value = value.detach(),
-                   .leaf = leaf,
-                   .in_text_encoder = network.spec.role != Role::denoiser,
-                   .value_on_host = !value.is_same(leaf)});
-  };
-  for (const auto& weight : network.weights) {
-    if (weight->leaf.defined()) add(weight->stored[0].name, weight->value, weight->leaf);
-  }
-  for (const auto& layer : network.linears) {
-    if (!layer->adapter) continue;
-    for (const auto& [name, tensor] : layer->adapter->tensors())
-      add(concat(layer->parts[0].name, ".", name), tensor, tensor.requires_grad_());
-  }
-}
-
 std::function<Tensor()> park_on_host(const Tensor& input) {
   return [parked = to_host(input), device = input.device()] { return to_device(parked, device); };
 }
@@ -34,7 +16,7 @@ std::function<Tensor()> park_on_host(const Tensor& input) {
 }  // namespace
 
 Learner::Learner(const Plan& plan, const Pipeline& pipeline, at::Device device)
-    : plan_(plan), pipeline_(pipeline), dropout_{.share = plan.config.adapter ? plan.config.adapter->dropout : 0} {
+    : plan_(plan), pipeline_(pipeline), world_(device.is_meta() ? std::make_shared<World>(Place{.ranks = plan.world->place().ranks}) : plan.world), mesh_(world_->mesh(plan.sharding.ranks, device)), dropout_{.share = plan.config.adapter ? plan.config.adapter->dropout : 0} {
   const Config& config = plan.config;
   std::vector<Network*> networks{&pipeline.network(Role::denoiser)};
   for (const TextEncoder* encoder : pipeline.model().text_encoders()) {
@@ -45,26 +27,61 @@ Learner::Learner(const Plan& plan, const Pipeline& pipeline, at::Device device)
          " has no text encoder that can be trained. Remove it.");
   }
   detach_adapters(pipeline);  // those of a learner that ran out of memory while it was being made
-  for (Network* network : networks) load(*network, device);
-  if (config.adapter) attach_adapters(pipeline, networks, *config.adapter, dropout_, config.train.seed, device);
-  release_weights();
+  const Format format = format_named(plan.levers.quantize);
+  world_->together([&] {  // one rank of each machine quantises for all
+    if (format != Format::plain && !device.is_meta() && !world_->alone() && world_->place().local_rank == 0)
+      open_quantized(pipeline, *networks[0], format, config.cache_dir);
+  });
+  world_->together([&] {
+    for (Network* network : networks) load(*network, device);
+  });
+  on_demand([&] {
+    if (config.adapter) attach_adapters(pipeline, networks, *config.adapter, dropout_, config.train.seed, device);
+  });
 
-  std::vector<Trained> trained;
-  for (const Network* network : networks) add_trained(*network, trained);
-  updater_.emplace(
-      config, std::move(trained),
-      Updater::Setup{
-          .device = device, .on_host = plan.levers.optimizer_on_host, .fixed_gradients = plan.traits.fixes_addresses});
+  Updater::Setup setup{.device = device, .on_host = plan.levers.optimizer_on_host, .fixed_gradients = plan.traits.fixes_addresses, .shards = mesh_.shards};
+  if (!world_->alone()) setup.arrived = [this](size_t index) { overlapping_ ? averager_->arrived(index) : void(); };
+  world_->together([&] { updater_.emplace(config, list_trained(networks, device), setup); });
+  averager_.emplace(*updater_, mesh_);
   if (!device.is_meta()) runner_ = plan.strategy.component->pass_runner(plan.platform(), plan.strategy.options);
 }
 
 Learner::~Learner() { detach_adapters(pipeline_); }
 
-// Text encoders are small beside a denoiser. They stay on the device as they are, and are recomputed if all of it is.
+std::vector<Trained> Learner::list_trained(const std::vector<Network*>& networks, at::Device device) {
+  std::vector<Trained> all;
+  for (auto loaded = loaded_.begin(); const Network* network : networks) {
+    const auto add = [&](const std::string& name, const Tensor& value, const Tensor& leaf) -> Trained& {
+      return all.emplace_back(Trained{.name = concat(network->spec.folder, ".", name), .value = value.detach(), .leaf = leaf, .in_text_encoder = network->spec.role != Role::denoiser});
+    };
+    for (const auto& weight : network->weights) {
+      if (!weight->leaf.defined()) continue;
+      trained_index_[weight.get()] = all.size();
+      Trained& added = add(weight->stored[0].name, weight->value, weight->leaf);
+      added.value_on_host = loaded->on_host(*weight);
+      if (!sharder_ || weight->residence != sharder_.get()) continue;
+      added.shard = rows_of(weight->shape, mesh_.shards.rank(), mesh_.shards.size());
+      added.leaf = at::empty({0}, weight->value.options().device(device));
+    }
+    for (const auto& layer : network->linears) {
+      if (!layer->adapter) continue;
+      for (const auto& [name, tensor] : layer->adapter->tensors()) add(concat(layer->parts[0].name, ".", name), tensor, tensor.requires_grad_());
+    }
+    ++loaded;
+  }
+  return all;
+}
+
+// Text encoders are small beside a denoiser. They stay whole on the device, and are recomputed if all of it is.
 void Learner::load(Network& network, at::Device device) {
   const Levers& levers = plan_.levers;
   const Network& denoiser = pipeline_.network(Role::denoiser);
   const bool is_denoiser = &network == &denoiser;
+  const std::vector<Unit> units = is_denoiser && plan_.sharded() ? sharded_units(network, plan_.sharding) : std::vector<Unit>();
+  std::map<const WeightState*, Rows> shards;
+  for (const Unit& unit : units) {
+    for (const WeightState* weight : unit) shards[weight] = rows_of(weight->shape, mesh_.shards.rank(), mesh_.shards.size());
+  }
   loaded_.emplace_back(
       pipeline_, network,
       Placement{
@@ -74,7 +91,12 @@ void Learner::load(Network& network, at::Device device) {
           .cache_folder = plan_.config.cache_dir,
           .streamed = is_denoiser ? levers.streamed : 0,
           .mapped = levers.mapped,
-          .channels_last = plan_.traits.channels_last});
+          .channels_last = plan_.traits.channels_last, .shards = shards});
+  if (!units.empty()) {
+    sharder_ = std::make_unique<Sharder>(units, mesh_.shards, plan_.sharding.reshard, device, [this](const WeightState& weight, const Tensor& gradient) {
+      updater_->add_gradient(trained_index_.at(&weight), gradient);
+    });
+  }
   for (int64_t i = 0; i < std::ssize(network.blocks); ++i) {
     network.blocks[i]->recompute =
         is_denoiser ? i < levers.recomputed : levers.recomputed == std::ssize(denoiser.blocks);
@@ -84,12 +106,30 @@ void Learner::load(Network& network, at::Device device) {
 
 void Learner::release_weights() const {
   for (const Loaded& loaded : loaded_) loaded.release();
+  if (sharder_) sharder_->release();
 }
 
+void Learner::on_demand(const std::function<void()>& use) const {
+  const auto finish = [&] {
+    release_weights();
+    if (sharder_) sharder_->serve();
+  };
+  world_->together([&] {
+    release_weights();
+    try {
+      use();
+    } catch (const std::exception& error) {
+      if (!ends_the_device(error)) finish();
+      throw;
+    }
+    finish();
+  });
+}
+
+// A rank's shards must keep their other values for as long as any rank may ask for them.
 void Learner::with_weights(Weights which, const std::function<void()>& use) const {
   release_weights();
-  updater_->with_weights(which, use);
-  release_weights();
+  updater_->with_weights(which, [&] { on_demand(use); });
 }
 
 Tensor Learner::run_pass(TensorMap inputs) {
@@ -106,8 +146,44 @@ Tensor Learner::run_pass(TensorMap inputs) {
 Tensor Learner::accumulate(const Batch& batch, double factor, PassKind kind) {
   TensorMap inputs = batch.flat();
   inputs["factor"] = at::full({}, factor, batch.latents.options());
-  return runner_ ? runner_->run([&](const TensorMap& given) { return run_pass(given); }, inputs, kind.frequent)
-                 : run_pass(inputs);
+  // Under FSDP all collectives must keep one order, and a runner may replay a pass without its hooks.
+  overlapping_ = kind.last && !sharder_ && !runner_;
+  ++passes_begun_;
+  if (sharder_) sharder_->begin_pass();
+  Tensor loss = runner_ ? runner_->run([&](const TensorMap& given) { return run_pass(given); }, inputs, kind.frequent) : run_pass(inputs);
+  if (sharder_) sharder_->finish_pass();
+  return loss;
+}
+
+// A pass without pictures only gathers and reduces.
+void Learner::catch_up(int64_t passes) {
+  overlapping_ = false;
+  if (sharder_) sharder_->finish_pass();
+  while (sharder_ && passes_begun_ < passes) {
+    ++passes_begun_;
+    sharder_->begin_pass();
+    sharder_->finish_pass();
+  }
+  averager_->finish();
+}
+
+void Learner::find_gradients(int64_t most_passes, const std::function<void()>& run) {
+  passes_begun_ = 0;
+  world_->together([&] {
+    try {
+      run();
+      catch_up(most_passes);
+    } catch (const std::exception& error) {
+      if (world_->alone() || ends_the_device(error)) throw;
+      try {
+        updater_->drop_gradients();
+        catch_up(most_passes);
+      } catch (const std::exception& again) {
+        mesh_.all.end_run(again);
+      }
+      throw;
+    }
+  });
 }
 
 }  // namespace gesso

@@ -4,9 +4,10 @@
 
 #include "adapters/dropout.h"
 #include "memory/loaded.h"
+#include "parallel/sharder.h"
 #include "plan/plan.h"
+#include "train/averager.h"
 #include "train/batch.h"
-#include "train/updater.h"
 
 namespace gesso {
 
@@ -22,28 +23,46 @@ class Learner {
   Updater& updater() { return *updater_; }
   const Updater& updater() const { return *updater_; }
 
+  const World::Mesh& mesh() const { return mesh_; }
+
   struct PassKind {
     bool frequent = false;  ///< whether it is a full pass in one of the commonest buckets
+    bool last = false;      ///< of this rank's in the update
   };
 
   /// Runs a pass, and adds the gradients of `factor` times the sum of its pictures' losses. Returns that sum.
   Tensor accumulate(const Batch& batch, double factor, PassKind kind);
 
-  /// As the updater's, for streamed weights too.
+  /// Calls `run`, which makes this rank's passes of an update, and sums all ranks' gradients. No rank has more than
+  /// `most_passes`. If it throws on one rank, it does on all.
+  void find_gradients(int64_t most_passes, const std::function<void()>& run);
+
+  /// As the updater's, for streamed and sharded weights too. All ranks call it, and `use` may differ between them.
   void with_weights(Weights which, const std::function<void()>& use) const;
   /// Frees the weights that are on the device only in passing.
   void release_weights() const;
 
  private:
   void load(Network& network, at::Device device);
+  std::vector<Trained> list_trained(const std::vector<Network*>& networks, at::Device device);
+  /// Runs what may fetch weights outside a pass.
+  void on_demand(const std::function<void()>& use) const;
   Tensor run_pass(TensorMap inputs);
+  void catch_up(int64_t passes);
 
   const Plan& plan_;
   const Pipeline& pipeline_;
+  std::shared_ptr<World> world_;
+  const World::Mesh& mesh_;
   std::list<Loaded> loaded_;
+  std::unique_ptr<Sharder> sharder_;
+  std::map<const WeightState*, size_t> trained_index_;
   Dropout dropout_;
   std::optional<Updater> updater_;
+  std::optional<Averager> averager_;
   std::unique_ptr<PassRunner> runner_;
+  int64_t passes_begun_ = 0;
+  bool overlapping_ = false;  ///< whether gradients leave for the other ranks as backward finishes them
 };
 
 }  // namespace gesso

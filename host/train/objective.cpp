@@ -115,19 +115,17 @@ Batch draw_batch(const Plan& plan, const Model& model, const Encoded& encoded, c
 double holdout_loss(const Plan& plan, const Model& model, const Encoded& encoded) {
   constexpr int tries = 4;
   const at::NoGradGuard no_grad;
-  Tensors losses;
+  Tensors losses{at::zeros({}, at::device(plan.device.get()))};
+  int64_t number = 0;
   for (size_t i = 0; i < plan.manifest.pictures.size(); ++i) {
-    const Picture& picture = plan.manifest.pictures[i];
-    for (int attempt = 0; picture.repeats == 0 && attempt < tries; ++attempt) {
-      losses.push_back(predict(model,
-                               held_out_batch(plan, model, encoded, i, (attempt + 0.5) / tries, std::ssize(losses))
-                                   .to(plan.device.get()),
-                               "l2")
-                           .loss);
+    for (int attempt = 0; plan.manifest.pictures[i].repeats == 0 && attempt < tries; ++attempt, ++number) {
+      if (!plan.world->all().takes(number)) continue;
+      const Batch batch = held_out_batch(plan, model, encoded, i, (attempt + 0.5) / tries, number);
+      losses.push_back(predict(model, batch.to(plan.device.get()), "l2").loss);
       note_progress();
     }
   }
-  return at::stack(losses).mean().item<double>();
+  return at::stack(losses).sum().item<double>() / static_cast<double>(number);
 }
 
 }  // namespace gesso

@@ -29,21 +29,21 @@ std::optional<double> predicted_seconds(const Plan& plan, const Pipeline& pipeli
 
 }  // namespace
 
-Trainer::Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& encoded, RunFolder& folder,
+Trainer::Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& encoded, RunFolder* folder,
                  const std::optional<Checkpoint>& from)
     : plan_(plan),
       pipeline_(pipeline),
       encoded_(encoded),
-      folder_(folder),
+      world_(*plan.world), folder_(folder),
       learner_(plan, pipeline, plan.device.get()),
       state_(initial_state(plan)),
       updates_(plan, pipeline.model(), encoded, learner_, state_.counters),
       pace_(predicted_seconds(plan, pipeline)) {
   if (!from) return;
-  from->restore(learner_.updater().values(), learner_.updater().state());
+  world_.together([&] { from->restore(learner_.updater().snapshot()); });
   state_.counters = from->state().counters;
   state_.step = from->state().step;
-  if (from->belongs_to(folder.path())) saved_step_ = state_.step;
+  if (from->belongs_to(plan.config.output.dir)) saved_step_ = state_.step;
 }
 
 void Trainer::run() {
@@ -53,13 +53,14 @@ void Trainer::run() {
     throw;
   } catch (const std::exception& error) {
     std::string message = message_of(error);
+    const bool in_step = world_.failed_together();
     if (ends_the_device(error)) {
-      message += note_suspect(folder_.path(), plan_.traits.fixes_addresses ? plan_.strategy.name : last_kernel());
-    } else {
+      message += note_suspect(plan_.config.output.dir, plan_.traits.fixes_addresses ? plan_.strategy.name : last_kernel());
+    } else if (in_step) {
       rescue();
     }
     if (saved_step_ > 0) message += concat("\nThe checkpoint of step ", saved_step_, " is safe.");
-    if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr && between_updates_ && saved_step_ == state_.step)
+    if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr && in_step && between_updates_ && saved_step_ == state_.step)
       throw NeedsLessMemory(message);
     throw RunFailure(message);
   }
@@ -67,38 +68,35 @@ void Trainer::run() {
 
 void Trainer::train() {
   // A checkpoint from another folder has nothing to do with the steps that this one holds.
-  folder_.rewind(saved_step_);
+  world_.on_leader([&] { folder_->rewind(saved_step_); });
   const Config::Output& output = plan_.config.output;
   if (state_.step > 0) {
     save();
     const bool due = state_.step > plan_.updates || plan_.due(output.export_every, state_.step);
-    if (due && !has_exports(plan_.config, state_.step)) export_weights();
+    if (due && world_.least(world_.leads() && !has_exports(plan_.config, state_.step) ? 0 : 1) == 0) export_weights();
   }
   between_updates_ = true;
 
   Progress progress("Training", state_.step, plan_.updates);
   std::optional<double> recent_loss;
-  while (state_.step < plan_.updates && !stop_requested()) {
+  int signal = world_.agreed_stop_signal();
+  for (; state_.step < plan_.updates && signal == 0; signal = world_.agreed_stop_signal()) {
     const Json metrics = update();
     if (const double loss = metrics["loss"]; std::isfinite(loss))
       recent_loss = std::lerp(recent_loss.value_or(loss), loss, 0.1);
     progress.advance(
         concat("loss ", with_digits(recent_loss.value_or(NAN), 4), "  ", format_bytes(metrics["peak_bytes"])));
-    check_pace(metrics["seconds"]);
+    if (world_.leads()) check_pace(metrics["seconds"]);
 
-    if (plan_.due(output.save_every, state_.step)) {
-      save();
-      folder_.prune("checkpoints", output.keep);
-    }
+    if (plan_.due(output.save_every, state_.step)) save_and_prune();
     if (plan_.due(output.export_every, state_.step)) export_weights();
     if (!plan_.samples.empty() && plan_.due(plan_.config.sample.every, state_.step)) draw_samples();
   }
-  if (!stop_requested()) return;
-  save();
-  folder_.prune("checkpoints", output.keep);
+  if (signal == 0) return;
+  save_and_prune();
   log::info(concat("Stopped after step ", state_.step, " of ", plan_.updates, ". To continue: gesso train ",
-                   (folder_.path() / "config.toml").string()));
-  stop_if_requested();
+                   (output.dir / "config.toml").string()));
+  throw Stopped(signal);
 }
 
 Json Trainer::update() {
@@ -107,11 +105,12 @@ Json Trainer::update() {
   if (plan_.held_out() > 0 &&
       plan_.due(plan_.config.train.holdout_every.value_or(plan_.config.output.export_every), state_.step)) {
     note_activity("measuring the held-out loss");
-    learner_.with_weights(Weights::plain,
-                          [&] { metrics["holdout_loss"] = holdout_loss(plan_, pipeline_.model(), encoded_); });
+    double own = 0;
+    learner_.with_weights(Weights::plain, [&] { own = holdout_loss(plan_, pipeline_.model(), encoded_); });
+    metrics["holdout_loss"] = world_.sum(own);
     log::info(concat("The held-out loss at step ", state_.step, " is ", with_digits(metrics["holdout_loss"], 5)));
   }
-  folder_.add_metrics(metrics);
+  if (world_.leads()) folder_->add_metrics(metrics);
   between_updates_ = true;
   return metrics;
 }
@@ -134,6 +133,10 @@ void Trainer::rescue() {
   }
 }
 
+fs::path Trainer::sample_name(size_t index) const {
+  return concat("samples/", plan_.config.output.name, "-", padded(state_.step), "-", index + 1, ".png");
+}
+
 void Trainer::draw_sample(size_t index, int64_t tile) {
   const Model& model = pipeline_.model();
   const SampleJob& job = plan_.samples[index];
@@ -147,16 +150,19 @@ void Trainer::draw_sample(size_t index, int64_t tile) {
   const Loaded decoder(pipeline_, pipeline_.network(Role::picture_decoder),
                        encoder_placement(plan_, Role::picture_decoder, plan_.device.get()));
   const Tensor pixels = decode_in_tiles(model, latents, job.size.width, tile);
-  folder_.add(state_.step,
-              concat("samples/", plan_.config.output.name, "-", padded(state_.step), "-", index + 1, ".png"),
-              [&](const fs::path& file) { write_png(file, pixels); });
+  write_png(plan_.config.output.dir / sample_name(index), pixels);
 }
 
+// The ranks share the prompts. Rank 0 first enters all of them in the ledger.
 void Trainer::draw_samples() {
   note_activity("drawing samples");
   try {
+    world_.on_leader([&] {
+      for (size_t i = 0; i < plan_.samples.size(); ++i) folder_->add(state_.step, sample_name(i), [](const fs::path&) {});
+    });
     learner_.with_weights(Weights::plain, [&] {
       for (size_t i = 0; i < plan_.samples.size(); ++i) {
+        if (!world_.all().takes(i)) continue;
         try {
           draw_sample(i, plan_.decode_tile);
         } catch (const c10::OutOfMemoryError&) {
@@ -169,40 +175,49 @@ void Trainer::draw_samples() {
   } catch (const Stopped&) {
     return;  // the loop sees the signal too, and saves
   } catch (const std::exception& error) {
-    if (ends_the_device(error)) throw;
-    learner_.release_weights();
-    log::warn(concat("The samples of step ", state_.step, " failed, and training goes on: ", message_of(error)));
+    if (ends_the_device(error) || !world_.failed_together()) throw;
+    if (world_.leads()) log::warn(concat("The samples of step ", state_.step, " failed, and training goes on: ", message_of(error)));
   }
 }
 
 void Trainer::require_finite_weights() const {
-  const OnHost host;
-  for (const auto& [name, tensor] : learner_.updater().values()) {
-    if (!std::isfinite(tensor.sum().item<double>()))
-      fail(name, " is not finite after step ", state_.step, ", so it was not saved. Lower optimizer.lr.");
-  }
+  world_.together([&] {
+    const OnHost host;
+    for (const auto& [name, tensor] : learner_.updater().values()) {
+      if (!std::isfinite(tensor.sum().item<double>()))
+        fail(name, " is not finite after step ", state_.step, ", so it was not saved. Lower optimizer.lr.");
+    }
+  });
 }
 
 void Trainer::export_weights() {
   note_activity("exporting");
   require_finite_weights();
-  if (state_.step >= plan_.updates && !state_.counters.moved) {
-    fail("No update changed the weights, so they are not exported. Check optimizer.lr, the warm-up, and the masks.");
-  }
+  world_.together([&] {
+    if (state_.step >= plan_.updates && !state_.counters.moved)
+      fail("No update changed the weights, so they are not exported. Check optimizer.lr, the warm-up, and the masks.");
+  });
   for (const Weights which : exported_weights(plan_.config)) {
-    learner_.with_weights(which, [&] { write_exports(plan_, pipeline_, state_.step, which, folder_); });
+    learner_.with_weights(which, [&] {
+      if (world_.leads()) write_exports(plan_, pipeline_, state_.step, which, *folder_);
+    });
   }
-  folder_.prune("exports", plan_.config.output.keep_exports);
+  world_.on_leader([&] { folder_->prune("exports", plan_.config.output.keep_exports); });
 }
 
 void Trainer::save() {
   if (state_.step == saved_step_) return;
   note_activity("saving a checkpoint");
   require_finite_weights();
-  folder_.add(state_.step, checkpoint_name(state_.step), [&](const fs::path& path) {
-    Checkpoint::write(path, state_, learner_.updater().values(), learner_.updater().state());
-  });
+  const auto write = [&](const fs::path& path) { Checkpoint::write(path, state_, learner_.updater().snapshot(), world_, learner_.mesh()); };
+  world_.leads() ? void(folder_->add(state_.step, checkpoint_name(state_.step), write)) : write({});
+  world_.together([] {});
   saved_step_ = state_.step;
+}
+
+void Trainer::save_and_prune() {
+  save();
+  world_.on_leader([&] { folder_->prune("checkpoints", plan_.config.output.keep); });
 }
 
 }  // namespace gesso

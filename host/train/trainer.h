@@ -18,9 +18,10 @@ struct NeedsLessMemory : RunFailure {
 };
 
 /// Executes a plan. The constructor loads the denoiser and any checkpoint, and changes no file.
+/// Only rank 0 has the run folder.
 class Trainer {
  public:
-  Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& encoded, RunFolder& folder,
+  Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& encoded, RunFolder* folder,
           const std::optional<Checkpoint>& from);
 
   /// Trains to the end. Throws `Stopped` after saving if a signal comes, and `RunFailure` for anything else.
@@ -31,9 +32,11 @@ class Trainer {
   Json update();
   void check_pace(double seconds);
   void draw_samples();
+  fs::path sample_name(size_t index) const;
   void draw_sample(size_t index, int64_t tile);
   void export_weights();
   void save();
+  void save_and_prune();
   /// Saves what a failure has left whole.
   void rescue();
   void require_finite_weights() const;
@@ -41,7 +44,8 @@ class Trainer {
   const Plan& plan_;
   const Pipeline& pipeline_;
   const Encoded& encoded_;
-  RunFolder& folder_;
+  World& world_;
+  RunFolder* folder_;
   Learner learner_;
   RunState state_;
   Updates updates_;

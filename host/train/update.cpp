@@ -24,23 +24,37 @@ Updates::Updates(const Plan& plan, const Model& model, const Encoded& encoded, L
   }
 }
 
-std::vector<Draws> Updates::passes_of(int64_t step) const {
-  return plan_.order.passes(plan_.order.update(step), plan_.levers.pass_size);
+// Each rank has a run of the update's pictures, since neighbours mostly share a bucket.
+std::vector<Draws> Updates::passes_of(int64_t step, int64_t rank) const {
+  const Draws draws = plan_.order.update(step);
+  const int64_t ranks = plan_.world->place().ranks;
+  const auto start = [&](int64_t of) { return draws.begin() + (of * std::ssize(draws) + ranks - 1) / ranks; };
+  return plan_.order.passes({start(rank), start(rank + 1)}, plan_.levers.pass_size);
 }
 
 // The host waits for the device once, at the end, to see whether the update is finite.
 Updates::Gradients Updates::run_passes(int64_t step, double scale) {
+  const World::Mesh& mesh = learner_.mesh();
   const auto pictures = static_cast<double>(plan_.order.update(step).size());
-  std::vector<Draws> passes = passes_of(step);
-  passes.push_back(step < plan_.updates ? passes_of(step + 1)[0] : Draws());
-  Tensors losses;
-  for (size_t i = 0; i + 1 < passes.size(); ++i, note_progress()) {
-    const bool frequent = frequent_.contains({plan_.manifest.pictures[passes[i][0].picture].bucket, passes[i].size()});
-    losses.push_back(
-        learner_.accumulate(feeder_.take(passes[i], passes[i + 1]), scale / pictures, {.frequent = frequent}));
-  }
-  const Tensor both = at::stack({at::stack(losses).sum(), learner_.updater().gradient_norm()}).cpu();
-  return {.loss = both[0].item<double>() / pictures, .norm = both[1].item<double>() / scale, .scale = scale};
+  int64_t most_passes = 0;
+  for (int64_t rank = 0; rank < mesh.all.size(); ++rank) most_passes = std::max(most_passes, std::ssize(passes_of(step, rank)));
+  std::vector<Draws> passes = passes_of(step, mesh.all.rank());
+  const std::vector<Draws> following = step < plan_.updates ? passes_of(step + 1, mesh.all.rank()) : std::vector<Draws>();
+  passes.push_back(following.empty() ? Draws() : following[0]);
+
+  Tensors losses{at::zeros({}, at::device(plan_.device.get()))};
+  learner_.find_gradients(most_passes, [&] {
+    for (size_t i = 0; i + 1 < passes.size(); ++i, note_progress()) {
+      const bool frequent = frequent_.contains({plan_.manifest.pictures[passes[i][0].picture].bucket, passes[i].size()});
+      losses.push_back(learner_.accumulate(feeder_.take(passes[i], passes[i + 1]), scale / pictures, {.frequent = frequent, .last = i + 2 == passes.size()}));
+    }
+  });
+  // Each tensor counts on one rank, so that all of them get the same norm to the bit.
+  const auto counts = [&](const Trained& one) { return (one.shard ? mesh.replicas : mesh.all).rank() == 0; };
+  const Tensor both = at::stack({at::stack(losses).sum(), learner_.updater().squared_norm(counts)});
+  mesh.all.sum(both)();
+  const Tensor on_host = both.cpu();
+  return {.loss = on_host[0].item<double>() / pictures, .norm = std::sqrt(on_host[1].item<double>()) / scale, .scale = scale};
 }
 
 // In fp16, an update whose gradients overflow is repeated at a lower scale, so no picture is lost to the scaling.
@@ -80,7 +94,8 @@ void Updates::skip(int64_t step, const Gradients& found, const std::vector<std::
          plan_.type == at::kHalf ? "use another train.precision than fp16, " : "", "and check the model's weights.");
   }
   ++counters_.skipped_in_a_row;
-  log::warn(concat(what, ", so it is skipped (", ++counters_.skipped, " so far)."));
+  ++counters_.skipped;
+  if (plan_.world->leads()) log::warn(concat(what, ", so it is skipped (", counters_.skipped, " so far)."));
 }
 
 Json Updates::run(int64_t step, const std::function<void()>& about_to_step) {
@@ -94,11 +109,11 @@ Json Updates::run(int64_t step, const std::function<void()>& about_to_step) {
   const Rates rates{.denoiser = plan_.rate(step), .text_encoders = plan_.text_encoder_rate(step)};
   if (found.finite()) {
     // If the step's memory is not there, that must show while the update can still be repeated.
-    at::empty({plan_.forecast.step_bytes}, at::device(plan_.device.get()).dtype(at::kByte)).reset();
+    plan_.world->together([&] { at::empty({plan_.forecast.step_bytes}, at::device(plan_.device.get()).dtype(at::kByte)).reset(); });
     about_to_step();
     apply(found, rates);
   } else {
-    skip(step, found, pictures);
+    plan_.world->together([&] { skip(step, found, pictures); });
   }
   plan_.device.synchronize();
 

@@ -24,7 +24,7 @@ class Updates {
     bool finite() const { return std::isfinite(loss) && std::isfinite(norm); }
   };
 
-  std::vector<Draws> passes_of(int64_t step) const;
+  std::vector<Draws> passes_of(int64_t step, int64_t rank) const;
   Gradients run_passes(int64_t step, double scale);
   Gradients find_gradients(int64_t step);
   void apply(const Gradients& found, Rates rates);

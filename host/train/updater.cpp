@@ -17,21 +17,39 @@ double ema_decay(double most, int64_t applied) {
 }  // namespace
 
 Updater::Updater(const Config& config, std::vector<Trained> trained, Setup setup)
-    : config_(config), trained_(std::move(trained)), setup_(setup) {
+    : config_(config), trained_(std::move(trained)), setup_(std::move(setup)) {
   const at::NoGradGuard no_grad;
   for (Trained& one : trained_) {
     const Tensor value = parameter(one).value;
     one.state = config.optimizer.component->initial_state(value, config.optimizer.options);
-    one.average_on_host = setup.on_host || config.train.ema_on_host;
+    one.average_on_host = setup_.on_host || config.train.ema_on_host;
     if (config.train.ema_decay > 0)
       one.average =
           one.average_on_host ? moved_to_host(value.to(at::kFloat)) : value.to(at::kFloat, false, /*copy=*/true);
-    if (setup.fixed_gradients) gradient_of(one);
-    if (!setup.on_host) continue;
+    if (setup_.fixed_gradients) gradient_of(one);
+    if (!one.shard && (setup_.on_host || setup_.arrived)) on_gradient(one.leaf, [this, &one] { note_gradient(one); });
+    if (!setup_.on_host) continue;
     for (auto& [name, tensor] : one.state) tensor = moved_to_host(tensor);
-    one.gradient = host_empty(value.sizes(), value.scalar_type(), setup.device);
-    on_gradient(one.leaf, [this, &one] { move_gradient_to_host(one); });
+    one.gradient = host_empty(value.sizes(), value.scalar_type(), setup_.device);
   }
+}
+
+void Updater::note_gradient(Trained& trained) {
+  if (setup_.on_host) move_gradient_to_host(trained);
+  if (setup_.arrived) setup_.arrived(&trained - trained_.data());
+}
+
+void Updater::add_gradient(size_t index, const Tensor& gradient) {
+  Trained& one = trained_[index];
+  Tensor& kept = one.leaf.mutable_grad();
+  kept = kept.defined() ? kept.add_(gradient) : gradient.to(one.value.scalar_type());
+  if (setup_.on_host) move_gradient_to_host(one);
+}
+
+void Updater::replace_gradient(size_t index, const Tensor& gradient) {
+  Trained& one = trained_[index];
+  one.norm.reset();
+  one.leaf.grad().defined() ? void(one.leaf.grad().copy_(gradient)) : add_gradient(index, gradient);
 }
 
 // The device does the adding, so the host never has to wait for it.
@@ -65,22 +83,43 @@ TensorMap Updater::gradients() {
 
 TensorMap Updater::state() const {
   TensorMap all;
+  for (const auto& [name, piece] : snapshot().optimizer) all[name] = piece.tensor;
+  return all;
+}
+
+// Where a shard's state lies in the whole state follows from the sizes of the state for fewer rows.
+Snapshot Updater::snapshot() const {
+  Snapshot all;
   for (const Trained& one : trained_) {
-    for (const auto& [name, tensor] : one.state) all[concat(one.name, "/", name)] = tensor;
-    if (one.average.defined()) all[one.name + "/gesso.ema"] = one.average;
+    const auto state_for = [&](int64_t rows) {
+      Shape shape = one.value.sizes().vec();
+      shape[0] = std::min(rows, one.shard->whole);
+      return config_.optimizer.component->initial_state(at::empty(shape, one.value.options().device(at::kMeta)), config_.optimizer.options);
+    };
+    const auto like_value = [&](const Tensor& tensor) {
+      return one.shard ? Piece{tensor, {{std::min(one.shard->first, one.shard->whole), one.shard->whole}}} : Piece{tensor};
+    };
+    all.weights[one.name] = like_value(one.value);
+    if (one.average.defined()) all.optimizer[one.name + "/gesso.ema"] = like_value(one.average);
+    for (const auto& [name, tensor] : one.state) {
+      Piece& piece = all.optimizer[concat(one.name, "/", name)] = {tensor};
+      if (one.shard && tensor.dim() > 0 && state_for(0).at(name).size(0) == 0)
+        piece.run = {state_for(one.shard->first).at(name).size(0), state_for(one.shard->whole).at(name).size(0)};
+    }
   }
   return all;
 }
 
-Tensor Updater::gradient_norm() {
+Tensor Updater::squared_norm(const std::function<bool(const Trained&)>& counts) {
   Tensors norms{at::zeros({}, at::device(setup_.device))};
   Tensors present;
   for (const Trained& one : trained_) {
+    if (!counts(one) || one.value.numel() == 0) continue;
     if (one.norm.defined()) norms.push_back(one.norm);
     if (one.leaf.grad().defined()) present.push_back(one.leaf.grad());
   }
   if (!present.empty()) std::ranges::copy(at::_foreach_norm(present, 2, at::kFloat), std::back_inserter(norms));
-  return at::stack(norms).norm();
+  return at::stack(norms).square().sum();
 }
 
 void Updater::drop_gradients() {
@@ -99,7 +138,9 @@ void Updater::pretend_gradients() {
 Parameter Updater::parameter(const Trained& trained) const {
   Parameter present{.value = trained.value_on_host ? to_device(trained.value, setup_.device) : trained.value.detach(),
                     .state = trained.state,
-                    .rows = trained.value.size(0)};
+                    .rows = trained.shard ? trained.shard->whole : trained.value.size(0),
+.first_row = trained.shard ? trained.shard->first : 0,
+.is_shard = trained.shard.has_value()};
   for (auto& [name, tensor] : present.state) tensor = setup_.on_host ? to_device(tensor, setup_.device) : tensor;
   return present;
 }
@@ -119,14 +160,14 @@ void Updater::finish(const Trained& trained, const Parameter& stepped, int64_t a
 void Updater::step(double factor, Rates rates, Counters& counters) {
   const at::NoGradGuard no_grad;
   const int64_t largest =
-      std::ranges::max_element(trained_, {}, [](const Trained& one) { return one.value.numel(); })->value.numel();
+      std::ranges::max_element(trained_, {}, &Trained::padded_values)->padded_values();
   Random random(config_.train.seed, Purpose::rounding, ++counters.applied);
   for (auto next = trained_.begin(); next != trained_.end(); note_progress()) {
-    Update update{.number = counters.applied, .numbers = counters.optimizer, .sum_over_ranks = [](const Tensor&) {}};
+    Update update{.number = counters.applied, .numbers = counters.optimizer, .sum_over_ranks = [&](const Tensor& x) { setup_.shards.sum(x.view(-1))(); }};
     auto first = next;
     Tensors gradients;
-    for (int64_t values = 0; next != trained_.end() && (!setup_.on_host || values + next->value.numel() <= largest);
-         values += next++->value.numel()) {
+    for (int64_t values = 0; next != trained_.end() && (!setup_.on_host || values + next->padded_values() <= largest);
+         values += next++->padded_values()) {
       Parameter& added = update.parameters.emplace_back(parameter(*next));
       added.gradient = gradients.emplace_back(gradient_of(*next));
       added.rate = next->in_text_encoder ? rates.text_encoders : rates.denoiser;

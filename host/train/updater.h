@@ -2,7 +2,10 @@
 
 #include <gesso/optimizer.h>
 
+#include "checkpoint/pieces.h"
 #include "config/config.h"
+#include "parallel/sharding.h"
+#include "parallel/world.h"
 #include "train/counters.h"
 
 namespace gesso {
@@ -16,7 +19,8 @@ struct Rates {
 struct Trained {
   std::string name;
   Tensor value;
-  Tensor leaf;  ///< what autograd gives the gradient to
+  Tensor leaf;  ///< what autograd gives the gradient to; for a shard, only a place to keep it
+  std::optional<Rows> shard;
   bool in_text_encoder = false;
   bool value_on_host = false, average_on_host = false;
   TensorMap state;
@@ -24,6 +28,9 @@ struct Trained {
 
   /// With the optimizer on the host: the update's gradient there, and its norm on the device if it has one yet.
   Tensor gradient, norm;
+
+  /// Its size, or for a shard one that is the same on all ranks.
+  int64_t padded_values() const { return shard ? shard->most * c10::multiply_integers(value.sizes().slice(1)) : value.numel(); }
 };
 
 /// Which values the model has while it is sampled, measured or exported.
@@ -38,6 +45,9 @@ class Updater {
     bool on_host = false;
     /// Gradients keep their addresses, and are zeroed in place of being freed.
     bool fixed_gradients = false;
+    Group shards;
+    /// If set, it is told the index of each tensor whose gradient backward has finished.
+    std::function<void(size_t)> arrived;
   };
 
   Updater(const Config& config, std::vector<Trained> trained, Setup setup);
@@ -49,8 +59,17 @@ class Updater {
   TensorMap gradients();
   /// The optimizer's, and the moving average. These are the live tensors.
   TensorMap state() const;
+  /// The values and that state, with their places in the whole tensors.
+  Snapshot snapshot() const;
 
-  Tensor gradient_norm();
+  /// On the device.
+  Tensor gradient(size_t index) { return gradient_of(trained_[index]); }
+  /// These take a tensor on the device, which they may keep.
+  void add_gradient(size_t index, const Tensor& gradient);
+  void replace_gradient(size_t index, const Tensor& gradient);
+
+  /// The sum of the squares of the gradients of those tensors that count.
+  Tensor squared_norm(const std::function<bool(const Trained&)>& counts);
   void drop_gradients();
   /// For a trace: acts as if a pass had run.
   void pretend_gradients();
@@ -63,6 +82,7 @@ class Updater {
   void with_weights(Weights which, const std::function<void()>& use) const;
 
  private:
+  void note_gradient(Trained& trained);
   void move_gradient_to_host(Trained& trained) const;
   Tensor gradient_of(Trained& trained) const;
   /// On the device, without its gradient.

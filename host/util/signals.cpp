@@ -28,7 +28,7 @@ void catch_stop_signals() {
   sigaction(SIGPIPE, &action, nullptr);
 }
 
-bool stop_requested() { return received != 0; }
+int stop_signal() { return received; }
 
 void stop_if_requested() {
   if (stop_requested()) throw Stopped(received);

@@ -13,7 +13,9 @@ struct Stopped : std::exception {
 /// From now on SIGINT, SIGTERM and SIGHUP only ask the program to stop. A second SIGINT ends it at once.
 void catch_stop_signals();
 
-bool stop_requested();
+/// The signal that has come, or 0.
+int stop_signal();
+inline bool stop_requested() { return stop_signal() != 0; }
 
 /// Throws `Stopped` if a signal has come.
 void stop_if_requested();

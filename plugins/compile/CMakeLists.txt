@@ -7,6 +7,6 @@ gesso_add_plugin(compile
   CUDA fused/launch_cuda.cu)
 
 if(GESSO_CUDA_KERNELS)
-  target_include_directories(compile SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_include_directories(compile SYSTEM PRIVATE ${GESSO_CUDA_INCLUDES})
   target_link_libraries(compile PRIVATE Torch::cuda)
 endif()

@@ -1,15 +1,35 @@
-// Compile strategies that go wrong, each in another way.
+// Compile strategies and an optimizer that go wrong, each in another way.
 
 #include <gesso/autograd.h>
 #include <gesso/ops.h>
+#include <gesso/optimizer.h>
 #include <gesso/plugin.h>
 #include <gesso/strategy.h>
+
+#include <thread>
 
 namespace {
 
 using namespace gesso;
 
 [[noreturn]] void no_plan() { throw std::runtime_error("No execution plans support the graph"); }
+
+int64_t own_rank() {
+  const char* rank = std::getenv("RANK");
+  return rank != nullptr ? std::stoll(rank) : 0;
+}
+
+/// It needs whole tensors, and steps another way on each rank.
+class Drifting final : public Optimizer {
+ public:
+  std::string summary() const override { return "Replicas that do not stay alike"; }
+  OptimizerTraits traits(const Options& /*options*/) const override { return {}; }
+  TensorMap initial_state(const Tensor& /*value*/, const Options& /*options*/) const override { return {}; }
+
+  void step(const Update& update, const Options& /*options*/) const override {
+    for (const Parameter& parameter : update.parameters) parameter.value.sub_(parameter.gradient, parameter.rate * static_cast<double>(1 + own_rank()));
+  }
+};
 
 class Faulty final : public Strategy {
  public:
@@ -52,7 +72,8 @@ class Flaky final : public Strategy {
     return {{.name = "fault",
              .fallback = "plan",
              .help = "What goes wrong",
-             .words = {"plan", "memory", "fatal", "capture"}},
+             .words = {"plan", "memory", "fatal", "capture", "hang", "slow"}},
+{.name = "rank", .type = OptionType::integer, .fallback = 0, .help = "On which"},
             {.name = "during", .fallback = "forward", .help = "Where", .words = {"forward", "backward", "sampling"}},
             {.name = "after", .type = OptionType::integer, .fallback = 0, .help = "How many calls there work first"}};
   }
@@ -67,8 +88,11 @@ class Flaky final : public Strategy {
 
   std::vector<Kernel> kernels(const Platform& /*platform*/, const Options& options) const override {
     const auto reach = [options, calls = std::make_shared<int64_t>(0)](const std::string& place) {
-      if (place != options.get<std::string>("during") || (*calls)++ != options.get<int64_t>("after")) return;
+      if (place != options.get<std::string>("during") || own_rank() != options.get<int64_t>("rank")) return;
       const auto& fault = options.get<std::string>("fault");
+      if (fault == "slow") std::this_thread::sleep_for(std::chrono::milliseconds(100));
+      if ((*calls)++ != options.get<int64_t>("after")) return;
+      if (fault == "hang") std::this_thread::sleep_for(std::chrono::hours(1));
       if (fault == "memory") C10_THROW_ERROR(OutOfMemoryError, "CUDA out of memory");
       if (fault == "fatal") throw std::runtime_error("CUDA error: an illegal memory access was encountered");
       if (fault == "plan") no_plan();
@@ -91,7 +115,8 @@ class Flaky final : public Strategy {
 
 }  // namespace
 
-GESSO_PLUGIN("faulty", "1.0.0", "compile:faulty compile:flaky") {
+GESSO_PLUGIN("faulty", "1.0.0", "compile:faulty compile:flaky optimizer:drifting") {
+  registry.add("drifting", std::make_unique<Drifting>());
   registry.add("faulty", std::make_unique<Faulty>());
   registry.add("flaky", std::make_unique<Flaky>());
 }

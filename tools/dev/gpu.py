@@ -20,7 +20,8 @@ PARTS = {
     "optimizers": [*PYTEST, "tests/test_optimizers.py"],
     "strategies": [*PYTEST, "tests/test_strategies.py"],
     "memory": [*PYTEST, "tests/test_memory.py"],
-    **{f"bench-{part}": [*BENCH, part] for part in ("sdxl", "sd3", "flux1", "flux2", "job", "optimizer")},
+    "distributed": [*PYTEST, "tests/test_distributed.py"],
+    **{f"bench-{part}": [*BENCH, part] for part in ("sdxl", "sd3", "flux1", "flux2", "job", "optimizer", "fsdp")},
 }
 
 

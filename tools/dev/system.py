@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from tools.dev.shell import DevError, output, run, say
 
 BUILD_PACKAGES = [
-    *("ca-certificates", "ccache", "cmake", "g++", "git", "ninja-build", "pkg-config", "python3-venv", "xz-utils"),
+    *("ca-certificates", "ccache", "cmake", "g++", "git", "iproute2", "ninja-build", "pkg-config", "python3-venv", "xz-utils"),
     *("doctest-dev", "libboost-dev", "libboost-filesystem-dev", "libcli11-dev", "libpcre2-dev", "libspdlog-dev"),
-    *("libcurl4-openssl-dev", "libtomlplusplus-dev", "libutf8proc-dev", "libvips-dev", "libxxhash-dev", "nlohmann-json3-dev"),
+    *("libcurl4-openssl-dev", "libgloo-dev", "libtomlplusplus-dev", "libutf8proc-dev", "libvips-dev", "libxxhash-dev", "nlohmann-json3-dev"),
 ]
 
 

@@ -16,7 +16,8 @@ constexpr std::string_view clear_line = "\r\033[K";
 
 struct State {
   std::mutex mutex;
-  std::string status, last_warning;
+  std::string status, last_warning, speaker;
+  Voice voice = Voice::all;
   /// Holds lines until there is a run folder to write them to.
   std::shared_ptr<spdlog::sinks::ringbuffer_sink_st> early = std::make_shared<spdlog::sinks::ringbuffer_sink_st>(256);
   spdlog::logger file{"", early};
@@ -31,8 +32,9 @@ void write(spdlog::level::level_enum level, std::string_view prefix, std::string
   State& log = state();
   const std::scoped_lock lock(log.mutex);
   log.file.log(level, line);
+  if (level != spdlog::level::err && log.voice != Voice::all && (log.voice == Voice::errors || level != spdlog::level::warn)) return;
   std::string text(log.status.empty() ? "" : clear_line);
-  std::cerr << text.append(prefix).append(line).append("\n").append(log.status);
+  std::cerr << text.append(prefix).append(level == spdlog::level::warn ? log.speaker : "").append(line).append("\n").append(log.status);
 }
 
 }  // namespace
@@ -47,6 +49,12 @@ void warn(std::string_view line) {
 }
 
 void error(std::string_view line) { write(spdlog::level::err, "error: ", line); }
+
+void set_voice(Voice voice, std::string_view speaker) {
+  const std::scoped_lock lock(state().mutex);
+  state().voice = voice;
+  state().speaker = speaker;
+}
 
 void record(std::string_view line) {
   const std::scoped_lock lock(state().mutex);
@@ -71,7 +79,7 @@ bool interactive() {
 void status(std::string_view line) {
   State& log = state();
   const std::scoped_lock lock(log.mutex);
-  if (line == log.status) return;
+  if (line == log.status || log.voice != Voice::all) return;
   log.status = line;
   std::cerr << std::string(clear_line).append(line);
 }

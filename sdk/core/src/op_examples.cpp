@@ -62,7 +62,8 @@ RmsNorm RmsNorm::example(Trial& trial) {
 
 GroupNorm GroupNorm::example(Trial& trial) {
   const int64_t groups = trial.between(1, 4);
-  const int64_t channels = groups * trial.between(1, 5);
+  // With one channel a gradient is one sum, and has no relative error to speak of when its terms cancel.
+  const int64_t channels = groups * trial.between(groups == 1 ? 2 : 1, 5);
   return {.x = trial.input({2, channels, trial.between(2, 9), trial.between(2, 9)}),
           .weight = trial.weight({channels}),
           .bias = trial.weight({channels}),

@@ -8,14 +8,13 @@
 namespace gesso::ops {
 namespace {
 
-/// A layer with a frozen weight is affine in `x`, so its backward needs no activation. It fetches the weight through
-/// its handle: had autograd kept the tensor, the host could never move or release it.
-Tensor frozen_layer(const Tensor& x, const std::function<Tensor()>& apply,
-                    std::function<Tensor(const Tensor&)> adjoint) {
-  return with_backward({x}, [&] {
-    return Forward{.outputs = {apply()}, .backward = [adjoint = std::move(adjoint)](const Backward& pass) {
-                     return Tensors{adjoint(pass.gradients[0])};
-                   }};
+/// A layer's backward fetches the weight through its handle: had autograd kept the tensor, the host could never move
+/// or release it. `backward` gives the gradients of x, the weight and the bias. It gets `x` only if the weight is trained.
+Tensor layer(const Tensor& x, const Weight& weight, const Weight& bias,
+             const std::function<Tensor(const Tensor&, const Tensor&)>& apply, const std::function<Tensors(const Backward&)>& backward) {
+  const Tensors inputs{x, weight.get(), bias.get()};
+  return with_backward(inputs, [&] {
+    return Forward{.outputs = {apply(inputs[1], inputs[2])}, .saved = {weight.trainable() ? x : Tensor()}, .backward = backward};
   })[0];
 }
 
@@ -27,9 +26,14 @@ Tensor rms_normalised(const Tensor& x, double epsilon) {
 }  // namespace
 
 Tensor Linear::plain() const {
-  const auto apply = [&] { return at::linear(x, weight.get(), bias.get()); };
-  const auto adjoint = [weight = weight](const Tensor& gradient) { return gradient.matmul(weight.get()); };
-  Tensor y = weight.trainable() || bias.trainable() ? apply() : frozen_layer(x, apply, adjoint);
+  const auto backward = [weight = weight](const Backward& pass) {
+    const Tensor& gradient = pass.gradients[0];
+    const auto by_rows = [](const Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); };
+    return Tensors{pass.wanted[0] ? gradient.matmul(weight.get()) : Tensor(),
+                   pass.wanted[1] ? by_rows(gradient).t().mm(by_rows(pass.saved[0])) : Tensor(),
+                   pass.wanted[2] ? by_rows(gradient).sum(0) : Tensor()};
+  };
+  Tensor y = layer(x, weight, bias, [&](const Tensor& matrix, const Tensor& added) { return at::linear(x, matrix, added); }, backward);
   for (const Lora& lora : loras) {
     const Tensor change =
         at::linear(at::linear(x, lora.down.to(x.scalar_type())), lora.up.to(x.scalar_type())) * lora.scale;
@@ -40,16 +44,15 @@ Tensor Linear::plain() const {
 }
 
 Tensor Convolution::plain() const {
-  const auto apply = [&] { return at::conv2d(x, weight.get(), bias.get(), stride, padding); };
-  if (weight.trainable() || bias.trainable()) return apply();
-  const auto adjoint = [weight = weight, shape = x.sizes().vec(), stride = stride,
-                        padding = padding](const Tensor& gradient) {
+  const auto backward = [weight = weight, shape = x.sizes().vec(), stride = stride, padding = padding](const Backward& pass) {
+    const Tensor& gradient = pass.gradients[0];
     const Tensor filters = weight.get();
-    const Tensor shape_only = at::empty(shape, gradient.options(), filters.suggest_memory_format());
-    return std::get<0>(at::convolution_backward(gradient, shape_only, filters, std::nullopt, {stride, stride},
-                                                {padding, padding}, {1, 1}, false, {0, 0}, 1, {true, false, false}));
+    const Tensor input = pass.saved[0].defined() ? pass.saved[0] : at::empty(shape, gradient.options(), filters.suggest_memory_format());
+    const auto [of_x, of_filters, of_bias] = at::convolution_backward(gradient, input, filters, at::IntArrayRef{filters.size(0)}, {stride, stride},
+        {padding, padding}, {1, 1}, false, {0, 0}, 1, {pass.wanted[0], pass.wanted[1], pass.wanted[2]});
+    return Tensors{of_x, of_filters, of_bias};
   };
-  return frozen_layer(x, apply, adjoint);
+  return layer(x, weight, bias, [&](const Tensor& filters, const Tensor& added) { return at::conv2d(x, filters, added, stride, padding); }, backward);
 }
 
 Tensor Attention::plain() const {

@@ -13,6 +13,8 @@ class GESSO_API Residence {
   virtual ~Residence() = default;
   /// The result is valid for as long as it is held.
   virtual Stored fetch(const WeightState& weight) = 0;
+  /// A trained weight's values as the optimizer has them, on the device or the host.
+  virtual Tensor whole_value(const WeightState& weight) = 0;
 };
 
 struct WeightState {

@@ -1,0 +1,43 @@
+#include "cli/ranks.h"
+
+#include <gesso/runtime/log_sinks.h>
+
+#include "checkpoint/run_folder.h"
+#include "memory/device.h"
+#include "parallel/launcher.h"
+#include "report/watchdog.h"
+#include "util/signals.h"
+
+namespace gesso {
+namespace {
+
+[[noreturn]] void launch(const Arguments& arguments, const Config& config) {
+  const Place& place = config.distributed.place;
+  Device(config.train.device, {.rank = place.ranks - 1, .ranks = place.ranks, .local_rank = place.ranks - 1, .local_ranks = place.ranks}).require_present();
+  const Outcome outcome = launch_ranks(place.ranks, arguments.words);
+  if (!outcome.message.empty() && arguments.command == "train" && !arguments.fresh && RunFolder::exists(config.output.dir))
+    log::also_to_file(config.output.dir / "train.log");
+  exit_with(outcome);
+}
+
+}  // namespace
+
+void on_all_ranks(const Arguments& arguments, Catalog& catalog, const RankWork& work) {
+  catch_stop_signals();
+  // Gesso's own launcher has already said what there is to say about the config.
+  const auto meeting = meeting_from_environment();
+  if (meeting && (meeting->listening || meeting->place.rank > 0)) log::set_voice(log::Voice::errors);
+  const Config config = config_from(arguments, catalog, Need::training);
+  if (!meeting && config.distributed.place.ranks > 1) launch(arguments, config);
+  if (config.distributed.place.rank == 0) log::set_voice(log::Voice::all);
+
+  const Watchdog watchdog;
+  if (!meeting) return work(config, std::make_shared<World>(Place()));
+  note_activity("waiting for the other ranks");
+  World::run(*meeting, std::chrono::seconds(config.distributed.timeout), [&](const std::shared_ptr<World>& world) {
+    note_activity("planning");
+    work(config, world);
+  });
+}
+
+}  // namespace gesso

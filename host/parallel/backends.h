@@ -1,0 +1,24 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "parallel/place.h"
+
+/// The parts of c10d that Gesso uses.
+namespace gesso {
+
+using StorePointer = c10::intrusive_ptr<c10d::Store>;
+using BackendPointer = c10::intrusive_ptr<c10d::Backend>;
+
+/// A collective may wait for any time, since another rank may be busy. The heartbeat decides when a run is stuck.
+inline constexpr std::chrono::hours collective_timeout{24 * 7};
+
+/// Returns once every rank has come. An `Error` that names those which have not, after `timeout`.
+StorePointer meet(const Meeting& meeting, std::chrono::seconds timeout);
+
+/// The members of a group call these together, with a part of the store that is the group's own.
+BackendPointer connect_gloo(const StorePointer& store, int rank, int ranks, const Meeting& meeting);
+BackendPointer connect_nccl(const StorePointer& store, int rank, int ranks);
+
+}  // namespace gesso
