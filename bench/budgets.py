@@ -8,7 +8,7 @@ import shutil
 import sys
 from typing import Any
 
-from bench.processes import run
+from bench.processes import gib, run
 from bench.workload import SIZES, Workload
 from tools.programs import GESSO, read_metrics, set_flags
 
@@ -40,12 +40,24 @@ def forecasts(args: argparse.Namespace) -> None:
     for family, count in zip(SIZES["cpu"], (2, 12, 8, 8), strict=True):
         workload = Workload(args, family)
         for levers in rng.sample(plans, count):
-            settings = levers | {"train.steps": 1, "data.0.repeats": 2, "train.global_batch": 2, "data.0.resolution": 128, "model.max_tokens": 32}
+            settings = levers | {
+                "train.steps": 1,
+                "data.0.repeats": 2,
+                "train.global_batch": 2,
+                "data.0.resolution": 128,
+                "model.max_tokens": 32,
+            }
             if family == "sd3" and levers["memory.quantize"] == "none":
-                settings |= FULL | {"memory.offload_optimizer": levers["memory.offload_optimizer"] or levers["memory.stream"] != "none"}
+                settings |= FULL | {
+                    "memory.offload_optimizer": levers["memory.offload_optimizer"] or levers["memory.stream"] != "none"
+                }
             planned = workload.plan(settings)["peak_bytes"]
             errors.append(workload.gesso(settings).updates[0]["peak_bytes"] / planned - 1)
-            print(f"  {family:6}{planned / 2**20:8.0f} MiB {errors[-1]:+7.2%}  {settings.get('adapter.name', 'lora')} {list(levers.values())}", flush=True)
+            print(
+                f"  {family:6}{planned / 2**20:8.0f} MiB {errors[-1]:+7.2%}  "
+                f"{settings.get('adapter.name', 'lora')} {list(levers.values())}",
+                flush=True,
+            )
     print(f"  In {len(errors)} plans the peak was from {min(errors):+.2%} to {max(errors):+.2%} off the forecast")
 
 
@@ -55,11 +67,36 @@ def large_models(args: argparse.Namespace) -> None:
     for release, depth, budget, more in LARGE:
         folder = args.work / "large"
         shutil.rmtree(folder, ignore_errors=True)
-        run([sys.executable, "-m", "tools.standin", folder / "model", "--release", release, "--real-width", "--dtype", "bf16", *(["--depth", depth] if depth else [])])
-        (folder / "gesso.toml").write_text('model.path = "model"\ncache.dir = "cache"\noutput.dir = "run"\ntrain.steps = 1\n')
-        settings = {"data.0.path": photographs, "data.0.resolution": 512, "model.max_tokens": 64, "train.device": args.device, "memory.budget": f"{budget}GiB"}
+        run(
+            [
+                sys.executable,
+                "-m",
+                "tools.standin",
+                folder / "model",
+                "--release",
+                release,
+                "--real-width",
+                "--dtype",
+                "bf16",
+                *(["--depth", depth] if depth else []),
+            ]
+        )
+        (folder / "gesso.toml").write_text(
+            'model.path = "model"\ncache.dir = "cache"\noutput.dir = "run"\ntrain.steps = 1\n'
+        )
+        settings = {
+            "data.0.path": photographs,
+            "data.0.resolution": 512,
+            "model.max_tokens": 64,
+            "train.device": args.device,
+            "memory.budget": f"{budget}GiB",
+        }
         run([GESSO, "train", folder / "gesso.toml", *set_flags(settings | more)])
         plan, [update] = json.loads((folder / "run/plan.json").read_text()), read_metrics(folder / "run")
         levers = {name: value for name, value in plan["levers"].items() if value}
-        print(f"  {release}, depth {depth or 'all'}, {plan['adapter']['name']}: {update['peak_bytes'] / 2**30:.2f} GiB of {budget}, planned {plan['peak_bytes'] / 2**30:.2f}; {levers}", flush=True)
+        print(
+            f"  {release}, depth {depth or 'all'}, {plan['adapter']['name']}: {gib(update['peak_bytes'])} of {budget}, "
+            f"planned {gib(plan['peak_bytes'])}; {levers}",
+            flush=True,
+        )
     shutil.rmtree(folder)

@@ -1,6 +1,7 @@
-"""Times an AdamW step on the tensors of a rank-32 SDXL LoRA, in Gesso and in torch.optim.AdamW(fused=True), in turns."""
+"""Times an AdamW step on the tensors of a rank-32 SDXL LoRA, in turns with torch.optim.AdamW(fused=True)."""
 
 import argparse
+import math
 import statistics
 import tempfile
 import time
@@ -31,7 +32,16 @@ def time_gesso(tensors: dict[str, torch.Tensor], name: str, device: str) -> floa
         file, config = Path(work) / "tensors.safetensors", Path(work) / "gesso.toml"
         save_file(tensors, file)
         config.write_text(f'model.path = "{ROOT / "demo/model"}"\ndata = [{{ path = "." }}]\n')
-        run([PROBE, "steps", file, "plan", config, *set_flags({"optimizer.name": name, "train.steps": STEPS, "train.device": device})])
+        run(
+            [
+                PROBE,
+                "steps",
+                file,
+                "plan",
+                config,
+                *set_flags({"optimizer.name": name, "train.steps": STEPS, "train.device": device}),
+            ]
+        )
         return float(load_file(file)["seconds"][WARM_UP:].median())
 
 
@@ -52,11 +62,20 @@ def time_pytorch(tensors: dict[str, torch.Tensor], device: str) -> float:
 
 
 def benchmark(args: argparse.Namespace) -> None:
-    shapes, tensors = lora_shapes(), {}
+    shapes, tensors = lora_shapes(), dict[str, torch.Tensor]()
     for index, shape in enumerate(shapes):
         tensors |= {f"values/{index}": torch.randn(shape), f"gradients/{index}": torch.randn(1, *shape)}
-    print(f"\nAn optimizer step on {len(shapes)} tensors with {sum(rows * columns for rows, columns in shapes):,} values, in ms")
-    turns = [(time_gesso(tensors, "adamw", args.device), time_pytorch(tensors, args.device), time_gesso(tensors, "adamw8bit", args.device)) for _ in range(args.turns)]
-    for name, seconds in zip(("Gesso adamw", "PyTorch, fused", "Gesso adamw8bit"), zip(*turns, strict=True), strict=True):
+    print(f"\nAn optimizer step on {len(shapes)} tensors with {sum(map(math.prod, shapes)):,} values, in ms")
+    turns = [
+        (
+            time_gesso(tensors, "adamw", args.device),
+            time_pytorch(tensors, args.device),
+            time_gesso(tensors, "adamw8bit", args.device),
+        )
+        for _ in range(args.turns)
+    ]
+    for name, seconds in zip(
+        ("Gesso adamw", "PyTorch, fused", "Gesso adamw8bit"), zip(*turns, strict=True), strict=True
+    ):
         print(f"  {name:18}{spread([1000 * value for value in seconds])}")
     print(f"  Speed against PyTorch: {spread([theirs / ours for ours, theirs, _ in turns])}")

@@ -31,9 +31,15 @@ def count_bytes(update: Callable[[], Any], weights: list[Any], device: str) -> t
         loss = update()
     if device != "cpu":
         return loss, {"saved_bytes": sum(saved.values()), "peak_bytes": torch.cuda.max_memory_allocated(device)}
-    events = sorted((event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"), key=lambda event: event.start_ns())
+    events = sorted(
+        (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"),
+        key=lambda event: event.start_ns(),
+    )
     resident = sum(weight.nbytes * (3 if weight.requires_grad else 1) for weight in weights)  # with AdamW's state
-    return loss, {"saved_bytes": sum(saved.values()), "peak_bytes": resident + max(itertools.accumulate(event.nbytes() for event in events))}
+    return loss, {
+        "saved_bytes": sum(saved.values()),
+        "peak_bytes": resident + max(itertools.accumulate(event.nbytes() for event in events)),
+    }
 
 
 def main() -> None:
@@ -49,7 +55,9 @@ def main() -> None:
     parser.add_argument("--count", action="store_true", help="count bytes in the first update")
     args = parser.parse_args()
 
-    reference = load_reference(args.model, torch.float32 if args.precision == "fp32" else torch.bfloat16, only_denoiser=True)
+    reference = load_reference(
+        args.model, torch.float32 if args.precision == "fp32" else torch.bfloat16, only_denoiser=True
+    )
     reference.denoiser.to(args.device)
     trained.add_lora(reference, args.rank, args.rank)
     if args.checkpointing:
@@ -65,7 +73,9 @@ def main() -> None:
         start, counted = time.perf_counter(), dict[str, int]()
         if args.count and number == 0:
             weights = [*reference.denoiser.parameters(), *reference.denoiser.buffers()]
-            loss, counted = count_bytes(functools.partial(reference.accumulate, passes, args.tokens), weights, args.device)
+            loss, counted = count_bytes(
+                functools.partial(reference.accumulate, passes, args.tokens), weights, args.device
+            )
         else:
             loss = reference.accumulate(passes, args.tokens)
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)

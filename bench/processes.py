@@ -23,7 +23,9 @@ class Finished:
 def run(command: Sequence[Any], environment: dict[str, str] | None = None) -> Finished:
     with tempfile.TemporaryFile("w+") as printed, tempfile.TemporaryFile("w+") as log:
         started = time.time()
-        process = subprocess.Popen([*map(str, command)], stdout=printed, stderr=log, env=os.environ | (environment or {}))
+        process = subprocess.Popen(
+            [*map(str, command)], stdout=printed, stderr=log, env=os.environ | (environment or {})
+        )
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         printed.seek(0)
@@ -36,8 +38,15 @@ def run(command: Sequence[Any], environment: dict[str, str] | None = None) -> Fi
 def run_peer(module: str, *arguments: Any) -> Finished:
     """With the allocator that PyTorch recommends on a CPU, and with huge pages, as Gesso's own pool has."""
     tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
-    return run([sys.executable, "-m", module, *arguments], {"THP_MEM_ALLOC_ENABLE": "1"} | ({"LD_PRELOAD": tcmalloc} if tcmalloc else {}))
+    return run(
+        [sys.executable, "-m", module, *arguments],
+        {"THP_MEM_ALLOC_ENABLE": "1"} | ({"LD_PRELOAD": tcmalloc} if tcmalloc else {}),
+    )
 
 
 def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+
+
+def gib(count: float) -> str:
+    return f"{count / 2**30:.3f} GiB"

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from bench.processes import run_peer, spread
+from bench.processes import gib, run_peer, spread
 from bench.workload import Turn, Workload
 from tools.reference.dumps import read_updates
 from tools.reference.families import load_reference
@@ -26,29 +26,63 @@ def benchmark(args: argparse.Namespace) -> None:
         print(f"\nFSDP is skipped: it needs {RANKS} GPUs")
         return
     workload = Workload(args, "sd3")
-    workload.settings |= {"adapter.name": "none", "data.0.repeats": 4 * workload.batch, "train.global_batch": RANKS * workload.batch}
-    workload.settings |= {"memory.recompute": "none", "memory.stream": "none", "memory.offload_optimizer": False, "distributed.strategy": "fsdp"}
+    workload.settings |= {
+        "adapter.name": "none",
+        "data.0.repeats": 4 * workload.batch,
+        "train.global_batch": RANKS * workload.batch,
+    }
+    workload.settings |= {
+        "memory.recompute": "none",
+        "memory.stream": "none",
+        "memory.offload_optimizer": False,
+        "distributed.strategy": "fsdp",
+    }
     if workload.on_cpu:
         workload.settings["data.0.resolution"] = 256
     workload.write_batches()
-    print(f"\n{workload.release}, all weights, {workload.settings['data.0.resolution']} px, under FSDP on {RANKS} ranks", flush=True)
+    print(
+        f"\n{workload.release}, all weights, {workload.settings['data.0.resolution']} px, under FSDP on {RANKS} ranks",
+        flush=True,
+    )
     ours, theirs = [], []
     for _ in range(args.turns):
         ours.append(workload.gesso({"distributed.nproc": RANKS}))
         launch = ["--nproc-per-node", RANKS, "--master-addr", "127.0.0.1", "-m", "bench.sharded"]
         finished = run_peer("torch.distributed.run", *launch, workload.folder, args.device, workload.tokens)
-        theirs.append(Turn([json.loads(line) for line in finished.printed.splitlines() if line.startswith("{")], finished.resident_bytes, 0))
+        theirs.append(
+            Turn(
+                [json.loads(line) for line in finished.printed.splitlines() if line.startswith("{")],
+                finished.resident_bytes,
+                0,
+            )
+        )
     workload.require_same_work(ours[0], theirs[0])
     for name, turns in (("Gesso", ours), ("FSDP2", theirs)):
-        print(f"  {name:8}{spread([turn.seconds() for turn in turns])} s/update, {max(turn.resident_bytes for turn in turns) / 2**30:.2f} GiB resident in a rank")
-    print(f"  Speed against FSDP2: {spread([peer.seconds() / own.seconds() for own in ours for peer in theirs])}", flush=True)
+        print(
+            f"  {name:8}{spread([turn.seconds() for turn in turns])} s/update, "
+            f"{gib(max(turn.resident_bytes for turn in turns))} resident in a rank"
+        )
+    print(
+        f"  Speed against FSDP2: {spread([peer.seconds() / own.seconds() for own in ours for peer in theirs])}",
+        flush=True,
+    )
 
     for count in range(1, 5 if workload.on_cpu else torch.cuda.device_count() + 1):
-        settings: dict[str, Any] = {"distributed.nproc": count, "train.global_batch": count * workload.batch, "train.steps": 1, "data.0.resolution": 128, "memory.budget": "64GiB"}
+        settings: dict[str, Any] = {
+            "distributed.nproc": count,
+            "train.global_batch": count * workload.batch,
+            "train.steps": 1,
+            "data.0.resolution": 128,
+            "memory.budget": "64GiB",
+        }
         plan, peak = workload.plan(settings), workload.gesso(settings).updates[0]["peak_bytes"]
         parts = plan["phases"]["update"]["device"]
         sharded = parts["weights"] + parts["gradients"] + parts["optimizer"]
-        print(f"  {count} ranks at 128 px: {peak / 2**30:.3f} GiB in each, planned {plan['peak_bytes'] / 2**30:.3f}, of which {sharded / 2**30:.3f} are weights, gradients and state", flush=True)
+        print(
+            f"  {count} ranks at 128 px: {gib(peak)} in each, planned {gib(plan['peak_bytes'])}, "
+            f"of which {gib(sharded)} are weights, gradients and state",
+            flush=True,
+        )
 
 
 def peer(folder: Path, device: str, tokens: int) -> None:

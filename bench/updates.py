@@ -6,10 +6,11 @@ Both sides get the same weights, photograph, noise, timesteps, targets and preci
 import argparse
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 
-from bench.processes import run, spread
+from bench.processes import gib, run, spread
 from bench.workload import Turn, Workload
 from tools.programs import PROBE
 
@@ -18,7 +19,7 @@ def gemm_rate(workload: Workload) -> float:
     """The FLOPs in a second of the best large product that LibTorch has here."""
     side, device = (2048 if workload.on_cpu else 8192), workload.args.device
     square = torch.randn(side, side, device=device, dtype=torch.float32 if workload.on_cpu else torch.bfloat16)
-    products = [lambda: square @ square.T]
+    products: list[Callable[[], torch.Tensor]] = [lambda: square @ square.T]
     if workload.on_cpu:
         products.append(lambda: torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], ""))
     seconds = []
@@ -31,14 +32,26 @@ def gemm_rate(workload: Workload) -> float:
 
 def report(workload: Workload, sides: dict[str, list[Turn]], flops: float) -> None:
     rate = gemm_rate(workload)
-    print(f"  {'':16}{'s/update':>24}{f'of {rate / 1e9:.0f} GFLOP/s':>18}{'peak resident':>15}{'first update done':>19}")
+    print(
+        f"  {'':16}{'s/update':>24}{f'of {rate / 1e9:.0f} GFLOP/s':>18}{'peak resident':>15}{'first update done':>19}"
+    )
     for name, turns in sides.items():
         seconds = [turn.seconds() for turn in turns]
-        resident, start = max(turn.resident_bytes for turn in turns) / 2**30, min(turn.seconds_to_start for turn in turns)
-        print(f"  {name:16}{spread(seconds):>24}{flops / statistics.median(seconds) / rate:18.0%}{resident:11.2f} GiB{start:17.1f} s")
+        resident, start = (
+            max(turn.resident_bytes for turn in turns) / 2**30,
+            min(turn.seconds_to_start for turn in turns),
+        )
+        print(
+            f"  {name:16}{spread(seconds):>24}{flops / statistics.median(seconds) / rate:18.0%}"
+            f"{resident:11.2f} GiB{start:17.1f} s"
+        )
     ours, *peers = sides.values()
     best = min(peers, key=lambda turns: statistics.median(map(Turn.seconds, turns)))
-    print(f"  Speed against the faster peer: {spread([theirs.seconds() / own.seconds() for own in ours for theirs in best])}", flush=True)
+    print(
+        "  Speed against the faster peer:",
+        spread([theirs.seconds() / own.seconds() for own in ours for theirs in best]),
+        flush=True,
+    )
 
 
 def compare(args: argparse.Namespace, family: str) -> None:
@@ -59,7 +72,10 @@ def compare(args: argparse.Namespace, family: str) -> None:
     saved, counted = int(run([PROBE, "saved", "plan", *workload.config(settings)]).printed), sides["peer"][0].updates[0]
     print(f"  Saved for backward: {saved / 2**20:.0f} MiB, {saved / counted['saved_bytes']:.1%} of the peer's")
     peak = max(update["peak_bytes"] for update in sides["Gesso"][0].updates)
-    print(f"  Tensors at the peak: {peak / 2**30:.3f} GiB (planned {plan['peak_bytes'] / 2**30:.3f}), the peer's {counted['peak_bytes'] / 2**30:.3f} GiB")
+    print(
+        f"  Tensors at the peak: {gib(peak)} (planned {gib(plan['peak_bytes'])}), "
+        f"the peer's {gib(counted['peak_bytes'])}"
+    )
 
 
 def compare_in_equal_memory(args: argparse.Namespace) -> None:
@@ -80,7 +96,13 @@ def compare_in_equal_memory(args: argparse.Namespace) -> None:
 def start_up(args: argparse.Namespace) -> None:
     """What a new bucket's first update costs, and how long the first update waits."""
     workload = Workload(args, "flux1")
-    settings = {"data.0.path": "photographs", "data.0.repeats": 1, "train.batch_size": 1, "train.steps": 18, "compile.name": "fused"}
+    settings = {
+        "data.0.path": "photographs",
+        "data.0.repeats": 1,
+        "train.batch_size": 1,
+        "train.steps": 18,
+        "compile.name": "fused",
+    }
     workload.gesso(settings | {"train.steps": 1})
     turn = workload.gesso(settings)
     by_picture: dict[str, list[float]] = {}
@@ -88,5 +110,8 @@ def start_up(args: argparse.Namespace) -> None:
         by_picture.setdefault(update["samples"][0], []).append(update["seconds"])
     firsts = [seconds[0] / statistics.fmean(seconds[1:]) for seconds in list(by_picture.values())[1:]]
     print(f"\n{workload.title}, in {len(workload.plan(settings)['buckets'])} buckets")
-    print(f"  The first update starts after {turn.seconds_to_start - turn.updates[0]['seconds']:.1f} s, weight reading included")
+    print(
+        f"  The first update starts after {turn.seconds_to_start - turn.updates[0]['seconds']:.1f} s, "
+        "weight reading included"
+    )
     print(f"  A picture's first update against its later ones: {spread(firsts)}")

@@ -48,16 +48,34 @@ class Workload:
         self.args, self.on_cpu = args, args.device == "cpu"
         self.release, depth, self.resolution, self.tokens, self.batch = SIZES["cpu" if self.on_cpu else "cuda"][family]
         self.precision = "fp32" if self.on_cpu else "bf16"
-        self.title = f"{self.release} at real width, depth {depth or 'all'}, {self.resolution} px, batch {self.batch}, {self.precision}, rank {RANK}"
+        self.title = (
+            f"{self.release} at real width, depth {depth or 'all'}, {self.resolution} px, batch {self.batch}, "
+            f"{self.precision}, rank {RANK}"
+        )
         self.folder = args.work / f"{family}-{depth}"
         self.model = self.folder / "model"
         if not (self.model / "model_index.json").exists():
-            run([sys.executable, "-m", "tools.standin", self.model, "--release", self.release, "--real-width", "--dtype", "bf16", *(["--depth", depth] if depth else [])])
+            run(
+                [
+                    sys.executable,
+                    "-m",
+                    "tools.standin",
+                    self.model,
+                    "--release",
+                    self.release,
+                    "--real-width",
+                    "--dtype",
+                    "bf16",
+                    *(["--depth", depth] if depth else []),
+                ]
+            )
         write_photographs(self.folder / "photographs")
         (self.folder / "square").mkdir(exist_ok=True)
         for file in self.folder.glob("photographs/astronaut.*"):  # one shape, so that a compiled peer compiles once
             shutil.copy(file, self.folder / "square")
-        (self.folder / "gesso.toml").write_text('model.path = "model"\ndata = [{ path = "square" }]\ncache.dir = "cache"\n')
+        (self.folder / "gesso.toml").write_text(
+            'model.path = "model"\ndata = [{ path = "square" }]\ncache.dir = "cache"\n'
+        )
         self.settings = {
             "model.max_tokens": self.tokens,
             "adapter.rank": RANK,
@@ -84,11 +102,18 @@ class Workload:
     def gesso(self, settings: dict[str, Any]) -> Turn:
         finished = run([GESSO, "train", *self.config(settings)])
         updates = read_metrics(self.folder / "run")
-        first_ended = (self.folder / "run/metrics.jsonl").stat().st_mtime - sum(update["seconds"] for update in updates[1:])
+        first_ended = (self.folder / "run/metrics.jsonl").stat().st_mtime - sum(
+            update["seconds"] for update in updates[1:]
+        )
         return Turn(updates, finished.resident_bytes, first_ended - finished.started)
 
     def peer(self, *flags: str) -> Turn:
-        options = [f"--device={self.args.device}", f"--precision={self.precision}", f"--rank={RANK}", f"--tokens={self.tokens}"]
+        options = [
+            f"--device={self.args.device}",
+            f"--precision={self.precision}",
+            f"--rank={RANK}",
+            f"--tokens={self.tokens}",
+        ]
         finished = run_peer("bench.peer", self.model, self.folder / "batches.safetensors", *options, *flags)
         updates = [json.loads(line) for line in finished.printed.splitlines()]
         return Turn(updates, finished.resident_bytes, updates[0]["ended"] - finished.started)

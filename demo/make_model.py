@@ -29,7 +29,6 @@ SIZES: Sizes = {
     "flux1": heads(4, 32) | {"num_layers": 2, "num_single_layers": 2, "axes_dims_rope": (4, 14, 14)},
     "vae": {
         "block_out_channels": (16, 32, 32),
-        
         "norm_num_groups": 4,
         "layers_per_block": 1,
         "mid_block_add_attention": False,
@@ -75,7 +74,9 @@ def train_vae(folder: Folder) -> Any:
             print(f"VAE update {update}: error {error.item():.4f}", flush=True)
     with torch.no_grad():
         latents = vae.encode(data[:256]).latent_dist.mean
-    vae.register_to_config(shift_factor=round(latents.mean().item(), 4), scaling_factor=round(1 / latents.std().item(), 4))
+    vae.register_to_config(
+        shift_factor=round(latents.mean().item(), 4), scaling_factor=round(1 / latents.std().item(), 4)
+    )
     return vae.to(memory_format=torch.contiguous_format)
 
 

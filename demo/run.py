@@ -20,7 +20,18 @@ TILE, MARGIN, GAP = 3 * pictures.SIDE, 90, 8
 
 def draw(prompt: str, seed: int, *options: str | Path) -> Image.Image:
     file = WORK / "sample.png"
-    command = [GESSO, "sample", "--config", WORK / "gesso.toml", "--prompt", prompt, "--seed", str(seed), "--out", file]
+    command: list[str | Path] = [
+        GESSO,
+        "sample",
+        "--config",
+        WORK / "gesso.toml",
+        "--prompt",
+        prompt,
+        "--seed",
+        str(seed),
+        "--out",
+        file,
+    ]
     result = subprocess.run([*command, *options], capture_output=True, text=True, check=False)
     if result.returncode != 0:
         sys.exit(result.stderr)

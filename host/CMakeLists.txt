@@ -31,7 +31,7 @@ add_library(gesso_host STATIC
   model/layouts.cpp model/model_source.cpp model/pipeline.cpp model/weight_files.cpp
   parallel/backends.cpp parallel/group.cpp parallel/heartbeat.cpp parallel/nccl.cpp parallel/sharder.cpp
   parallel/sharding.cpp parallel/unit_traffic.cpp parallel/world.cpp
-  plan/choice.cpp plan/cost.cpp plan/forecast.cpp plan/plan.cpp
+  plan/choice.cpp plan/conflicts.cpp plan/cost.cpp plan/forecast.cpp plan/plan.cpp
   plugins/loader.cpp
   report/memory_report.cpp report/plan_report.cpp
   train/averager.cpp train/batch.cpp train/learner.cpp train/objective.cpp train/sampling.cpp train/trainer.cpp

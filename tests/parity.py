@@ -34,7 +34,7 @@ def check_encoders(model, dump, tokens=TOKENS):
     reference, pictures = load_reference(model), groups(under(load_file(dump), "pictures"))
     ids = {}
     for name, encoder in reference.encoders().items():
-        
+
         def note(_, given, named, name=name):
             ids[name] = given[0] if given else named["input_ids"]
 
@@ -44,7 +44,9 @@ def check_encoders(model, dump, tokens=TOKENS):
         expected = (*reference.text([CAPTIONS[name]], tokens), *reference.posterior(ours["pixels"]))
         for encoder in reference.encoders():
             assert ours[encoder].tolist() == ids[encoder][0].tolist()
-        for actual, wanted in zip((*reference.joined(ours, tokens), ours["mean"], ours["deviation"]), expected, strict=True):
+        for actual, wanted in zip(
+            (*reference.joined(ours, tokens), ours["mean"], ours["deviation"]), expected, strict=True
+        ):
             assert actual is wanted is None or relative_error(actual, wanted) < LIMIT
 
 
@@ -81,14 +83,24 @@ def check_update(model, dump, settings=UPDATE, **options):
 
 
 def gesso_sample(model, out, *words, status=0):
-    return call(GESSO, "sample", "--model", model, "--prompt", PROMPT, "--out", out, "--device", DEVICE, *words, status=status)
+    return call(
+        GESSO, "sample", "--model", model, "--prompt", PROMPT, "--out", out, "--device", DEVICE, *words, status=status
+    )
 
 
-PICTURE = {"sample.size": "96x64", "sample.seed": 7, "sample.steps": 5, "sample.guidance": 2.5, "model.max_tokens": TOKENS}
+PICTURE = {
+    "sample.size": "96x64",
+    "sample.seed": 7,
+    "sample.steps": 5,
+    "sample.guidance": 2.5,
+    "model.max_tokens": TOKENS,
+}
 
 
 def our_picture(model, folder, *words, settings=None):
-    gesso_sample(model, folder / "out.png", *set_flags(PICTURE | {"train.precision": "fp32"} | (settings or {})), *words)
+    gesso_sample(
+        model, folder / "out.png", *set_flags(PICTURE | {"train.precision": "fp32"} | (settings or {})), *words
+    )
     return Image.open(folder / "out.png").copy()
 
 

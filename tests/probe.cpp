@@ -4,9 +4,9 @@
 //   tensors plan CONFIG ...                the tensors that the model asks for: folder, name and shape
 //   saved plan CONFIG ...                  the bytes that a forward pass keeps for backward
 //   single-file FILE plan CONFIG ...       the model in its original layout
-//   steps FILE plan CONFIG ...             replaces the values and gradients in FILE by what the optimizer makes of
-//   them batches FILE plan CONFIG ...           each picture's encoding, and every pass of the run gradients FILE plan
-//   CONFIG ...         the same, and the first update's predictions, loss and gradients
+//   steps FILE plan CONFIG ...             replaces the values and gradients in FILE by the optimizer's results
+//   batches FILE plan CONFIG ...           each picture's encoding, and every pass of the run
+//   gradients FILE plan CONFIG ...         the same, and the first update's predictions, loss and gradients
 
 #include <gesso/parts/tokenizer.h>
 
@@ -155,7 +155,8 @@ void print_saved_bytes(const Plan& plan, const Pipeline& pipeline, const Encoded
     return plan.device.peak_bytes();
   };
   const int64_t before = live_bytes();
-  const Prediction kept = predict(pipeline.model(), draw_batch(plan, pipeline.model(), encoded, plan.order.update(1)).to(plan.device.get()), "l2");
+  const Prediction kept = predict(
+      pipeline.model(), draw_batch(plan, pipeline.model(), encoded, plan.order.update(1)).to(plan.device.get()), "l2");
   std::cout << live_bytes() - before << '\n';
 }
 

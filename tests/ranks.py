@@ -8,7 +8,14 @@ from support import DEVICE, column, relative_error
 from tools.programs import read_metrics
 
 # Six photographs in three buckets. An epoch is an update of five and one of a single picture.
-RUN = {"train.steps": 3, "train.batch_size": 2, "train.global_batch": 5, "optimizer.name": "sgd", "optimizer.lr": 0.1, "scheduler.name": "linear"}
+RUN = {
+    "train.steps": 3,
+    "train.batch_size": 2,
+    "train.global_batch": 5,
+    "optimizer.name": "sgd",
+    "optimizer.lr": 0.1,
+    "scheduler.name": "linear",
+}
 
 
 def on(count, strategy="auto"):

@@ -55,14 +55,16 @@ def release_data(name):
 
 
 def call(*command, status=0, **options):
-    result = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace", timeout=600, **options)
+    result = subprocess.run(
+        [*map(str, command)], capture_output=True, text=True, errors="replace", timeout=600, **options
+    )
     assert result.returncode == status, result.stderr
     return result
 
 
 def refusal(result, *words):
     """Checks that there is one message, and that it has these words."""
-    assert result.stderr.count("error: ") == 1, result.stderr
+    assert ("\n" + result.stderr).count("\nerror: ") == 1, result.stderr
     message = result.stderr[result.stderr.index("error: ") :]
     for word in words:
         assert str(word) in message

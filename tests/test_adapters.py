@@ -4,7 +4,20 @@ import pytest
 import torch
 from diffusers.loaders.lora_conversion_utils import _convert_kohya_flux_lora_to_diffusers
 from lycoris.modules.lokr import LokrModule
-from parity import ALPHA, PICTURE, PROMPT, RANK, UPDATE, assert_same, check_gradients, check_update, difference, gesso_sample, our_picture, their_picture
+from parity import (
+    ALPHA,
+    PICTURE,
+    PROMPT,
+    RANK,
+    UPDATE,
+    assert_same,
+    check_gradients,
+    check_update,
+    difference,
+    gesso_sample,
+    our_picture,
+    their_picture,
+)
 from peft import LoraConfig
 from peft.utils import get_peft_model_state_dict
 from PIL import Image
@@ -38,13 +51,21 @@ def test_dora_trains_as_pefts(standin, tmp_path, release):
     fresh = load_reference(standin(release))
     for name, magnitude in under(load_file(dump), "initial").items():
         layers, kind = trained.layers_of(fresh, name)
-        assert kind != "magnitude" or relative_error(magnitude, torch.cat([layer.weight.norm(dim=1) for layer in layers])) < 1e-6
+        assert (
+            kind != "magnitude"
+            or relative_error(magnitude, torch.cat([layer.weight.norm(dim=1) for layer in layers])) < 1e-6
+        )
 
 
 @pytest.mark.parametrize(("rank", "factor"), [(2, None), (2, 2), (3, 5), (64, 4)])
 def test_lokr_trains_as_lycoris(standin, tmp_path, rank, factor):
     model = standin("sdxl-base")
-    settings = UPDATE | {"adapter.name": "lokr", "adapter.rank": rank, "adapter.alpha": 3, "adapter.factor": factor or "auto"}
+    settings = UPDATE | {
+        "adapter.name": "lokr",
+        "adapter.rank": rank,
+        "adapter.alpha": 3,
+        "adapter.factor": factor or "auto",
+    }
     dump = Project(tmp_path, model).probe("gradients", settings)
     reference, weights, twins = load_reference(model), under(load_file(dump), "weights"), {}
     trained.freeze(reference)
@@ -52,8 +73,14 @@ def test_lokr_trains_as_lycoris(standin, tmp_path, rank, factor):
         if isinstance(layer, torch.nn.Linear) and reference.is_default_target(path):
             module = LokrModule("lokr", layer, 1, rank, 3, factor=factor or -1)
             module.apply_to()
-            twins |= {f"unet.{path}.{kind}": [parameter] for kind, parameter in module.named_parameters() if parameter.requires_grad}
-    assert {name: value.shape for name, value in weights.items()} == {name: part.shape for name, [part] in twins.items()}
+            twins |= {
+                f"unet.{path}.{kind}": [parameter]
+                for kind, parameter in module.named_parameters()
+                if parameter.requires_grad
+            }
+    assert {name: value.shape for name, value in weights.items()} == {
+        name: part.shape for name, [part] in twins.items()
+    }
     for name, [part] in twins.items():
         part.data.copy_(weights[name])
     check_gradients(reference, twins, dump)
@@ -77,10 +104,20 @@ def test_diffusers_loads_the_kohya_form_too(standin, tmp_path, release):
     exports, drawn = train(tmp_path, model, {"adapter.text_encoders": release == "sdxl-base"})
     reference = load_reference(model)
     tensors = load_file(exports / KOHYA)
-    if release == "sdxl-base":  # diffusers' converter gives CLIP-L a level that transformers 5 has dropped
-        layers = reference.pipeline.text_encoder._modules
-        layers["text_model"] = torch.nn.ModuleDict({"encoder": layers.pop("encoder")})
-        vars(reference.pipeline.text_encoder)["encoder"] = layers["text_model"]["encoder"]
+    convert = reference.pipeline.lora_state_dict
+
+    def converted(*arguments, **options):
+        """diffusers' converter gives CLIP-L a level that transformers 5 has dropped."""
+        renamed = [
+            {key.replace("text_encoder.text_model.", "text_encoder."): value for key, value in part.items()}
+            if part
+            else part
+            for part in convert(*arguments, **options)
+        ]
+        return tuple(renamed)
+
+    if release == "sdxl-base":
+        reference.pipeline.lora_state_dict = converted
     reference.pipeline.load_lora_weights(tensors)
     assert_same(drawn, their_picture(reference))
 
@@ -103,13 +140,17 @@ def test_diffusers_converter_reads_the_kohya_form_of_flux1(tmp_path):
 
 
 def merged_as_comfyui_does(weight, parts):
-    """Alpha is over the rank of whichever factor has one. A DoRA's magnitude is over the rows' lengths before the change."""
+    """Alpha is over the rank of whichever factor has one. A DoRA's magnitude is over the rows' former lengths."""
     if "lora_up.weight" in parts:
         change = parts["lora_up.weight"] @ parts["lora_down.weight"] * parts["alpha"] / len(parts["lora_down.weight"])
     elif "lokr_w2" in parts:
         change = torch.kron(parts["lokr_w1"], parts["lokr_w2"])
     else:
-        change = torch.kron(parts["lokr_w1"], parts["lokr_w2_a"] @ parts["lokr_w2_b"]) * parts["alpha"] / len(parts["lokr_w2_b"])
+        change = (
+            torch.kron(parts["lokr_w1"], parts["lokr_w2_a"] @ parts["lokr_w2_b"])
+            * parts["alpha"]
+            / len(parts["lokr_w2_b"])
+        )
     return (weight + change) * (parts["dora_scale"] / weight.norm(dim=1, keepdim=True) if "dora_scale" in parts else 1)
 
 
@@ -134,9 +175,11 @@ def test_merging_the_file_into_the_original_layout_gives_the_trained_model(stand
 
 
 def test_a_lora_that_peft_wrote(standin, tmp_path):
-    """It has its own down matrix for each of q and v, none for k, a layer outside the blocks, and alpha in the header."""
+    """It has a down matrix each for q and v, none for k, a layer outside the blocks, and alpha in the header."""
     reference = load_reference(standin("flux1-dev"))
-    config = LoraConfig(r=3, lora_alpha=7, target_modules=["to_q", "to_v", "proj_out", "norm_out.linear"], init_lora_weights=False)
+    config = LoraConfig(
+        r=3, lora_alpha=7, target_modules=["to_q", "to_v", "proj_out", "norm_out.linear"], init_lora_weights=False
+    )
     reference.denoiser.add_adapter(config)
     layers = get_peft_model_state_dict(reference.denoiser)
     reference.pipeline.save_lora_weights(tmp_path, layers, transformer_lora_adapter_metadata=config.to_dict())
@@ -170,18 +213,29 @@ def test_targets_by_preset_and_pattern(project):
         newest = max(project.folder.glob("run*/exports/*diffusers*"), key=lambda file: file.stat().st_mtime_ns)
         return {name.removeprefix("transformer.").rsplit(".", 2)[0] for name in load_file(newest)}
 
-    assert layers(["transformer_blocks.1.ff.*", "x_embedder"]) == {"transformer_blocks.1.ff.net.0.proj", "transformer_blocks.1.ff.net.2", "x_embedder"}
+    assert layers(["transformer_blocks.1.ff.*", "x_embedder"]) == {
+        "transformer_blocks.1.ff.net.0.proj",
+        "transformer_blocks.1.ff.net.2",
+        "x_embedder",
+    }
     assert layers(["to_add_out"]) == {f"transformer_blocks.{block}.attn.to_add_out" for block in (0, 1)}
     assert layers(["attention"]) < layers(["default"]) < layers(["all"])
     project.refuses("to_kv", "attention", settings={"adapter.targets": ["to_kv"], "output.dir": "other"})
 
 
 def test_text_encoders_have_their_own_rate(project):
-    settings = {"adapter.text_encoders": True, "train.steps": 1, "optimizer.lr": 1e-2, "optimizer.text_encoder_lr": 1e-3}
+    settings = {
+        "adapter.text_encoders": True,
+        "train.steps": 1,
+        "optimizer.lr": 1e-2,
+        "optimizer.text_encoder_lr": 1e-3,
+    }
     assert column(project.train(settings | {"output.dtype": "bf16", "optimizer.eps": 1e-20}), "lr") == [1e-2]
     exported = load_file(project.run / "exports/cat-000001.safetensors")
     for prefix, rate in (("lora_unet", 1e-2), ("lora_te1", 1e-3)):  # Adam's first step has the size of the rate
-        ups = torch.cat([tensor.flatten() for name, tensor in exported.items() if name.startswith(prefix) and "lora_up" in name])
+        ups = torch.cat(
+            [tensor.flatten() for name, tensor in exported.items() if name.startswith(prefix) and "lora_up" in name]
+        )
         assert (ups.dtype, ups.abs().max().item()) == (torch.bfloat16, pytest.approx(rate, rel=0.01))
 
 

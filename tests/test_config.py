@@ -70,7 +70,15 @@ def test_a_bad_setting_gives_one_message(project, settings, words):
     project.refuses(*words, settings=settings)
 
 
-@pytest.mark.parametrize(("words", "expected"), [([], "train"), (["train", "--nwe"], "--nwe"), (["train", "other.toml"], "gesso init"), (["plan", "--set", "x"], "--set")])
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ([], "train"),
+        (["train", "--nwe"], "--nwe"),
+        (["train", "other.toml"], "gesso init"),
+        (["plan", "--set", "x"], "--set"),
+    ],
+)
 def test_a_bad_command_line(project, words, expected):
     project.refuses(expected, words=words)
 
@@ -83,7 +91,9 @@ def test_help_and_version():
 def test_set_and_unset(project):
     assert project.plan({"train.epochs": 3})["updates"] == 18
     assert project.plan({"data.1.path": "photos", "data.1.repeats": 2})["samples"] == 18
-    assert project.plan({}, "--unset", "output.dir", "--set", "output.name=2024")["output"] == str(project.folder / "runs/2024")
+    assert project.plan({}, "--unset", "output.dir", "--set", "output.name=2024")["output"] == str(
+        project.folder / "runs/2024"
+    )
 
 
 def test_a_plugins_subtable_applies_only_when_it_is_chosen(project):
@@ -123,4 +133,8 @@ def test_the_manual_names_every_key(project):
     assert [f"{name}.{key}" for name, table in tables.items() for key in table if f"`{name}.{key}`" not in manual] == []
     for plugin in json.loads(project.gesso("plugins", "--json").stdout)["plugins"]:
         for part in plugin["components"]:
-            assert [name for name in (part["name"], *(option["name"] for option in part["options"])) if f"{name}`" not in manual] == []
+            assert [
+                name
+                for name in (part["name"], *(option["name"] for option in part["options"]))
+                if f"{name}`" not in manual
+            ] == []

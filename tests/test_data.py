@@ -21,7 +21,11 @@ def add(project, name, picture, caption=b"a picture", **options):
 def probed(project, field):
     """By file name."""
     dump = load_file(project.probe("batches", {"train.steps": 1}))
-    return {name.split("/")[1]: value for name, value in dump.items() if name.startswith("pictures/") and name.endswith(f"/{field}")}
+    return {
+        name.split("/")[1]: value
+        for name, value in dump.items()
+        if name.startswith("pictures/") and name.endswith(f"/{field}")
+    }
 
 
 def pixels(project):
@@ -75,7 +79,12 @@ def test_all_problems_are_reported_together(project):
     (project.photos / "coffee.txt").unlink()
     (project.photos / "rocket.txt").write_bytes(b"it\x92s a rocket")
     (project.photos / "chelsea.png").write_bytes(b"")
-    project.refuses("3 problems", "coffee.png: it has no caption", "rocket.txt is not UTF-8 text at byte 2", "chelsea.png: the file is empty")
+    project.refuses(
+        "3 problems",
+        "coffee.png: it has no caption",
+        "rocket.txt is not UTF-8 text at byte 2",
+        "chelsea.png: the file is empty",
+    )
 
 
 def test_cut_pictures_are_refused_and_never_padded(project):
@@ -91,18 +100,28 @@ def test_every_other_file_is_excluded_with_a_reason(project):
     add(project, "speck.png", Image.new("RGB", (5, 90)))
     plan = project.plan({"data.0.upscale": False})
     assert plan["samples"] == 6
-    assert {file["path"].rsplit("/", 1)[1] for file in plan["excluded"] if file["reason"]} == {"notes.md", "orphan.txt", "speck.png"}
+    assert {file["path"].rsplit("/", 1)[1] for file in plan["excluded"] if file["reason"]} == {
+        "notes.md",
+        "orphan.txt",
+        "speck.png",
+    }
     assert project.plan()["samples"] == 7
 
 
 def test_cut_captions_are_reported(project):
     assert "text_encoder_2 reads 8 tokens, which cuts 6 captions" in project.gesso("cache").stderr
-    assert "text_encoder_2" not in project.gesso("cache", settings={"model.max_tokens": 100}).stderr.split("Encoding")[0]
+    assert (
+        "text_encoder_2" not in project.gesso("cache", settings={"model.max_tokens": 100}).stderr.split("Encoding")[0]
+    )
 
 
 def test_the_cache_follows_content(project):
     def made(settings=None):
-        return int(project.gesso("cache", settings={"model.max_tokens": 64} | (settings or {})).stdout.split("(")[-1].split()[0])
+        return int(
+            project.gesso("cache", settings={"model.max_tokens": 64} | (settings or {}))
+            .stdout.split("(")[-1]
+            .split()[0]
+        )
 
     model = project.own_model()
     assert made() == 18
@@ -134,9 +153,19 @@ def test_damaged_entries_are_made_again(project, damage):
 def test_tags_are_shuffled_behind_the_kept_ones(standin, tmp_path, trained):
     project, tags = Project(tmp_path, standin("sdxl-base")).with_one_picture(), ["cat", "flag", "cup", "fox", "rocket"]
     (project.photos / "coffee.txt").write_text(" , ".join(tags))
-    settings = {"data.0.captions.shuffle": True, "data.0.captions.keep": 2, "cache.variants": 3, "train.steps": 60, "adapter.text_encoders": trained}
+    settings = {
+        "data.0.captions.shuffle": True,
+        "data.0.captions.keep": 2,
+        "cache.variants": 3,
+        "train.steps": 60,
+        "adapter.text_encoders": trained,
+    }
     dump = load_file(project.probe("batches", settings))
-    seen = {value.tobytes() for name, value in dump.items() if name.startswith("updates") and name.endswith(("text_encoder.ids", "text_encoder.hidden"))}
+    seen = {
+        value.tobytes()
+        for name, value in dump.items()
+        if name.startswith("updates") and name.endswith(("text_encoder.ids", "text_encoder.hidden"))
+    }
     if not trained:
         assert 1 < len(seen) <= 3
         return

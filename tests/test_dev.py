@@ -10,7 +10,11 @@ import pytest
 from tools.dev import nvcc, tidy, toolchain
 from tools.dev.shell import DevError
 
-CODES = {"12.4": [52, 61, 70, 75, 80, 86, 89, 90], "12.8": [52, 61, 70, 75, 86, 90, 100, 120], "13.0": [75, 80, 86, 89, 90, 100, 120]}
+CODES = {
+    "12.4": [52, 61, 70, 75, 80, 86, 89, 90],
+    "12.8": [52, 61, 70, 75, 86, 90, 100, 120],
+    "13.0": [75, 80, 86, 89, 90, 100, 120],
+}
 
 
 def script(file, text):
@@ -22,7 +26,9 @@ def script(file, text):
 
 def fake_nvcc(file, release):
     codes = " ".join(f"sm_{code}" for code in CODES[release])
-    return script(file, f'[ "$1" = --version ] && echo "Cuda compilation tools, release {release}, V{release}.1" || echo {codes}')
+    return script(
+        file, f'[ "$1" = --version ] && echo "Cuda compilation tools, release {release}, V{release}.1" || echo {codes}'
+    )
 
 
 @pytest.fixture
@@ -32,7 +38,10 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(toolchain, "HOME", tmp_path / "home")
 
     def with_cards(*rows):
-        script(tmp_path / "bin/nvidia-smi", "\n".join(f'echo "{row}"' for row in rows) or "echo 'No devices were found'; exit 6")
+        script(
+            tmp_path / "bin/nvidia-smi",
+            "\n".join(f'echo "{row}"' for row in rows) or "echo 'No devices were found'; exit 6",
+        )
         return toolchain.choose()
 
     return with_cards
@@ -57,7 +66,9 @@ def test_the_build_suits_the_driver_and_the_cards(machine, rows, build, architec
     assert chosen.install_nvcc == bool(rows)
 
 
-@pytest.mark.parametrize(("row", "words"), [("470.256.02, 8.6", "needs 525"), ("560.35.03, 12.0", "needs 570"), ("470.256.02, 3.7", "5.0")])
+@pytest.mark.parametrize(
+    ("row", "words"), [("470.256.02, 8.6", "needs 525"), ("560.35.03, 12.0", "needs 570"), ("470.256.02, 3.7", "5.0")]
+)
 def test_a_machine_that_no_build_suits(machine, row, words):
     with pytest.raises(DevError, match=words):
         machine(row)
@@ -95,7 +106,12 @@ def test_nvcc_12_is_installed_once_from_checked_archives(machine, tmp_path):
         with tarfile.open(fileobj=data, mode="w:xz") as archive:
             archive.add(mirror / component, f"{component}-archive")
         (mirror / f"{component}.tar.xz").write_bytes(data.getvalue())
-        manifest[component] = {"linux-x86_64": {"relative_path": f"{component}.tar.xz", "sha256": hashlib.sha256(data.getvalue()).hexdigest()}}
+        manifest[component] = {
+            "linux-x86_64": {
+                "relative_path": f"{component}.tar.xz",
+                "sha256": hashlib.sha256(data.getvalue()).hexdigest(),
+            }
+        }
     (mirror / "redistrib_12.6.3.json").write_text(json.dumps(manifest))
 
     chosen = machine("550.54.15, 8.9")
@@ -117,7 +133,13 @@ def test_clang_tidy_runs_again_only_when_something_that_a_file_includes_changed(
     source.write_text('#include "outer.h"\n')
     (tmp_path / "outer.h").write_text('#include "inner.h"\n')
     program = script(tmp_path / "clang-tidy", f"echo >> {calls}; ! grep -q bad {header}")
-    for contents, passes, total in (("good", True, 1), ("good", True, 1), ("bad", False, 2), ("bad", False, 3), ("good", True, 3)):
+    for contents, passes, total in (
+        ("good", True, 1),
+        ("good", True, 1),
+        ("bad", False, 2),
+        ("bad", False, 3),
+        ("good", True, 3),
+    ):
         header.write_text(contents)
         assert tidy.check(str(program), "", source, []) == passes
         assert calls.read_text().count("\n") == total

@@ -45,29 +45,61 @@ def test_any_number_of_ranks_gives_the_same_run(standin, tmp_path, release, adap
         (2, "fsdp", FULL | {"memory.recompute": "all", "memory.offload_inputs": True, "distributed.reshard": False}),
         (2, "fsdp", FULL | {"memory.stream": 3, "memory.offload_optimizer": True, "train.ema.decay": 0.9}),
         (2, "fsdp", FULL | {"compile.name": "eager", "distributed.exclude": ["FluxTransformerBlock"]}),
-        (2, "fsdp", {"compile.name": "autotune", "adapter.name": "dora", "distributed.wrap": ["FluxSingleTransformerBlock"]}),
-        (3, "fsdp", {"memory.quantize": "nf4", "memory.stream": 2, "adapter.text_encoders": True, "adapter.dropout": 0.2}),
+        (
+            2,
+            "fsdp",
+            {"compile.name": "autotune", "adapter.name": "dora", "distributed.wrap": ["FluxSingleTransformerBlock"]},
+        ),
+        (
+            3,
+            "fsdp",
+            {"memory.quantize": "nf4", "memory.stream": 2, "adapter.text_encoders": True, "adapter.dropout": 0.2},
+        ),
         (4, "fsdp", FULL | {"distributed.shard_ranks": 2, "train.ema.decay": 0.9}),
         (2, "ddp", FULL | {"memory.stream": "all", "memory.offload_optimizer": True, "memory.recompute": 2}),
     ],
 )
 def test_ranks_combine_with_the_other_settings(project, count, strategy, more):
-    settings = EVERY | more | {"data.0.holdout": 1, "train.global_batch": 4, "sample.steps": 2, "sample.every": 3, "sample.prompts": ["a red circle", {"prompt": "a square", "size": "48x32", "steps": 3}, "blue"]}
+    settings = (
+        EVERY
+        | more
+        | {
+            "data.0.holdout": 1,
+            "train.global_batch": 4,
+            "sample.steps": 2,
+            "sample.every": 3,
+            "sample.prompts": ["a red circle", {"prompt": "a square", "size": "48x32", "steps": 3}, "blue"],
+        }
+    )
     run = train_in(project, "many", settings | on(count, strategy))
     alone = train_in(project, "alone", settings)
     assert_same_metrics(run, alone)
     assert_same_change(run, alone)
-    assert column(read_metrics(run), "holdout_loss") == pytest.approx(column(read_metrics(alone), "holdout_loss"), rel=1e-4)
+    assert column(read_metrics(run), "holdout_loss") == pytest.approx(
+        column(read_metrics(alone), "holdout_loss"), rel=1e-4
+    )
     for index in (1, 2, 3):
         assert_same(*(Image.open(folder / f"samples/cat-000003-{index}.png") for folder in (run, alone)))
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit", "lion", "lion8bit", "adafactor", "prodigy", "schedule_free", "sgd"])
+@pytest.mark.parametrize(
+    "optimizer", ["adamw", "adamw8bit", "lion", "lion8bit", "adafactor", "prodigy", "schedule_free", "sgd"]
+)
 def test_every_optimizer_is_right_on_shards_and_its_state_moves_between_them(standin, tmp_path, optimizer):
-    """With one picture an update, one rank computes it and the others add zeros, so the gradients have the same bits."""
+    """An update is one picture, to whose gradients the other ranks add zeros, so those have the same bits."""
     project = Project(tmp_path, standin("sdxl-base"))
-    settings = FULL | {"optimizer.name": optimizer, "train.global_batch": 1, "train.max_grad_norm": 0, "output.export_every": 1, "output.keep_exports": "all"}
-    settings |= {"adafactor": {"optimizer.beta1": 0.5}, "prodigy": {"optimizer.d0": 1e-3}, "sgd": {"optimizer.momentum": 0.9}}.get(optimizer, {})
+    settings = FULL | {
+        "optimizer.name": optimizer,
+        "train.global_batch": 1,
+        "train.max_grad_norm": 0,
+        "output.export_every": 1,
+        "output.keep_exports": "all",
+    }
+    settings |= {
+        "adafactor": {"optimizer.beta1": 0.5},
+        "prodigy": {"optimizer.d0": 1e-3},
+        "sgd": {"optimizer.momentum": 0.9},
+    }.get(optimizer, {})
     alone = train_in(project, "alone", settings)
     project.train(settings | on(3, "fsdp") | {"train.steps": 2})
     project.train(settings | on(2, "fsdp"))
@@ -77,7 +109,9 @@ def test_every_optimizer_is_right_on_shards_and_its_state_moves_between_them(sta
 
 def test_bf16_weights_round_alike_on_shards(project):
     settings = FULL | {"train.weights": "bf16", "train.global_batch": 1, "train.max_grad_norm": 0}
-    assert exported(train_in(project, "many", settings | on(3, "fsdp")), 4).equal(exported(train_in(project, "alone", settings), 4))
+    assert exported(train_in(project, "many", settings | on(3, "fsdp")), 4).equal(
+        exported(train_in(project, "alone", settings), 4)
+    )
 
 
 def test_the_schedule_counts_updates_and_knows_nothing_of_ranks(project):
@@ -93,7 +127,13 @@ def test_the_schedule_counts_updates_and_knows_nothing_of_ranks(project):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_run_saved_in_mid_epoch_continues_on_other_ranks(project, strategy):
-    settings = FULL | {"optimizer.name": "sgd", "optimizer.momentum": 0.9, "train.steps": 5, "output.save_every": 2, "output.keep_exports": "all"}
+    settings = FULL | {
+        "optimizer.name": "sgd",
+        "optimizer.momentum": 0.9,
+        "train.steps": 5,
+        "output.save_every": 2,
+        "output.keep_exports": "all",
+    }
     whole = train_in(project, "whole", settings | on(2, strategy))
     assert len(list(whole.glob("checkpoints/step-000002/*.safetensors"))) == 4
     for name, ranks in {"one": on(1), "ddp": on(3, "ddp"), "fsdp": on(3, "fsdp"), "same": on(2, strategy)}.items():
@@ -121,12 +161,16 @@ def test_ranks_share_the_encoding(project):
     assert "(0 new files)" in project.gesso("cache").stdout
 
 
-@pytest.mark.parametrize("more", [FULL, FULL | {"memory.recompute": "all", "train.accumulation": 2}, {"memory.quantize": "int8"}])
+@pytest.mark.parametrize(
+    "more", [FULL, FULL | {"memory.recompute": "all", "train.accumulation": 2}, {"memory.quantize": "int8"}]
+)
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_the_forecast_counts_shards_and_buffers(project, strategy, more):
     settings = on(2, strategy) | more | {"data.0.repeats": 4}
     project.with_one_picture()
-    assert project.plan(settings)["peak_bytes"] == pytest.approx(max(column(project.train(settings), "peak_bytes")), rel=0.1)
+    assert project.plan(settings)["peak_bytes"] == pytest.approx(
+        max(column(project.train(settings), "peak_bytes")), rel=0.1
+    )
 
 
 def test_auto_is_ddp_when_that_fits_and_else_fsdp(project):
@@ -140,18 +184,35 @@ def test_auto_is_ddp_when_that_fits_and_else_fsdp(project):
 
 def test_sd35_large_fits_eight_gpus_and_its_sharded_part_falls_with_their_number(tmp_path):
     project = Project(tmp_path, release_data("releases/sd3.5-large"))
-    settings = FULL | {"data.0.resolution": 1024, "data.0.repeats": 400, "train.batch_size": 24, "train.precision": "bf16", "memory.budget": "80GiB"}
-    plans = [project.plan(settings | {"memory.pass_size": 24}, "--device", "cuda", "--nproc", count) for count in (8, 16)]
-    assert (plans[0]["strategy"], plans[0]["global_batch"], plans[0]["wrap_classes"]) == ("fsdp", 192, ["JointTransformerBlock"])
+    settings = FULL | {
+        "data.0.resolution": 1024,
+        "data.0.repeats": 400,
+        "train.batch_size": 24,
+        "train.precision": "bf16",
+        "memory.budget": "80GiB",
+    }
+    plans = [
+        project.plan(settings | {"memory.pass_size": 24}, "--device", "cuda", "--nproc", count) for count in (8, 16)
+    ]
+    assert (plans[0]["strategy"], plans[0]["global_batch"], plans[0]["wrap_classes"]) == (
+        "fsdp",
+        192,
+        ["JointTransformerBlock"],
+    )
     assert plans[0]["peak_bytes"] < 80 * 2**30
     for plan in plans:
-        assert plan["phases"]["update"]["device"]["optimizer"] == pytest.approx(8 * plan["trained_parameters"] / plan["ranks"], rel=0.01)
+        assert plan["phases"]["update"]["device"]["optimizer"] == pytest.approx(
+            8 * plan["trained_parameters"] / plan["ranks"], rel=0.01
+        )
 
 
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"distributed.wrap": ["JointTransformerBlock"]}, ["distributed.wrap", "FluxSingleTransformerBlock, FluxTransformerBlock"]),
+        (
+            {"distributed.wrap": ["JointTransformerBlock"]},
+            ["distributed.wrap", "FluxSingleTransformerBlock, FluxTransformerBlock"],
+        ),
         ({"distributed.exclude": ["PatchEmbed"]}, ["distributed.exclude", "FluxTransformerBlock"]),
         ({"distributed.wrap": ["FluxTransformerBlock"], "distributed.exclude": ["FluxTransformerBlock"]}, ["both"]),
         ({"distributed.nproc": 3, "distributed.shard_ranks": 2}, ["distributed.shard_ranks", "3 ranks"]),

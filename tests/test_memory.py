@@ -47,11 +47,15 @@ def flat(tensors):
 @pytest.mark.parametrize("release", FAMILIES)
 def test_lossless_levers_give_the_plain_loss_and_gradients(standin, tmp_path, release, adapter):
     project, settings = Project(tmp_path, standin(release)), UPDATE | {"adapter.name": adapter}
-    plain = {name: tensor.clone() for name, tensor in load_file(project.probe("gradients", settings | levers({}))).items()}
+    plain = {
+        name: tensor.clone() for name, tensor in load_file(project.probe("gradients", settings | levers({}))).items()
+    }
     for index, values in enumerate(LOSSLESS):
         if "stream_encoders" in values:
             shutil.rmtree(tmp_path / "cache")
-        dump = load_file(project.probe("gradients", settings | levers(values) | {"compile.name": "eager" if index == 4 else "fused"}))
+        dump = load_file(
+            project.probe("gradients", settings | levers(values) | {"compile.name": "eager" if index == 4 else "fused"})
+        )
         assert relative_error(dump["loss"], plain["loss"]) < 1e-5, values
         assert relative_error(flat(under(dump, "gradients")), flat(under(plain, "gradients"))) < 1e-5, values
 
@@ -65,7 +69,12 @@ def test_lossless_levers_give_the_plain_loss_and_gradients(standin, tmp_path, re
     ],
 )
 def test_stepping_on_the_host_clips_saves_resumes_and_exports_alike(project, more):
-    settings = more | {"train.max_grad_norm": 0.01, "sample.prompts": ["a red circle"], "data.0.holdout": 1, "compile.name": "fused"}
+    settings = more | {
+        "train.max_grad_norm": 0.01,
+        "sample.prompts": ["a red circle"],
+        "data.0.holdout": 1,
+        "compile.name": "fused",
+    }
     plain = project.train(settings | levers({}) | {"output.dir": "plain"})
     project.train(settings | levers(LOSSLESS[-1]) | {"train.steps": 2})
     metrics = project.train(settings | levers({"stream": 2, "offload_optimizer": True}))
@@ -79,7 +88,24 @@ def test_stepping_on_the_host_clips_saves_resumes_and_exports_alike(project, mor
 
 
 # The levels that bitsandbytes uses.
-NF4 = [-1, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.0910500, 0, 0.0795803, 0.1609302, 0.2461123, 0.3379152, 0.4407098, 0.5626170, 0.7229568, 1]
+NF4 = [
+    -1,
+    -0.6961928,
+    -0.5250731,
+    -0.3949175,
+    -0.2844414,
+    -0.1847734,
+    -0.0910500,
+    0,
+    0.0795803,
+    0.1609302,
+    0.2461123,
+    0.3379152,
+    0.4407098,
+    0.5626170,
+    0.7229568,
+    1,
+]
 
 
 def rounded(matrix, quantize):
@@ -88,10 +114,15 @@ def rounded(matrix, quantize):
         scales = blocks.abs().amax(1, keepdim=True)
         return (levels[((blocks / scales)[..., None] - levels).abs().argmin(-1)] * scales).view_as(matrix)
     scales = matrix.abs().amax(1, keepdim=True) / (127 if quantize == "int8" else 448)
-    return ((matrix / scales).round() if quantize == "int8" else (matrix / scales).to(torch.float8_e4m3fn).float()) * scales
+    return (
+        (matrix / scales).round() if quantize == "int8" else (matrix / scales).to(torch.float8_e4m3fn).float()
+    ) * scales
 
 
-@pytest.mark.parametrize(("release", "quantize", "stream"), [(FAMILIES[0], "nf4", 3), (FAMILIES[1], "fp8", "none"), (FAMILIES[2], "int8", "all"), (FAMILIES[3], "nf4", "none")])
+@pytest.mark.parametrize(
+    ("release", "quantize", "stream"),
+    [(FAMILIES[0], "nf4", 3), (FAMILIES[1], "fp8", "none"), (FAMILIES[2], "int8", "all"), (FAMILIES[3], "nf4", "none")],
+)
 def test_quantised_weights_train_as_their_widened_values_do_in_diffusers(standin, tmp_path, release, quantize, stream):
     project = Project(tmp_path, standin(release, "SINGLE_FILE"))
     dump = project.probe("gradients", UPDATE | {"memory.quantize": quantize, "memory.stream": stream})
@@ -116,12 +147,17 @@ def test_quantised_weights_are_cached_repaired_and_kept_on_resume(project):
     assert project.plan({"memory.quantize": "auto", "output.dir": "fresh"})["levers"]["quantize"] == "none"
 
 
-@pytest.mark.parametrize("more", [{}, {"compile.name": "eager"}, {"adapter.name": "none"}, {"memory.quantize": "nf4", "train.accumulation": 2}])
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"compile.name": "eager"}, {"adapter.name": "none"}, {"memory.quantize": "nf4", "train.accumulation": 2}],
+)
 @pytest.mark.parametrize("values", [{}, *LOSSLESS[2:]])
 def test_the_forecast_is_close_to_the_measured_peak(project, more, values):
     settings = LARGE | {"compile.name": "fused"} | more | levers(values)
     project.with_one_picture()
-    assert project.plan(settings)["peak_bytes"] == pytest.approx(max(column(project.train(settings), "peak_bytes")), rel=0.1)
+    assert project.plan(settings)["peak_bytes"] == pytest.approx(
+        max(column(project.train(settings), "peak_bytes")), rel=0.1
+    )
 
 
 def test_a_tighter_budget_takes_more_levers_and_is_never_exceeded(project):
@@ -129,7 +165,9 @@ def test_a_tighter_budget_takes_more_levers_and_is_never_exceeded(project):
     plain, chosen = project.with_one_picture().train(settings | {"output.dir": "plain"}), []
     for share in (0.8, 0.5, 0.3, 0.17):
         budget = int(share * plain[-1]["peak_bytes"])
-        result = project.gesso("train", settings=settings | {"memory.budget": f"{budget}B", "output.dir": f"run-{share}"})
+        result = project.gesso(
+            "train", settings=settings | {"memory.budget": f"{budget}B", "output.dir": f"run-{share}"}
+        )
         metrics = read_metrics(project.folder / f"run-{share}")
         assert "ran out of memory" not in result.stderr
         assert max(column(metrics, "peak_bytes")) <= budget
@@ -143,10 +181,17 @@ def test_a_run_that_cannot_fit_is_told_the_least_it_needs_and_what_would_fit(pro
     settings = LARGE | {"compile.name": "fused"}
     held = settings | levers({"pass_size": 4})
     needed = project.plan(held)["peak_bytes"]
-    project.refuses("at least", 'It fits with memory.recompute = "auto"', settings=held | {"memory.budget": f"{needed // 2}B"})
+    project.refuses(
+        "at least", 'It fits with memory.recompute = "auto"', settings=held | {"memory.budget": f"{needed // 2}B"}
+    )
     project.refuses("1.0 MiB", "No memory setting", settings=settings | {"memory.budget": "1MiB"}, words=["plan"])
     project.refuses("memory.host_budget", settings=settings | {"memory.host_budget": "100KiB"})
-    project.refuses("Encoding", "memory.vae_tile = 512", settings={"data.0.resolution": 2048, "memory.budget": "1000MiB", "train.device": "cuda"}, words=["plan"])
+    project.refuses(
+        "Encoding",
+        "memory.vae_tile = 512",
+        settings={"data.0.resolution": 2048, "memory.budget": "1000MiB", "train.device": "cuda"},
+        words=["plan"],
+    )
     assert not project.run.exists()
 
 
@@ -155,14 +200,20 @@ def test_a_run_that_cannot_fit_is_told_the_least_it_needs_and_what_would_fit(pro
     [
         ({"memory.quantize": "int8", "adapter.name": "none"}, ["memory.quantize", "adapter.name"]),
         ({"memory.offload_optimizer": True, "optimizer.name": "prodigy"}, ["memory.offload_optimizer", "prodigy"]),
-        ({"memory.stream": 1, "memory.offload_optimizer": False, "adapter.name": "none"}, ["memory.stream", "memory.offload_optimizer"]),
+        (
+            {"memory.stream": 1, "memory.offload_optimizer": False, "adapter.name": "none"},
+            ["memory.stream", "memory.offload_optimizer"],
+        ),
     ],
 )
 def test_settings_that_clash(project, settings, words):
     project.refuses(*words, settings=settings)
 
 
-@pytest.mark.parametrize(("during", "after", "words"), [("forward", 0, "is repeated"), ("backward", 9, "is repeated"), ("sampling", 3, "drawn again")])
+@pytest.mark.parametrize(
+    ("during", "after", "words"),
+    [("forward", 0, "is repeated"), ("backward", 9, "is repeated"), ("sampling", 3, "drawn again")],
+)
 def test_running_out_of_memory_ends_in_a_finished_run_with_the_right_losses(project, during, after, words):
     settings = LARGE | {"sample.prompts": ["a red circle"], "sample.every": 2, "sample.steps": 2, "optimizer.lr": 3e-3}
     plain = project.with_one_picture().train(settings | {"compile.name": "eager", "output.dir": "plain"})
@@ -176,27 +227,47 @@ def test_running_out_of_memory_ends_in_a_finished_run_with_the_right_losses(proj
 
 def test_tiles_stay_close_to_the_whole_picture(project):
     def latents(tile):
-        return load_file(project.probe("batches", {"data.0.resolution": 192, "memory.vae_tile": tile}))["pictures/coffee.png/mean"].clone()
+        return load_file(project.probe("batches", {"data.0.resolution": 192, "memory.vae_tile": tile}))[
+            "pictures/coffee.png/mean"
+        ].clone()
 
     assert 0 < relative_error(latents(128), latents("none")) < 0.3
-    whole, tiled = (our_picture(project.model, project.folder, settings={"memory.vae_tile": tile}) for tile in ("none", 64))
+    whole, tiled = (
+        our_picture(project.model, project.folder, settings={"memory.vae_tile": tile}) for tile in ("none", 64)
+    )
     assert 0 < difference(whole, tiled).mean() < 8
 
 
 def test_sample_streams_a_model_that_is_larger_than_the_budget(project):
-    assert_same(our_picture(project.model, project.folder, settings={"memory.budget": "7MiB"}), our_picture(project.model, project.folder))
+    assert_same(
+        our_picture(project.model, project.folder, settings={"memory.budget": "7MiB"}),
+        our_picture(project.model, project.folder),
+    )
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="it reads the resident size of a process that computes on the host")
 def test_loading_and_saving_hold_no_second_copy(tmp_path, monkeypatch):
     monkeypatch.delenv("GESSO_STRICT_POOL")
-    settings = PICTURE | {"adapter.name": "none", "optimizer.name": "adafactor", "train.steps": 1, "memory.stream": "all", "sample.prompts": [PROMPT]}
+    settings = PICTURE | {
+        "adapter.name": "none",
+        "optimizer.name": "adafactor",
+        "train.steps": 1,
+        "memory.stream": "all",
+        "sample.prompts": [PROMPT],
+    }
     used = []
     for heads in (1, 12):
-        wide = sizes.changed(sizes.TINY, flux1=sizes.heads(heads, 64) | {"num_layers": 5, "axes_dims_rope": (16, 24, 24)})
+        wide = sizes.changed(
+            sizes.TINY, flux1=sizes.heads(heads, 64) | {"num_layers": 5, "axes_dims_rope": (16, 24, 24)}
+        )
         project = Project(tmp_path / str(heads), write_standin(tmp_path / f"model-{heads}", "flux1-dev", wide))
         saving = project.plan(settings)["phases"]["update"]
-        used.append((run([GESSO, "train", project.config, *set_flags(settings)]).resident_bytes, saving["device"]["total"] + saving["host"]["total"]))
+        used.append(
+            (
+                run([GESSO, "train", project.config, *set_flags(settings)]).resident_bytes,
+                saving["device"]["total"] + saving["host"]["total"],
+            )
+        )
     largest = 4 * 768 * 7 * 768
     assert used[1][1] > 40 * largest
     assert used[1][0] - used[0][0] < used[1][1] - used[0][1] + 2 * largest
@@ -217,7 +288,15 @@ FULL = {"adapter.name": "none", "optimizer.name": "adafactor", "train.weights": 
     ],
 )
 def test_real_models_fit_small_cards(tmp_path, release, budget, more):
-    settings = {"data.0.resolution": 1024, "data.0.repeats": 3, "train.precision": "bf16", "sample.prompts": ["a cat"], "memory.host_budget": "32GiB"}
-    plan = Project(tmp_path, release_data(f"releases/{release}")).plan(settings | {"memory.budget": f"{budget}GiB"} | more, "--device", "cuda")
+    settings = {
+        "data.0.resolution": 1024,
+        "data.0.repeats": 3,
+        "train.precision": "bf16",
+        "sample.prompts": ["a cat"],
+        "memory.host_budget": "32GiB",
+    }
+    plan = Project(tmp_path, release_data(f"releases/{release}")).plan(
+        settings | {"memory.budget": f"{budget}GiB"} | more, "--device", "cuda"
+    )
     assert max(phase["device"]["total"] for phase in plan["phases"].values()) <= budget * 2**30
     assert max(phase["host"]["total"] for phase in plan["phases"].values()) <= plan["host_budget_bytes"]

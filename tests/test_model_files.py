@@ -11,7 +11,14 @@ WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 
 @pytest.mark.parametrize(
     "name",
-    [WEIGHTS, "text_encoder_2/model.safetensors", "vae/config.json", "scheduler/scheduler_config.json", "tokenizer/merges.txt", "tokenizer_2/tokenizer.json"],
+    [
+        WEIGHTS,
+        "text_encoder_2/model.safetensors",
+        "vae/config.json",
+        "scheduler/scheduler_config.json",
+        "tokenizer/merges.txt",
+        "tokenizer_2/tokenizer.json",
+    ],
 )
 def test_a_missing_file(project, name):
     (project.own_model() / name).unlink()
@@ -65,7 +72,10 @@ def test_a_missing_shard(project):
     project.refuses("part-2.safetensors is missing")
 
 
-@pytest.mark.parametrize("change", [{"num_attention_heads": "four"}, {"axes_dims_rope": [2, 2, 2]}, {"in_channels": 384}, {"joint_attention_dim": 8}])
+@pytest.mark.parametrize(
+    "change",
+    [{"num_attention_heads": "four"}, {"axes_dims_rope": [2, 2, 2]}, {"in_channels": 384}, {"joint_attention_dim": 8}],
+)
 def test_a_config_that_cannot_be_run(project, change):
     file = project.own_model() / "transformer/config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | change))

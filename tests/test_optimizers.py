@@ -36,19 +36,41 @@ CASES = [
     ("sgd", torch.optim.SGD, (1e-2, 2e-3), {"momentum": 0.9, "weight_decay": 0.1}),
     ("sgd", torch.optim.SGD, (1e-2, 2e-3), {"momentum": 0.8, "nesterov": True}),
     ("adafactor", Adafactor, (1e-2, 2e-3), BY_THE_SCHEDULE),
-    ("adafactor", Adafactor, (1e-2, 2e-3), BY_THE_SCHEDULE | {"beta1": 0.9, "weight_decay": 0.2, "clip_threshold": 0.5, "decay_rate": -0.5}),
+    (
+        "adafactor",
+        Adafactor,
+        (1e-2, 2e-3),
+        BY_THE_SCHEDULE | {"beta1": 0.9, "weight_decay": 0.2, "clip_threshold": 0.5, "decay_rate": -0.5},
+    ),
     ("adafactor", Adafactor, (None, None), ADAPTIVE),
     ("schedule_free", AdamWScheduleFree, (1e-2, 2e-3), {}),
-    ("schedule_free", AdamWScheduleFree, (1e-2, 2e-3), {"betas": [0.95, 0.9], "weight_decay": 0.2, "r": 0.5, "weight_lr_power": 1}),
+    (
+        "schedule_free",
+        AdamWScheduleFree,
+        (1e-2, 2e-3),
+        {"betas": [0.95, 0.9], "weight_decay": 0.2, "r": 0.5, "weight_lr_power": 1},
+    ),
     ("prodigy", Prodigy, (1, 1), {"d0": 1e-3, "d_coef": 0.05}),
-    ("prodigy", Prodigy, (1, 1), {"d0": 1e-3, "growth_rate": 1.02, "weight_decay": 0.1, "use_bias_correction": True, "safeguard_warmup": True}),
-    ("prodigy", Prodigy, (0.5, 0.5), {"d0": 1e-3, "growth_rate": 1.05, "weight_decay": 0.1, "decouple": False, "beta3": 0.9}),
+    (
+        "prodigy",
+        Prodigy,
+        (1, 1),
+        {"d0": 1e-3, "growth_rate": 1.02, "weight_decay": 0.1, "use_bias_correction": True, "safeguard_warmup": True},
+    ),
+    (
+        "prodigy",
+        Prodigy,
+        (0.5, 0.5),
+        {"d0": 1e-3, "growth_rate": 1.05, "weight_decay": 0.1, "decouple": False, "beta3": 0.9},
+    ),
 ]
 
 
 def follow(project, values, gradients, settings):
     """What Gesso's optimizer makes of these gradients, of which each value has a stack."""
-    tensors = {f"values/{name}": value for name, value in values.items()} | {f"gradients/{name}": stack for name, stack in gradients.items()}
+    tensors = {f"values/{name}": value for name, value in values.items()} | {
+        f"gradients/{name}": stack for name, stack in gradients.items()
+    }
     save_file(tensors, project.folder / "dump.safetensors")
     return load_file(project.probe("steps", {"train.steps": STEPS, "adapter.text_encoders": True} | settings))
 
@@ -57,7 +79,10 @@ def random_problem():
     """The gradients are noisy, share a direction, and vary in size from one element to the next."""
     torch.manual_seed(0)
     values = {name: 0.1 * torch.randn(shape) for name, shape in SHAPES.items()}
-    return values, {name: (torch.randn(STEPS, *shape) + torch.randn(shape)) * torch.randn(shape).exp() for name, shape in SHAPES.items()}
+    return values, {
+        name: (torch.randn(STEPS, *shape) + torch.randn(shape)) * torch.randn(shape).exp()
+        for name, shape in SHAPES.items()
+    }
 
 
 @pytest.mark.parametrize(("name", "reference", "rates", "options"), CASES)
@@ -68,7 +93,9 @@ def test_a_hundred_steps_follow_the_reference(project, name, reference, rates, o
     ours = follow(project, values, gradients, settings | {f"optimizer.{key}": value for key, value in options.items()})
 
     theirs = {key: torch.nn.Parameter(value.clone()) for key, value in values.items()}
-    groups = [{"params": [value for key, value in theirs.items() if key.startswith("text") == text]} for text in (False, True)]
+    groups = [
+        {"params": [value for key, value in theirs.items() if key.startswith("text") == text]} for text in (False, True)
+    ]
     optimizer, average = reference(groups, **options), EMAModel(theirs.values(), decay=0.9)
     for step in range(STEPS):
         getattr(optimizer, "train", lambda: None)()
@@ -88,12 +115,23 @@ def test_a_hundred_steps_follow_the_reference(project, name, reference, rates, o
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("cause", ["gradient", "decay"])
 def test_changes_far_below_a_step_of_bf16_move_the_mean_by_the_right_amount(project, name, cause):
-    rate = {"optimizer.d0": 2e-5, "optimizer.growth_rate": 1, "optimizer.d_coef": 1e-6} if name == "prodigy" else {"optimizer.lr": 2e-5}
+    rate = (
+        {"optimizer.d0": 2e-5, "optimizer.growth_rate": 1, "optimizer.d_coef": 1e-6}
+        if name == "prodigy"
+        else {"optimizer.lr": 2e-5}
+    )
     settings = rate | {"optimizer.name": name, "optimizer.weight_decay": float(cause == "decay")}
     value = torch.full((1000, 400), 0.75)  # bf16 has steps of 1 / 256 here
     # Prodigy stands still without a gradient, so there is one that averages to nothing.
-    gradient = torch.ones(1, 1000, 400) if cause == "gradient" else torch.tensor([1.0, -1.0]).repeat(1, 1000, 200) * (name == "prodigy")
-    exact, rounded = (follow(project, {"w": value.to(dtype)}, {"w": gradient.to(dtype)}, settings)["values/w"] for dtype in (torch.float32, torch.bfloat16))
+    gradient = (
+        torch.ones(1, 1000, 400)
+        if cause == "gradient"
+        else torch.tensor([1.0, -1.0]).repeat(1, 1000, 200) * (name == "prodigy")
+    )
+    exact, rounded = (
+        follow(project, {"w": value.to(dtype)}, {"w": gradient.to(dtype)}, settings)["values/w"]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
     assert rounded.dtype == torch.bfloat16
     assert (0.75 - exact.double().mean()).item() > 5e-4
     assert (0.75 - rounded.double().mean()).item() == pytest.approx((0.75 - exact.double().mean()).item(), rel=0.02)
@@ -105,7 +143,13 @@ def test_8_bit_state_is_small_and_trains_the_demo_as_well(project, name, rate):
     project.config.write_text((ROOT / "demo/gesso.toml").read_text())
     losses, sizes = [], []
     for optimizer in (name, name + "8bit"):
-        settings = {"model.path": project.model, "train.steps": 150, "optimizer.name": optimizer, "optimizer.lr": rate, "output.dir": optimizer}
+        settings = {
+            "model.path": project.model,
+            "train.steps": 150,
+            "optimizer.name": optimizer,
+            "optimizer.lr": rate,
+            "output.dir": optimizer,
+        }
         losses.append(column(project.train(settings | {"sample.prompts": []}), "loss"))
         saved = load_file(project.folder / optimizer / "checkpoints/step-000150/optimizer.safetensors")
         sizes.append(sum(tensor.nbytes for tensor in saved.values()))
@@ -116,12 +160,20 @@ def test_8_bit_state_is_small_and_trains_the_demo_as_well(project, name, rate):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("more", [{"train.ema.decay": 0.9, "adapter.dropout": 0.2}, {"adapter.name": "none", "train.weights": "bf16"}])
+@pytest.mark.parametrize(
+    "more", [{"train.ema.decay": 0.9, "adapter.dropout": 0.2}, {"adapter.name": "none", "train.weights": "bf16"}]
+)
 def test_stops_resumes_and_samples_change_no_bit(project, name, more):
-    settings = more | {"optimizer.name": name, "train.steps": 7, "scheduler.warmup_steps": 1} | ({"optimizer.momentum": 0.5} if name == "sgd" else {})
+    settings = (
+        more
+        | {"optimizer.name": name, "train.steps": 7, "scheduler.warmup_steps": 1}
+        | ({"optimizer.momentum": 0.5} if name == "sgd" else {})
+    )
     unbroken = project.train(settings | {"output.dir": "unbroken"})
     for steps in (2, 3, 7):
-        resumed = project.train(settings | {"train.steps": steps, "sample.prompts": ["a cat"], "sample.every": 2, "sample.steps": 1})
+        resumed = project.train(
+            settings | {"train.steps": steps, "sample.prompts": ["a cat"], "sample.every": 2, "sample.steps": 1}
+        )
     assert column(resumed, "loss") == column(unbroken, "loss")
     for file in ("weights", "optimizer"):
         path = f"checkpoints/step-000007/{file}.safetensors"
@@ -129,17 +181,39 @@ def test_stops_resumes_and_samples_change_no_bit(project, name, more):
 
 
 def test_samples_and_exports_use_the_averaged_weights_and_the_ema_is_exported_beside_them(project):
-    settings = {"optimizer.name": "schedule_free", "optimizer.lr": 0.02, "train.ema.decay": 0.9, "train.ema.place": "host"}
+    settings = {
+        "optimizer.name": "schedule_free",
+        "optimizer.lr": 0.02,
+        "train.ema.decay": 0.9,
+        "train.ema.place": "host",
+    }
     project.train(settings | {"sample.prompts": ["a red circle"], "train.steps": 20})
     checkpoint = project.run / "checkpoints/step-000020"
     weights, state = load_file(checkpoint / "weights.safetensors"), load_file(checkpoint / "optimizer.safetensors")
-    name, key = "transformer.single_transformer_blocks.0.proj_out.lora_up", "lora_unet_single_blocks_0_linear2.lora_up.weight"
+    name, key = (
+        "transformer.single_transformer_blocks.0.proj_out.lora_up",
+        "lora_unet_single_blocks_0_linear2.lora_up.weight",
+    )
     plain, ema = (load_file(project.run / f"exports/cat-000020{kind}.safetensors")[key] for kind in ("", "-ema"))
-    assert relative_error(0.9 * plain + 0.1 * state[f"{name}/fast"], weights[name]) < 1e-6 < relative_error(plain, weights[name])
+    assert (
+        relative_error(0.9 * plain + 0.1 * state[f"{name}/fast"], weights[name])
+        < 1e-6
+        < relative_error(plain, weights[name])
+    )
     assert ema.equal(state[f"{name}/gesso.ema"])
 
     def drawn(export):
-        project.gesso("sample", "--config", project.config, "--prompt", "a red circle", "--out", "out.png", "--adapter", f"run/exports/{export}")
+        project.gesso(
+            "sample",
+            "--config",
+            project.config,
+            "--prompt",
+            "a red circle",
+            "--out",
+            "out.png",
+            "--adapter",
+            f"run/exports/{export}",
+        )
         return Image.open(project.folder / "out.png").copy()
 
     assert_same(drawn("cat-000020.safetensors"), Image.open(project.run / "samples/cat-000020-1.png"))
@@ -152,16 +226,30 @@ def test_samples_and_exports_use_the_averaged_weights_and_the_ema_is_exported_be
         ("constant", {}, lambda optimizer: get_scheduler("constant_with_warmup", optimizer, None, 3, 23)),
         ("linear", {}, lambda optimizer: get_scheduler("linear", optimizer, None, 3, 23)),
         ("cosine", {}, lambda optimizer: get_scheduler("cosine", optimizer, None, 3, 23)),
-        ("cosine_with_restarts", {"cycles": 4}, lambda optimizer: get_scheduler("cosine_with_restarts", optimizer, None, 3, 23, num_cycles=4)),
-        ("polynomial", {"power": 2.5, "final_lr": 1e-7}, lambda optimizer: get_scheduler("polynomial", optimizer, None, 3, 23, power=2.5)),
+        (
+            "cosine_with_restarts",
+            {"cycles": 4},
+            lambda optimizer: get_scheduler("cosine_with_restarts", optimizer, None, 3, 23, num_cycles=4),
+        ),
+        (
+            "polynomial",
+            {"power": 2.5, "final_lr": 1e-7},
+            lambda optimizer: get_scheduler("polynomial", optimizer, None, 3, 23, power=2.5),
+        ),
         *(
-            ("warmup_stable_decay", {"decay_share": 0.3, "decay": shape}, lambda optimizer, shape=shape: get_wsd_schedule(optimizer, 3, 7, 23, decay_type=shape))
+            (
+                "warmup_stable_decay",
+                {"decay_share": 0.3, "decay": shape},
+                lambda optimizer, shape=shape: get_wsd_schedule(optimizer, 3, 7, 23, decay_type=shape),
+            )
             for shape in ("cosine", "linear", "1-sqrt")
         ),
     ],
 )
 def test_schedules_have_the_references_values(project, name, options, reference):
-    settings = {f"scheduler.{key}": value for key, value in (options | {"name": name, "warmup_steps": 3}).items()} | {"train.steps": 23}
+    settings = {f"scheduler.{key}": value for key, value in (options | {"name": name, "warmup_steps": 3}).items()} | {
+        "train.steps": 23
+    }
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1e-4)
     schedule = reference(optimizer)
     for rate in [*column(project.train(settings), "lr"), project.plan(settings)["lr"]["final"]]:
@@ -171,7 +259,10 @@ def test_schedules_have_the_references_values(project, name, options, reference)
 
 
 def test_an_implausible_rate_gets_a_warning_and_each_optimizer_has_its_own_default(project):
-    assert "prodigy usually runs from" in project.gesso("plan", settings={"optimizer.name": "prodigy", "optimizer.lr": 1e-4}).stderr
+    assert (
+        "prodigy usually runs from"
+        in project.gesso("plan", settings={"optimizer.name": "prodigy", "optimizer.lr": 1e-4}).stderr
+    )
     for name in NAMES:
         result = project.gesso("plan", "--json", settings={"optimizer.name": name})
         assert (json.loads(result.stdout)["lr"]["peak"] == 1, result.stderr) == (name == "prodigy", "")
@@ -182,8 +273,14 @@ def test_an_implausible_rate_gets_a_warning_and_each_optimizer_has_its_own_defau
     [
         ({"optimizer.name": "lion", "optimizer.eps": 1e-8}, ["optimizer.eps", "betas, weight_decay"]),
         ({"optimizer.name": "sgd", "optimizer.momentum": 1}, ["from 0 to 0.999999"]),
-        ({"optimizer.name": "adafactor", "optimizer.relative_step": True, "optimizer.lr": 1e-4}, ["optimizer.lr", "its own rate"]),
-        ({"optimizer.name": "adafactor", "optimizer.warmup_init": True}, ["optimizer.warmup_init", "optimizer.relative_step"]),
+        (
+            {"optimizer.name": "adafactor", "optimizer.relative_step": True, "optimizer.lr": 1e-4},
+            ["optimizer.lr", "its own rate"],
+        ),
+        (
+            {"optimizer.name": "adafactor", "optimizer.warmup_init": True},
+            ["optimizer.warmup_init", "optimizer.relative_step"],
+        ),
         ({"scheduler.name": "cosine", "scheduler.cycles": 2}, ["scheduler.cycles", "warmup_steps"]),
         ({"scheduler.name": "warmup_stable_decay", "scheduler.decay": "step"}, ['"cosine", "linear", "1-sqrt"']),
         ({"train.weights": "bf16"}, ["train.weights", "adapter.name"]),

@@ -5,7 +5,18 @@ import json
 import pytest
 import torch
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
-from parity import IN_ORDER, LIMIT, TOKENS, UPDATE, assert_same, check_encoders, check_update, our_picture, their_picture, twin
+from parity import (
+    IN_ORDER,
+    LIMIT,
+    TOKENS,
+    UPDATE,
+    assert_same,
+    check_encoders,
+    check_update,
+    our_picture,
+    their_picture,
+    twin,
+)
 from PIL import Image
 from safetensors.torch import load_file
 from support import Project, relative_error
@@ -61,7 +72,9 @@ def test_sdxl_encodes_long_captions_in_chunks(standin, tmp_path):
         tokenizer, encoder = getattr(pipeline, f"tokenizer{suffix}"), getattr(pipeline, f"text_encoder{suffix}")
         words = tokenizer(caption, add_special_tokens=False).input_ids
         assert 75 < len(words) < 150
-        chunks = [[tokenizer.bos_token_id, *words[start : start + 75], tokenizer.eos_token_id] for start in (0, 75, 150)]
+        chunks = [
+            [tokenizer.bos_token_id, *words[start : start + 75], tokenizer.eos_token_id] for start in (0, 75, 150)
+        ]
         ids = torch.tensor([chunk + [tokenizer.pad_token_id] * (77 - len(chunk)) for chunk in chunks])
         output = encoder(ids, output_hidden_states=True)
         assert relative_error(ours[f"text_encoder{suffix}.hidden"][0], output.hidden_states[-2].flatten(0, 1)) < LIMIT
@@ -74,7 +87,10 @@ def test_sdxl_is_told_each_pictures_size_and_crop(standin, tmp_path):
     pixels = [picture["pixels"] for picture in groups(under(load_file(dump), "pictures")).values()]
     for batch in read_updates(dump)[0]:
         for index, geometry in zip(batch["pictures"], batch["geometry"].tolist(), strict=True):
-            (width, height), (rows, columns) = Image.open(project.photos / sorted(CAPTIONS)[index]).size, pixels[index].shape[2:]
+            (width, height), (rows, columns) = (
+                Image.open(project.photos / sorted(CAPTIONS)[index]).size,
+                pixels[index].shape[2:],
+            )
             scale = max(rows / height, columns / width)
             crop = (height * scale - rows) / 2, (width * scale - columns) / 2
             assert geometry == pytest.approx([height, width, *crop, rows, columns], abs=0.99)
@@ -90,7 +106,9 @@ def test_folders_as_people_have_them(standin, tmp_path, release, layout):
         write_standin(model, release, shard_size="20KB")
         assert len(list(model.glob("*/*.index.json"))) >= 3
     else:
-        load_reference(standin(release)).pipeline.save_pretrained(model, variant="fp16" if "variant" in layout else None)
+        load_reference(standin(release)).pipeline.save_pretrained(
+            model, variant="fp16" if "variant" in layout else None
+        )
     dump = Project(tmp_path, model).probe("gradients", UPDATE)
     same = standin(release) if "variant" in layout else model
     check_encoders(same, dump)
@@ -120,7 +138,7 @@ def test_bf16_is_as_close_to_fp32_as_diffusers_bf16_is(standin, tmp_path, strate
 
 
 def test_what_is_drawn_for_each_picture(standin, tmp_path):
-    """Latents come from the VAE's distribution, noise is standard, and sigma is logit-normal with the sampler's shift."""
+    """Latents follow the VAE's distribution, noise is standard, and sigma is logit-normal with the sampler's shift."""
     project = Project(tmp_path, standin("flux1-dev")).with_one_picture()
     settings = {"model.max_tokens": 4, "data.0.repeats": 4000, "train.steps": 1, "train.batch_size": 4000}
     dump = project.probe("batches", settings)
@@ -128,7 +146,9 @@ def test_what_is_drawn_for_each_picture(standin, tmp_path):
 
     config = json.loads((project.model / "scheduler/scheduler_config.json").read_text())
     tokens = batch["latents"][0, 0].numel() // 4
-    mu = calculate_shift(tokens, *(config[key] for key in ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")))
+    mu = calculate_shift(
+        tokens, *(config[key] for key in ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift"))
+    )
     draws = (batch["latents"] - picture["mean"]) / picture["deviation"]
     for values in (draws, batch["noise"], batch["time"].double().logit() - mu):
         assert values.mean().item() == pytest.approx(0, abs=4 / values.numel() ** 0.5)
@@ -136,6 +156,8 @@ def test_what_is_drawn_for_each_picture(standin, tmp_path):
     assert (draws * batch["noise"]).mean().item() == pytest.approx(0, abs=4 / draws.numel() ** 0.5)
     assert batch["guidance"].eq(1).all()
 
-    [[batch]] = read_updates(project.probe("batches", settings | {"objective.timesteps": "uniform", "objective.shift": 3}))
+    [[batch]] = read_updates(
+        project.probe("batches", settings | {"objective.timesteps": "uniform", "objective.shift": 3})
+    )
     unshifted = batch["time"] / (3 - 2 * batch["time"])
     assert (unshifted.sort().values - torch.linspace(0, 1, 4000)).abs().max() < 0.03  # Kolmogorov-Smirnov, p = 0.002

@@ -13,8 +13,6 @@ from tools.programs import PROBE, ROOT
 from tools.reference.dumps import read_updates
 from tools.reference.families import load_reference
 
-
-
 BUDGETS = {"memory.budget": "1GiB", "memory.host_budget": "1GiB"}
 
 
@@ -27,7 +25,12 @@ def test_it_needs_only_config_files_and_writes_nothing(project):
     before = set(project.folder.rglob("*"))
     assert project.plan(BUDGETS) == expected
     assert set(project.folder.rglob("*")) == before
-    assert (expected["family"], expected["samples"], expected["updates"], expected["budget_bytes"]) == ("flux1", 6, 4, 2**30)
+    assert (expected["family"], expected["samples"], expected["updates"], expected["budget_bytes"]) == (
+        "flux1",
+        6,
+        4,
+        2**30,
+    )
     assert expected["wrap_classes"] == list(expected["blocks"]) == FluxTransformer2DModel._no_split_modules
     assert expected["exclusions"] == expected["excluded"] == []
 
@@ -55,8 +58,14 @@ RELEASES = {
     "flux1-dev": (11_901_408_320, {"FluxTransformerBlock": 19, "FluxSingleTransformerBlock": 38}),
     "flux1-schnell": (11_891_178_560, {"FluxTransformerBlock": 19, "FluxSingleTransformerBlock": 38}),
     "flux2-dev": (32_223_281_152, {"Flux2TransformerBlock": 8, "Flux2SingleTransformerBlock": 48}),
-    **dict.fromkeys(["flux2-klein-4b", "flux2-klein-base-4b"], (3_875_544_576, {"Flux2TransformerBlock": 5, "Flux2SingleTransformerBlock": 20})),
-    **dict.fromkeys(["flux2-klein-9b", "flux2-klein-base-9b"], (9_078_581_248, {"Flux2TransformerBlock": 8, "Flux2SingleTransformerBlock": 24})),
+    **dict.fromkeys(
+        ["flux2-klein-4b", "flux2-klein-base-4b"],
+        (3_875_544_576, {"Flux2TransformerBlock": 5, "Flux2SingleTransformerBlock": 20}),
+    ),
+    **dict.fromkeys(
+        ["flux2-klein-9b", "flux2-klein-base-9b"],
+        (9_078_581_248, {"Flux2TransformerBlock": 8, "Flux2SingleTransformerBlock": 24}),
+    ),
 }
 
 
@@ -64,7 +73,9 @@ def is_unread(name, release):
     """A language model's head, vision tower and layers after the last one that FLUX.2 reads; a counter in its VAE."""
     layer = re.search(r"model\.layers\.(\d+)\.", name)
     late = layer and int(layer[1]) >= (30 if release == "flux2-dev" else 27)
-    return release.startswith("flux2") and (late or re.search("lm_head|vision_tower|multi_modal|model.norm|num_batches", name))
+    return release.startswith("flux2") and (
+        late or re.search("lm_head|vision_tower|multi_modal|model.norm|num_batches", name)
+    )
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -79,18 +90,30 @@ def test_the_real_releases(tmp_path, release):
         published |= {(file.stem, name): shape for name, shape in rows if not is_unread(name, release)}
     assert asked == published
 
-    settings = {"data.0.resolution": 1024, "train.precision": "bf16", "memory.budget": "80GiB", "sample.prompts": ["a cat"]}
+    settings = {
+        "data.0.resolution": 1024,
+        "train.precision": "bf16",
+        "memory.budget": "80GiB",
+        "sample.prompts": ["a cat"],
+    }
     plan, (values, blocks) = project.plan(settings, "--device", "cuda"), RELEASES[release]
     assert (plan["phases"]["update"]["device"]["weights"], plan["blocks"]) == (2 * values, blocks)
     assert {*plan["wrap_classes"], *(exclusion["class"] for exclusion in plan["exclusions"])} == blocks.keys()
 
 
 @pytest.mark.parametrize(
-    ("example", "release"), [("sdxl", "sdxl-base"), ("sd3", "sd3.5-medium"), ("flux1", "flux1-dev"), ("flux2", "flux2-klein-base-4b")]
+    ("example", "release"),
+    [("sdxl", "sdxl-base"), ("sd3", "sd3.5-medium"), ("flux1", "flux1-dev"), ("flux2", "flux2-klein-base-4b")],
 )
 def test_the_examples_train_and_are_in_the_manual(standin, tmp_path, example, release):
     project, text = Project(tmp_path, standin(release)), (ROOT / f"examples/{example}.toml").read_text()
     assert text in (ROOT / "docs/models.md").read_text()
     project.config.write_text(text)
-    settings = {"model.path": project.model, "data.0.resolution": 64, "train.steps": 2, "sample.steps": 2, "output.dir": "run"}
+    settings = {
+        "model.path": project.model,
+        "data.0.resolution": 64,
+        "train.steps": 2,
+        "sample.steps": 2,
+        "output.dir": "run",
+    }
     assert len(project.train(settings)) == 2

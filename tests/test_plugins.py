@@ -61,7 +61,9 @@ def test_a_fit_plugin_runs_only_when_it_is_needed_and_gets_its_options(project, 
     assert not trace.exists()
     assert column(project.train(USE | {"scheduler.share": 0.25}, "--plugin-dir", folder), "lr") == [2.5e-5] * 4
     assert trace.exists()
-    project.refuses("scheduler.share", "from 0 to 1", settings=USE | {"scheduler.share": 2}, words=["plan", "--plugin-dir", folder])
+    project.refuses(
+        "scheduler.share", "from 0 to 1", settings=USE | {"scheduler.share": 2}, words=["plan", "--plugin-dir", folder]
+    )
     project.refuses("unknown key scheduler.share", settings={"scheduler.share": 0.25})
 
 
@@ -80,7 +82,10 @@ def test_the_listing(project):
     components = {(part["kind"], part["name"]): part for plugin in listing(project) for part in plugin["components"]}
     assert {kind for kind, _ in components} == {"family", "optimizer", "scheduler", "compile"}
     assert components["family", "flux1"]["wrap_classes"] == ["FluxTransformerBlock", "FluxSingleTransformerBlock"]
-    assert {option["name"]: option["default"] for option in components["optimizer", "adamw"]["options"]}["betas"] == [0.9, 0.999]
+    assert {option["name"]: option["default"] for option in components["optimizer", "adamw"]["options"]}["betas"] == [
+        0.9,
+        0.999,
+    ]
     assert "wraps FluxTransformerBlock" in project.gesso("plugins").stdout
 
 
@@ -97,7 +102,9 @@ def test_a_note_that_lists_other_components_than_the_plugin_has(project):
 
 def test_kernels_that_fail_or_disagree_give_way_to_the_plain_ones(project):
     expected = project.train({"compile.name": "eager", "output.dir": "eager"})
-    assert column(project.train({"compile.name": "faulty"}, "--plugin", TEST_PLUGINS / "faulty.so"), "loss") == column(expected, "loss")
+    assert column(project.train({"compile.name": "faulty"}, "--plugin", TEST_PLUGINS / "faulty.so"), "loss") == column(
+        expected, "loss"
+    )
     lines = [line for line in (project.run / "train.log").read_text().splitlines() if "Not using" in line]
     for line, words in zip(lines, ["its output is off", "a gradient is off", "No execution plans"], strict=True):
         assert words in line

@@ -19,7 +19,12 @@ from tools.programs import GESSO, read_metrics, set_flags
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="these start ranks by hand, over Gloo")
 
 FAULTY = ("--plugin", TEST_PLUGINS / "faulty.so")
-SHARDED = RUN | {"adapter.name": "none", "distributed.strategy": "fsdp", "scheduler.name": "constant", "optimizer.lr": 0.01}
+SHARDED = RUN | {
+    "adapter.name": "none",
+    "distributed.strategy": "fsdp",
+    "scheduler.name": "constant",
+    "optimizer.lr": 0.01,
+}
 LONG = SHARDED | {"train.steps": 100000, "output.save_every": 2, "output.export_every": 100000}
 
 
@@ -31,7 +36,9 @@ def start(project):
     def one(settings, environment=None, before=(), words=()):
         command = [*before, GESSO, "train", *words, *set_flags(settings)]
         variables = os.environ | {name: str(value) for name, value in (environment or {}).items()}
-        started.append(subprocess.Popen([*map(str, command)], cwd=project.folder, env=variables, stderr=subprocess.PIPE, text=True))
+        started.append(
+            subprocess.Popen([*map(str, command)], cwd=project.folder, env=variables, stderr=subprocess.PIPE, text=True)
+        )
         return started[-1]
 
     yield one
@@ -81,13 +88,26 @@ def assert_resumes(project):
 
 
 def test_under_torchrun(project):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--no-python"]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+        "--no-python",
+    ]
     assert "2 under FSDP" in call(*torchrun, GESSO, "train", *set_flags(SHARDED), cwd=project.folder).stderr
     assert_as_alone(project)
 
 
 def test_under_srun_on_two_machines_with_caches_of_their_own(project, start):
-    step = {"SLURM_STEP_NUM_TASKS": 3, "SLURM_STEP_TASKS_PER_NODE": "2,1", "SLURM_STEP_NODELIST": "127.0.0.[1-2]", "MASTER_PORT": free_port()}
+    step = {
+        "SLURM_STEP_NUM_TASKS": 3,
+        "SLURM_STEP_TASKS_PER_NODE": "2,1",
+        "SLURM_STEP_NODELIST": "127.0.0.[1-2]",
+        "MASTER_PORT": free_port(),
+    }
     settings = SHARDED | {"distributed.shard_ranks": "all"}
     tasks = [step | {"SLURM_PROCID": rank, "SLURM_NODEID": rank // 2, "SLURM_LOCALID": rank % 2} for rank in range(3)]
     ranks = [start(settings | {"cache.dir": f"cache-{task['SLURM_NODEID']}"}, task) for task in tasks]
@@ -141,9 +161,15 @@ def test_a_rank_that_dies_on_another_machine_is_named_on_all(project, start, los
 def two_machines():
     """Two network namespaces with a cable between them."""
     names = [f"gesso-test-{os.getpid()}-{side}" for side in (0, 1)]
-    commands = [f"netns add {name}" for name in names] + [f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}"]
+    commands = [f"netns add {name}" for name in names] + [
+        f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}"
+    ]
     for side, name in enumerate(names):
-        commands += [f"-n {name} address add 192.0.2.{side + 1}/24 dev cable", f"-n {name} link set cable up", f"-n {name} link set lo up"]
+        commands += [
+            f"-n {name} address add 192.0.2.{side + 1}/24 dev cable",
+            f"-n {name} link set cable up",
+            f"-n {name} link set lo up",
+        ]
     if not shutil.which("ip"):
         pytest.skip("there is no ip command")
     try:
@@ -157,7 +183,10 @@ def two_machines():
 
 
 def test_a_cut_link_ends_the_run_on_both_machines_and_it_resumes(project, start, two_machines):
-    ranks = [start(LONG, variables, before=["ip", "netns", "exec", name]) for name, variables in zip(two_machines, by_hand(2, "192.0.2.1"), strict=True)]
+    ranks = [
+        start(LONG, variables, before=["ip", "netns", "exec", name])
+        for name, variables in zip(two_machines, by_hand(2, "192.0.2.1"), strict=True)
+    ]
     wait_for_checkpoint(project)
     call("ip", "-n", two_machines[1], "link", "set", "cable", "down")
     cut = time.monotonic()
@@ -168,39 +197,65 @@ def test_a_cut_link_ends_the_run_on_both_machines_and_it_resumes(project, start,
 
 
 def flaky(fault, during="backward", after=5):
-    return {"compile.name": "flaky", "compile.fault": fault, "compile.during": during, "compile.after": after, "compile.rank": 1}
+    return {
+        "compile.name": "flaky",
+        "compile.fault": fault,
+        "compile.during": during,
+        "compile.after": after,
+        "compile.rank": 1,
+    }
 
 
 def test_a_rank_that_hangs_ends_the_run_after_the_timeout(project):
     settings = SHARDED | on(3, "fsdp") | flaky("hang") | {"distributed.timeout": 8}
-    refusal(project.gesso("train", *FAULTY, settings=settings, status=1), "Rank 1 is still in update", "distributed.timeout")
+    refusal(
+        project.gesso("train", *FAULTY, settings=settings, status=1), "Rank 1 is still in update", "distributed.timeout"
+    )
 
 
 def test_slow_sampling_on_one_rank_counts_as_progress(project):
-    settings = on(2) | flaky("slow", "sampling") | {"distributed.timeout": 6, "sample.prompts": ["a", "b"], "sample.steps": 30}
+    settings = (
+        on(2) | flaky("slow", "sampling") | {"distributed.timeout": 6, "sample.prompts": ["a", "b"], "sample.steps": 30}
+    )
     project.gesso("train", *FAULTY, settings=settings)
     assert len(project.names("samples")) == 2
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-@pytest.mark.parametrize(("fault", "during", "words"), [("plan", "backward", "On rank 1: The flaky kernel"), ("memory", "forward", "is repeated")])
+@pytest.mark.parametrize(
+    ("fault", "during", "words"),
+    [("plan", "backward", "On rank 1: The flaky kernel"), ("memory", "forward", "is repeated")],
+)
 def test_a_failure_in_one_rank_s_pass_has_all_repeat_the_update(project, strategy, fault, during, words):
     settings = SHARDED | {"data.0.resolution": 128}
-    assert project.gesso("train", *FAULTY, settings=settings | on(2, strategy) | flaky(fault, during)).stderr.count(words) == 1
+    assert (
+        project.gesso("train", *FAULTY, settings=settings | on(2, strategy) | flaky(fault, during)).stderr.count(words)
+        == 1
+    )
     assert_as_alone(project, settings)
 
 
 def test_a_fatal_error_on_one_rank_ends_all(project):
-    refusal(project.gesso("train", *FAULTY, settings=SHARDED | on(2, "fsdp") | flaky("fatal"), status=1), "On rank 1", "illegal memory access")
+    refusal(
+        project.gesso("train", *FAULTY, settings=SHARDED | on(2, "fsdp") | flaky("fatal"), status=1),
+        "On rank 1",
+        "illegal memory access",
+    )
 
 
 def test_replicas_that_differ_are_not_saved(project):
-    refusal(project.gesso("train", *FAULTY, settings=on(2) | {"optimizer.name": "drifting"}, status=1), "On rank 1", "weights differ")
+    refusal(
+        project.gesso("train", *FAULTY, settings=on(2) | {"optimizer.name": "drifting"}, status=1),
+        "On rank 1",
+        "weights differ",
+    )
     assert not list(project.run.glob("checkpoints/*"))
 
 
 def test_ranks_skip_and_give_up_together(project):
-    result = project.gesso("train", settings=SHARDED | on(2, "fsdp") | {"optimizer.lr": 1e30, "train.steps": 9}, status=1)
+    result = project.gesso(
+        "train", settings=SHARDED | on(2, "fsdp") | {"optimizer.lr": 1e30, "train.steps": 9}, status=1
+    )
     assert result.stderr.count("so it is skipped") == 2
     refusal(result, "3 in a row")
 

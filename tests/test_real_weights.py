@@ -41,4 +41,6 @@ def test_sdxls_vae_as_a_folder_and_as_its_original_file(standin, tmp_path):
     with torch.no_grad():
         expected = their_picture(load_reference(model))
     assert_same(our_picture(model, tmp_path), expected)
-    assert_same(our_picture(standin("sdxl-base"), tmp_path, settings={"model.vae": f"{vae}/sdxl_vae.safetensors"}), expected)
+    assert_same(
+        our_picture(standin("sdxl-base"), tmp_path, settings={"model.vae": f"{vae}/sdxl_vae.safetensors"}), expected
+    )

@@ -42,19 +42,30 @@ def test_diffusers_converts_our_sdxl_file_to_the_folder(standin, tmp_path):
     assert_equal(converters.convert_ldm_vae_checkpoint(read(file), config_of(model / "vae")), model / "vae")
     assert_equal(converters.convert_ldm_clip_checkpoint(read(file)), model / "text_encoder")
     encoder = load_reference(model).pipeline.text_encoder_2
-    assert_equal(converters.convert_open_clip_checkpoint(encoder, read(file), "conditioner.embedders.1.model."), model / "text_encoder_2")
+    assert_equal(
+        converters.convert_open_clip_checkpoint(encoder, read(file), "conditioner.embedders.1.model."),
+        model / "text_encoder_2",
+    )
 
 
 @pytest.mark.parametrize("release", ["sd3-medium", "sd3.5-medium", "flux1-dev", "flux2-dev", "flux2-klein-4b"])
 def test_diffusers_converts_our_transformer_to_the_folder(standin, tmp_path, release):
     if release == "flux1-dev":  # this converter has the real width written into it
-        model = write_standin(tmp_path / "model", release, sizes.TINY | {"flux1": sizes.real(release, (1, 1))["flux1"]}, dtype=torch.bfloat16)
+        model = write_standin(
+            tmp_path / "model",
+            release,
+            sizes.TINY | {"flux1": sizes.real(release, (1, 1))["flux1"]},
+            dtype=torch.bfloat16,
+        )
     else:
         model = standin(release, "SINGLE_FILE")
     tensors = load_file(Project(tmp_path, model).single_file()[0])
     family = release[:5].replace("flux1", "flux") if release.startswith("flux") else "sd3"
     convert = getattr(converters, f"convert_{family}_transformer_checkpoint_to_diffusers")
-    assert_equal(convert({name: tensor for name, tensor in tensors.items() if not name.startswith("first_stage")}), model / "transformer")
+    assert_equal(
+        convert({name: tensor for name, tensor in tensors.items() if not name.startswith("first_stage")}),
+        model / "transformer",
+    )
 
 
 @pytest.mark.parametrize("release", [name for name in RELEASES if "9b" not in name])
@@ -62,9 +73,15 @@ def test_a_single_file_gives_its_twins_picture(standin, tmp_path, release):
     """The other parts are bare files too, so every config is inferred from shapes."""
     model = standin(release, "SINGLE_FILE")
     file, parts = Project(tmp_path, model).single_file()
-    settings = {key: weights_file(folder) if "tokenizers" not in key else folder for key, folder in parts.items() if folder.exists()}
+    settings = {
+        key: weights_file(folder) if "tokenizers" not in key else folder
+        for key, folder in parts.items()
+        if folder.exists()
+    }
     settings |= {"model.distilled": True} if release == "flux2-klein-4b" else {}
-    assert_same(our_picture(file.rename(file.with_suffix(".sft")), tmp_path, settings=settings), our_picture(model, tmp_path))
+    assert_same(
+        our_picture(file.rename(file.with_suffix(".sft")), tmp_path, settings=settings), our_picture(model, tmp_path)
+    )
 
 
 def test_an_all_in_one_file_of_flux1(standin, tmp_path):
@@ -76,7 +93,9 @@ def test_an_all_in_one_file_of_flux1(standin, tmp_path):
         "text_encoders.clip_l.transformer.": weights_file(model / "text_encoder"),
         "text_encoders.t5xxl.transformer.": weights_file(model / "text_encoder_2"),
     }
-    save_file({prefix + name: tensor for prefix, source in sources.items() for name, tensor in read(source).items()}, file)
+    save_file(
+        {prefix + name: tensor for prefix, source in sources.items() for name, tensor in read(source).items()}, file
+    )
     assert_same(our_picture(file, tmp_path, settings={"model.tokenizers": model}), our_picture(model, tmp_path))
 
 
@@ -90,16 +109,27 @@ def test_fp8_gives_the_picture_of_the_widened_weights(standin, tmp_path, scale_n
         wide[name] = small[name].float() * scale
         if scale_name:
             small[name.removesuffix("weight") + scale_name] = scale
-    save_file(small | ({"scaled_fp8": torch.zeros(2, dtype=torch.float8_e4m3fn)} if scale_name == "scale_weight" else {}), tmp_path / "fp8.safetensors")
+    save_file(
+        small | ({"scaled_fp8": torch.zeros(2, dtype=torch.float8_e4m3fn)} if scale_name == "scale_weight" else {}),
+        tmp_path / "fp8.safetensors",
+    )
     save_file(wide, file)
-    assert_same(our_picture(tmp_path / "fp8.safetensors", tmp_path, settings=parts), our_picture(file, tmp_path, settings=parts))
+    assert_same(
+        our_picture(tmp_path / "fp8.safetensors", tmp_path, settings=parts), our_picture(file, tmp_path, settings=parts)
+    )
 
 
 @pytest.mark.parametrize("release", ["sdxl-v-prediction", "sd3.5-medium", "flux1-dev", "flux2-klein-base-4b"])
 def test_a_full_fine_tune_of_a_single_file_is_exported_in_both_layouts(standin, tmp_path, release):
     project = Project(tmp_path, standin(release, "SINGLE_FILE"))
     file, parts = project.single_file()
-    settings = {"model.path": file, "adapter.name": "none", "output.single_file": True, "sample.prompts": [PROMPT], "train.steps": 1}
+    settings = {
+        "model.path": file,
+        "adapter.name": "none",
+        "output.single_file": True,
+        "sample.prompts": [PROMPT],
+        "train.steps": 1,
+    }
     project.train(PICTURE | parts | settings)
     drawn = Image.open(project.run / "samples/cat-000001-1.png")
     assert_same(their_picture(load_reference(project.run / "exports/cat-000001")), drawn)
@@ -155,4 +185,6 @@ def test_a_missing_part_or_tokenizer_says_which_key_to_set(standin, tmp_path, mo
     project = Project(tmp_path, standin("flux1-dev", "SINGLE_FILE"))
     file, parts = project.single_file()
     for missing in parts:
-        project.refuses(missing, settings={key: value for key, value in parts.items() if key != missing} | {"model.path": file})
+        project.refuses(
+            missing, settings={key: value for key, value in parts.items() if key != missing} | {"model.path": file}
+        )

@@ -27,15 +27,29 @@ def eager(project):
 @pytest.mark.parametrize("during", ["forward", "backward"])
 def test_attention_that_fails_in_the_middle_of_a_run_gives_way(project, eager, during, recompute):
     settings = {"compile.name": "flaky", "compile.during": during, "compile.after": 21, "memory.recompute": recompute}
-    [line] = [line for line in project.gesso("train", *FLAKY, settings=RUN | settings).stderr.splitlines() if "flaky kernel" in line]
+    [line] = [
+        line
+        for line in project.gesso("train", *FLAKY, settings=RUN | settings).stderr.splitlines()
+        if "flaky kernel" in line
+    ]
     assert "No execution plans" in line
     assert_same_run(project, eager)
 
 
 def test_after_a_fatal_error_the_run_exits_and_its_resume_avoids_the_kernel(project, eager):
-    settings = RUN | {"compile.name": "flaky", "compile.fault": "fatal", "compile.during": "backward", "compile.after": 22}
-    assert "continues without the flaky kernel for attention" in project.gesso("train", *FLAKY, settings=settings, status=1).stderr
-    assert "Avoiding the flaky kernel" in project.gesso("train", *FLAKY, settings=settings | {"compile.after": 0}).stderr
+    settings = RUN | {
+        "compile.name": "flaky",
+        "compile.fault": "fatal",
+        "compile.during": "backward",
+        "compile.after": 22,
+    }
+    assert (
+        "continues without the flaky kernel for attention"
+        in project.gesso("train", *FLAKY, settings=settings, status=1).stderr
+    )
+    assert (
+        "Avoiding the flaky kernel" in project.gesso("train", *FLAKY, settings=settings | {"compile.after": 0}).stderr
+    )
     assert_same_run(project, eager)
 
 
@@ -61,7 +75,10 @@ def test_autotune_is_right_and_keeps_its_choices(standin, tmp_path, release):
     assert {line.split()[0] for line in choices.splitlines()} == {"linear", "convolution", "attention"}
     project.probe("gradients", settings)
     assert file.read_text() == choices
-    file.write_text(choices.replace("\tflash", "\tchunked").replace("\tonednn", "\tblas").replace("channels last", "channels first") + "cut off")
+    file.write_text(
+        choices.replace("\tflash", "\tchunked").replace("\tonednn", "\tblas").replace("channels last", "channels first")
+        + "cut off"
+    )
     check_update(project.model, project.probe("gradients", settings))
 
 
@@ -72,12 +89,19 @@ def test_8_bit_products_stay_close_to_exact_ones_on_the_same_weights(project, ma
         return torch.cat([gradient.flatten() for gradient in under(dump, "gradients").values()])
 
     assert project.plan({"compile.matmul": matmul})["levers"]["quantize"] == matmul
-    assert 1e-4 < relative_error(gradients({"compile.matmul": matmul}), gradients({"memory.quantize": matmul})) < (0.05 if matmul == "int8" else 0.15)
+    assert (
+        1e-4
+        < relative_error(gradients({"compile.matmul": matmul}), gradients({"memory.quantize": matmul}))
+        < (0.05 if matmul == "int8" else 0.15)
+    )
 
 
 def test_remaking_changes_no_bit_and_saves_memory(project):
     settings = RUN | {"data.0.resolution": 128, "compile.name": "fused"}
-    lean, keeping = project.train(settings), project.train(settings | {"compile.remake": False, "output.dir": "keeping"})
+    lean, keeping = (
+        project.train(settings),
+        project.train(settings | {"compile.remake": False, "output.dir": "keeping"}),
+    )
     assert column(lean, "loss") == pytest.approx(column(keeping, "loss"), rel=0 if DEVICE == "cpu" else 1e-5)
     assert lean[0]["peak_bytes"] < 0.9 * keeping[0]["peak_bytes"]
 
@@ -90,7 +114,16 @@ def test_auto_takes_graphs_on_a_gpu_only_where_they_suit(project):
         pytest.skip("this build has no CUDA kernels")
     assert strategy({})["compile"] == "cuda-graph"
     assert strategy({"memory.stream": 1})["compile"] == "fused"
-    assert strategy({"memory.budget": f"{strategy({})['peak_bytes'] - 1}B", "memory.stream_encoders": False, "memory.vae_tile": 64})["compile"] == "fused"
+    assert (
+        strategy(
+            {
+                "memory.budget": f"{strategy({})['peak_bytes'] - 1}B",
+                "memory.stream_encoders": False,
+                "memory.vae_tile": 64,
+            }
+        )["compile"]
+        == "fused"
+    )
     assert project.plan({}, "--device", "cpu")["compile"] == "fused"
 
 
@@ -99,7 +132,10 @@ def test_auto_takes_graphs_on_a_gpu_only_where_they_suit(project):
     [
         ({"compile.name": "cuda-graph", "train.device": "cpu"}, ["cuda-graph", "train.device"]),
         ({"compile.name": "flaky", "compile.fault": "capture", "memory.stream": 2}, ["compile.name", "memory.stream"]),
-        ({"compile.name": "flaky", "compile.fault": "capture", "memory.offload_optimizer": True}, ["compile.name", "memory.offload_optimizer"]),
+        (
+            {"compile.name": "flaky", "compile.fault": "capture", "memory.offload_optimizer": True},
+            ["compile.name", "memory.offload_optimizer"],
+        ),
         ({"compile.matmul": "int8", "memory.quantize": "nf4"}, ["int8", "memory.quantize"]),
         ({"compile.matmul": "fp8", "adapter.name": "none"}, ["fp8", "adapter.name"]),
         ({"compile.name": "eager", "compile.matmul": "int8"}, ["compile.matmul"]),

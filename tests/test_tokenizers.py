@@ -15,16 +15,73 @@ from tools.standin.vocabularies import SENTENCES, write_clip, write_mistral, wri
 
 FRAGMENTS = [
     *" ".join(SENTENCES).split(),
-    *("Café", "cafe\u0301", "naïve", "Ångström", "STRASSE", "Straße", "ẞ", "İstanbul", "ΟΔΟΣ", "Привет", "Tiếng Việt", "ǅ"),
-    *("猫の写真", "ｶﾞｷﾞ", "ＡＢＣ１２３", "一只猫", "고양이", "\u1100\u1161\u11a8", "مرحبا", "שָׁלוֹם", "नमस्ते", "สวัสดี", "㍿"),
+    *(
+        "Café",
+        "cafe\u0301",
+        "naïve",
+        "Ångström",
+        "STRASSE",
+        "Straße",
+        "ẞ",
+        "İstanbul",
+        "ΟΔΟΣ",
+        "Привет",
+        "Tiếng Việt",
+        "ǅ",
+    ),
+    *(
+        "猫の写真",
+        "ｶﾞｷﾞ",
+        "ＡＢＣ１２３",
+        "一只猫",
+        "고양이",
+        "\u1100\u1161\u11a8",
+        "مرحبا",
+        "שָׁלוֹם",
+        "नमस्ते",
+        "สวัสดี",
+        "㍿",
+    ),
     *("😀", "👩‍👩‍👧", "👍🏽", "🇩🇪🇫🇷", "❤️", "1️⃣", "™️", "ﬁne", "①②", "x²", "½", "ª\u0301", "…", "“quoted”", "it’s", "—"),
-    *("it's", "WE'LL", "'d", "rock'n'roll", "1girl", "score_9_up", "(masterpiece:1.2)", "3.14159", "{a|b}", "&amp;", "\\"),
-    *("</s>", "<pad>", "<unk>", "<extra_id_0>", "<extra_id_3>", "<|endoftext|>", "<|startoftext|>", "<|ENDOFTEXT|>", "▁", "a▁b"),
+    *(
+        "it's",
+        "WE'LL",
+        "'d",
+        "rock'n'roll",
+        "1girl",
+        "score_9_up",
+        "(masterpiece:1.2)",
+        "3.14159",
+        "{a|b}",
+        "&amp;",
+        "\\",
+    ),
+    *(
+        "</s>",
+        "<pad>",
+        "<unk>",
+        "<extra_id_0>",
+        "<extra_id_3>",
+        "<|endoftext|>",
+        "<|startoftext|>",
+        "<|ENDOFTEXT|>",
+        "▁",
+        "a▁b",
+    ),
     *("<|im_start|>", "<think>", "</think>", "[INST]", "<s>"),
     *("\x00", "\x1f", "\x7f", "\u00ad", "\u200b", "\ufeff", "\u180e", "\ufffd", "\U0010ffff"),
 ]
 SPACES = ["", " ", " ", " ", ", ", "  ", "     ", "\t", "\n", "\r\n", "\u00a0", "\u3000", "\u2028", "\u0085"]
-SCRIPTS = [(0x20, 0x7E), (0xA0, 0x24F), (0x300, 0x52F), (0x1E00, 0x22FF), (0x3000, 0x33FF), (0x4E00, 0x9FA5), (0xFF00, 0xFFEE), (0x1F300, 0x1F64F)]
+SCRIPTS = [
+    (0x20, 0x7E),
+    (0xA0, 0x24F),
+    (0x300, 0x52F),
+    (0x1E00, 0x22FF),
+    (0x3000, 0x33FF),
+    (0x4E00, 0x9FA5),
+    (0xFF00, 0xFFEE),
+    (0x1F300, 0x1F64F),
+]
 
 
 def varied_texts(count):
@@ -38,7 +95,10 @@ def varied_texts(count):
             return "".join(chr(rng.randint(*script)) for script in [rng.choice(SCRIPTS)] * rng.randint(1, 6))
         return rng.choice(FRAGMENTS)
 
-    texts = ["".join(rng.choice(SPACES) + piece() for _ in range(rng.choice([1, 3, 8, 20]))) + rng.choice(SPACES) for _ in range(count)]
+    texts = [
+        "".join(rng.choice(SPACES) + piece() for _ in range(rng.choice([1, 3, 8, 20]))) + rng.choice(SPACES)
+        for _ in range(count)
+    ]
     return ["", *SPACES, *FRAGMENTS, "word " * 600, *texts]
 
 
@@ -93,7 +153,12 @@ def test_a_small_sentencepiece_model(tmp_path):
     model = io.BytesIO()
     ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(SENTENCES), model_writer=model, vocab_size=200, hard_vocab_limit=False, minloglevel=2, **ids
+        sentence_iterator=iter(SENTENCES),
+        model_writer=model,
+        vocab_size=200,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        **ids,
     )
     (tmp_path / "spiece.model").write_bytes(model.getvalue())
     check("t5", tmp_path, 1000).save_pretrained(tmp_path / "resaved")

@@ -18,7 +18,14 @@ from support import call, column
 from tools.photographs import CAPTIONS
 from tools.programs import GESSO, read_metrics, set_flags
 
-LONG = {"train.steps": 60, "train.batch_size": 2, "train.accumulation": 2, "scheduler.name": "cosine", "scheduler.warmup_steps": 5, "optimizer.lr": 1e-3}
+LONG = {
+    "train.steps": 60,
+    "train.batch_size": 2,
+    "train.accumulation": 2,
+    "scheduler.name": "cosine",
+    "scheduler.warmup_steps": 5,
+    "optimizer.lr": 1e-3,
+}
 
 
 def results(metrics):
@@ -26,7 +33,9 @@ def results(metrics):
 
 
 def start(project, settings):
-    return subprocess.Popen([GESSO, "train", *set_flags(settings)], cwd=project.folder, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+    return subprocess.Popen(
+        [GESSO, "train", *set_flags(settings)], cwd=project.folder, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+    )
 
 
 def wait_for_step(project, process, step):
@@ -38,9 +47,13 @@ def wait_for_step(project, process, step):
 
 def test_the_run_folder(project):
     settings = {"train.steps": 7, "output.save_every": 2, "output.keep": 2, "output.export_every": "1 epoch"}
-    result = project.gesso("train", settings=settings | {"sample.prompts": ["a cat", {"prompt": "a dog", "size": "32x48"}]})
+    result = project.gesso(
+        "train", settings=settings | {"sample.prompts": ["a cat", {"prompt": "a dog", "size": "32x48"}]}
+    )
     assert project.names("checkpoints") == ["step-000006", "step-000007"]
-    assert project.names("exports") == [f"cat-00000{step}{form}.safetensors" for step in (6, 7) for form in (".diffusers", "")]
+    assert project.names("exports") == [
+        f"cat-00000{step}{form}.safetensors" for step in (6, 7) for form in (".diffusers", "")
+    ]
     assert project.names("samples") == [f"cat-00000{step}-{prompt}.png" for step in (6, 7) for prompt in (1, 2)]
     assert result.stdout.splitlines()[0] == str(project.run / "exports/cat-000007.safetensors")
     assert "Training 7/7" in (project.run / "train.log").read_text()
@@ -78,7 +91,9 @@ def test_an_epoch_sees_every_picture_and_the_rate_ends_with_it(project):
     metrics = project.train(settings)
     assert [len(line["samples"]) for line in metrics] == [4, 2, 4, 2]
     assert column(metrics, "lr") == pytest.approx([1e-4, 0.75e-4, 0.5e-4, 0.25e-4])
-    assert Counter(path for line in metrics for path in line["samples"]) == {str(project.photos / name): 2 for name in CAPTIONS}
+    assert Counter(path for line in metrics for path in line["samples"]) == {
+        str(project.photos / name): 2 for name in CAPTIONS
+    }
 
 
 def test_warmup_as_a_share_and_a_final_rate(project):
@@ -87,7 +102,10 @@ def test_warmup_as_a_share_and_a_final_rate(project):
 
 
 def test_how_an_update_is_cut_changes_only_rounding(project):
-    runs = [project.train({"train.global_batch": 4, "train.batch_size": size, "output.dir": f"run-{size}"}) for size in (1, 3, 4)]
+    runs = [
+        project.train({"train.global_batch": 4, "train.batch_size": size, "output.dir": f"run-{size}"})
+        for size in (1, 3, 4)
+    ]
     for other in runs[1:]:
         assert column(other, "samples") == column(runs[0], "samples")
         assert column(other, "loss") == pytest.approx(column(runs[0], "loss"), rel=1e-5)
@@ -99,7 +117,10 @@ def test_sampling_does_not_change_training(project):
     assert results(project.train({"sample.prompts": ["a cat"], "sample.every": 1})) == results(plain)
 
 
-@pytest.mark.parametrize("more", [{}, {"memory.recompute": "all", "compile.name": "eager"}, {"adapter.name": "none"}, {"train.precision": "bf16"}])
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"memory.recompute": "all", "compile.name": "eager"}, {"adapter.name": "none"}, {"train.precision": "bf16"}],
+)
 def test_a_stopped_and_resumed_run_is_the_unbroken_one_bit_for_bit(project, more):
     settings = LONG | more | {"output.save_every": 7}
     unbroken = project.train(settings | {"output.dir": "unbroken"})
@@ -205,7 +226,11 @@ def test_only_gessos_own_files_are_deleted(project):
     assert [file.read_text() for file in mine] == ["mine", "mine"]
     assert [file.read_text() for file in project.run.glob("superseded/*/exports/*")] == ["mine"]
     assert project.names("checkpoints/step-000002") == ["notes.txt"]
-    assert project.names("exports") == ["cat-000001.safetensors", "cat-000004.diffusers.safetensors", "cat-000004.safetensors"]
+    assert project.names("exports") == [
+        "cat-000001.safetensors",
+        "cat-000004.diffusers.safetensors",
+        "cat-000004.safetensors",
+    ]
 
 
 def test_two_runs_cannot_share_a_folder(project):

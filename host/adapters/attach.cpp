@@ -37,6 +37,7 @@ std::set<const LinearSite*> targets_in(const Network& network, std::vector<std::
     }
     if (any) continue;
     std::vector<std::string> names;
+    names.reserve(presets.size());
     for (const auto& [name, members] : presets) names.push_back(name);
     fail("adapter.targets has \"", target, "\", which matches no linear layer of ", info.name, ". Use a preset (",
          join(names), "), or a pattern for paths such as ", network.linears.back()->parts[0].name, ".");

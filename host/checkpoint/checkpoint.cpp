@@ -17,7 +17,9 @@ constexpr int64_t format_version = 1;
 constexpr const char* state_name = "state.json";
 constexpr std::array kinds{std::pair("weights", &Snapshot::weights), std::pair("optimizer", &Snapshot::optimizer)};
 
-std::string file_name(const char* kind, int64_t rank) { return concat(kind, rank > 0 ? concat("-", rank) : "", ".safetensors"); }
+std::string file_name(const char* kind, int64_t rank) {
+  return concat(kind, rank > 0 ? concat("-", rank) : "", ".safetensors");
+}
 
 /// Not damage, so an older checkpoint must not take its place.
 struct TooNew : Error {
@@ -52,7 +54,8 @@ std::string write_own_files(const fs::path& folder, const Snapshot& snapshot, co
   for (const auto& [kind, pieces] : kinds) {
     Pieces own;
     for (size_t index = 0; const auto& [name, piece] : snapshot.*pieces) {
-      if ((piece.run ? mesh.replicas : mesh.all).takes(index++) && (!piece.run || piece.tensor.size(0) > 0)) own[name] = piece;
+      if ((piece.run ? mesh.replicas : mesh.all).takes(index++) && (!piece.run || piece.tensor.size(0) > 0))
+        own[name] = piece;
     }
     const std::string name = file_name(kind, mesh.all.rank());
     write_pieces(folder / name, own);
@@ -62,11 +65,18 @@ std::string write_own_files(const fs::path& folder, const Snapshot& snapshot, co
 }
 
 void write_state(const fs::path& folder, const RunState& state, const std::vector<std::string>& sums_by_rank) {
-  const Json fields{{"step", state.step}, {"ranks", sums_by_rank.size()}, {"global_batch", state.global_batch}, {"family", state.family},
-                    {"quantize", state.quantize}, {"data", state.data}, {"settings", state.settings}, {"counters", nlohmann::json(state.counters)}};
+  const Json fields{{"step", state.step},
+                    {"ranks", sums_by_rank.size()},
+                    {"global_batch", state.global_batch},
+                    {"family", state.family},
+                    {"quantize", state.quantize},
+                    {"data", state.data},
+                    {"settings", state.settings},
+                    {"counters", nlohmann::json(state.counters)}};
   Json sums{{"state", digest(to_text(fields))}};
   for (const std::string& of_rank : sums_by_rank) sums.update(Json::parse(of_rank));
-  write_file(folder / state_name, to_text({{"version", format_version}, {"state", fields}, {"checksums", sums}}, 2) + "\n");
+  write_file(folder / state_name,
+             to_text({{"version", format_version}, {"state", fields}, {"checksums", sums}}, 2) + "\n");
 }
 
 }  // namespace
@@ -134,7 +144,8 @@ std::optional<Checkpoint> Checkpoint::newest(const fs::path& run_folder, World& 
 }
 
 // Rank 0 makes the temporary folder, and names it only after every rank's files are in it.
-void Checkpoint::write(const fs::path& folder, const RunState& state, const Snapshot& snapshot, World& world, const World::Mesh& mesh) {
+void Checkpoint::write(const fs::path& folder, const RunState& state, const Snapshot& snapshot, World& world,
+                       const World::Mesh& mesh) {
   compare_replicas(snapshot.weights, world, mesh);
   const auto fill = [&](const fs::path& known_to_leader) {
     const fs::path temporary = world.from_leader(known_to_leader);

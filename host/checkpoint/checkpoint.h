@@ -31,7 +31,8 @@ class Checkpoint {
   static std::optional<Checkpoint> newest(const fs::path& run_folder, World& world);
 
   /// Of a tensor that several ranks hold, one of them writes it. It is an `Error` if their weights differ.
-  static void write(const fs::path& folder, const RunState& state, const Snapshot& snapshot, World& world, const World::Mesh& mesh);
+  static void write(const fs::path& folder, const RunState& state, const Snapshot& snapshot, World& world,
+                    const World::Mesh& mesh);
 
   const fs::path& folder() const { return folder_; }
   bool belongs_to(const fs::path& run_folder) const { return is_within(folder_, run_folder / "checkpoints"); }

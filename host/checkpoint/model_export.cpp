@@ -31,10 +31,11 @@ LazyTensors current_weights(const Pipeline& pipeline, const Network& network, at
   LazyTensors tensors;
   for (const auto& weight : network.weights) {
     for (const WeightState::InFiles& part : weight->stored) {
-      tensors[part.name] = {.shape = part.shape, .type = type, .make = [weight, name = part.name] {
-        const Tensor whole = weight->residence != nullptr ? weight->residence->whole_value(*weight) : weight->value;
-        return parts_of(*weight, whole.detach()).at(name);
-      }};
+      tensors[part.name] = {
+          .shape = part.shape, .type = type, .make = [weight, name = part.name] {
+            const Tensor whole = weight->residence != nullptr ? weight->residence->whole_value(*weight) : weight->value;
+            return parts_of(*weight, whole.detach()).at(name);
+          }};
     }
   }
   return tensors;

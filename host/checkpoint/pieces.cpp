@@ -64,12 +64,15 @@ void read_pieces(const std::vector<fs::path>& files, const Pieces& live) {
     for (auto [entry, end] = saved.equal_range(name); entry != end; ++entry) {
       const Piece& stored = entry->second;
       const int64_t first = std::max(stored.run->first, wanted.run->first);
-      const int64_t count = std::min(stored.run->first + stored.tensor.size(0), wanted.run->first + wanted.tensor.size(0)) - first;
+      const int64_t count =
+          std::min(stored.run->first + stored.tensor.size(0), wanted.run->first + wanted.tensor.size(0)) - first;
       if (count <= 0 || whole_shape(stored) != whole_shape(wanted)) continue;
-      copy_from_file(wanted.tensor.narrow(0, first - wanted.run->first, count), stored.tensor.narrow(0, first - stored.run->first, count));
+      copy_from_file(wanted.tensor.narrow(0, first - wanted.run->first, count),
+                     stored.tensor.narrow(0, first - stored.run->first, count));
       filled += count;
     }
-    if (filled != wanted.tensor.size(0)) mismatch("it has no ", name, " of the shape ", at::IntArrayRef(whole_shape(wanted)));
+    if (filled != wanted.tensor.size(0))
+      mismatch("it has no ", name, " of the shape ", at::IntArrayRef(whole_shape(wanted)));
     note_progress();
   }
 }

@@ -72,7 +72,8 @@ void check_ranks_agree(const Plan& plan) {
   if (plan.world->alone()) return;
   RunState own = initial_state(plan);
   own.settings.erase("cache");
-  RunState first{.data = plan.world->from_leader(own.data), .settings = Json::parse(plan.world->from_leader(to_text(own.settings)))};
+  RunState first{.data = plan.world->from_leader(own.data),
+                 .settings = Json::parse(plan.world->from_leader(to_text(own.settings)))};
   plan.world->together([&] {
     if (const auto lines = differences(all_settings(first), all_settings(own)); !lines.empty())
       fail("Its config differs from that of rank 0, where ", join(lines, "; "), ". Give every rank the same.");

@@ -13,9 +13,12 @@ namespace {
 
 [[noreturn]] void launch(const Arguments& arguments, const Config& config) {
   const Place& place = config.distributed.place;
-  Device(config.train.device, {.rank = place.ranks - 1, .ranks = place.ranks, .local_rank = place.ranks - 1, .local_ranks = place.ranks}).require_present();
+  Device(config.train.device,
+         {.rank = place.ranks - 1, .ranks = place.ranks, .local_rank = place.ranks - 1, .local_ranks = place.ranks})
+      .require_present();
   const Outcome outcome = launch_ranks(place.ranks, arguments.words);
-  if (!outcome.message.empty() && arguments.command == "train" && !arguments.fresh && RunFolder::exists(config.output.dir))
+  if (!outcome.message.empty() && arguments.command == "train" && !arguments.fresh &&
+      RunFolder::exists(config.output.dir))
     log::also_to_file(config.output.dir / "train.log");
   exit_with(outcome);
 }

@@ -9,7 +9,7 @@
 #include "memory/loaded.h"
 #include "memory/quantized_file.h"
 #include "memory/tiles.h"
-#include "plan/choice.h"
+#include "plan/conflicts.h"
 #include "report/progress.h"
 #include "train/kernels.h"
 #include "util/text.h"

@@ -19,10 +19,11 @@
 namespace gesso {
 namespace {
 
-Plan plan_from(const Config& config, const Pipeline& pipeline, const std::optional<Checkpoint>& checkpoint, const std::shared_ptr<World>& world) {
-  Plan plan =
-      make_plan(config, pipeline,
-                checkpoint ? Inherited{checkpoint->state().global_batch, checkpoint->state().quantize} : Inherited(), world);
+Plan plan_from(const Config& config, const Pipeline& pipeline, const std::optional<Checkpoint>& checkpoint,
+               const std::shared_ptr<World>& world) {
+  Plan plan = make_plan(
+      config, pipeline,
+      checkpoint ? Inherited{checkpoint->state().global_batch, checkpoint->state().quantize} : Inherited(), world);
   if (checkpoint) check_resume(*checkpoint, plan);
   return plan;
 }
@@ -40,7 +41,8 @@ void train_within_memory(Plan& plan, const Pipeline& pipeline, const Encoded& en
       Trainer trainer(plan, pipeline, encoded, folder, from);
       plan.world->on_leader([&] {
         folder->describe("config.toml", to_toml(initial_state(plan).settings));
-        write_file(folder->path() / "plan.json", to_text(plan_json(plan, pipeline, catalog, steps_done(from)), 2) + "\n");
+        write_file(folder->path() / "plan.json",
+                   to_text(plan_json(plan, pipeline, catalog, steps_done(from)), 2) + "\n");
       });
       return trainer.run();
     } catch (const c10::OutOfMemoryError& error) {
@@ -56,8 +58,9 @@ void train_within_memory(Plan& plan, const Pipeline& pipeline, const Encoded& en
                        "\nNo setting that is left to auto saves more. Free the device, lower the resolution, or set "
                        "memory.quantize.");
     }
-    if (plan.world->leads()) log::warn(concat("The device ran out of memory, so the update is repeated with ",
-                     levers_text(plan_json(plan, pipeline, catalog, 0)), "."));
+    if (plan.world->leads())
+      log::warn(concat("The device ran out of memory, so the update is repeated with ",
+                       levers_text(plan_json(plan, pipeline, catalog, 0)), "."));
   }
 }
 
@@ -66,7 +69,8 @@ void require_shared(const fs::path& folder, World& world) {
   if (world.from_leader(RunFolder::exists(folder) ? "exists" : "").empty()) return;
   world.together([&] {
     if (!RunFolder::exists(folder))
-      fail("It cannot see the run folder ", folder.string(), ". Put output.dir on a file system that all machines share.");
+      fail("It cannot see the run folder ", folder.string(),
+           ". Put output.dir on a file system that all machines share.");
   });
 }
 
@@ -80,7 +84,8 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   if (config.strategies.size() > 1)
     std::erase_if(config.strategies, [&](const auto& one) { return std::ranges::count(suspects, one.name) > 0; });
   const Pipeline pipeline(config);
-  const auto checkpoint = arguments.from.empty() ? Checkpoint::newest(config.output.dir, *world)
+  const auto checkpoint = arguments.from.empty()
+                              ? Checkpoint::newest(config.output.dir, *world)
                               : std::optional(Checkpoint(resolve(fs::current_path(), arguments.from), *world));
   Plan plan = plan_from(config, pipeline, checkpoint, world);
   check_ranks_agree(plan);
@@ -88,7 +93,8 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   const int64_t last_step = std::max(plan.updates, steps_done(checkpoint));
   if (steps_done(checkpoint) == last_step && arguments.from.empty() && has_exports(config, last_step)) {
     if (!world->leads()) return;
-    std::cout << "Nothing to do: " << config.output.dir.string() << " has finished " << counted(steps_done(checkpoint), "update")
+    std::cout << "Nothing to do: " << config.output.dir.string() << " has finished "
+              << counted(steps_done(checkpoint), "update")
               << ". Raise the length to go on, or pass --new to start again.\n";
     return;
   }

@@ -48,7 +48,7 @@ std::optional<Value> convert(const Json& given, const Option& option, const fs::
     return number.is_number() && std::isfinite(number.get<double>()) && number >= option.min && number <= option.max;
   };
   const auto when = [](bool valid, const auto& make) { return valid ? std::optional<Value>(make()) : std::nullopt; };
-  const std::string text = given.is_string() ? given.get<std::string>() : to_text(given);
+  std::string text = given.is_string() ? given.get<std::string>() : to_text(given);
   const auto as_text = [&] { return text; };
   if (given.is_string() && std::ranges::count(option.words, text) > 0) return text;
 

@@ -72,8 +72,8 @@ std::string detect_family(const Table& table, const std::string& location, Catal
 
 /// "owner/name" is a hub id, unless there is a local folder called owner: then it is more likely a misspelt path.
 std::string model_location(const Table& table) {
-  const auto path = std::get<std::string>(host_value(table, "path"));
-  const std::string written = table.values["path"].is_string() ? table.values["path"].get<std::string>() : "";
+  auto path = std::get<std::string>(host_value(table, "path"));
+  std::string written = table.values["path"].is_string() ? table.values["path"].get<std::string>() : "";
   if (is_hub_id(written) && !fs::exists(fs::path(path).parent_path())) return written;
   if (!fs::exists(path)) {
     table.reject("path", "The model ", path,

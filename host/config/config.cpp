@@ -72,7 +72,7 @@ class Reader {
  private:
   Options check(const std::string& table) const { return root_.child(table).check(host_options(table)); }
 
-  const Options& keep(const std::string& table, const Options& options) {
+  Options keep(const std::string& table, Options options) {
     config_.settings[table] = settings_of(options, host_options(table));
     return options;
   }
@@ -168,9 +168,11 @@ class Reader {
     const auto nproc = options.get<int64_t>("nproc");
     const auto meeting = need_ == Need::training ? meeting_from_environment() : std::nullopt;
     const Place place = meeting ? meeting->place : Place{.ranks = nproc, .local_ranks = nproc};
-    const int64_t shard_ranks = given<int64_t>(options, "shard_ranks").value_or(given<std::string>(options, "shard_ranks") == "all" ? place.ranks : place.local_ranks);
+    const int64_t shard_ranks =
+        given<int64_t>(options, "shard_ranks")
+            .value_or(given<std::string>(options, "shard_ranks") == "all" ? place.ranks : place.local_ranks);
     config_.distributed = {.place = place,
-                           
+
                            .strategy = options.get<std::string>("strategy"),
                            .shard_ranks = std::min(shard_ranks, place.ranks),
                            .wrap = classes("wrap"),
@@ -178,8 +180,8 @@ class Reader {
                            .reshard = options.get<bool>("reshard"),
                            .timeout = options.get<int64_t>("timeout")};
     if (place.ranks % config_.distributed.shard_ranks != 0) {
-      table.reject("shard_ranks", "distributed.shard_ranks gives groups of ", shard_ranks, ", but the run has ", place.ranks,
-                   " ranks. Choose a divisor, or \"all\".");
+      table.reject("shard_ranks", "distributed.shard_ranks gives groups of ", shard_ranks, ", but the run has ",
+                   place.ranks, " ranks. Choose a divisor, or \"all\".");
     }
   }
 
@@ -248,7 +250,7 @@ class Reader {
     config_.scheduler = choose_scheduler(root_.child("scheduler"), catalog_);
     Options& optimizer = config_.optimizer.options;
     settle_rate();
-    const Options& scheduler = keep("scheduler", config_.scheduler.options);
+    const Options scheduler = keep("scheduler", config_.scheduler.options);
     config_.rates = {
         .peak = given<double>(keep("optimizer", optimizer), "lr").value_or(0),
         .final = scheduler.get<double>("final_lr"),

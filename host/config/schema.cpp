@@ -83,15 +83,17 @@ std::vector<Option> memory_options() {
 }
 
 std::vector<Option> distributed_options() {
-  Option shard_ranks = ranged("shard_ranks", integer, "all", 2, 1e6, "How many ranks share one copy of the model under FSDP");
+  Option shard_ranks =
+      ranged("shard_ranks", integer, "all", 2, 1e6, "How many ranks share one copy of the model under FSDP");
   shard_ranks.words = {"all", "machine"};
-  return {ranged("nproc", integer, 1, 1, 65536, "How many processes to start on this machine, one for each GPU"),
-          choice("strategy", {"auto", "ddp", "fsdp"}, "auto is ddp if that fits"),
-          shard_ranks,
-          plain("wrap", texts, unset, "The classes of the blocks that FSDP gathers one at a time; the family's by default"),
-          plain("exclude", texts, unset, "The classes of those that stay whole on every rank; the family's by default"),
-          plain("reshard", boolean, true, "Whether FSDP frees a block after forward, and gathers it again for backward"),
-          ranged("timeout", integer, 600, 1, 6e5, "The seconds without progress after which a run of several ranks ends")};
+  return {
+      ranged("nproc", integer, 1, 1, 65536, "How many processes to start on this machine, one for each GPU"),
+      choice("strategy", {"auto", "ddp", "fsdp"}, "auto is ddp if that fits"),
+      shard_ranks,
+      plain("wrap", texts, unset, "The classes of the blocks that FSDP gathers one at a time; the family's by default"),
+      plain("exclude", texts, unset, "The classes of those that stay whole on every rank; the family's by default"),
+      plain("reshard", boolean, true, "Whether FSDP frees a block after forward, and gathers it again for backward"),
+      ranged("timeout", integer, 600, 1, 6e5, "The seconds without progress after which a run of several ranks ends")};
 }
 
 /// What `[sample]` sets for all prompts and each prompt may set for itself.

@@ -40,7 +40,8 @@ void share_out(World& world, const Cache& cache, std::map<std::string, Entry> ne
   const Place& place = world.place();
   const auto make_share = [&](int64_t rank, int64_t ranks) {
     std::map<std::string, Entry> own = needed;
-    std::erase_if(own, [&](const auto& entry) { return std::stoll(entry.first.substr(0, 8), nullptr, 16) % ranks != rank; });
+    std::erase_if(own,
+                  [&](const auto& entry) { return std::stoll(entry.first.substr(0, 8), nullptr, 16) % ranks != rank; });
     if (!own.empty()) make(own);
   };
   world.together([&] { make_share(place.rank, place.ranks); });
@@ -83,7 +84,8 @@ void Encoded::encode_pictures(const Plan& plan, const Pipeline& pipeline) {
     if (!cache_.has(picture_keys_.back())) needed.emplace(picture_keys_.back(), &picture);
     note_progress();
   }
-  share_out(*plan.world, cache_, std::move(needed), [&](const NeededPictures& own) { make_latents(plan, pipeline, own); });
+  share_out(*plan.world, cache_, std::move(needed),
+            [&](const NeededPictures& own) { make_latents(plan, pipeline, own); });
 }
 
 void Encoded::make_latents(const Plan& plan, const Pipeline& pipeline, const NeededPictures& needed) {
@@ -137,10 +139,12 @@ void Encoded::encode_texts(const Plan& plan, const Pipeline& pipeline, const Tex
     log::warn(concat(encoder.folder(), " reads ", encoder.length(), " tokens, which cuts ",
                      counted(std::ssize(cut), "caption"), ": ", join_some({cut.begin(), cut.end()}, 3), "."));
   }
-  share_out(*plan.world, cache_, std::move(needed), [&](const NeededTexts& own) { make_texts(plan, pipeline, encoder, own); });
+  share_out(*plan.world, cache_, std::move(needed),
+            [&](const NeededTexts& own) { make_texts(plan, pipeline, encoder, own); });
 }
 
-void Encoded::make_texts(const Plan& plan, const Pipeline& pipeline, const TextEncoder& encoder, const NeededTexts& needed) {
+void Encoded::make_texts(const Plan& plan, const Pipeline& pipeline, const TextEncoder& encoder,
+                         const NeededTexts& needed) {
   Network& network = pipeline.network(encoder);
   const Loaded loaded(pipeline, network, encoder_placement(plan, network.spec.role, plan.device.get()));
   Progress progress("Encoding text with " + encoder.folder(), 0, std::ssize(needed));

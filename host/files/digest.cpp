@@ -8,6 +8,7 @@
 
 #include "files/atomic_write.h"
 #include "files/mapped_file.h"
+#include "report/watchdog.h"
 
 namespace gesso {
 
@@ -25,7 +26,10 @@ std::string Digest::hex() const {
 
 std::string digest_file(const fs::path& file) {
   Digest result;
-  MappedFile(file).for_each_part([&](std::string_view part) { result.add(part); });
+  MappedFile(file).for_each_part([&](std::string_view part) {
+    result.add(part);
+    note_progress();
+  });
   return result.hex();
 }
 

@@ -43,7 +43,7 @@ int64_t usable_host_bytes() {
   for (const char* file : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
     if (int64_t limit = 0; std::ifstream(file) >> limit) available = std::min(available, limit);
   }
-  return available - margin;
+  return available - std::max(margin, available / 20);
 }
 
 Device::Device(const std::string& name, const Place& place) : place_(place) {
@@ -57,7 +57,9 @@ Device::Device(const std::string& name, const Place& place) : place_(place) {
          " ranks, which each need a GPU. Use \"cuda\", and choose the GPUs with CUDA_VISIBLE_DEVICES.");
   }
   const bool sees_only_its_own = gpu_count() == 1 && std::getenv("SLURM_GPUS_PER_TASK") != nullptr;
-  device_ = at::Device(at::kCUDA, static_cast<at::DeviceIndex>(std::stoi(index) + (sees_only_its_own ? 0 : std::min<int64_t>(place.local_rank, 99))));
+  device_ =
+      at::Device(at::kCUDA, static_cast<at::DeviceIndex>(
+                                std::stoi(index) + (sees_only_its_own ? 0 : std::min<int64_t>(place.local_rank, 99))));
 }
 
 bool Device::present() const { return device_.is_cpu() || device_.index() < gpu_count(); }
@@ -93,7 +95,8 @@ std::optional<int64_t> Device::usable_bytes() const {
 
 void Device::require_present() const {
   if (present()) return;
-  fail(place_.local_ranks > 1 ? concat("This machine is to run ", place_.local_ranks, " ranks") : concat("The device is ", device_),
+  fail(place_.local_ranks > 1 ? concat("This machine is to run ", place_.local_ranks, " ranks")
+                              : concat("The device is ", device_),
        ", but LibTorch finds ", counted(gpu_count(), "GPU"), " here. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or ",
        place_.local_ranks > 1 ? "lower --nproc." : "use --device cpu.");
 }

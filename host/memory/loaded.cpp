@@ -40,7 +40,8 @@ class Filler {
     const auto shard = placement_.shards.find(&weight);
     const bool sharded = shard != placement_.shards.end();
     const bool stays_in_file = streamed && placement_.mapped && !placement_.trained_type && !sharded;
-    if (is_quantized_in(weight, placement_.format)) return fill_quantized(weight, sharded ? &shard->second : nullptr, streamed, stays_in_file);
+    if (is_quantized_in(weight, placement_.format))
+      return fill_quantized(weight, sharded ? &shard->second : nullptr, streamed, stays_in_file);
     if (stays_in_file) return;
 
     sharded ? read_rows(weight, shard->second, streamed) : read_whole(weight, streamed);
@@ -70,7 +71,8 @@ class Filler {
     for (int64_t start = 0; const WeightState::InFiles& part : weight.stored) {
       const int64_t first = std::max(start, rows.first);
       const int64_t count = std::min(start + part.shape[0], rows.first + rows.count) - first;
-      if (count > 0 && !device_.is_meta()) files_.at(part.name).copy_to(weight.value.narrow(0, first - rows.first, count), first - start);
+      if (count > 0 && !device_.is_meta())
+        files_.at(part.name).copy_to(weight.value.narrow(0, first - rows.first, count), first - start);
       start += part.shape[0];
     }
   }
@@ -147,7 +149,8 @@ Loaded::Loaded(const Pipeline& pipeline, Network& network, const Placement& plac
   Filler filler(pipeline, network, placement);
   for (const Joined& joined : network.joined) {
     const WeightState& first = *joined.members[0];
-    if (!placement.trained_type && !on_host(first) && !shards.contains(&first) && !is_quantized_in(first, placement.format))
+    if (!placement.trained_type && !on_host(first) && !shards.contains(&first) &&
+        !is_quantized_in(first, placement.format))
       filler.join(joined);
   }
   for (const auto& weight : network.weights) {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-/// The CPU as a device: tensors come from one counted pool, unless they are made under `OnHost`. 
+/// The CPU as a device: tensors come from one counted pool, unless they are made under `OnHost`.
 ///
 /// With GESSO_STRICT_POOL set it is as unforgiving as a GPU, for tests: buffers start and end as NaN, and arithmetic on
 /// an operand from outside the pool ends the program.

@@ -140,6 +140,7 @@ LazyTensors to_original(const Network& network, const LazyTensors& declared) {
   for (const auto& entry : groups_of(network, Names::original)) {
     const Group& group = entry.second;
     std::vector<LazyTensor> parts;
+    parts.reserve(group.members.size());
     for (const auto& member : group.members) parts.push_back(declared.at(member.name));
     original[entry.first] = {.shape = group.shape(), .type = parts[0].type, .make = [parts, form = group.form] {
                                Tensors rows;

@@ -3,11 +3,11 @@
 #include <c10/util/Logging.h>
 #include <gesso/error.h>
 #include <gesso/log.h>
-
-#include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include <thread>
 
 #include "report/progress.h"
 #include "util/signals.h"
@@ -24,10 +24,11 @@ StorePointer open_store(const Meeting& meeting, std::chrono::seconds timeout) {
                                         .waitWorkers = false,
                                         .timeout = timeout,
                                         .masterListenFd = serves ? meeting.listening : std::nullopt};
-    return c10::make_intrusive<c10d::PrefixStore>("gesso" + meeting.attempt, c10::make_intrusive<c10d::TCPStore>(meeting.address, options));
+    return c10::make_intrusive<c10d::PrefixStore>("gesso" + meeting.attempt,
+                                                  c10::make_intrusive<c10d::TCPStore>(meeting.address, options));
   } catch (const c10::Error& error) {
-    fail("Cannot ", serves ? "wait for the other ranks" : "reach rank 0", " at ", meeting.address, ":", meeting.port, ": ", first_line(error),
-         "\nCheck MASTER_ADDR and MASTER_PORT, and that no firewall is in the way.");
+    fail("Cannot ", serves ? "wait for the other ranks" : "reach rank 0", " at ", meeting.address, ":", meeting.port,
+         ": ", first_line(error), "\nCheck MASTER_ADDR and MASTER_PORT, and that no firewall is in the way.");
   }
 }
 
@@ -48,7 +49,8 @@ StorePointer meet(const Meeting& meeting, std::chrono::seconds timeout) {
       if (!store->check({concat("came/", rank)})) missing.push_back(concat("rank ", rank));
     }
     if (!missing.empty())
-      fail("After distributed.timeout (", timeout.count(), " s) the run is still without ", join_some(missing, 8), ". Check that all were started, and what they printed.");
+      fail("After distributed.timeout (", timeout.count(), " s) the run is still without ", join_some(missing, 8),
+           ". Check that all were started, and what they printed.");
   }
   return store;
 }
@@ -59,10 +61,12 @@ BackendPointer connect_gloo(const StorePointer& store, int rank, int ranks, cons
   const auto options = Gloo::Options::create(collective_timeout);
   const char* interface = std::getenv("GLOO_SOCKET_IFNAME");
   try {
-    options->devices = {interface != nullptr ? Gloo::createDeviceForInterface(interface) : Gloo::createDeviceForHostname(own_address(meeting))};
+    options->devices = {interface != nullptr ? Gloo::createDeviceForInterface(interface)
+                                             : Gloo::createDeviceForHostname(own_address(meeting))};
     return c10::make_intrusive<Gloo>(store, rank, ranks, options);
   } catch (const std::exception& error) {
-    fail("The ranks cannot connect to each other: ", first_line(error), "\nSet GLOO_SOCKET_IFNAME to the interface that joins the machines.");
+    fail("The ranks cannot connect to each other: ", first_line(error),
+         "\nSet GLOO_SOCKET_IFNAME to the interface that joins the machines.");
   }
 }
 

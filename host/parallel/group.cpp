@@ -25,7 +25,8 @@ auto guarded(Heartbeat& heartbeat, const auto& call) {
   }
 }
 
-Group::Wait start(const std::shared_ptr<Group::Connections>& connections, Tensors tensors, const std::function<Work(Tensors&)>& call) {
+Group::Wait start(const std::shared_ptr<Group::Connections>& connections, Tensors tensors,
+                  const std::function<Work(Tensors&)>& call) {
   if (!connections) return [tensors] {};
   Heartbeat* heartbeat = connections->heartbeat;
   return [heartbeat, work = guarded(*heartbeat, [&] { return call(tensors); }), tensors] {
@@ -40,16 +41,19 @@ Group::Wait Group::sum(const Tensor& tensor) const {
 }
 
 Group::Wait Group::gather(const Tensor& whole, const Tensor& part) const {
-  return start(connections_, {whole, part}, [&](Tensors& two) { return connections_->device->_allgather_base(two[0], two[1]); });
+  return start(connections_, {whole, part},
+               [&](Tensors& two) { return connections_->device->_allgather_base(two[0], two[1]); });
 }
 
 Group::Wait Group::sum_and_scatter(const Tensor& part, const Tensor& whole) const {
-  return start(connections_, {part, whole}, [&](Tensors& two) { return connections_->device->_reduce_scatter_base(two[0], two[1]); });
+  return start(connections_, {part, whole},
+               [&](Tensors& two) { return connections_->device->_reduce_scatter_base(two[0], two[1]); });
 }
 
 Tensor Group::exchange(const Tensor& part) const {
   const Tensor whole = part.new_empty({size_ * part.numel()});
-  start(connections_, {whole, part}, [&](Tensors& two) { return connections_->host->_allgather_base(two[0], two[1]); })();
+  start(connections_, {whole, part},
+        [&](Tensors& two) { return connections_->host->_allgather_base(two[0], two[1]); })();
   return whole;
 }
 
@@ -70,7 +74,8 @@ std::vector<std::string> Group::exchange(const std::string& text) const {
   const Tensor padded = at::zeros({longest}, at::kByte);
   std::ranges::copy(text, static_cast<char*>(padded.data_ptr()));
   const Tensor all = exchange(padded);
-  for (int64_t i = 0; i < size_; ++i) texts[i].assign(static_cast<const char*>(all.const_data_ptr()) + i * longest, lengths[i]);
+  for (int64_t i = 0; i < size_; ++i)
+    texts[i].assign(static_cast<const char*>(all.const_data_ptr()) + i * longest, lengths[i]);
   return texts;
 }
 

@@ -31,7 +31,10 @@ Heartbeat::Clock::duration Heartbeat::Watched::still_for(int64_t now) {
 }
 
 Heartbeat::Heartbeat(const StorePointer& store, const Meeting& meeting, std::chrono::seconds timeout)
-    : store_(store->clone()), meeting_(meeting), timeout_(timeout), interval_(std::min<int64_t>(50 + meeting.place.ranks, 1000)) {
+    : store_(store->clone()),
+      meeting_(meeting),
+      timeout_(timeout),
+      interval_(std::min<int64_t>(50 + meeting.place.ranks, 1000)) {
   std::thread([this] {
     try {
       for (;; std::this_thread::sleep_for(interval_)) beat();
@@ -55,7 +58,8 @@ void Heartbeat::end_run(const Outcome& outcome) {
 void Heartbeat::connection_failed(const std::string& why) {
   alarmed_ = true;
   std::this_thread::sleep_for(3 * alarmed_patience);
-  end_run({failed, concat("Rank ", meeting_.place.rank, " lost its connection to another: ", why, "\nCheck the network.", way_out)});
+  end_run({failed, concat("Rank ", meeting_.place.rank, " lost its connection to another: ", why,
+                          "\nCheck the network.", way_out)});
 }
 
 // One rank that is stuck soon stops all, so the run is stuck when none of them gets anything done.
@@ -63,12 +67,16 @@ std::optional<Outcome> Heartbeat::find_fault() {
   const Place& place = meeting_.place;
   const int64_t next = (place.rank + 1) % place.ranks;
   if (neighbour_.still_for(store_->add(concat("beats/", next), 0)) > (alarmed_ ? alarmed_patience : patience))
-    return Outcome{failed, concat("Rank ", next, " no longer answers: its process, its machine or the network has failed.", way_out)};
+    return Outcome{failed, concat("Rank ", next,
+                                  " no longer answers: its process, its machine or the network has failed.", way_out)};
 
   const auto since_beat = Clock::now() - std::exchange(last_beat_, Clock::now());
-  const auto stalled = progress_.still_for(store_->add("progress", time_without_progress() <= since_beat + interval_ ? 1 : 0));
+  const auto stalled =
+      progress_.still_for(store_->add("progress", time_without_progress() <= since_beat + interval_ ? 1 : 0));
   if (stalled < timeout_ + (waiting ? alarmed_patience : 0s)) return std::nullopt;
-  return Outcome{failed, concat("Rank ", place.rank, " is still ", current_activity(), ", and has made no progress within distributed.timeout (", timeout_.count(), " s).", way_out)};
+  return Outcome{failed,
+                 concat("Rank ", place.rank, " is still ", current_activity(),
+                        ", and has made no progress within distributed.timeout (", timeout_.count(), " s).", way_out)};
 }
 
 void Heartbeat::beat() {
@@ -92,7 +100,8 @@ void Heartbeat::obey(const std::string& verdict) {
   if (!message.empty()) prints ? log::error(message) : log::record(message);
   store_->add("left", 1);
   const auto deadline = Clock::now() + 2s;
-  while (place.rank == 0 && store_->add("left", 0) < place.ranks && Clock::now() < deadline) std::this_thread::sleep_for(10ms);
+  while (place.rank == 0 && store_->add("left", 0) < place.ranks && Clock::now() < deadline)
+    std::this_thread::sleep_for(10ms);
   exit_with({.status = std::stoi(verdict)});
 }
 
@@ -104,7 +113,9 @@ void Heartbeat::watch_store() const {
     if (Clock::now() - before > 1s) std::this_thread::sleep_for(alarmed_patience);
     if (Clock::now() - last_contact_.load() < (alarmed_ ? alarmed_patience : patience)) continue;
     const bool prints = meeting_.place.local_rank == 0 || meeting_.place.rank == 1;
-    exit_with({failed, prints ? concat("Rank 0 no longer answers at ", meeting_.address, ": its process, its machine or the network has failed.", way_out) : ""});
+    exit_with({failed, prints ? concat("Rank 0 no longer answers at ", meeting_.address,
+                                       ": its process, its machine or the network has failed.", way_out)
+                              : ""});
   }
 }
 

@@ -30,7 +30,8 @@ std::pair<int, uint16_t> listen_on_loopback() {
   sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
   socklen_t size = sizeof address;
   auto* generic = reinterpret_cast<sockaddr*>(&address);
-  if (listening < 0 || bind(listening, generic, size) != 0 || listen(listening, SOMAXCONN) != 0 || getsockname(listening, generic, &size) != 0)
+  if (listening < 0 || bind(listening, generic, size) != 0 || listen(listening, SOMAXCONN) != 0 ||
+      getsockname(listening, generic, &size) != 0)
     fail("Cannot open a port on loopback for the ranks to meet: ", std::strerror(errno), ".");
   return {listening, ntohs(address.sin_port)};
 }

@@ -8,14 +8,17 @@
 
 namespace gesso {
 
-BackendPointer connect_nccl([[maybe_unused]] const StorePointer& store, [[maybe_unused]] int rank, [[maybe_unused]] int ranks) {
+BackendPointer connect_nccl([[maybe_unused]] const StorePointer& store, [[maybe_unused]] int rank,
+                            [[maybe_unused]] int ranks) {
 #ifdef USE_C10D_NCCL
   // A high priority lets a gather start while kernels are queued.
   const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
   options->timeout = collective_timeout;
   return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, ranks, options);
 #else
-  fail("This Gesso was built without the headers of CUDA and NCCL, so it cannot use several GPUs. Run ./dev build on this machine.");
+  fail(
+      "This Gesso was built without the headers of CUDA and NCCL, so it cannot use several GPUs. Run ./dev build on "
+      "this machine.");
 #endif
 }
 

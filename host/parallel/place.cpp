@@ -59,7 +59,8 @@ Meeting as_torchrun_says() {
   place.local_rank = number("LOCAL_RANK", 0, place.rank, 0);
   place.local_ranks = number("LOCAL_WORLD_SIZE", place.local_rank + 1, place.ranks, place.local_rank + 1);
   meeting.port = static_cast<uint16_t>(number("MASTER_PORT", 1, last_port));
-  if (!variable(listening_variable).empty()) meeting.listening = static_cast<int>(number(listening_variable, 0, 1 << 30));
+  if (!variable(listening_variable).empty())
+    meeting.listening = static_cast<int>(number(listening_variable, 0, 1 << 30));
   return meeting;
 }
 
@@ -69,7 +70,8 @@ Meeting as_slurm_says() {
   place.ranks = number("SLURM_STEP_NUM_TASKS", 1, most_ranks);
   place.rank = number("SLURM_PROCID", 0, place.ranks - 1);
   place.local_rank = number("SLURM_LOCALID", 0, place.rank);
-  place.local_ranks = std::max(place.local_rank + 1, tasks_on_machine(variable("SLURM_STEP_TASKS_PER_NODE"), number("SLURM_NODEID", 0, most_ranks, 0)));
+  place.local_ranks = std::max(place.local_rank + 1, tasks_on_machine(variable("SLURM_STEP_TASKS_PER_NODE"),
+                                                                      number("SLURM_NODEID", 0, most_ranks, 0)));
   if (meeting.address.empty()) meeting.address = first_host(variable("SLURM_STEP_NODELIST"));
   // Jobs that share a machine need ports of their own.
   const int64_t job = number("SLURM_JOB_ID", 0, std::numeric_limits<int64_t>::max(), 0);
@@ -83,7 +85,9 @@ Meeting as_slurm_says() {
 std::optional<Meeting> meeting_from_environment() {
   const auto several = [](const char* name) { return !variable(name).empty() && variable(name) != "1"; };
   if (!several("WORLD_SIZE") && !several("SLURM_STEP_NUM_TASKS")) return std::nullopt;
-  const Meeting meeting = several("WORLD_SIZE") && (!variable("RANK").empty() || !several("SLURM_STEP_NUM_TASKS")) ? as_torchrun_says() : as_slurm_says();
+  Meeting meeting = several("WORLD_SIZE") && (!variable("RANK").empty() || !several("SLURM_STEP_NUM_TASKS"))
+                        ? as_torchrun_says()
+                        : as_slurm_says();
   if (meeting.address.empty()) fail("MASTER_ADDR is not set. Set it to the address of the machine that has rank 0.");
   return meeting;
 }
@@ -93,7 +97,8 @@ std::string own_address(const Meeting& meeting) {
   const addrinfo hints{.ai_socktype = SOCK_DGRAM};
   addrinfo* found = nullptr;
   if (const int error = getaddrinfo(meeting.address.c_str(), "1", &hints, &found))
-    fail("Cannot find ", meeting.address, ", where the ranks are to meet: ", gai_strerror(error), ". Check MASTER_ADDR.");
+    fail("Cannot find ", meeting.address, ", where the ranks are to meet: ", gai_strerror(error),
+         ". Check MASTER_ADDR.");
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owned(found, freeaddrinfo);
   std::array<char, NI_MAXHOST> name{};
   for (; found != nullptr && name[0] == '\0'; found = found->ai_next) {
@@ -101,11 +106,13 @@ std::string own_address(const Meeting& meeting) {
     if (probe < 0) continue;
     sockaddr_storage own{};
     socklen_t size = sizeof own;
-    if (connect(probe, found->ai_addr, found->ai_addrlen) == 0 && getsockname(probe, reinterpret_cast<sockaddr*>(&own), &size) == 0)
+    if (connect(probe, found->ai_addr, found->ai_addrlen) == 0 &&
+        getsockname(probe, reinterpret_cast<sockaddr*>(&own), &size) == 0)
       getnameinfo(reinterpret_cast<sockaddr*>(&own), size, name.data(), name.size(), nullptr, 0, NI_NUMERICHOST);
     close(probe);
   }
-  if (name[0] == '\0') fail("This machine has no route to ", meeting.address, ", where the ranks are to meet. Check MASTER_ADDR.");
+  if (name[0] == '\0')
+    fail("This machine has no route to ", meeting.address, ", where the ranks are to meet. Check MASTER_ADDR.");
   return name.data();
 }
 

@@ -11,8 +11,8 @@ namespace gesso {
 namespace {
 
 [[noreturn]] void out_of_order(const WeightState& weight) {
-  fail("FSDP needs a model to use its wrapped blocks once, in the order in which it declares them, but ", weight.stored[0].name,
-       " is used out of turn. Leave its class out of distributed.wrap.");
+  fail("FSDP needs a model to use its wrapped blocks once, in the order in which it declares them, but ",
+       weight.stored[0].name, " is used out of turn. Leave its class out of distributed.wrap.");
 }
 
 }  // namespace
@@ -20,7 +20,7 @@ namespace {
 Sharder::Sharder(std::vector<Unit> units, Group group, bool reshard, at::Device device, TakeGradient take)
     : units_(std::move(units)), group_(std::move(group)), device_(device), take_(std::move(take)) {
   for (int64_t unit = 0; unit < std::ssize(units_); ++unit) {
-    for (size_t tensor = 0; WeightState* weight : units_[unit]) {
+    for (size_t tensor = 0; WeightState * weight : units_[unit]) {
       weights_.emplace_back(weight)->residence = this;
       positions_[weight] = {.unit = unit, .tensor = tensor};
       tensor += weight->scales.defined() ? 2 : 1;
@@ -97,7 +97,9 @@ void Sharder::finish_pass() {
 Gathering Sharder::start(int64_t request) const {
   if (request < std::ssize(units_)) return gather_weights(units_[request], group_, device_);
   const WeightState& weight = *weights_[request - units_.size()];
-  return {{{weight.value, rows_of(weight.shape, group_.rank(), group_.size()), weight.value.scalar_type()}}, group_, device_};
+  return {{{weight.value, rows_of(weight.shape, group_.rank(), group_.size()), weight.value.scalar_type()}},
+          group_,
+          device_};
 }
 
 bool Sharder::ask(int64_t first, int64_t second) {

@@ -6,9 +6,9 @@ namespace gesso {
 
 /// FSDP: gathers sharded weights when they are fetched, and sends their gradients to the ranks that own them.
 ///
-/// The collectives of a training pass are a fixed list, and a fetch only says how far to go in it. So ranks stay in step
-/// whatever their buckets and kernels, and one that has no pictures, or has failed, just runs through the rest. Outside
-/// training, ranks tell each other what they need, since each may be doing something else.
+/// The collectives of a training pass are a fixed list, and a fetch only says how far to go in it. So ranks stay in
+/// step whatever their buckets and kernels, and one that has no pictures, or has failed, just runs through the rest.
+/// Outside training, ranks tell each other what they need, since each may be doing something else.
 class Sharder final : public Residence {
  public:
   using TakeGradient = std::function<void(const WeightState&, const Tensor&)>;

@@ -17,7 +17,8 @@ void check_classes(const char* key, const std::vector<std::string>& given, const
   for (const auto& block : denoiser.blocks) found.insert(block->class_name);
   for (const std::string& name : given) {
     if (!found.contains(name))
-      fail(key, " has \"", name, "\", which matches no block of this model. Its classes are: ", join({found.begin(), found.end()}), ".");
+      fail(key, " has \"", name,
+           "\", which matches no block of this model. Its classes are: ", join({found.begin(), found.end()}), ".");
   }
 }
 
@@ -45,7 +46,8 @@ std::vector<Unit> sharded_units(const Network& network, const Sharding& sharding
   const auto take = [&](const std::vector<std::shared_ptr<WeightState>>& weights) {
     Unit unit;
     for (const auto& weight : weights) {
-      if (taken.insert(weight.get()).second && !weight->is_buffer && !weight->shape.empty()) unit.push_back(weight.get());
+      if (taken.insert(weight.get()).second && !weight->is_buffer && !weight->shape.empty())
+        unit.push_back(weight.get());
     }
     return unit;
   };
@@ -62,9 +64,13 @@ std::vector<Unit> sharded_units(const Network& network, const Sharding& sharding
 }
 
 Rows rows_of(const Shape& shape, int64_t rank, int64_t ranks) {
-  const int64_t step = shard_alignment / std::gcd(shard_alignment, c10::multiply_integers(shape.begin() + 1, shape.end()));
+  const int64_t step =
+      shard_alignment / std::gcd(shard_alignment, c10::multiply_integers(shape.begin() + 1, shape.end()));
   const int64_t most = (shape[0] + ranks * step - 1) / (ranks * step) * step;
-  return {.first = rank * most, .count = std::clamp<int64_t>(shape[0] - rank * most, 0, most), .most = most, .whole = shape[0]};
+  return {.first = rank * most,
+          .count = std::clamp<int64_t>(shape[0] - rank * most, 0, most),
+          .most = most,
+          .whole = shape[0]};
 }
 
 }  // namespace gesso

@@ -13,7 +13,8 @@ struct Sharding {
   bool reshard = true;  ///< whether a block is freed after forward, and gathered again for backward
 };
 
-/// As the config and the family say, but for `ranks`, which the plan decides. It is an `Error` if a class matches nothing.
+/// As the config and the family say, but for `ranks`, which the plan decides. It is an `Error` if a class matches
+/// nothing.
 Sharding sharding_for(const Config& config, const Network& denoiser);
 
 /// Weights that are gathered as one.

@@ -7,7 +7,8 @@ int64_t row_values(at::IntArrayRef shape) { return c10::multiply_integers(shape.
 
 /// A multiple of 16, so that the next one is aligned for any type.
 int64_t padded_bytes(const Gathering::Shard& shard) {
-  return (shard.place.most * row_values(shard.rows.sizes()) * static_cast<int64_t>(at::elementSize(shard.type)) + 15) / 16 * 16;
+  return (shard.place.most * row_values(shard.rows.sizes()) * static_cast<int64_t>(at::elementSize(shard.type)) + 15) /
+         16 * 16;
 }
 
 int64_t padded_values(const WeightState& weight, const Group& group) {
@@ -33,7 +34,10 @@ Gathering::Gathering(std::vector<Shard> shards, const Group& group, at::Device d
   const Tensor own = arrived_[group.rank()];
   for (int64_t offset = 0; const Shard& shard : shards_) {
     // Casting on the way from the host would be the host's work.
-    own.narrow(0, offset, padded_bytes(shard)).view(shard.type).narrow(0, 0, shard.rows.numel()).copy_(shard.rows.to(device, /*non_blocking=*/true).flatten());
+    own.narrow(0, offset, padded_bytes(shard))
+        .view(shard.type)
+        .narrow(0, 0, shard.rows.numel())
+        .copy_(shard.rows.to(device, /*non_blocking=*/true).flatten());
     offset += padded_bytes(shard);
   }
   wait_ = group.gather(arrived_.view(-1), own);
@@ -51,7 +55,8 @@ const Tensors& Gathering::result() {
     Shape shape = shard.rows.sizes().vec();
     shape[0] = shard.place.whole;
     const Tensor& whole = whole_.emplace_back(at::empty(shape, arrived_.options().dtype(shard.type)));
-    by_ranks(whole.view(-1).view(at::kByte), arrived_.narrow(1, offset, shard.place.most * row_values(shape) * whole.element_size()),
+    by_ranks(whole.view(-1).view(at::kByte),
+             arrived_.narrow(1, offset, shard.place.most * row_values(shape) * whole.element_size()),
              [](const Tensor& to, const Tensor& from) { to.copy_(from); });
     offset += padded_bytes(shard);
   }
@@ -63,17 +68,19 @@ Gathering gather_weights(const Unit& unit, const Group& group, at::Device device
   std::vector<Gathering::Shard> shards;
   for (const WeightState* weight : unit) {
     const Rows place = rows_of(weight->shape, group.rank(), group.size());
-    shards.push_back({weight->value, place, weight->format == Format::plain ? weight->compute_type : weight->value.scalar_type()});
+    shards.push_back(
+        {weight->value, place, weight->format == Format::plain ? weight->compute_type : weight->value.scalar_type()});
     if (weight->scales.defined()) shards.push_back({weight->scales, place, weight->scales.scalar_type()});
   }
   return {std::move(shards), group, device};
 }
 
-Scattering::Scattering(Unit trained, const Group& group, at::Device device) : trained_(std::move(trained)), group_(group) {
+Scattering::Scattering(Unit trained, const Group& group, at::Device device)
+    : trained_(std::move(trained)), group_(group) {
   int64_t values = 0;
   for (const WeightState* weight : trained_) values += padded_values(*weight, group);
   const Tensor all = at::zeros({group.size(), values}, at::device(device).dtype(at::kFloat));
-  for (int64_t offset = 0; WeightState* weight : trained_) {
+  for (int64_t offset = 0; WeightState * weight : trained_) {
     const Tensor room = all.narrow(1, offset, padded_values(*weight, group));
     offset += room.size(1);
     if (const Tensor gradient = std::exchange(weight->leaf.mutable_grad(), {}); gradient.defined())

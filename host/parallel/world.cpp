@@ -2,10 +2,10 @@
 
 #include <gesso/error.h>
 #include <gesso/kernel.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include <bit>
 #include <thread>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "parallel/connections.h"
 #include "util/errors.h"
@@ -40,30 +40,27 @@ std::exception_ptr unpacked(const std::vector<std::string>& failures) {
   const bool everywhere = std::ranges::count(failures, *worst) == std::ssize(failures);
   const std::string message = (everywhere ? "" : concat("On rank ", worst - failures.begin(), ": ")) + worst->substr(1);
   switch (worst->front()) {
-    case repeat:
-      return std::make_exception_ptr(Repeat(message));
-    case out_of_memory:
-      return std::make_exception_ptr(c10::OutOfMemoryError(message, nullptr));
-    case stopped:
-      return std::make_exception_ptr(Stopped(std::stoi(worst->substr(1))));
-    case refusal:
-      return std::make_exception_ptr(Error(message));
-    default:
-      return std::make_exception_ptr(std::runtime_error(message));
+    case repeat: return std::make_exception_ptr(Repeat(message));
+    case out_of_memory: return std::make_exception_ptr(c10::OutOfMemoryError(message, nullptr));
+    case stopped: return std::make_exception_ptr(Stopped(std::stoi(worst->substr(1))));
+    case refusal: return std::make_exception_ptr(Error(message));
+    default: return std::make_exception_ptr(std::runtime_error(message));
   }
 }
 
 }  // namespace
 
 struct World::Links {
-  Links(const Meeting& given, std::chrono::seconds timeout) : meeting(given), store(meet(given, timeout)), heartbeat(store, given, timeout) {}
+  Links(const Meeting& given, std::chrono::seconds timeout)
+      : meeting(given), store(meet(given, timeout)), heartbeat(store, given, timeout) {}
 
   Meeting meeting;
   StorePointer store;
   Heartbeat heartbeat;
 };
 
-void World::run(const Meeting& meeting, std::chrono::seconds timeout, const std::function<void(const std::shared_ptr<World>&)>& work) {
+void World::run(const Meeting& meeting, std::chrono::seconds timeout,
+                const std::function<void(const std::shared_ptr<World>&)>& work) {
   const auto world = std::make_shared<World>(meeting.place);
   world->links_ = std::make_shared<Links>(meeting, timeout);
   Outcome outcome;
@@ -84,10 +81,16 @@ void World::run(const Meeting& meeting, std::chrono::seconds timeout, const std:
 
 Group World::connect(const std::string& name, int64_t rank, int64_t size, at::Device device) const {
   if (!links_ || size == 1) return {rank, size};
-  const auto part = [&](const char* backend) { return c10::make_intrusive<c10d::PrefixStore>(name + backend, links_->store); };
-  const BackendPointer gloo = connect_gloo(part("/gloo"), static_cast<int>(rank), static_cast<int>(size), links_->meeting);
-  const BackendPointer on_device = device.is_cuda() ? connect_nccl(part("/nccl"), static_cast<int>(rank), static_cast<int>(size)) : gloo;
-  return {rank, size, std::make_shared<Group::Connections>(Group::Connections{.host = gloo, .device = on_device, .heartbeat = &links_->heartbeat})};
+  const auto part = [&](const char* backend) {
+    return c10::make_intrusive<c10d::PrefixStore>(name + backend, links_->store);
+  };
+  const BackendPointer gloo =
+      connect_gloo(part("/gloo"), static_cast<int>(rank), static_cast<int>(size), links_->meeting);
+  const BackendPointer on_device =
+      device.is_cuda() ? connect_nccl(part("/nccl"), static_cast<int>(rank), static_cast<int>(size)) : gloo;
+  return {rank, size,
+          std::make_shared<Group::Connections>(
+              Group::Connections{.host = gloo, .device = on_device, .heartbeat = &links_->heartbeat})};
 }
 
 const World::Mesh& World::mesh(int64_t shard_ranks, at::Device device) {
@@ -95,7 +98,9 @@ const World::Mesh& World::mesh(int64_t shard_ranks, at::Device device) {
   const int64_t shard = place_.rank % shard_ranks;
   const int64_t replica = place_.rank / shard_ranks;
   const Group all = connect("all", place_.rank, place_.ranks, device);
-  const auto some = [&](const std::string& name, int64_t rank, int64_t size) { return size == place_.ranks ? all : connect(name, rank, size, device); };
+  const auto some = [&](const std::string& name, int64_t rank, int64_t size) {
+    return size == place_.ranks ? all : connect(name, rank, size, device);
+  };
   return mesh_.emplace(Mesh{.all = all,
                             .shards = some(concat("replica-", replica), shard, shard_ranks),
                             .replicas = some(concat("shard-", shard), replica, place_.ranks / shard_ranks)});
@@ -110,7 +115,8 @@ void World::together(const std::function<void()>& work) {
     if (ends_the_device(error)) throw;
     failure = packed_failure();
   }
-  if (const std::exception_ptr found = unpacked(all_.exchange(failure))) std::rethrow_exception(shared_failure_ = found);
+  if (const std::exception_ptr found = unpacked(all_.exchange(failure)))
+    std::rethrow_exception(shared_failure_ = found);
 }
 
 void World::on_leader(const std::function<void()>& work) {
@@ -125,6 +131,8 @@ double World::sum(double own) const {
   return total;
 }
 
-int World::agreed_stop_signal() const { return static_cast<int>(std::ranges::max(all_.exchange(Shape{stop_signal()}))); }
+int World::agreed_stop_signal() const {
+  return static_cast<int>(std::ranges::max(all_.exchange(Shape{stop_signal()})));
+}
 
 }  // namespace gesso

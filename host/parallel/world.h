@@ -15,7 +15,8 @@ class World {
 
   /// Meets the other ranks and runs `work`, which all of them do. When it has ended on all, or failed on any, every
   /// process exits with the same status.
-  [[noreturn]] static void run(const Meeting& meeting, std::chrono::seconds timeout, const std::function<void(const std::shared_ptr<World>&)>& work);
+  [[noreturn]] static void run(const Meeting& meeting, std::chrono::seconds timeout,
+                               const std::function<void(const std::shared_ptr<World>&)>& work);
 
   const Place& place() const { return place_; }
   bool alone() const { return place_.ranks == 1; }

@@ -3,6 +3,7 @@
 #include <gesso/optimizer.h>
 
 #include "memory/loaded.h"
+#include "plan/conflicts.h"
 #include "plan/cost.h"
 #include "plan/forecast.h"
 #include "util/text.h"
@@ -17,38 +18,13 @@ const std::map<std::string, double> quality_penalty{{"none", 1}, {"int8", 1.15},
 Bytes with_headroom(const Plan& plan, const Phase& phase) {
   constexpr int64_t small_workspaces = 16 << 20;
   const int64_t share = phase.device.total() / 25;
-  const int64_t room = plan.device.get().is_cpu() ? std::min(share, small_workspaces + phase.device.activations / 10) : share;
+  const int64_t room =
+      plan.device.get().is_cpu() ? std::min(share, small_workspaces + phase.device.activations / 10) : share;
   return {.device = phase.device.total() + room, .host = phase.host.total()};
 }
 
 std::vector<bool> either(std::optional<bool> chosen, bool possible = true) {
   return chosen || !possible ? std::vector{chosen.value_or(false)} : std::vector{false, true};
-}
-
-/// The setting that rules out a strategy with fixed addresses, or nothing.
-std::string moving_setting(const Config& config) {
-  const Config::Memory& memory = config.memory;
-  if (config.distributed.strategy == "fsdp" && config.distributed.shard_ranks > 1) return "distributed.strategy = \"fsdp\"";
-  if (memory.stream.value_or(0) > 0) return "memory.stream";
-  if (memory.offload_optimizer == true) return "memory.offload_optimizer";
-  return memory.offload_inputs == true ? "memory.offload_inputs" : "";
-}
-
-std::string obstacle(const Config& config, const StrategyTraits& traits) {
-  if (!traits.obstacle.empty()) return traits.obstacle;
-  if (const std::string key = moving_setting(config); traits.fixes_addresses && !key.empty())
-    return "it needs tensors to stay where they are, and " + key + " moves them";
-  if (traits.frozen_format.empty()) return "";
-  const std::string needs = "its options need frozen weights in " + traits.frozen_format;
-  if (!config.adapter) return needs + ", and adapter.name is \"none\"";
-  const std::string& quantize = config.memory.quantize;
-  return quantize == "none" || quantize == "auto" || quantize == traits.frozen_format
-             ? ""
-             : concat(needs, ", and memory.quantize is \"", quantize, "\"");
-}
-
-bool optimizer_takes_shards(const Config& config) {
-  return config.adapter || config.optimizer.component->traits(config.optimizer.options).takes_shards;
 }
 
 bool can_shard(const Plan& plan) {
@@ -106,8 +82,10 @@ class Chooser {
   }
 
   /// Leaves the plan with those levers, and with tiled samples if they would not fit otherwise.
-  Bytes needs(const Levers& levers) {
+  Bytes needs(Levers levers) {
     plan_.levers = levers;
+    if (levers.streamed == 0) levers.mapped = true;  // these then make no difference, which saves traces
+    if (levers.recomputed == 0) levers.inputs_on_host = false;
     if (!traced_.contains(levers)) {
       plan_.decode_tile = memory_.vae_tile.value_or(0);
       Forecast forecast = trace_training(plan_, pipeline_);
@@ -237,27 +215,6 @@ std::string choose_encoding(Plan& plan, const Pipeline& pipeline, const Chooser&
   return chooser.shortfall(with_headroom(plan, least), "Encoding") + advice;
 }
 
-void check_settings(const Config& config) {
-  const Config::Memory& memory = config.memory;
-  if (memory.offload_optimizer == true &&
-      !config.optimizer.component->traits(config.optimizer.options).steps_separately) {
-    fail("memory.offload_optimizer is true, but optimizer.name is \"", config.optimizer.name,
-         "\", which steps all weights at once. Change one.");
-  }
-  if (config.distributed.strategy == "fsdp" && !optimizer_takes_shards(config))
-    fail("distributed.strategy is \"fsdp\", but optimizer.name is \"", config.optimizer.name, "\", which needs whole tensors. Change one.");
-  if (config.adapter) return;
-  if (memory.quantize != "none" && memory.quantize != "auto")
-    fail("memory.quantize is for frozen weights, but adapter.name is \"none\". Change one.");
-  const bool can_offload = memory.offload_optimizer != false &&
-                           config.optimizer.component->traits(config.optimizer.options).steps_separately;
-  if (memory.stream.value_or(0) > 0 && !can_offload) {
-    fail(
-        "memory.stream keeps trained weights on the host, so their optimizer must be there too, which "
-        "memory.offload_optimizer or optimizer.name rules out. Change one.");
-  }
-}
-
 /// A strategy that fixes addresses needs more memory, so "auto" takes it only if that costs no lever.
 void upgrade_strategy(Plan& plan, Chooser& chooser, const std::vector<Chosen<Strategy>>& strategies,
                       const Budgets& budgets) {
@@ -309,18 +266,6 @@ Chosen<Strategy> base_strategy(const Plan& plan, const std::vector<Chosen<Strate
 }
 
 }  // namespace
-
-std::vector<Chosen<Strategy>> usable_strategies(const Config& config, const Platform& platform) {
-  std::vector<Chosen<Strategy>> usable;
-  std::string why;
-  for (const Chosen<Strategy>& strategy : config.strategies) {
-    const std::string found = obstacle(config, strategy.component->traits(platform, strategy.options));
-    if (found.empty()) usable.push_back(strategy);
-    why = concat("compile.name = \"", strategy.name, "\" cannot be used: ", found, ". Change one.");
-  }
-  if (usable.empty()) fail(why);
-  return usable;
-}
 
 void choose_memory(Plan& plan, const Pipeline& pipeline, const std::optional<std::string>& inherited_quantize) {
   const Config::Memory& memory = plan.config.memory;

@@ -11,7 +11,4 @@ void choose_memory(Plan& plan, const Pipeline& pipeline, const std::optional<std
 /// for rounding. Returns whether there are any.
 bool tighten(Plan& plan, const Pipeline& pipeline);
 
-/// The config's strategies that can run there, the best first. An `Error` if there are none.
-std::vector<Chosen<Strategy>> usable_strategies(const Config& config, const Platform& platform);
-
 }  // namespace gesso

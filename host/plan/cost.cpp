@@ -25,7 +25,8 @@ double update_seconds(const Plan& plan, const Network& denoiser, const Levers& l
   const bool from_disk = levers.mapped && plan.config.adapter;
   const double own = 1 / static_cast<double>(plan.sharding.ranks);
   const double exchanged = passes * (1 - own) * (2 * stored + (plan.config.adapter ? 0 : 4 * work.block_values));
-  const double streaming = 2 * passes * own * streamed / (from_disk ? speeds.disk_bytes : speeds.bus_bytes) + exchanged / speeds.bus_bytes;
+  const double streaming =
+      2 * passes * own * streamed / (from_disk ? speeds.disk_bytes : speeds.bus_bytes) + exchanged / speeds.bus_bytes;
 
   // Each pass reads every weight two or three times, and widening a quantised one touches it three times more.
   const double weight_traffic =
@@ -37,11 +38,12 @@ double update_seconds(const Plan& plan, const Network& denoiser, const Levers& l
   double waiting =
       levers.inputs_on_host ? 2 * pictures * (recomputed + 1 / blocks) * work.input_bytes / speeds.bus_bytes : 0;
   if (levers.optimizer_on_host)
-    waiting += (plan.config.adapter ? 1 : own) * (2 * passes * work.trained_bytes + 2 * work.optimizer_bytes) / speeds.bus_bytes;
+    waiting += (plan.config.adapter ? 1 : own) * (2 * passes * work.trained_bytes + 2 * work.optimizer_bytes) /
+               speeds.bus_bytes;
   if (!plan.config.adapter) waiting += 2 * own * streamed / speeds.bus_bytes;
 
-  // A GPU computes while weights arrive, though never quite for free.
-  const double overlapped = plan.device.get().is_cuda() ? 0.9 * std::min(computing, streaming) : 0;
+  // A GPU computes while weights arrive, but the host has to launch every copy too.
+  const double overlapped = plan.device.get().is_cuda() ? 0.7 * std::min(computing, streaming) : 0;
   return computing + streaming - overlapped + waiting;
 }
 

@@ -211,7 +211,8 @@ class Tracer {
                              (plan_.buckets().size() > 1 && plan_.pictures_per_rank() > 1);
     if (accumulates) learner.updater().pretend_gradients();
     trace_.restart();
-    learner.find_gradients(1, [&] { learner.accumulate(make_batch(plan_.work, bucket, latents, pictures), 1, {.last = true}); });
+    learner.find_gradients(
+        1, [&] { learner.accumulate(make_batch(plan_.work, bucket, latents, pictures), 1, {.last = true}); });
     result.flops = trace_.flops() * static_cast<double>(std::min(plan_.global_batch, plan_.order.samples())) /
                    static_cast<double>(pictures);
     const int64_t before_step = trace_.live_bytes();

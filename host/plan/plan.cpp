@@ -38,6 +38,7 @@ void check_folders(const Config& config) {
 
 Order make_order(const Manifest& manifest, int64_t global_batch, int64_t seed) {
   std::vector<Order::Entry> entries;
+  entries.reserve(manifest.pictures.size());
   for (const Picture& picture : manifest.pictures)
     entries.push_back({.bucket = picture.bucket, .repeats = picture.repeats, .regularizes = picture.regularizes});
   return {std::move(entries), global_batch, seed};
@@ -90,7 +91,7 @@ Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherit
 
   Plan plan{.config = std::move(config),
             .world = std::move(world),
-.device = device,
+            .device = device,
             .type = type,
             .manifest = std::move(manifest),
             .order = std::move(order),

@@ -96,8 +96,10 @@ struct Inherited {
   std::optional<std::string> quantize;  ///< in place of "auto"
 };
 
-/// Finds every conflict, and reads no weight. A plan that does not fit has a `refusal`. Its memory is that of the rank that needs most. Without a world, it is only for showing, or for one process.
-Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherited = {}, std::shared_ptr<World> world = nullptr);
+/// Finds every conflict, and reads no weight. A plan that does not fit has a `refusal`. Its memory is that of the rank
+/// that needs most. Without a world, it is only for showing, or for one process.
+Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherited = {},
+               std::shared_ptr<World> world = nullptr);
 
 /// An `Error` if it does not fit.
 void require_fit(const Plan& plan);

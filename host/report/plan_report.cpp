@@ -83,7 +83,8 @@ Json ranks_json(const Plan& plan) {
   Json exclusions = Json::array();
   for (const std::string& name : plan.sharding.exclude) {
     const auto known = std::ranges::find(declared, Json(name), [](const Json& one) { return one["class"]; });
-    exclusions.push_back(known != declared.end() ? *known : Json{{"class", name}, {"reason", "distributed.exclude names it"}});
+    exclusions.push_back(known != declared.end() ? *known
+                                                 : Json{{"class", name}, {"reason", "distributed.exclude names it"}});
   }
   return {{"ranks", plan.world->place().ranks},
           {"strategy", plan.sharded() ? "fsdp" : (plan.world->alone() ? "none" : "ddp")},
@@ -93,11 +94,14 @@ Json ranks_json(const Plan& plan) {
 }
 
 std::string ranks_text(const Json& plan) {
-  if (plan["strategy"] != "fsdp") return plan["ranks"] > 1 ? concat(plan["ranks"], " under DDP; memory is for each") : "";
+  if (plan["strategy"] != "fsdp")
+    return plan["ranks"] > 1 ? concat(plan["ranks"], " under DDP; memory is for each") : "";
   std::vector<std::string> whole;
   for (const Json& exclusion : plan["exclusions"]) whole.push_back(exclusion["class"]);
-  return concat(plan["ranks"], " under FSDP", plan["shard_ranks"] < plan["ranks"] ? concat(", in groups of ", plan["shard_ranks"]) : "",
-                "; memory is for each\nwraps ", plan["wrap_classes"].empty() ? "nothing" : join(plan["wrap_classes"]), whole.empty() ? "" : "; keeps " + join(whole) + " whole");
+  return concat(plan["ranks"], " under FSDP",
+                plan["shard_ranks"] < plan["ranks"] ? concat(", in groups of ", plan["shard_ranks"]) : "",
+                "; memory is for each\nwraps ", plan["wrap_classes"].empty() ? "nothing" : join(plan["wrap_classes"]),
+                whole.empty() ? "" : "; keeps " + join(whole) + " whole");
 }
 
 }  // namespace

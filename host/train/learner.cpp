@@ -16,7 +16,11 @@ std::function<Tensor()> park_on_host(const Tensor& input) {
 }  // namespace
 
 Learner::Learner(const Plan& plan, const Pipeline& pipeline, at::Device device)
-    : plan_(plan), pipeline_(pipeline), world_(device.is_meta() ? std::make_shared<World>(Place{.ranks = plan.world->place().ranks}) : plan.world), mesh_(world_->mesh(plan.sharding.ranks, device)), dropout_{.share = plan.config.adapter ? plan.config.adapter->dropout : 0} {
+    : plan_(plan),
+      pipeline_(pipeline),
+      world_(device.is_meta() ? std::make_shared<World>(Place{.ranks = plan.world->place().ranks}) : plan.world),
+      mesh_(world_->mesh(plan.sharding.ranks, device)),
+      dropout_{.share = plan.config.adapter ? plan.config.adapter->dropout : 0} {
   const Config& config = plan.config;
   std::vector<Network*> networks{&pipeline.network(Role::denoiser)};
   for (const TextEncoder* encoder : pipeline.model().text_encoders()) {
@@ -39,7 +43,10 @@ Learner::Learner(const Plan& plan, const Pipeline& pipeline, at::Device device)
     if (config.adapter) attach_adapters(pipeline, networks, *config.adapter, dropout_, config.train.seed, device);
   });
 
-  Updater::Setup setup{.device = device, .on_host = plan.levers.optimizer_on_host, .fixed_gradients = plan.traits.fixes_addresses, .shards = mesh_.shards};
+  Updater::Setup setup{.device = device,
+                       .on_host = plan.levers.optimizer_on_host,
+                       .fixed_gradients = plan.traits.fixes_addresses,
+                       .shards = mesh_.shards};
   if (!world_->alone()) setup.arrived = [this](size_t index) { overlapping_ ? averager_->arrived(index) : void(); };
   world_->together([&] { updater_.emplace(config, list_trained(networks, device), setup); });
   averager_.emplace(*updater_, mesh_);
@@ -52,7 +59,10 @@ std::vector<Trained> Learner::list_trained(const std::vector<Network*>& networks
   std::vector<Trained> all;
   for (auto loaded = loaded_.begin(); const Network* network : networks) {
     const auto add = [&](const std::string& name, const Tensor& value, const Tensor& leaf) -> Trained& {
-      return all.emplace_back(Trained{.name = concat(network->spec.folder, ".", name), .value = value.detach(), .leaf = leaf, .in_text_encoder = network->spec.role != Role::denoiser});
+      return all.emplace_back(Trained{.name = concat(network->spec.folder, ".", name),
+                                      .value = value.detach(),
+                                      .leaf = leaf,
+                                      .in_text_encoder = network->spec.role != Role::denoiser});
     };
     for (const auto& weight : network->weights) {
       if (!weight->leaf.defined()) continue;
@@ -65,7 +75,8 @@ std::vector<Trained> Learner::list_trained(const std::vector<Network*>& networks
     }
     for (const auto& layer : network->linears) {
       if (!layer->adapter) continue;
-      for (const auto& [name, tensor] : layer->adapter->tensors()) add(concat(layer->parts[0].name, ".", name), tensor, tensor.requires_grad_());
+      for (const auto& [name, tensor] : layer->adapter->tensors())
+        add(concat(layer->parts[0].name, ".", name), tensor, tensor.requires_grad_());
     }
     ++loaded;
   }
@@ -77,10 +88,12 @@ void Learner::load(Network& network, at::Device device) {
   const Levers& levers = plan_.levers;
   const Network& denoiser = pipeline_.network(Role::denoiser);
   const bool is_denoiser = &network == &denoiser;
-  const std::vector<Unit> units = is_denoiser && plan_.sharded() ? sharded_units(network, plan_.sharding) : std::vector<Unit>();
+  const std::vector<Unit> units =
+      is_denoiser && plan_.sharded() ? sharded_units(network, plan_.sharding) : std::vector<Unit>();
   std::map<const WeightState*, Rows> shards;
   for (const Unit& unit : units) {
-    for (const WeightState* weight : unit) shards[weight] = rows_of(weight->shape, mesh_.shards.rank(), mesh_.shards.size());
+    for (const WeightState* weight : unit)
+      shards[weight] = rows_of(weight->shape, mesh_.shards.rank(), mesh_.shards.size());
   }
   loaded_.emplace_back(
       pipeline_, network,
@@ -91,11 +104,13 @@ void Learner::load(Network& network, at::Device device) {
           .cache_folder = plan_.config.cache_dir,
           .streamed = is_denoiser ? levers.streamed : 0,
           .mapped = levers.mapped,
-          .channels_last = plan_.traits.channels_last, .shards = shards});
+          .channels_last = plan_.traits.channels_last,
+          .shards = shards});
   if (!units.empty()) {
-    sharder_ = std::make_unique<Sharder>(units, mesh_.shards, plan_.sharding.reshard, device, [this](const WeightState& weight, const Tensor& gradient) {
-      updater_->add_gradient(trained_index_.at(&weight), gradient);
-    });
+    sharder_ = std::make_unique<Sharder>(units, mesh_.shards, plan_.sharding.reshard, device,
+                                         [this](const WeightState& weight, const Tensor& gradient) {
+                                           updater_->add_gradient(trained_index_.at(&weight), gradient);
+                                         });
   }
   for (int64_t i = 0; i < std::ssize(network.blocks); ++i) {
     network.blocks[i]->recompute =
@@ -150,7 +165,8 @@ Tensor Learner::accumulate(const Batch& batch, double factor, PassKind kind) {
   overlapping_ = kind.last && !sharder_ && !runner_;
   ++passes_begun_;
   if (sharder_) sharder_->begin_pass();
-  Tensor loss = runner_ ? runner_->run([&](const TensorMap& given) { return run_pass(given); }, inputs, kind.frequent) : run_pass(inputs);
+  Tensor loss = runner_ ? runner_->run([&](const TensorMap& given) { return run_pass(given); }, inputs, kind.frequent)
+                        : run_pass(inputs);
   if (sharder_) sharder_->finish_pass();
   return loss;
 }

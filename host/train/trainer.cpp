@@ -34,7 +34,8 @@ Trainer::Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& enco
     : plan_(plan),
       pipeline_(pipeline),
       encoded_(encoded),
-      world_(*plan.world), folder_(folder),
+      world_(*plan.world),
+      folder_(folder),
       learner_(plan, pipeline, plan.device.get()),
       state_(initial_state(plan)),
       updates_(plan, pipeline.model(), encoded, learner_, state_.counters),
@@ -55,12 +56,14 @@ void Trainer::run() {
     std::string message = message_of(error);
     const bool in_step = world_.failed_together();
     if (ends_the_device(error)) {
-      message += note_suspect(plan_.config.output.dir, plan_.traits.fixes_addresses ? plan_.strategy.name : last_kernel());
+      message +=
+          note_suspect(plan_.config.output.dir, plan_.traits.fixes_addresses ? plan_.strategy.name : last_kernel());
     } else if (in_step) {
       rescue();
     }
     if (saved_step_ > 0) message += concat("\nThe checkpoint of step ", saved_step_, " is safe.");
-    if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr && in_step && between_updates_ && saved_step_ == state_.step)
+    if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr && in_step && between_updates_ &&
+        saved_step_ == state_.step)
       throw NeedsLessMemory(message);
     throw RunFailure(message);
   }
@@ -158,7 +161,8 @@ void Trainer::draw_samples() {
   note_activity("drawing samples");
   try {
     world_.on_leader([&] {
-      for (size_t i = 0; i < plan_.samples.size(); ++i) folder_->add(state_.step, sample_name(i), [](const fs::path&) {});
+      for (size_t i = 0; i < plan_.samples.size(); ++i)
+        folder_->add(state_.step, sample_name(i), [](const fs::path&) {});
     });
     learner_.with_weights(Weights::plain, [&] {
       for (size_t i = 0; i < plan_.samples.size(); ++i) {
@@ -176,7 +180,8 @@ void Trainer::draw_samples() {
     return;  // the loop sees the signal too, and saves
   } catch (const std::exception& error) {
     if (ends_the_device(error) || !world_.failed_together()) throw;
-    if (world_.leads()) log::warn(concat("The samples of step ", state_.step, " failed, and training goes on: ", message_of(error)));
+    if (world_.leads())
+      log::warn(concat("The samples of step ", state_.step, " failed, and training goes on: ", message_of(error)));
   }
 }
 
@@ -209,7 +214,9 @@ void Trainer::save() {
   if (state_.step == saved_step_) return;
   note_activity("saving a checkpoint");
   require_finite_weights();
-  const auto write = [&](const fs::path& path) { Checkpoint::write(path, state_, learner_.updater().snapshot(), world_, learner_.mesh()); };
+  const auto write = [&](const fs::path& path) {
+    Checkpoint::write(path, state_, learner_.updater().snapshot(), world_, learner_.mesh());
+  };
   world_.leads() ? void(folder_->add(state_.step, checkpoint_name(state_.step), write)) : write({});
   world_.together([] {});
   saved_step_ = state_.step;

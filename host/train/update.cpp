@@ -37,16 +37,20 @@ Updates::Gradients Updates::run_passes(int64_t step, double scale) {
   const World::Mesh& mesh = learner_.mesh();
   const auto pictures = static_cast<double>(plan_.order.update(step).size());
   int64_t most_passes = 0;
-  for (int64_t rank = 0; rank < mesh.all.size(); ++rank) most_passes = std::max(most_passes, std::ssize(passes_of(step, rank)));
+  for (int64_t rank = 0; rank < mesh.all.size(); ++rank)
+    most_passes = std::max(most_passes, std::ssize(passes_of(step, rank)));
   std::vector<Draws> passes = passes_of(step, mesh.all.rank());
-  const std::vector<Draws> following = step < plan_.updates ? passes_of(step + 1, mesh.all.rank()) : std::vector<Draws>();
+  const std::vector<Draws> following =
+      step < plan_.updates ? passes_of(step + 1, mesh.all.rank()) : std::vector<Draws>();
   passes.push_back(following.empty() ? Draws() : following[0]);
 
   Tensors losses{at::zeros({}, at::device(plan_.device.get()))};
   learner_.find_gradients(most_passes, [&] {
     for (size_t i = 0; i + 1 < passes.size(); ++i, note_progress()) {
-      const bool frequent = frequent_.contains({plan_.manifest.pictures[passes[i][0].picture].bucket, passes[i].size()});
-      losses.push_back(learner_.accumulate(feeder_.take(passes[i], passes[i + 1]), scale / pictures, {.frequent = frequent, .last = i + 2 == passes.size()}));
+      const bool frequent =
+          frequent_.contains({plan_.manifest.pictures[passes[i][0].picture].bucket, passes[i].size()});
+      losses.push_back(learner_.accumulate(feeder_.take(passes[i], passes[i + 1]), scale / pictures,
+                                           {.frequent = frequent, .last = i + 2 == passes.size()}));
     }
   });
   // Each tensor counts on one rank, so that all of them get the same norm to the bit.
@@ -54,7 +58,9 @@ Updates::Gradients Updates::run_passes(int64_t step, double scale) {
   const Tensor both = at::stack({at::stack(losses).sum(), learner_.updater().squared_norm(counts)});
   mesh.all.sum(both)();
   const Tensor on_host = both.cpu();
-  return {.loss = on_host[0].item<double>() / pictures, .norm = std::sqrt(on_host[1].item<double>()) / scale, .scale = scale};
+  return {.loss = on_host[0].item<double>() / pictures,
+          .norm = std::sqrt(on_host[1].item<double>()) / scale,
+          .scale = scale};
 }
 
 // In fp16, an update whose gradients overflow is repeated at a lower scale, so no picture is lost to the scaling.
@@ -109,7 +115,8 @@ Json Updates::run(int64_t step, const std::function<void()>& about_to_step) {
   const Rates rates{.denoiser = plan_.rate(step), .text_encoders = plan_.text_encoder_rate(step)};
   if (found.finite()) {
     // If the step's memory is not there, that must show while the update can still be repeated.
-    plan_.world->together([&] { at::empty({plan_.forecast.step_bytes}, at::device(plan_.device.get()).dtype(at::kByte)).reset(); });
+    plan_.world->together(
+        [&] { at::empty({plan_.forecast.step_bytes}, at::device(plan_.device.get()).dtype(at::kByte)).reset(); });
     about_to_step();
     apply(found, rates);
   } else {

@@ -94,10 +94,12 @@ Snapshot Updater::snapshot() const {
     const auto state_for = [&](int64_t rows) {
       Shape shape = one.value.sizes().vec();
       shape[0] = std::min(rows, one.shard->whole);
-      return config_.optimizer.component->initial_state(at::empty(shape, one.value.options().device(at::kMeta)), config_.optimizer.options);
+      return config_.optimizer.component->initial_state(at::empty(shape, one.value.options().device(at::kMeta)),
+                                                        config_.optimizer.options);
     };
     const auto like_value = [&](const Tensor& tensor) {
-      return one.shard ? Piece{tensor, {{std::min(one.shard->first, one.shard->whole), one.shard->whole}}} : Piece{tensor};
+      return one.shard ? Piece{tensor, {{std::min(one.shard->first, one.shard->whole), one.shard->whole}}}
+                       : Piece{tensor};
     };
     all.weights[one.name] = like_value(one.value);
     if (one.average.defined()) all.optimizer[one.name + "/gesso.ema"] = like_value(one.average);
@@ -139,8 +141,8 @@ Parameter Updater::parameter(const Trained& trained) const {
   Parameter present{.value = trained.value_on_host ? to_device(trained.value, setup_.device) : trained.value.detach(),
                     .state = trained.state,
                     .rows = trained.shard ? trained.shard->whole : trained.value.size(0),
-.first_row = trained.shard ? trained.shard->first : 0,
-.is_shard = trained.shard.has_value()};
+                    .first_row = trained.shard ? trained.shard->first : 0,
+                    .is_shard = trained.shard.has_value()};
   for (auto& [name, tensor] : present.state) tensor = setup_.on_host ? to_device(tensor, setup_.device) : tensor;
   return present;
 }
@@ -159,11 +161,12 @@ void Updater::finish(const Trained& trained, const Parameter& stepped, int64_t a
 
 void Updater::step(double factor, Rates rates, Counters& counters) {
   const at::NoGradGuard no_grad;
-  const int64_t largest =
-      std::ranges::max_element(trained_, {}, &Trained::padded_values)->padded_values();
+  const int64_t largest = std::ranges::max_element(trained_, {}, &Trained::padded_values)->padded_values();
   Random random(config_.train.seed, Purpose::rounding, ++counters.applied);
   for (auto next = trained_.begin(); next != trained_.end(); note_progress()) {
-    Update update{.number = counters.applied, .numbers = counters.optimizer, .sum_over_ranks = [&](const Tensor& x) { setup_.shards.sum(x.view(-1))(); }};
+    Update update{.number = counters.applied, .numbers = counters.optimizer, .sum_over_ranks = [&](const Tensor& x) {
+                    setup_.shards.sum(x.view(-1))();
+                  }};
     auto first = next;
     Tensors gradients;
     for (int64_t values = 0; next != trained_.end() && (!setup_.on_host || values + next->padded_values() <= largest);

@@ -30,7 +30,9 @@ struct Trained {
   Tensor gradient, norm;
 
   /// Its size, or for a shard one that is the same on all ranks.
-  int64_t padded_values() const { return shard ? shard->most * c10::multiply_integers(value.sizes().slice(1)) : value.numel(); }
+  int64_t padded_values() const {
+    return shard ? shard->most * c10::multiply_integers(value.sizes().slice(1)) : value.numel();
+  }
 };
 
 /// Which values the model has while it is sampled, measured or exported.

@@ -19,7 +19,8 @@ Outcome outcome_of_exception() {
   } catch (const Error& error) {
     return {refused, error.what()};
   } catch (const std::filesystem::filesystem_error& error) {
-    return {refused, concat("Cannot use ", error.path1().string(), ": ", error.code().message(), ". Check the path and its permissions.")};
+    return {refused, concat("Cannot use ", error.path1().string(), ": ", error.code().message(),
+                            ". Check the path and its permissions.")};
   } catch (const std::exception& error) {
     return {failed, message_of(error)};
   }

@@ -89,6 +89,7 @@ auto stage(const Scope& scope, int64_t index, int64_t in, const Sizes::Level& le
     const Linear enter(inner / "proj_in", level.width, level.width);
     const Linear leave(inner / "proj_out", level.width, level.width);
     std::vector<Block> blocks;
+    blocks.reserve(depth);
     for (int64_t i = 0; i < depth; ++i) {
       blocks.push_back(
           (inner / "transformer_blocks" / i).block<TransformerBlock>(transformer_block_class, level, s.text));

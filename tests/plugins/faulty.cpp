@@ -27,7 +27,8 @@ class Drifting final : public Optimizer {
   TensorMap initial_state(const Tensor& /*value*/, const Options& /*options*/) const override { return {}; }
 
   void step(const Update& update, const Options& /*options*/) const override {
-    for (const Parameter& parameter : update.parameters) parameter.value.sub_(parameter.gradient, parameter.rate * static_cast<double>(1 + own_rank()));
+    for (const Parameter& parameter : update.parameters)
+      parameter.value.sub_(parameter.gradient, parameter.rate * static_cast<double>(1 + own_rank()));
   }
 };
 
@@ -73,7 +74,7 @@ class Flaky final : public Strategy {
              .fallback = "plan",
              .help = "What goes wrong",
              .words = {"plan", "memory", "fatal", "capture", "hang", "slow"}},
-{.name = "rank", .type = OptionType::integer, .fallback = 0, .help = "On which"},
+            {.name = "rank", .type = OptionType::integer, .fallback = 0, .help = "On which"},
             {.name = "during", .fallback = "forward", .help = "Where", .words = {"forward", "backward", "sampling"}},
             {.name = "after", .type = OptionType::integer, .fallback = 0, .help = "How many calls there work first"}};
   }

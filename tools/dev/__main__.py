@@ -12,7 +12,10 @@ from tools.dev.shell import BUILD, CORES, PYTHON, DevError, run
 # These hand the rest of the command line on.
 PROGRAMS: dict[str, tuple[str, list[str | Path]]] = {
     "demo": ("fine-tune the miniature model, and draw it before and after", [PYTHON, "-m", "demo.run"]),
-    "test": ("run every test; -R NAME picks some", ["ctest", "--test-dir", BUILD, "--verbose", "--no-tests=error", f"-j{min(CORES, 4)}"]),
+    "test": (
+        "run every test; -R NAME picks some",
+        ["ctest", "--test-dir", BUILD, "--verbose", "--no-tests=error", f"-j{min(CORES, 4)}"],
+    ),
     "bench": ("time Gesso beside diffusers + PEFT", [PYTHON, "-m", "bench"]),
 }
 

@@ -31,7 +31,7 @@ def python_environment(build: toolchain.TorchBuild) -> Path:
         say(f"Installing PyTorch {toolchain.TORCH_VERSION} ({build.name}) and the references into {folder}")
         if not output(python, "-m", "pip", "--version"):
             run(sys.executable, "-m", "venv", "--clear", folder)
-        install = [python, "-m", "pip", "install", "-q", f"torch=={toolchain.TORCH_VERSION}"]
+        install: list[str | Path] = [python, "-m", "pip", "install", "-q", f"torch=={toolchain.TORCH_VERSION}"]
         if build != toolchain.CUDA_13:  # only PyTorch's makers publish the other builds
             run(*install, "--index-url", f"https://download.pytorch.org/whl/{build.name}")
         run(*install, "-r", requirements)

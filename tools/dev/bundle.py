@@ -46,7 +46,9 @@ def add_programs(top: Path) -> None:
 
 
 def add_wheels(folder: Path) -> None:
-    versions = dict(line.lower().split("==") for line in output(PYTHON, "-m", "pip", "freeze").splitlines() if "==" in line)
+    versions = dict(
+        line.lower().split("==") for line in output(PYTHON, "-m", "pip", "freeze").splitlines() if "==" in line
+    )
     wanted = [(name, "3.12", "any") for name in PURE_WHEELS]
     wanted += [("pillow", python, "manylinux_2_28_x86_64") for python in PILLOW_FOR]
     for name, python, platform in wanted:

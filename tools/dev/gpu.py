@@ -26,7 +26,9 @@ PARTS = {
 
 
 def package_folder(python: Path, name: str) -> str:
-    return output(python, "-c", f"import importlib.util as u; print(u.find_spec('{name}').submodule_search_locations[0])").strip()
+    return output(
+        python, "-c", f"import importlib.util as u; print(u.find_spec('{name}').submodule_search_locations[0])"
+    ).strip()
 
 
 def unpack_wheels(top: Path, python: Path) -> None:
@@ -67,7 +69,12 @@ def check(bundle: Path, parts: Sequence[str], device: str, python: Path) -> None
         run("tar", "-C", top, "-xf", bundle)
         unpack_wheels(top, python)
         require_self_contained(top, Path(torch))
-        settings = [f"GESSO_TORCH={torch}", f"GESSO_TEST_DEVICE={device}", f"PYTHONPATH={top}:{top}/site", "HF_HUB_OFFLINE=1"]
+        settings = [
+            f"GESSO_TORCH={torch}",
+            f"GESSO_TEST_DEVICE={device}",
+            f"PYTHONPATH={top}:{top}/site",
+            "HF_HUB_OFFLINE=1",
+        ]
         for part in parts:
             say(f"{part} on {device}")
             start = time.monotonic()

@@ -37,7 +37,16 @@ def install(build: TorchBuild, folder: Path, source: str = ARCHIVES) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent) as work:
         toolkit = Path(work) / "toolkit"
         if build.toolkit[0] >= 13:
-            run(PYTHON, "-m", "pip", "install", "-q", "--target", work, f"cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]=={version}")
+            run(
+                PYTHON,
+                "-m",
+                "pip",
+                "install",
+                "-q",
+                "--target",
+                work,
+                f"cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]=={version}",
+            )
             toolkit = Path(work) / f"nvidia/cu{build.toolkit[0]}"
         else:
             unpack_archives(version, toolkit, source)

@@ -11,7 +11,9 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 PYTHON = ROOT / ".venv/bin/python"
 # Outside the checkout, so that every clone shares the environments, the compilers and the caches.
-HOME = Path(os.environ.get("GESSO_DEV_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gesso")
+HOME = Path(
+    os.environ.get("GESSO_DEV_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gesso"
+)
 CORES = len(os.sched_getaffinity(0))
 
 

@@ -8,15 +8,37 @@ from collections.abc import Sequence
 from tools.dev.shell import DevError, output, run, say
 
 BUILD_PACKAGES = [
-    *("ca-certificates", "ccache", "cmake", "g++", "git", "iproute2", "ninja-build", "pkg-config", "python3-venv", "xz-utils"),
+    *(
+        "ca-certificates",
+        "ccache",
+        "cmake",
+        "g++",
+        "git",
+        "iproute2",
+        "ninja-build",
+        "pkg-config",
+        "python3-venv",
+        "xz-utils",
+    ),
     *("doctest-dev", "libboost-dev", "libboost-filesystem-dev", "libcli11-dev", "libpcre2-dev", "libspdlog-dev"),
-    *("libcurl4-openssl-dev", "libgloo-dev", "libtomlplusplus-dev", "libutf8proc-dev", "libvips-dev", "libxxhash-dev", "nlohmann-json3-dev"),
+    *(
+        "libcurl4-openssl-dev",
+        "libgloo-dev",
+        "libtomlplusplus-dev",
+        "libutf8proc-dev",
+        "libvips-dev",
+        "libxxhash-dev",
+        "nlohmann-json3-dev",
+    ),
 ]
 
 
 def not_installed(packages: Sequence[str]) -> list[str]:
     listing = subprocess.run(
-        ["dpkg-query", "-W", "-f", "${Package} ${db:Status-Status}\n", *packages], capture_output=True, text=True, check=False
+        ["dpkg-query", "-W", "-f", "${Package} ${db:Status-Status}\n", *packages],
+        capture_output=True,
+        text=True,
+        check=False,
     )
     return [package for package in packages if f"{package} installed" not in listing.stdout.splitlines()]
 

@@ -59,7 +59,9 @@ def check(program: str, setup: str, source: Path, flags: list[str]) -> bool:
 
 
 def tidy(program: str, sources: Sequence[Path]) -> None:
-    commands = {Path(entry["file"]): entry["command"] for entry in json.loads((BUILD / "compile_commands.json").read_text())}
+    commands = {
+        Path(entry["file"]): entry["command"] for entry in json.loads((BUILD / "compile_commands.json").read_text())
+    }
     jobs = {}
     for source in sources:
         if source in commands:

@@ -45,12 +45,16 @@ def choose_torch(driver: int, cards: tuple[int, ...]) -> TorchBuild:
     if not cards:
         return CUDA_13  # it also runs without a GPU
     if min(cards) < OLDEST_CARD:
-        raise DevError(f"PyTorch {TORCH_VERSION} needs a card of compute capability 5.0 or more, not {min(cards) / 10}.")
+        raise DevError(
+            f"PyTorch {TORCH_VERSION} needs a card of compute capability 5.0 or more, not {min(cards) / 10}."
+        )
     if min(cards) >= TURING and driver >= CUDA_13.oldest_driver:
         return CUDA_13
     build = CUDA_12_BLACKWELL if max(cards) >= BLACKWELL else CUDA_12
     if driver < build.oldest_driver:
-        raise DevError(f"The NVIDIA driver is version {driver}, but this card needs {build.oldest_driver} or later. Update it.")
+        raise DevError(
+            f"The NVIDIA driver is version {driver}, but this card needs {build.oldest_driver} or later. Update it."
+        )
     return build
 
 

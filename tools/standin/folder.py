@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 from tools.standin import vocabularies
 from tools.standin.sizes import Sizes
 
-
 LARGE = 1_000_000_000  # values
 
 
@@ -43,14 +42,20 @@ def write_random_shards(folder: Path, outlines: dict[str, Any], dtype: torch.dty
     def values(name: str) -> Any:
         outline = outlines[name]
         drawn = pool[int(torch.randint(len(pool) // 2, ())) :][: outline.numel()].view(outline.shape)
-        return drawn * (3 * outline[0].numel()) ** -0.5 if outline.dim() > 1 else 0.1 * drawn + float(name.endswith("weight"))
+        return (
+            drawn * (3 * outline[0].numel()) ** -0.5
+            if outline.dim() > 1
+            else 0.1 * drawn + float(name.endswith("weight"))
+        )
 
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"diffusion_pytorch_model-{number:05}-of-{len(shards):05}.safetensors"
         save_file({name: values(name) for name in names}, folder / file, metadata={"format": "pt"})
         files |= dict.fromkeys(names, file)
-    (folder / "diffusion_pytorch_model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    (folder / "diffusion_pytorch_model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": files})
+    )
 
 
 def restore_published_clip_names(folder: Path) -> None:
@@ -113,7 +118,9 @@ class Folder:
         vocabulary = vocabularies.write_clip(self.tokenizer_of(name, "CLIPTokenizer"), self.sentences, pad)
         # The published configs have these ids, although the tokenizers use others.
         ids = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
-        config = transformers.CLIPTextConfig(vocab_size=vocabulary, hidden_act="quick_gelu" if large else "gelu", **ids, **self.sizes[size])
+        config = transformers.CLIPTextConfig(
+            vocab_size=vocabulary, hidden_act="quick_gelu" if large else "gelu", **ids, **self.sizes[size]
+        )
         self.add(name, (transformers.CLIPTextModelWithProjection if projects else transformers.CLIPTextModel)(config))
         if not projects:
             restore_published_clip_names(self.path / name)
@@ -127,10 +134,24 @@ class Folder:
         """It has one layer more than is read, because transformers applies the final norm to its last output."""
         tokenizer = self.tokenizer_of("text_encoder", "PreTrainedTokenizerFast" if mistral else "Qwen2TokenizerFast")
         vocabulary = (vocabularies.write_mistral if mistral else vocabularies.write_qwen)(tokenizer, self.sentences)
-        text = {"vocab_size": vocabulary, "initializer_range": self.sizes["llm"]["hidden_size"] ** -0.5} | self.sizes["llm"]
+        text = {"vocab_size": vocabulary, "initializer_range": self.sizes["llm"]["hidden_size"] ** -0.5} | self.sizes[
+            "llm"
+        ]
         if mistral:
-            text |= {"model_type": "mistral", "num_hidden_layers": 31, "rope_theta": 1e9, "rms_norm_eps": 1e-5, "sliding_window": None}
-            vision = {"model_type": "pixtral", "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+            text |= {
+                "model_type": "mistral",
+                "num_hidden_layers": 31,
+                "rope_theta": 1e9,
+                "rms_norm_eps": 1e-5,
+                "sliding_window": None,
+            }
+            vision = {
+                "model_type": "pixtral",
+                "hidden_size": 8,
+                "intermediate_size": 8,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 2,
+            }
             config = transformers.Mistral3Config(text_config=text, vision_config=vision, tie_word_embeddings=tied)
             self.add("text_encoder", transformers.Mistral3ForConditionalGeneration(config))
         else:
@@ -139,6 +160,9 @@ class Folder:
 
     def make_vae(self, channels: int, *, folds: bool = False, **config: Any) -> Any:
         levels = len(self.sizes["vae"]["block_out_channels"])
-        blocks = {"down_block_types": ("DownEncoderBlock2D",) * levels, "up_block_types": ("UpDecoderBlock2D",) * levels}
+        blocks = {
+            "down_block_types": ("DownEncoderBlock2D",) * levels,
+            "up_block_types": ("UpDecoderBlock2D",) * levels,
+        }
         kind = diffusers.AutoencoderKLFlux2 if folds else diffusers.AutoencoderKL
         return kind(**{"latent_channels": channels} | blocks | config | self.sizes["vae"])

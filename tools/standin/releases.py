@@ -31,7 +31,8 @@ def write_sdxl(folder: Folder, release: str) -> None:
         up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
         cross_attention_dim=sizes["clip_l"]["hidden_size"] + sizes["clip_g"]["hidden_size"],
         addition_embed_type="text_time",
-        projection_class_embeddings_input_dim=sizes["clip_g"]["projection_dim"] + 6 * sizes["sdxl"]["addition_time_embed_dim"],
+        projection_class_embeddings_input_dim=sizes["clip_g"]["projection_dim"]
+        + 6 * sizes["sdxl"]["addition_time_embed_dim"],
         use_linear_projection=True,
         **sizes["sdxl"],
     )
@@ -85,7 +86,9 @@ def write_flux1(folder: Folder, release: str) -> None:
     folder.add_t5("text_encoder_2")
     channels = add_vae(folder, 16, scaling_factor=0.3611, shift_factor=0.1159, **NO_QUANT_CONVS)
     folder.add_denoiser("transformer", lambda: flux1_transformer(folder.sizes, channels, guided=dev))
-    folder.add("scheduler", diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0 if dev else 1.0, use_dynamic_shifting=dev))
+    folder.add(
+        "scheduler", diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0 if dev else 1.0, use_dynamic_shifting=dev)
+    )
     folder.finish("FluxPipeline")
 
 
@@ -94,7 +97,13 @@ def write_flux2(folder: Folder, release: str) -> None:
     folder.add_language_model(mistral=dev, tied=release.endswith("4b"))
     channels = add_vae(folder, 32, folds=True)
     text = 3 * folder.sizes["llm"]["hidden_size"]
-    transformer = functools.partial(diffusers.Flux2Transformer2DModel, guidance_embeds=dev, in_channels=4 * channels, joint_attention_dim=text, **folder.sizes["flux2"])
+    transformer = functools.partial(
+        diffusers.Flux2Transformer2DModel,
+        guidance_embeds=dev,
+        in_channels=4 * channels,
+        joint_attention_dim=text,
+        **folder.sizes["flux2"],
+    )
     folder.add_denoiser("transformer", transformer)
     folder.add("scheduler", diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True))
     if dev:
@@ -107,7 +116,9 @@ RELEASES = {
     **dict.fromkeys(["sdxl-base", "sdxl-v-prediction"], write_sdxl),
     **dict.fromkeys(["sd3-medium", "sd3.5-medium", "sd3.5-large", "sd3.5-large-without-t5"], write_sd3),
     **dict.fromkeys(["flux1-dev", "flux1-schnell"], write_flux1),
-    **dict.fromkeys(["flux2-dev", "flux2-klein-4b", "flux2-klein-base-4b", "flux2-klein-9b", "flux2-klein-base-9b"], write_flux2),
+    **dict.fromkeys(
+        ["flux2-dev", "flux2-klein-4b", "flux2-klein-base-4b", "flux2-klein-9b", "flux2-klein-base-9b"], write_flux2
+    ),
 }
 
 

@@ -36,7 +36,13 @@ TINY: Sizes = {
     "clip_l": clip(16, 44, 4, 2, 12),
     "clip_g": clip(20, 36, 2, 3, 28),
     "t5": {"d_model": 40, "d_kv": 12, "num_heads": 3, "d_ff": 52, "num_layers": 2},
-    "llm": {"hidden_size": 20, "intermediate_size": 28, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8},
+    "llm": {
+        "hidden_size": 20,
+        "intermediate_size": 28,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+    },
 }
 
 # As small as a single file can be. It does not state the width of heads or the number of groups, so those are the real
@@ -77,8 +83,12 @@ REAL: Sizes = {
 REAL_BY_RELEASE: dict[str, Sizes] = {
     "sd3.5-medium": changed(REAL, sd3={"pos_embed_max_size": 384}),
     "sd3.5-large": changed(REAL, sd3=heads(38, 64) | {"num_layers": 38}),
-    "flux2-klein-9b": changed(REAL, flux2=heads(32, 128) | {"num_layers": 8, "num_single_layers": 24}, llm={"hidden_size": 4096}),
-    "flux2-dev": changed(REAL, flux2=heads(48, 128) | {"num_layers": 8, "num_single_layers": 48}, llm={"hidden_size": 5120}),
+    "flux2-klein-9b": changed(
+        REAL, flux2=heads(32, 128) | {"num_layers": 8, "num_single_layers": 24}, llm={"hidden_size": 4096}
+    ),
+    "flux2-dev": changed(
+        REAL, flux2=heads(48, 128) | {"num_layers": 8, "num_single_layers": 48}, llm={"hidden_size": 5120}
+    ),
 }
 
 

@@ -54,10 +54,14 @@ def write_t5(folder: Path, sentences: Sequence[str]) -> int:
 def learn_bytes(sentences: Sequence[str], pattern: str) -> Tokenizer:
     learner = Tokenizer(models.BPE(ignore_merges=True))
     words = pre_tokenizers.Split(Regex(pattern), "isolated")
-    learner.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+    learner.pre_tokenizer = pre_tokenizers.Sequence(
+        [words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
     learner.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    learner.train_from_iterator(sentences, trainers.BpeTrainer(vocab_size=600, initial_alphabet=alphabet, show_progress=False))
+    learner.train_from_iterator(
+        sentences, trainers.BpeTrainer(vocab_size=600, initial_alphabet=alphabet, show_progress=False)
+    )
     return learner
 
 
@@ -66,7 +70,10 @@ def write_qwen(folder: Path, sentences: Sequence[str]) -> int:
     tokenizer = Qwen2Tokenizer(vocab=learnt["vocab"], merges=list(map(tuple, learnt["merges"])), pad_token=END)
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     tokenizer.add_tokens([AddedToken(word, normalized=False) for word in ("<think>", "</think>")])
-    tokenizer.chat_template = "{{ '<|im_start|>user\n' + messages[0].content + '<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n' }}"
+    tokenizer.chat_template = (
+        "{{ '<|im_start|>user\n' + messages[0].content + '<|im_end|>\n"
+        "<|im_start|>assistant\n<think>\n\n</think>\n\n' }}"
+    )
     tokenizer.save_pretrained(folder)
     return len(tokenizer)
 
@@ -76,6 +83,9 @@ def write_mistral(folder: Path, sentences: Sequence[str]) -> int:
     learner = learn_bytes([*sentences, SYSTEM_MESSAGE], r" ?\p{Lu}*\p{Ll}+|\p{N}|\s+(?!\S)|\s+")
     learner.add_special_tokens(["<s>", "<pad>", "[INST]", "[/INST]", "[IMG]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=learner, pad_token="<pad>", padding_side="left")
-    tokenizer.chat_template = "<s>[SYSTEM_PROMPT]{{ messages[0].content[0].text }}[/SYSTEM_PROMPT][INST]{{ messages[1].content[0].text }}[/INST]"
+    tokenizer.chat_template = (
+        "<s>[SYSTEM_PROMPT]{{ messages[0].content[0].text }}[/SYSTEM_PROMPT]"
+        "[INST]{{ messages[1].content[0].text }}[/INST]"
+    )
     tokenizer.save_pretrained(folder)
     return len(tokenizer)

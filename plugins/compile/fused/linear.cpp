@@ -21,7 +21,8 @@ Tensor by_onednn(const Tensor& x, const Tensor& weight, const Tensor& bias) {
                            c10::List<std::optional<at::Scalar>>, std::optional<std::string_view>);
   static const auto op =
       c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_linear_pointwise", "").typed<Signature>();
-  return op.call(x, weight, bias.defined() ? std::optional(bias) : std::nullopt, "none", c10::List<std::optional<at::Scalar>>(), std::nullopt);
+  return op.call(x, weight, bias.defined() ? std::optional(bias) : std::nullopt, "none",
+                 c10::List<std::optional<at::Scalar>>(), std::nullopt);
 }
 
 Tensor by_cublaslt(const Tensor& x, const Tensor& weight, const Tensor& bias) {

@@ -32,9 +32,15 @@ void write(spdlog::level::level_enum level, std::string_view prefix, std::string
   State& log = state();
   const std::scoped_lock lock(log.mutex);
   log.file.log(level, line);
-  if (level != spdlog::level::err && log.voice != Voice::all && (log.voice == Voice::errors || level != spdlog::level::warn)) return;
+  if (level != spdlog::level::err && log.voice != Voice::all &&
+      (log.voice == Voice::errors || level != spdlog::level::warn))
+    return;
   std::string text(log.status.empty() ? "" : clear_line);
-  std::cerr << text.append(prefix).append(level == spdlog::level::warn ? log.speaker : "").append(line).append("\n").append(log.status);
+  std::cerr << text.append(prefix)
+                   .append(level == spdlog::level::warn ? log.speaker : "")
+                   .append(line)
+                   .append("\n")
+                   .append(log.status);
 }
 
 }  // namespace

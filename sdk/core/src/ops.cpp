@@ -9,12 +9,15 @@ namespace gesso::ops {
 namespace {
 
 /// A layer's backward fetches the weight through its handle: had autograd kept the tensor, the host could never move
-/// or release it. `backward` gives the gradients of x, the weight and the bias. It gets `x` only if the weight is trained.
+/// or release it. `backward` gives the gradients of x, the weight and the bias. It gets `x` only if the weight is
+/// trained.
 Tensor layer(const Tensor& x, const Weight& weight, const Weight& bias,
-             const std::function<Tensor(const Tensor&, const Tensor&)>& apply, const std::function<Tensors(const Backward&)>& backward) {
+             const std::function<Tensor(const Tensor&, const Tensor&)>& apply,
+             const std::function<Tensors(const Backward&)>& backward) {
   const Tensors inputs{x, weight.get(), bias.get()};
   return with_backward(inputs, [&] {
-    return Forward{.outputs = {apply(inputs[1], inputs[2])}, .saved = {weight.trainable() ? x : Tensor()}, .backward = backward};
+    return Forward{
+        .outputs = {apply(inputs[1], inputs[2])}, .saved = {weight.trainable() ? x : Tensor()}, .backward = backward};
   })[0];
 }
 
@@ -33,7 +36,9 @@ Tensor Linear::plain() const {
                    pass.wanted[1] ? by_rows(gradient).t().mm(by_rows(pass.saved[0])) : Tensor(),
                    pass.wanted[2] ? by_rows(gradient).sum(0) : Tensor()};
   };
-  Tensor y = layer(x, weight, bias, [&](const Tensor& matrix, const Tensor& added) { return at::linear(x, matrix, added); }, backward);
+  Tensor y = layer(
+      x, weight, bias, [&](const Tensor& matrix, const Tensor& added) { return at::linear(x, matrix, added); },
+      backward);
   for (const Lora& lora : loras) {
     const Tensor change =
         at::linear(at::linear(x, lora.down.to(x.scalar_type())), lora.up.to(x.scalar_type())) * lora.scale;
@@ -44,15 +49,21 @@ Tensor Linear::plain() const {
 }
 
 Tensor Convolution::plain() const {
-  const auto backward = [weight = weight, shape = x.sizes().vec(), stride = stride, padding = padding](const Backward& pass) {
+  const auto backward = [weight = weight, shape = x.sizes().vec(), stride = stride,
+                         padding = padding](const Backward& pass) {
     const Tensor& gradient = pass.gradients[0];
     const Tensor filters = weight.get();
-    const Tensor input = pass.saved[0].defined() ? pass.saved[0] : at::empty(shape, gradient.options(), filters.suggest_memory_format());
-    const auto [of_x, of_filters, of_bias] = at::convolution_backward(gradient, input, filters, at::IntArrayRef{filters.size(0)}, {stride, stride},
-        {padding, padding}, {1, 1}, false, {0, 0}, 1, {pass.wanted[0], pass.wanted[1], pass.wanted[2]});
+    const Tensor input =
+        pass.saved[0].defined() ? pass.saved[0] : at::empty(shape, gradient.options(), filters.suggest_memory_format());
+    const auto [of_x, of_filters, of_bias] = at::convolution_backward(
+        gradient, input, filters, at::IntArrayRef{filters.size(0)}, {stride, stride}, {padding, padding}, {1, 1}, false,
+        {0, 0}, 1, {pass.wanted[0], pass.wanted[1], pass.wanted[2]});
     return Tensors{of_x, of_filters, of_bias};
   };
-  return layer(x, weight, bias, [&](const Tensor& filters, const Tensor& added) { return at::conv2d(x, filters, added, stride, padding); }, backward);
+  return layer(
+      x, weight, bias,
+      [&](const Tensor& filters, const Tensor& added) { return at::conv2d(x, filters, added, stride, padding); },
+      backward);
 }
 
 Tensor Attention::plain() const {

@@ -47,9 +47,9 @@ struct Kernel {
 
 /// `fast` may return an undefined tensor to pass arguments that it does not handle on to the next kernel.
 template <class Op>
-Kernel make_kernel(std::string label, std::function<Tensor(const Op&)> fast) {
+Kernel make_kernel(const std::string& label, std::function<Tensor(const Op&)> fast) {
   return {.op = std::string(Op::name),
-          .label = std::move(label),
+          .label = label,
           .fast = [fast = std::move(fast)](const void* op) { return fast(*static_cast<const Op*>(op)); },
           .plain = [](const void* op) { return static_cast<const Op*>(op)->plain(); },
           .example = [](Trial& trial) { return std::make_shared<const Op>(Op::example(trial)); },

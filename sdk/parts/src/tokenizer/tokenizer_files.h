@@ -29,7 +29,7 @@ class TokenizerFiles {
 
   /// A key of tokenizer_config.json.
   template <class T>
-  T setting(const std::string& key, T fallback) const {
+  T setting(const std::string& key, const T& fallback) const {
     return config_.value(key, fallback);
   }
 
