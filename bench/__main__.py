@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import budgets, job, optimizer, sharded, updates
+from bench import budgets, data, job, optimizer, sharded, updates
 from bench.workload import SIZES
 
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
@@ -16,6 +16,8 @@ PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "equal-memory": updates.compare_in_equal_memory,
     "optimizer": optimizer.benchmark,
     "fsdp": sharded.benchmark,
+    "planning": data.planning,
+    "decoding": data.decoding,
     "forecasts": budgets.forecasts,
     "large": budgets.large_models,
 }

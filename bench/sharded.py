@@ -103,7 +103,8 @@ def peer(folder: Path, device: str, tokens: int) -> None:
         torch.distributed.all_reduce(loss)
         if rank == 0:
             print(json.dumps({"loss": loss.item() / RANKS, "seconds": time.perf_counter() - start}), flush=True)
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # taking Gloo down from Python sometimes aborts
 
 
 if __name__ == "__main__":

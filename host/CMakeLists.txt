@@ -4,11 +4,13 @@ target_link_libraries(gesso_host_headers INTERFACE gesso_runtime_headers nlohman
 
 # The files that need no LibTorch.
 add_library(gesso_host_basics OBJECT
-  checkpoint/run_folder.cpp checkpoint/suspects.cpp
+  checkpoint/ledger.cpp checkpoint/run_folder.cpp checkpoint/state_file.cpp checkpoint/suspects.cpp
   cli/arguments.cpp cli/config_from.cpp
-  config/check.cpp config/document.cpp config/quantities.cpp config/schema.cpp
-  data/buckets.cpp data/captions.cpp data/manifest.cpp data/order.cpp data/picture_codec.cpp
-  files/atomic_write.cpp files/descriptor.cpp files/digest.cpp files/mapped_file.cpp files/paths.cpp files/text_file.cpp
+  config/check.cpp config/dataset.cpp config/document.cpp config/quantities.cpp config/schema.cpp
+  data/buckets.cpp data/caption_sources.cpp data/caption_table.cpp data/inspection.cpp data/listing.cpp
+  data/manifest.cpp data/order.cpp data/picture_codec.cpp data/variants.cpp
+  files/atomic_write.cpp files/descriptor.cpp files/digest.cpp files/disk_space.cpp files/mapped_file.cpp
+  files/paths.cpp files/safetensors_header.cpp files/text_file.cpp
   hub/http.cpp hub/repository.cpp
   memory/arena.cpp memory/driver.cpp
   parallel/launcher.cpp parallel/place.cpp
@@ -17,25 +19,27 @@ add_library(gesso_host_basics OBJECT
   report/pace.cpp report/progress.cpp report/watchdog.cpp
   util/signals.cpp util/text.cpp)
 target_link_libraries(gesso_host_basics
-  PRIVATE gesso_host_headers Boost::filesystem PkgConfig::curl PkgConfig::tomlplusplus PkgConfig::xxhash ${CMAKE_DL_LIBS})
+  PRIVATE gesso_host_headers Boost::filesystem PkgConfig::curl PkgConfig::tomlplusplus PkgConfig::utf8proc
+  PkgConfig::xxhash ${CMAKE_DL_LIBS})
 
 add_library(gesso_host STATIC
   adapters/adapter.cpp adapters/adapter_files.cpp adapters/attach.cpp adapters/lokr.cpp adapters/lora.cpp
-  checkpoint/checkpoint.cpp checkpoint/export.cpp checkpoint/model_export.cpp checkpoint/pieces.cpp checkpoint/resume.cpp
+  checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/export.cpp checkpoint/model_export.cpp
+  checkpoint/pieces.cpp checkpoint/resume.cpp
   cli/init.cpp cli/plugins.cpp cli/ranks.cpp cli/sample.cpp cli/train.cpp
   config/components.cpp config/config.cpp
-  data/cache.cpp data/encoded.cpp data/pixels.cpp
+  data/cache.cpp data/demand.cpp data/encoded.cpp data/encoding.cpp data/pixels.cpp
   files/safetensors.cpp
   memory/device.cpp memory/loaded.cpp memory/pool.cpp memory/quantized_file.cpp memory/streamer.cpp memory/tiles.cpp
   memory/transfer.cpp memory/units.cpp
   model/layouts.cpp model/model_source.cpp model/pipeline.cpp model/weight_files.cpp
   parallel/backends.cpp parallel/group.cpp parallel/heartbeat.cpp parallel/nccl.cpp parallel/sharder.cpp
   parallel/sharding.cpp parallel/unit_traffic.cpp parallel/world.cpp
-  plan/choice.cpp plan/conflicts.cpp plan/cost.cpp plan/forecast.cpp plan/plan.cpp
+  plan/choice.cpp plan/conflicts.cpp plan/cost.cpp plan/disk.cpp plan/forecast.cpp plan/plan.cpp
   plugins/loader.cpp
   report/memory_report.cpp report/plan_report.cpp
-  train/averager.cpp train/batch.cpp train/learner.cpp train/objective.cpp train/sampling.cpp train/trainer.cpp
-  train/update.cpp train/updater.cpp
+  train/averager.cpp train/batch.cpp train/learner.cpp train/objective.cpp train/run.cpp train/sampling.cpp
+  train/trainer.cpp train/update.cpp train/updater.cpp
   util/outcome.cpp)
 target_link_libraries(gesso_host PUBLIC gesso_host_headers Gesso::core Torch::cuda PRIVATE gesso_host_basics)
 gesso_use_torch(gesso_host)

@@ -23,6 +23,12 @@ add_witness(witness_next_minor GESSO_SDK_VERSION="1.99")
 add_witness(witness_other_torch GESSO_LIBTORCH_VERSION="2.10.0")
 add_witness(witness_other_cuda GESSO_CUDA_MAJOR="11")
 
+add_library(mock_disk MODULE mocks/disk.cpp)
+target_link_libraries(mock_disk PRIVATE gesso_headers ${CMAKE_DL_LIBS})
+set_target_properties(mock_disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/mocks")
+
+add_subdirectory(fuzz)
+
 add_test(NAME unit COMMAND gesso-unit-tests)
 
 file(GLOB python_tests CONFIGURE_DEPENDS test_*.py)

@@ -3,6 +3,8 @@
 //   tokenize clip|t5|bytes FOLDER LENGTH   from a JSON list of texts on standard input to their ids
 //   tensors plan CONFIG ...                the tensors that the model asks for: folder, name and shape
 //   saved plan CONFIG ...                  the bytes that a forward pass keeps for backward
+//   uses plan CONFIG ...                   a JSON line for each use of a picture: its caption, crop and flip
+//   decode plan CONFIG ...                 the seconds that it takes to turn all pictures into tensors
 //   single-file FILE plan CONFIG ...       the model in its original layout
 //   steps FILE plan CONFIG ...             replaces the values and gradients in FILE by the optimizer's results
 //   batches FILE plan CONFIG ...           each picture's encoding, and every pass of the run
@@ -14,6 +16,7 @@
 
 #include "checkpoint/model_export.h"
 #include "cli/commands.h"
+#include "data/encoding.h"
 #include "data/pixels.h"
 #include "files/safetensors.h"
 #include "memory/transfer.h"
@@ -53,12 +56,12 @@ void add_all(TensorMap& dump, const std::string& prefix, const TensorMap& tensor
 void add_pictures(TensorMap& dump, const Plan& plan, const Model& model, const Encoded& encoded) {
   for (size_t i = 0; i < plan.manifest.pictures.size(); ++i) {
     const Picture& picture = plan.manifest.pictures[i];
-    TensorMap tensors = encoded.text(encoded.caption(picture, 0));
-    tensors.merge(encoded.latents(i));
-    tensors["pixels"] =
-        read_pixels(picture.path, picture.bucket, picture.mask == picture.path ? Layer::colour : Layer::on_white);
+    const Use use = use_of(plan, {.picture = i});
+    TensorMap tensors = encoded.text(use.caption);
+    tensors.merge(encoded.latents(picture, use.framing));
+    tensors["pixels"] = read_pixels(picture, use.framing).colours;
     for (const TextEncoder* encoder : model.text_encoders())
-      tensors[encoder->folder()] = at::tensor(encoder->tokenize(picture.caption).ids);
+      tensors[encoder->folder()] = at::tensor(encoder->tokenize(use.caption).ids);
     add_all(dump, "pictures/" + picture.path.filename().string(), tensors);
   }
 }
@@ -160,11 +163,31 @@ void print_saved_bytes(const Plan& plan, const Pipeline& pipeline, const Encoded
   std::cout << live_bytes() - before << '\n';
 }
 
+void print_uses(const Plan& plan) {
+  for (int64_t step = 1; step <= plan.updates; ++step) {
+    for (const Draw& draw : plan.order.update(step)) {
+      const Use use = use_of(plan, draw);
+      const fs::path& path = plan.manifest.pictures[draw.picture].path;
+      std::cout << to_text({{"name", path.filename().string()},
+                            {"caption", use.caption},
+                            {"cut", {use.framing.cut.width, use.framing.cut.height}},
+                            {"mirrored", use.framing.mirrored}})
+                << '\n';
+    }
+  }
+}
+
+void print_decoding_seconds(const Plan& plan) {
+  const Stopwatch watch;
+  for (const Picture& picture : plan.manifest.pictures) read_pixels(picture, frame(picture.original, picture.bucket));
+  std::cout << watch.seconds() << '\n';
+}
+
 void run(int count, char** words) {
   const std::string command = count > 3 ? words[1] : "";
   if (command == "tokenize" && count == 5) return tokenize(words[2], words[3], std::stoll(words[4]));
 
-  const int skipped = command == "tensors" || command == "saved" ? 1 : 2;
+  const int skipped = std::set<std::string>{"tensors", "saved", "uses", "decode"}.contains(command) ? 1 : 2;
   const Arguments arguments = parse_arguments(count - skipped, words + skipped).value();
   Catalog catalog(arguments.plugins, arguments.plugin_folders);
   const Config config = config_from(arguments, catalog, Need::training);
@@ -174,8 +197,11 @@ void run(int count, char** words) {
   if (command == "single-file") return write_single_file(words[2], pipeline, at::kFloat, {});
 
   const Plan plan = make_plan(config, pipeline);
+  if (command == "uses") return print_uses(plan);
+  if (command == "decode") return print_decoding_seconds(plan);
   const ActiveKernels kernels = start_device(plan);
   const Encoded encoded(plan, pipeline);
+  fill_cache(plan, pipeline, encoded, whole_demand(plan), Verify::all);
   if (command == "saved") return print_saved_bytes(plan, pipeline, encoded);
   TensorMap dump;
   add_pictures(dump, plan, pipeline.model(), encoded);

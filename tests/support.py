@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -94,8 +95,40 @@ class Project:
                 file.unlink()
         return self
 
-    def gesso(self, *words, settings=None, status=0):
-        return call(GESSO, *words, *set_flags(settings or {}), status=status, cwd=self.folder)
+    def add_picture(self, name, picture, caption=b"a picture", **options):
+        file = self.photos / name
+        file.parent.mkdir(exist_ok=True, parents=True)
+        picture.save(file, **options)
+        if caption is not None:
+            file.with_suffix(".txt").write_bytes(caption)
+        return file
+
+    def gesso(self, *words, settings=None, status=0, env=None):
+        environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
+        return call(GESSO, *words, *set_flags(settings or {}), status=status, cwd=self.folder, env=environment)
+
+    def start(self, settings, env=None):
+        """Starts training. What it prints goes to the file `printed`."""
+        with (self.folder / "printed").open("w") as printed:
+            return subprocess.Popen(
+                [GESSO, "train", *set_flags(settings)],
+                cwd=self.folder,
+                stderr=printed,
+                stdout=printed,
+                env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+            )
+
+    def wait_until(self, process, condition):
+        while not condition():
+            assert process.poll() is None or condition(), (self.folder / "printed").read_text()
+            time.sleep(0.002)
+
+    def wait_for_step(self, process, step):
+        metrics = self.run / "metrics.jsonl"
+        self.wait_until(process, lambda: metrics.exists() and metrics.read_text().count("\n") >= step)
+
+    def wait_for_words(self, process, words):
+        self.wait_until(process, lambda: words in (self.folder / "printed").read_text(errors="replace"))
 
     def train(self, settings=None, *words):
         self.gesso("train", *words, settings=settings)
@@ -112,6 +145,11 @@ class Project:
         call(PROBE, command, dump, "plan", self.config, *set_flags(settings or {}))
         return dump
 
+    def uses(self, settings=None):
+        """Each use of a picture in the run: its name, caption, cut and whether it is mirrored."""
+        printed = call(PROBE, "uses", "plan", self.config, *set_flags(settings or {})).stdout
+        return [json.loads(line) for line in printed.split("\n")[:-1]]
+
     def single_file(self):
         """The model in its original layout, and the settings that name the parts which that file lacks."""
         file = self.probe("single-file").rename(self.folder / "single.safetensors")
@@ -125,6 +163,14 @@ class Project:
 
 def column(metrics, key):
     return [line[key] for line in metrics]
+
+
+def results(metrics):
+    return [[line[key] for key in ("step", "epoch", "loss", "lr", "grad_norm", "samples")] for line in metrics]
+
+
+def files_in(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
 def relative_error(actual, expected):

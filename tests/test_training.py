@@ -6,17 +6,16 @@ import pty
 import shutil
 import signal
 import subprocess
-import time
 import tomllib
 from collections import Counter
 from contextlib import suppress
 
 import pytest
 from safetensors.numpy import load_file, save_file
-from support import call, column
+from support import call, column, results
 
 from tools.photographs import CAPTIONS
-from tools.programs import GESSO, read_metrics, set_flags
+from tools.programs import GESSO, read_metrics
 
 LONG = {
     "train.steps": 60,
@@ -26,23 +25,6 @@ LONG = {
     "scheduler.warmup_steps": 5,
     "optimizer.lr": 1e-3,
 }
-
-
-def results(metrics):
-    return [[line[key] for key in ("step", "epoch", "loss", "lr", "grad_norm", "samples")] for line in metrics]
-
-
-def start(project, settings):
-    return subprocess.Popen(
-        [GESSO, "train", *set_flags(settings)], cwd=project.folder, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
-    )
-
-
-def wait_for_step(project, process, step):
-    metrics = project.run / "metrics.jsonl"
-    while not (metrics.exists() and metrics.read_text().count("\n") >= step):
-        assert process.poll() is None
-        time.sleep(0.002)
 
 
 def test_the_run_folder(project):
@@ -125,8 +107,8 @@ def test_a_stopped_and_resumed_run_is_the_unbroken_one_bit_for_bit(project, more
     settings = LONG | more | {"output.save_every": 7}
     unbroken = project.train(settings | {"output.dir": "unbroken"})
     for step, stop in ((3, signal.SIGINT), (17, signal.SIGKILL), (31, signal.SIGTERM), (40, signal.SIGHUP)):
-        with start(project, settings) as process:
-            wait_for_step(project, process, step)
+        with project.start(settings) as process:
+            project.wait_for_step(process, step)
             process.send_signal(stop)
         assert process.returncode == (-stop if stop == signal.SIGKILL else 128 + stop)
         if stop != signal.SIGKILL:
@@ -150,6 +132,32 @@ def test_a_finished_run_has_nothing_to_do_until_it_is_made_longer(project):
     assert "train.steps was 4 and is now 6" in result.stderr
     assert "keeps its 1 picture an update" in result.stderr
     assert results(read_metrics(project.run)) == results(unbroken)
+
+
+def test_a_changed_schedule_is_shown_and_a_falling_rate_never_climbs_unasked(project):
+    settings = {"train.epochs": 2, "scheduler.name": "cosine", "output.save_every": 6}
+    unbroken = column(project.train(settings), "lr")
+    resume = ("train", "--from", "run/checkpoints/step-000006")
+    assert (
+        "rate changes from 5e-05 to 0.0001" in project.gesso(*resume, settings=settings | {"optimizer.lr": 2e-4}).stderr
+    )
+    assert column(read_metrics(project.run), "lr")[6:] == pytest.approx([2 * rate for rate in unbroken[6:]])
+
+    shutil.copytree(project.photos, project.folder / "more").rename(project.photos / "more")
+    project.refuses("would climb", "train.steps=12", "train.steps=24", settings=settings, words=resume)
+    shutil.rmtree(project.photos / "more")
+    for name in ("coffee.png", "rocket.jpg"):
+        (project.photos / name).unlink()
+    assert "had 12 updates, and now has 8" in project.gesso(*resume, settings=settings).stderr
+    rates = column(read_metrics(project.run), "lr")
+    assert (len(rates), rates) == (8, sorted(rates, reverse=True))
+
+
+def test_a_changed_base_model_is_noticed(project):
+    file = project.own_model() / "transformer/diffusion_pytorch_model.safetensors"
+    project.train()
+    save_file({name: tensor * 1.01 for name, tensor in load_file(file).items()}, file)
+    assert "model's files have changed" in project.gesso("train", settings={"train.steps": 5}).stderr
 
 
 def test_a_moved_run_continues_from_its_own_config(project):
@@ -234,9 +242,9 @@ def test_only_gessos_own_files_are_deleted(project):
 
 
 def test_two_runs_cannot_share_a_folder(project):
-    with start(project, {"train.steps": 10**6}) as process:
+    with project.start({"train.steps": 10**6}) as process:
         try:
-            wait_for_step(project, process, 1)
+            project.wait_for_step(process, 1)
             project.refuses("Another run")
         finally:
             process.kill()

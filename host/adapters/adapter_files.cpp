@@ -45,7 +45,7 @@ class AdapterFile {
     const Safetensors file(path_);
     left_ = file.tensors();
     if (const auto entry = file.metadata().find("lora_adapter_metadata"); entry != file.metadata().end()) {
-      peft_ = Json::parse(entry->second, nullptr, /*allow_exceptions=*/false);
+      peft_ = Json::parse(within_json_limits(entry->second, path_.string()), nullptr, /*allow_exceptions=*/false);
     }
   }
 

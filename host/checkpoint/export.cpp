@@ -68,6 +68,17 @@ bool has_exports(const Config& config, int64_t step) {
                              [&](const fs::path& name) { return fs::exists(config.output.dir / name); });
 }
 
+fs::path sample_name(const Config& config, int64_t step, size_t prompt) {
+  return concat("samples/", config.output.name, "-", padded(step), "-", prompt + 1, ".png");
+}
+
+bool has_samples(const Config& config, int64_t step) {
+  for (size_t prompt = 0; prompt < config.sample.prompts.size(); ++prompt) {
+    if (!fs::exists(config.output.dir / sample_name(config, step, prompt))) return false;
+  }
+  return true;
+}
+
 void write_exports(const Plan& plan, const Pipeline& pipeline, int64_t step, Weights which, RunFolder& folder) {
   const Metadata metadata = metadata_for(plan, pipeline.info(), step);
   const at::ScalarType type = plan.export_type();

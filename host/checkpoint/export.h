@@ -14,6 +14,10 @@ std::vector<fs::path> export_names(const Config& config, int64_t step);
 
 bool has_exports(const Config& config, int64_t step);
 
+/// From the run folder.
+fs::path sample_name(const Config& config, int64_t step, size_t prompt);
+bool has_samples(const Config& config, int64_t step);
+
 /// Writes the model's present weights, under the names for `which`.
 void write_exports(const Plan& plan, const Pipeline& pipeline, int64_t step, Weights which, RunFolder& folder);
 

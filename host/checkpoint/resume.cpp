@@ -52,14 +52,36 @@ std::vector<std::string> differences(const std::map<std::string, std::string>& b
   return lines;
 }
 
+/// A length in epochs grows with the data. That must not take a falling rate back up without anyone asking for it.
+void check_schedule(const RunState& saved, const RunState& now, const Plan& plan) {
+  if (saved.updates != now.updates)
+    log::info(concat("The run had ", counted(saved.updates, "update"), ", and now has ", now.updates, "."));
+  if (saved.step >= now.updates) return;
+  const double rate = plan.rate(saved.step + 1);
+  if (rate == saved.next_rate) return;
+  const auto kept = [&](const char* key) {
+    const Json::json_pointer place(key);
+    return saved.settings.value(place, Json()) == now.settings.value(place, Json());
+  };
+  const std::string change = concat("from ", with_digits(saved.next_rate, 4), " to ", with_digits(rate, 4));
+  if (rate > saved.next_rate && now.updates > saved.updates &&
+      std::ranges::all_of(std::array{"/train/steps", "/train/epochs", "/optimizer/lr", "/scheduler"}, kept)) {
+    fail("The data has grown since step ", saved.step, ", so train.epochs gives ", now.updates, " updates in place of ",
+         saved.updates, ", and the rate would climb back ", change, ". Pass --set train.steps=", saved.updates,
+         " to keep the schedule, or --set train.steps=", now.updates, " to accept that.");
+  }
+  log::warn("The next update's rate changes " + change + ".");
+}
+
 }  // namespace
 
 RunState initial_state(const Plan& plan) {
   Digest data;
   for (const Picture& picture : plan.manifest.pictures) {
-    data.add(concat(picture.path.filename(), picture.caption, '\n', picture.bucket, ' ', picture.repeats));
+    data.add(concat(picture.digest, picture.mask_digest, picture.caption, '\n', picture.bucket, ' ', picture.repeats));
   }
-  RunState state{.global_batch = plan.global_batch,
+  RunState state{.updates = plan.updates,
+                 .global_batch = plan.global_batch,
                  .family = plan.config.family.name,
                  .quantize = plan.levers.quantize,
                  .data = data.hex(),
@@ -91,7 +113,8 @@ void check_resume(const Checkpoint& checkpoint, const Plan& plan) {
   for (const std::string& line : differences(all_settings(saved), all_settings(now)))
     log::info("Changed since the checkpoint: " + line);
   if (saved.data != now.data)
-    log::warn("The pictures or captions have changed since the checkpoint, so the order changes from here on.");
+    log::warn("The pictures or captions have changed since the checkpoint. The run goes on with them as they are now.");
+  check_schedule(saved, now, plan);
   if (saved.global_batch != plan.config.train.global_batch) {
     log::warn(concat("The run keeps its ", counted(saved.global_batch, "picture"),
                      " an update, although the config now gives ", plan.config.train.global_batch,

@@ -32,13 +32,12 @@ fs::path claim(const fs::path& folder) {
   return folder;
 }
 
-void append(const fs::path& file, const Json& line) {
-  Descriptor(file, O_WRONLY | O_CREAT | O_APPEND).write(to_text(line) + "\n");
-}
-
-/// A ledger may come with a folder from someone else, so it is not trusted to stay inside.
-bool stays_inside(const fs::path& name) {
-  return !name.empty() && name.is_relative() && std::ranges::count(name, "..") == 0;
+std::vector<std::string> files_in(const fs::path& folder) {
+  std::vector<std::string> files;
+  std::error_code plain_file;
+  for (const fs::path& inside : fs::recursive_directory_iterator(folder, plain_file))
+    files.push_back(inside.lexically_relative(folder));
+  return files;
 }
 
 }  // namespace
@@ -61,28 +60,17 @@ RunFolder::RunFolder(fs::path folder) : folder_(std::move(folder)), lock_(claim(
 
 bool RunFolder::exists(const fs::path& folder) { return fs::exists(folder / ledger_name); }
 
-Json RunFolder::to_json(const Item& item) {
-  return {{"step", item.step}, {"path", item.name.string()}, {"files", item.files}};
-}
-
 void RunFolder::read_ledger() {
-  std::ifstream ledger(folder_ / ledger_name);
-  for (std::string line; std::getline(ledger, line);) {
-    try {
-      const Json entry = Json::parse(line);
-      Item item{.step = entry.at("step"), .name = entry.at("path").get<std::string>(), .files = entry.at("files")};
-      if (stays_inside(item.name) && std::ranges::all_of(item.files, stays_inside) && fs::exists(folder_ / item.name)) {
-        items_.push_back(std::move(item));
-      }
-    } catch (const Json::exception&) {
-      continue;  // a line that a crash cut short: its file stays, as if it were the user's
-    }
+  if (!exists(folder_)) return;
+  for (LedgerItem& item : parse_ledger(MappedFile(folder_ / ledger_name).bytes())) {
+    if (!item.files) item.files = files_in(folder_ / item.name);
+    if (fs::exists(folder_ / item.name)) items_.push_back(std::move(item));
   }
 }
 
 void RunFolder::write_ledger() const {
   std::string text;
-  for (const Item& item : items_) text += to_text(to_json(item)) + "\n";
+  for (const LedgerItem& item : items_) text += ledger_line(item);
   write_file(folder_ / ledger_name, text);
 }
 
@@ -101,9 +89,9 @@ void RunFolder::supersede(const fs::path& name) {
   if (fs::exists(fs::symlink_status(folder_ / name))) {
     const fs::path target = superseded() / name;
     make_folder(target.parent_path());
-    fs::rename(folder_ / name, target);
+    rename_path(folder_ / name, target);
   }
-  std::erase_if(items_, [&](const Item& item) { return item.name == name; });
+  std::erase_if(items_, [&](const LedgerItem& item) { return item.name == name; });
 }
 
 fs::path RunFolder::add(int64_t step, const fs::path& name, const std::function<void(const fs::path&)>& write) {
@@ -111,13 +99,10 @@ fs::path RunFolder::add(int64_t step, const fs::path& name, const std::function<
   // What is saved must never be ahead of the metrics, even after a power cut.
   if (fs::exists(folder_ / metrics_name)) Descriptor(folder_ / metrics_name, O_RDONLY).sync();
   fs::path target = folder_ / name;
+  append_to_file(folder_ / ledger_name, ledger_line({.step = step, .name = name}));
   write(target);
-  Item item{.step = step, .name = name};
-  if (fs::is_directory(target)) {
-    for (const fs::path& inside : fs::recursive_directory_iterator(target))
-      item.files.push_back(inside.lexically_relative(target));
-  }
-  append(folder_ / ledger_name, to_json(items_.emplace_back(std::move(item))));
+  items_.push_back({.step = step, .name = name, .files = files_in(target)});
+  if (fs::is_directory(target)) append_to_file(folder_ / ledger_name, ledger_line(items_.back()));
   return target;
 }
 
@@ -134,7 +119,7 @@ void RunFolder::rewind(int64_t step) {
   for (const fs::path& entry : std::set<fs::path>(fs::directory_iterator(folder_ / "checkpoints", absent), {})) {
     if (checkpoint_step(entry).value_or(0) > step) supersede("checkpoints" / entry.filename());
   }
-  for (const Item& item : std::vector(items_)) {
+  for (const LedgerItem& item : std::vector(items_)) {
     if (item.step > step) supersede(item.name);
   }
   write_ledger();
@@ -155,19 +140,19 @@ void RunFolder::rewind_metrics(int64_t step) {
 }
 
 void RunFolder::prune(const std::string& subfolder, int64_t keep) {
-  const auto inside = [&](const Item& item) { return *item.name.begin() == subfolder; };
+  const auto inside = [&](const LedgerItem& item) { return *item.name.begin() == subfolder; };
   std::set<int64_t, std::greater<>> steps;
-  for (const Item& item : items_) {
+  for (const LedgerItem& item : items_) {
     if (inside(item) && fs::exists(folder_ / item.name)) steps.insert(item.step);
   }
   if (std::ssize(steps) <= keep) return;
   const int64_t oldest_kept = *std::next(steps.begin(), keep - 1);
-  const auto expired = [&](const Item& item) { return inside(item) && item.step < oldest_kept; };
-  for (const Item& item : items_) {
+  const auto expired = [&](const LedgerItem& item) { return inside(item) && item.step < oldest_kept; };
+  for (const LedgerItem& item : items_) {
     if (!expired(item)) continue;
     // Inner paths sort after their folders. A folder that holds a file of the user's is not empty, and stays.
     std::error_code stays;
-    for (const std::string& file : std::set<std::string, std::greater<>>(item.files.begin(), item.files.end())) {
+    for (const std::string& file : std::set<std::string, std::greater<>>(item.files->begin(), item.files->end())) {
       fs::remove(folder_ / item.name / file, stays);
     }
     fs::remove(folder_ / item.name, stays);
@@ -176,7 +161,7 @@ void RunFolder::prune(const std::string& subfolder, int64_t keep) {
   write_ledger();
 }
 
-void RunFolder::add_metrics(const Json& line) const { append(folder_ / metrics_name, line); }
+void RunFolder::add_metrics(const Json& line) const { append_to_file(folder_ / metrics_name, to_text(line) + "\n"); }
 
 std::optional<int64_t> checkpoint_step(const fs::path& folder) {
   const std::string name = folder.filename();

@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 
+#include "checkpoint/ledger.h"
 #include "files/descriptor.h"
 #include "util/json.h"
 
@@ -41,13 +42,6 @@ class RunFolder {
   void add_metrics(const Json& line) const;
 
  private:
-  struct Item {
-    int64_t step = 0;
-    fs::path name;
-    std::vector<std::string> files;  ///< those inside, for a folder
-  };
-
-  static Json to_json(const Item& item);
   void read_ledger();
   void write_ledger() const;
   fs::path superseded();
@@ -56,7 +50,7 @@ class RunFolder {
 
   fs::path folder_;
   Descriptor lock_;
-  std::vector<Item> items_;
+  std::vector<LedgerItem> items_;
   fs::path superseded_;  ///< made when first needed
 };
 

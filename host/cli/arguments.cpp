@@ -33,7 +33,8 @@ class Parser {
     CLI::App* train = run_command("train", "Train, continuing from the newest good checkpoint");
     train->add_flag("--new", result_.fresh, "Start again in a numbered folder");
     add_path(train, "--from", result_.from, "Continue from this checkpoint");
-    run_command("cache", "Only encode pictures and captions");
+    run_command("cache", "Only encode pictures and captions")
+        ->add_flag("--prune", result_.prune, "First delete the entries that this config does not use");
     add_sample();
     add_json(command("plugins", "List the plugins, their options, and each family's wrap classes and exclusions"));
   }

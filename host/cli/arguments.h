@@ -28,9 +28,17 @@ struct Arguments {
   bool fresh = false;  // train
   fs::path from;
 
+  bool prune = false;  // cache
+
   std::string prompt;  // sample
   fs::path out, adapter;
   double strength = 1;
+
+  fs::path input;  // import, with `out`
+
+  int port = 7878;  // serve
+  std::string host = "127.0.0.1";
+  std::vector<std::string> roots, allowed_hosts;
 };
 
 /// Gives nothing once it has answered --help or --version.

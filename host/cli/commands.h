@@ -12,7 +12,10 @@ void plan_command(const Arguments& arguments, Catalog& catalog);
 void cache_command(const Arguments& arguments, Catalog& catalog);
 void train_command(const Arguments& arguments, Catalog& catalog);
 void sample_command(const Arguments& arguments, Catalog& catalog);
+void import_command(const Arguments& arguments, Catalog& catalog);
 void plugins_command(const Arguments& arguments, Catalog& catalog);
+void doctor_command(const Arguments& arguments, Catalog& catalog);
+void serve_command(const Arguments& arguments, Catalog& catalog);
 
 /// The config that the arguments name, with their changes.
 Config config_from(const Arguments& arguments, Catalog& catalog, Need need);

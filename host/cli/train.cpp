@@ -8,12 +8,12 @@
 #include "checkpoint/resume.h"
 #include "checkpoint/suspects.h"
 #include "cli/ranks.h"
-#include "files/atomic_write.h"
-#include "plan/choice.h"
+#include "data/encoding.h"
+#include "memory/quantized_file.h"
+#include "plan/disk.h"
 #include "report/plan_report.h"
-#include "report/watchdog.h"
 #include "train/kernels.h"
-#include "train/trainer.h"
+#include "train/run.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -26,42 +26,6 @@ Plan plan_from(const Config& config, const Pipeline& pipeline, const std::option
       checkpoint ? Inherited{checkpoint->state().global_batch, checkpoint->state().quantize} : Inherited(), world);
   if (checkpoint) check_resume(*checkpoint, plan);
   return plan;
-}
-
-int64_t steps_done(const std::optional<Checkpoint>& checkpoint) { return checkpoint ? checkpoint->state().step : 0; }
-
-/// When the device runs out of memory, the run goes on from its last update under a tighter plan.
-void train_within_memory(Plan& plan, const Pipeline& pipeline, const Encoded& encoded, RunFolder* folder,
-                         std::optional<Checkpoint> from, Catalog& catalog) {
-  for (bool had_last_chance = false;;) {
-    std::string failure;
-    try {
-      log::info(from ? "Continuing from " + from->folder().string() : "Loading the model");
-      note_activity("loading the model");
-      Trainer trainer(plan, pipeline, encoded, folder, from);
-      plan.world->on_leader([&] {
-        folder->describe("config.toml", to_toml(initial_state(plan).settings));
-        write_file(folder->path() / "plan.json",
-                   to_text(plan_json(plan, pipeline, catalog, steps_done(from)), 2) + "\n");
-      });
-      return trainer.run();
-    } catch (const c10::OutOfMemoryError& error) {
-      if (!plan.world->failed_together()) throw;
-      failure = first_line(error);
-    } catch (const NeedsLessMemory& error) {
-      failure = error.what();
-      from = Checkpoint::newest(plan.config.output.dir, *plan.world);
-    }
-    plan.device.release_unused();
-    if (!tighten(plan, pipeline) && std::exchange(had_last_chance, true)) {
-      throw RunFailure(failure +
-                       "\nNo setting that is left to auto saves more. Free the device, lower the resolution, or set "
-                       "memory.quantize.");
-    }
-    if (plan.world->leads())
-      log::warn(concat("The device ran out of memory, so the update is repeated with ",
-                       levers_text(plan_json(plan, pipeline, catalog, 0)), "."));
-  }
 }
 
 /// Every rank writes its part of each checkpoint there.
@@ -91,7 +55,8 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   check_ranks_agree(plan);
 
   const int64_t last_step = std::max(plan.updates, steps_done(checkpoint));
-  if (steps_done(checkpoint) == last_step && arguments.from.empty() && has_exports(config, last_step)) {
+  if (steps_done(checkpoint) == last_step && arguments.from.empty() && has_exports(config, last_step) &&
+      has_samples(config, last_step)) {
     if (!world->leads()) return;
     std::cout << "Nothing to do: " << config.output.dir.string() << " has finished "
               << counted(steps_done(checkpoint), "update")
@@ -100,6 +65,7 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   }
 
   require_fit(plan);
+  world->on_leader([&] { require_run_space(plan); });
   pipeline.check_files();
   const ActiveKernels kernels = start_device(plan, suspects);
   log::info(trim(plan_text(plan_json(plan, pipeline, catalog, steps_done(checkpoint)))));
@@ -109,11 +75,18 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   });
   require_shared(config.output.dir, *world);
 
-  const Encoded encoded(plan, pipeline);
-  if (!world->leads()) log::set_voice(log::Voice::warnings, concat("On rank ", world->place().rank, ": "));
-  train_within_memory(plan, pipeline, encoded, folder.get(), checkpoint, catalog);
+  run_plan(plan, pipeline, folder.get(), checkpoint, catalog);
   if (!world->leads()) return;
   for (const fs::path& name : export_names(config, last_step)) std::cout << (config.output.dir / name).string() << '\n';
+}
+
+void prune(const Plan& plan, const Pipeline& pipeline, const Encoded& encoded, const Demand& demand) {
+  std::set<std::string> kept = encoded.keys(demand);
+  if (plan.config.memory.quantize != "none" || plan.levers.quantize != "none")
+    kept.insert(quantized_identity(pipeline, pipeline.network(Role::denoiser), plan.config.cache_dir));
+  const Cache::Pruned pruned = encoded.cache().keep_only(kept);
+  std::cout << "Deleted " << counted(pruned.files, "file") << " of " << format_bytes(pruned.bytes)
+            << " that this config does not use.\n";
 }
 
 }  // namespace
@@ -130,11 +103,18 @@ void plan_command(const Arguments& arguments, Catalog& catalog) {
 }
 
 void cache_command(const Arguments& arguments, Catalog& catalog) {
-  on_all_ranks(arguments, catalog, [](const Config& config, const std::shared_ptr<World>& world) {
+  on_all_ranks(arguments, catalog, [&](const Config& config, const std::shared_ptr<World>& world) {
     const Pipeline pipeline(config);
     const Plan plan = make_plan(config, pipeline, {}, world);
     const ActiveKernels kernels = start_device(plan);
-    const int64_t made = std::llround(world->sum(static_cast<double>(Encoded(plan, pipeline).made())));
+    const Encoded encoded(plan, pipeline);
+    const Demand demand = whole_demand(plan);
+    world->together([&] {
+      if (world->leads()) report_cut_texts(plan, pipeline, encoded);
+      if (arguments.prune && world->place().local_rank == 0) prune(plan, pipeline, encoded, demand);
+    });
+    const int64_t own = fill_cache(plan, pipeline, encoded, demand, Verify::all);
+    const int64_t made = std::llround(world->sum(static_cast<double>(own)));
     if (!world->leads()) return;
     std::cout << counted(std::ssize(plan.manifest.pictures), "picture") << " and their captions are cached in "
               << config.cache_dir.string() << " (" << counted(made, "new file") << ").\n";

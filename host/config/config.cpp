@@ -133,24 +133,7 @@ class Reader {
     for (const Json& entry : list) {
       const Table table{.document = root_.document, .key = concat("data.", config_.data.size()), .values = entry};
       const Options options = table.check(host_options("data"));
-      if (!entry.contains("path"))
-        table.reject("path", table.path("path"), " is missing. Set it to the folder of pictures.");
-      config_.data.push_back({.path = options.get<std::string>("path"),
-                              .resolution = given<int64_t>(options, "resolution"),
-                              .repeats = options.get<int64_t>("repeats"),
-                              .upscale = options.get<bool>("upscale"),
-                              .weight = options.get<double>("weight"),
-                              .regularize = options.get<bool>("regularize"),
-                              .masks = given<std::string>(options, "masks").value_or(""),
-                              .alpha_mask = options.get<bool>("alpha_mask"),
-                              .holdout = options.get<double>("holdout"),
-                              .captions = {.shuffle = options.get<bool>("captions.shuffle"),
-                                           .keep = options.get<int64_t>("captions.keep")}});
-      if (config_.data.back().alpha_mask) table.allow_one_of("alpha_mask", "masks");
-      if (const double count = config_.data.back().holdout; count > 1 && count != std::floor(count)) {
-        table.reject("holdout", table.path("holdout"), " is ", count,
-                     ", but should be a whole number, or a share below 1.");
-      }
+      config_.data.push_back(dataset_from(table, options));
       config_.settings["data"].push_back(settings_of(options, host_options("data")));
     }
     if (!list.empty() && std::ranges::all_of(config_.data, &Dataset::regularize)) {
@@ -317,11 +300,13 @@ class Reader {
                       .pin = given<bool>(memory, "pin"),
                       .offload_optimizer = given<bool>(memory, "offload_optimizer"),
                       .stream_encoders = given<bool>(memory, "stream_encoders"),
+                      .save_in_background = given<bool>(memory, "save_in_background"),
                       .vae_tile = count("vae_tile")};
 
     Options cache = check("cache");
     config_.cache_dir = given<std::string>(cache, "dir").value_or(user_cache_folder() / "encoded");
     cache.set("dir", config_.cache_dir.string());
+    config_.cache_on_demand = cache.get<std::string>("fill") == "on_demand";
     config_.cache_variants = keep("cache", cache).get<int64_t>("variants");
   }
 
@@ -348,7 +333,8 @@ class Reader {
                       .keep_exports = given<int64_t>(options, "keep_exports")
                                           .value_or(all_exports ? std::numeric_limits<int64_t>::max() : checkpoints),
                       .dtype = given<std::string>(options, "dtype"),
-                      .single_file = options.get<bool>("single_file")};
+                      .single_file = options.get<bool>("single_file"),
+                      .disk_wait = options.get<int64_t>("disk_wait")};
     if (config_.output.single_file && config_.adapter) {
       root_.child("output").reject("single_file", "output.single_file is for whole models, but adapter.name is \"",
                                    config_.adapter->name, "\". Remove it.");

@@ -2,6 +2,7 @@
 
 #include <gesso/options.h>
 
+#include "config/dataset.h"
 #include "config/document.h"
 #include "config/quantities.h"
 #include "parallel/place.h"
@@ -20,24 +21,6 @@ struct Chosen {
   std::string name;
   const Kind* component = nullptr;
   Options options;
-};
-
-struct CaptionRules {
-  bool shuffle = false;
-  int64_t keep = 0;
-};
-
-struct Dataset {
-  fs::path path;
-  std::optional<int64_t> resolution;
-  int64_t repeats = 1;
-  bool upscale = true;
-  double weight = 1;
-  bool regularize = false;
-  fs::path masks;
-  bool alpha_mask = false;
-  double holdout = 0;
-  CaptionRules captions;
 };
 
 struct Prompt {
@@ -110,7 +93,7 @@ struct Config {
     std::optional<int64_t> budget, host_budget;
     std::string quantize;
     std::optional<int64_t> pass_size, recompute, stream;
-    std::optional<bool> offload_inputs, pin, offload_optimizer, stream_encoders;
+    std::optional<bool> offload_inputs, pin, offload_optimizer, stream_encoders, save_in_background;
     std::optional<int64_t> vae_tile;
   } memory;
 
@@ -125,6 +108,7 @@ struct Config {
 
   fs::path cache_dir;
   int64_t cache_variants = 1;
+  bool cache_on_demand = false;
   struct Sample {
     Prompt defaults;
     std::vector<Prompt> prompts;
@@ -138,6 +122,7 @@ struct Config {
     int64_t keep = 0, keep_exports = 0;
     std::optional<std::string> dtype;
     bool single_file = false;
+    int64_t disk_wait = 0;  ///< in seconds
   } output;
 
   /// Every setting, defaults included, in the form of a config file.

@@ -12,6 +12,10 @@
 namespace gesso {
 namespace {
 
+constexpr int64_t deepest_key = 64;
+/// Each dot in a key is a level of toml++'s recursion, which it does not limit.
+constexpr int64_t most_dots = 20'000;
+
 std::string child_key(const std::string& parent, std::string_view name) {
   return concat(parent, parent.empty() ? "" : ".", name);
 }
@@ -19,6 +23,8 @@ std::string child_key(const std::string& parent, std::string_view name) {
 using Visitor = std::function<void(const std::string& key, const toml::node& node)>;
 
 Json to_json(const toml::node& node, const std::string& key, const Visitor& visit) {
+  if (std::ranges::count(key, '.') > deepest_key)
+    fail("The config is nested more than ", deepest_key, " deep. Check that it is the right file.");
   visit(key, node);
   if (const auto* table = node.as_table()) {
     Json result = Json::object();
@@ -82,20 +88,36 @@ void write_table(std::ostream& out, const std::string& key, const Json& table) {
   }
 }
 
-}  // namespace
-
-Document::Document(const fs::path& file) : folder_(resolve(fs::current_path(), file).parent_path()) {
+std::string config_text(const fs::path& file) {
   if (!fs::exists(file)) fail("There is no config at ", file.string(), ". Name one, or write one with `gesso init`.");
-  const std::string text = read_text(file);
+  return read_text(file);
+}
+
+Json parse(const std::string& text, const std::string& name, const Visitor& visit) {
+  if (std::ranges::count(text, '.') > most_dots)
+    fail(name, " has more than ", most_dots, " dots, which is too many for a config. Check the path.");
   try {
-    root_ = to_json(toml::parse(text), "", [&](const std::string& key, const toml::node& node) {
-      origins_[key] = key.empty() ? file.string() : concat(file.string(), ":", node.source().begin.line);
-    });
+    return to_json(toml::parse(text), "", visit);
   } catch (const toml::parse_error& error) {
-    const std::string line = line_of(text, error.source().begin.line);
-    fail(file.string(), ":", error.source().begin.line, ": `", line, "` is not valid TOML. ", error.description(), ". ",
+    const std::string line = line_of(text, error.source().begin.line).substr(0, 200);
+    fail(name, ":", error.source().begin.line, ": `", line, "` is not valid TOML. ", error.description(), ". ",
          advice(line));
   }
+}
+
+}  // namespace
+
+Json parse_toml(const std::string& text, const std::string& name) {
+  return parse(text, name, [](const auto&, const auto&) {});
+}
+
+Document::Document(const fs::path& file) : Document(file, config_text(file)) {}
+
+Document::Document(const fs::path& file, const std::string& text)
+    : folder_(resolve(fs::current_path(), file).parent_path()) {
+  root_ = parse(text, file, [&](const std::string& key, const toml::node& node) {
+    origins_[key] = key.empty() ? file.string() : concat(file.string(), ":", node.source().begin.line);
+  });
   // With a single dataset, [data] can only mean [[data]].
   if (root_.contains("data") && root_["data"].is_object()) {
     for (const auto& [name, value] : root_["data"].items()) origins_["data.0." + name] = origin("data." + name);

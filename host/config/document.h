@@ -15,6 +15,8 @@ class Document {
   /// An empty one, whose paths start at the working folder.
   Document() = default;
   explicit Document(const fs::path& file);
+  /// `text` in place of the file's contents. The file need not exist.
+  Document(const fs::path& file, const std::string& text);
 
   /// `text` is a TOML value, or else plain text. `origin` is how the user asked for it, such as "--set".
   void set(const std::string& key, const std::string& text, const std::string& origin);
@@ -38,6 +40,9 @@ class Document {
   std::map<std::string, std::string> origins_{{"", "command line"}};
   std::map<std::string, std::string> typed_;
 };
+
+/// Any TOML text, within the limits of a config. An `Error` starts with `name` and the line.
+Json parse_toml(const std::string& text, const std::string& name);
 
 /// Settings as TOML. `settings` holds values, tables and lists of tables.
 std::string to_toml(const Json& settings);

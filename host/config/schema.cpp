@@ -41,6 +41,37 @@ Option or_word(const char* word, Option option) {
   return option;
 }
 
+std::vector<Option> data_options() {
+  return {
+      plain("path", path, unset, "A folder of pictures, each with a .txt caption"),
+      automatic("resolution", integer, "The side of a square of the buckets' area; auto is the model's", 8, 8192),
+      automatic("repeats", integer, "How often each picture appears in an epoch; auto is 1, or the 10 of 10_name", 1,
+                100000),
+      plain("numbered_folders", boolean, true, "Whether a folder called 10_name repeats its pictures 10 times"),
+      plain("upscale", boolean, true, "Whether small pictures are enlarged, or get smaller buckets"),
+      choice("crop", {"center", "centre", "random"}, "Which part of a picture fills its bucket"),
+      plain("flip", boolean, false, "Whether half of the uses are mirrored"),
+      choice("damaged", {"stop", "exclude"}, "What a damaged picture or caption does to the start"),
+      plain("trigger", text, unset, "A phrase that every caption starts with"),
+      ranged("weight", number, 1.0, 0, unbounded, "Multiplies the loss on these pictures"),
+      plain("regularize", boolean, false, "Whether these are DreamBooth's regularisation pictures"),
+      plain("masks", path, unset, "A folder with a mask for each picture, under the same name; white is trained"),
+      plain("alpha_mask", boolean, false, "Whether each picture's transparency is its mask"),
+      ranged("holdout", number, 0.0, 0, 1e6, "Pictures that are only measured: a count, or a share below 1"),
+      plain("captions.extension", text, "auto", "That of caption files; auto is .txt, or else .caption"),
+      or_word("none", automatic("captions.table", path, "A CSV or JSONL file; auto finds metadata.* and captions.*")),
+      plain("captions.column", text, "auto", "The table's column of captions"),
+      plain("captions.encoding", text, "auto", "That of files which are neither UTF-8 nor UTF-16, such as cp1252"),
+      choice("captions.missing", {"auto", "stop", "exclude", "empty", "folder"},
+             "What a picture without a caption gets; auto stops, unless there is a trigger and no caption at all"),
+      choice("captions.lines", {"join", "alternatives"},
+             "Whether a caption's lines are one text, or each use takes one"),
+      plain("captions.shuffle", boolean, false, "Whether a caption's comma-separated tags are shuffled"),
+      ranged("captions.keep", integer, 0, 0, 1000, "How many tags stay at the front, and are never dropped"),
+      ranged("captions.tag_dropout", number, 0.0, 0, 1, "The share of the other tags that is dropped"),
+      ranged("captions.dropout", number, 0.0, 0, 1, "The share of uses that get an empty caption")};
+}
+
 std::vector<Option> objective_options() {
   return {
       choice("timesteps", {"auto", "uniform", "logit_normal"}, "How noise levels are drawn; auto is the family's way"),
@@ -67,19 +98,21 @@ std::vector<Option> memory_options() {
   const auto blocks = [](const char* name, const char* help) {
     return or_word("all", or_word("none", automatic(name, integer, help, 0, 1e6)));
   };
-  return {automatic("budget", bytes, "Device memory that the run may use; auto is what is free, less a margin"),
-          automatic("host_budget", bytes, "The same for the host's memory"),
-          choice("quantize", {"none", "auto", "int8", "fp8", "nf4"},
-                 "How frozen weights are stored, which changes the numbers"),
-          automatic("pass_size", integer, "Fewer pictures in a pass than train.batch_size, with more passes", 1, 65536),
-          blocks("recompute", "How many blocks run again in backward, in place of keeping their activations"),
-          automatic("offload_inputs", boolean, "Whether those blocks' inputs wait on the host"),
-          blocks("stream", "How many blocks' weights stay on the host, and come to the device when they are needed"),
-          automatic("pin", boolean, "Whether frozen ones come from a pinned copy, and not from their files"),
-          automatic("offload_optimizer", boolean, "Whether gradients and the optimizer's state are on the host"),
-          automatic("stream_encoders", boolean, "Whether text encoders come to the device a layer at a time"),
-          or_word("none", automatic("vae_tile", integer,
-                                    "The side of the VAE's tiles, in pixels; auto tiles only samples", 16, 8192))};
+  return {
+      automatic("budget", bytes, "Device memory that the run may use; auto is what is free, less a margin"),
+      automatic("host_budget", bytes, "The same for the host's memory"),
+      choice("quantize", {"none", "auto", "int8", "fp8", "nf4"},
+             "How frozen weights are stored, which changes the numbers"),
+      automatic("pass_size", integer, "Fewer pictures in a pass than train.batch_size, with more passes", 1, 65536),
+      blocks("recompute", "How many blocks run again in backward, in place of keeping their activations"),
+      automatic("offload_inputs", boolean, "Whether those blocks' inputs wait on the host"),
+      blocks("stream", "How many blocks' weights stay on the host, and come to the device when they are needed"),
+      automatic("pin", boolean, "Whether frozen ones come from a pinned copy, and not from their files"),
+      automatic("offload_optimizer", boolean, "Whether gradients and the optimizer's state are on the host"),
+      automatic("stream_encoders", boolean, "Whether text encoders come to the device a layer at a time"),
+      automatic("save_in_background", boolean, "Whether checkpoints are written from a copy while training goes on"),
+      or_word("none", automatic("vae_tile", integer, "The side of the VAE's tiles, in pixels; auto tiles only samples",
+                                16, 8192))};
 }
 
 std::vector<Option> distributed_options() {
@@ -132,18 +165,7 @@ const std::vector<TableSchema>& host_schema() {
         plain("targets", texts, std::vector<std::string>{"default"}, "Presets and patterns for the denoiser's layers"),
         plain("text_encoders", boolean, false, "Whether CLIP encoders are trained too"),
         plain("init_from", path, unset, "An adapter file to start from")}},
-      {"data",
-       {plain("path", path, unset, "A folder of pictures, each with a .txt caption"),
-        automatic("resolution", integer, "The side of a square of the buckets' area; auto is the model's", 8, 8192),
-        ranged("repeats", integer, 1, 1, 100000, "How often each picture appears in an epoch"),
-        plain("upscale", boolean, true, "Whether small pictures are enlarged, or get smaller buckets"),
-        ranged("weight", number, 1.0, 0, unbounded, "Multiplies the loss on these pictures"),
-        plain("regularize", boolean, false, "Whether these are DreamBooth's regularisation pictures"),
-        plain("masks", path, unset, "A folder with a mask for each picture, under the same name; white is trained"),
-        plain("alpha_mask", boolean, false, "Whether each picture's transparency is its mask"),
-        plain("captions.shuffle", boolean, false, "Whether a caption's comma-separated tags are shuffled"),
-        ranged("captions.keep", integer, 0, 0, 1000, "How many tags stay at the front"),
-        ranged("holdout", number, 0.0, 0, 1e6, "Pictures that are only measured: a count, or a share below 1")}},
+      {"data", data_options()},
       {"train",
        {ranged("epochs", integer, unset, 1, most_updates, "The length in passes over the data"),
         ranged("steps", integer, unset, 1, most_updates, "The length in updates"),
@@ -176,7 +198,9 @@ const std::vector<TableSchema>& host_schema() {
       {"distributed", distributed_options()},
       {"cache",
        {plain("dir", path, unset, "Where encoded pictures and captions are kept"),
-        ranged("variants", integer, 8, 1, 1000, "How many shuffles of each caption are encoded")}},
+        ranged("variants", integer, 8, 1, 1000,
+               "How many random crops of each picture, and shuffles of each caption, are encoded"),
+        choice("fill", {"ahead", "on_demand"}, "on_demand encodes only what is needed up to the next checkpoint")}},
       {"sample", sample_options()},
       {"output",
        {plain("dir", path, unset, "The run folder; runs/NAME by default"),
@@ -187,7 +211,8 @@ const std::vector<TableSchema>& host_schema() {
         or_word("all", automatic("keep_exports", integer, "auto is all for adapters and keep for full models", 1,
                                  most_updates)),
         choice("dtype", {"auto", "fp32", "fp16", "bf16"}, "The type of exported weights; auto is the compute type"),
-        plain("single_file", boolean, false, "Whether a whole model is also exported in the original layout")}},
+        plain("single_file", boolean, false, "Whether a whole model is also exported in the original layout"),
+        ranged("disk_wait", integer, 3600, 0, 1e7, "The seconds for which a write is tried again on a full disk")}},
   };
   return tables;
 }

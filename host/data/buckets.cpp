@@ -35,12 +35,17 @@ std::optional<Size> choose_bucket(Size picture, int64_t resolution, int64_t mult
   return best.area() > 0 ? std::optional(best) : std::nullopt;
 }
 
-Size crop_offset(Size picture, Size bucket) {
+Framing frame(Size picture, Size bucket, double place, bool mirrored) {
   const double scale = std::max(ratio(bucket.width, picture.width), ratio(bucket.height, picture.height));
-  const auto margin = [&](int64_t side, int64_t kept) {
-    return (std::llround(scale * static_cast<double>(side)) - kept) / 2;
+  const Size scaled{.width = std::llround(scale * static_cast<double>(picture.width)),
+                    .height = std::llround(scale * static_cast<double>(picture.height))};
+  const auto cut = [&](int64_t margin) {
+    return std::min(margin, static_cast<int64_t>(place * static_cast<double>(margin + 1) - 1e-9));
   };
-  return {.width = margin(picture.width, bucket.width), .height = margin(picture.height, bucket.height)};
+  return {.scaled = scaled,
+          .bucket = bucket,
+          .cut = {.width = cut(scaled.width - bucket.width), .height = cut(scaled.height - bucket.height)},
+          .mirrored = mirrored};
 }
 
 }  // namespace gesso

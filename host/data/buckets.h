@@ -13,7 +13,19 @@ namespace gesso {
 /// Without `upscale`, a smaller picture gets a bucket that fits inside it, or none if a side is less than one step.
 std::optional<Size> choose_bucket(Size picture, int64_t resolution, int64_t multiple, bool upscale);
 
-/// Where a bucket lies in a picture that is scaled to cover it: the pixels cut from the left and from the top.
-Size crop_offset(Size picture, Size bucket);
+/// How a picture fills its bucket: it is scaled to cover it, cut, and perhaps mirrored.
+struct Framing {
+  Size scaled, bucket;
+  Size cut;  ///< from the left and from the top, before mirroring
+  bool mirrored = false;
+
+  /// The same for the picture as it is seen.
+  Size seen_cut() const {
+    return {.width = mirrored ? scaled.width - bucket.width - cut.width : cut.width, .height = cut.height};
+  }
+};
+
+/// `place` runs from 0, at the left or the top, to 1.
+Framing frame(Size picture, Size bucket, double place = 0.5, bool mirrored = false);
 
 }  // namespace gesso

@@ -3,6 +3,8 @@
 #include <gesso/error.h>
 #include <gesso/log.h>
 
+#include <regex>
+
 #include "files/atomic_write.h"
 #include "files/digest.h"
 #include "files/safetensors.h"
@@ -20,8 +22,8 @@ Metadata checksum(const std::string& key, const TensorMap& tensors) {
 
 }  // namespace
 
-bool Cache::has(const std::string& key) const {
-  if (!fs::exists(file(key))) return false;
+bool Cache::has_whole(const std::string& key) const {
+  if (!has(key)) return false;
   try {
     read(key);
     return true;
@@ -33,9 +35,7 @@ bool Cache::has(const std::string& key) const {
 
 TensorMap Cache::read(const std::string& key) const {
   const Safetensors entry(file(key));
-  if (entry.metadata() != checksum(key, entry.tensors())) {
-    fail("The cache entry ", file(key).string(), " is damaged. Run the command again to remake it.");
-  }
+  if (entry.metadata() != checksum(key, entry.tensors())) fail("The cache entry ", file(key).string(), " is damaged.");
   return entry.tensors();
 }
 
@@ -55,6 +55,27 @@ bool Cache::is_sealed(const fs::path& file) const {
   if (MappedFile(seal).bytes() == remembered_digest(file, folder_ / "digests")) return true;
   log::warn("The cache entry " + file.string() + " is damaged, and will be made again.");
   return false;
+}
+
+Cache::Pruned Cache::keep_only(const std::set<std::string>& digests) const {
+  const std::regex entry_name(R"(([0-9a-f]{32})(-[a-z0-9]+)?\.safetensors(\.digest)?)");
+  const auto abandoned = fs::file_time_type::clock::now() - std::chrono::hours(1);  // another run may be writing
+  Pruned pruned;
+  std::error_code gone;
+  for (const fs::path& group : fs::directory_iterator(folder_, gone)) {
+    for (const fs::path& entry : std::vector<fs::path>(fs::directory_iterator(group, gone), {})) {
+      const std::string name = entry.filename();
+      std::smatch match;
+      const bool unwanted = std::regex_match(name, match, entry_name)
+                                ? file(match[1]).parent_path() == group && !digests.contains(match[1])
+                                : is_partial(entry) && fs::last_write_time(entry, gone) < abandoned;
+      const auto bytes = unwanted ? fs::file_size(entry, gone) : 0;
+      if (!unwanted || gone || !fs::remove(entry, gone)) continue;
+      ++pruned.files;
+      pruned.bytes += static_cast<int64_t>(bytes);
+    }
+  }
+  return pruned;
 }
 
 std::string Cache::identity(const std::string& config, const StoredTensors& weights) const {

@@ -3,6 +3,8 @@
 #include <gesso/model_files.h>
 #include <gesso/tensor.h>
 
+#include <set>
+
 #include "files/paths.h"
 
 namespace gesso {
@@ -13,8 +15,10 @@ class Cache {
  public:
   explicit Cache(const fs::path& folder) : folder_(folder / "v1") {}
 
-  /// Whether the entry is there and whole. A damaged one is reported, and counts as absent.
-  bool has(const std::string& key) const;
+  bool has(const std::string& key) const { return fs::exists(file(key)); }
+  /// A damaged entry is reported.
+  bool has_whole(const std::string& key) const;
+  /// An `Error` if it is missing or damaged.
   TensorMap read(const std::string& key) const;
   void write(const std::string& key, const TensorMap& tensors) const;
 
@@ -26,6 +30,14 @@ class Cache {
   /// For an entry too large to check on every read: its digest is kept beside it, and compared when it has changed.
   void seal(const fs::path& file) const;
   bool is_sealed(const fs::path& file) const;
+
+  struct Pruned {
+    int64_t files = 0, bytes = 0;
+  };
+
+  /// Deletes the entries whose keys begin with none of these digests, and what crashes have left. Nothing else in the
+  /// folder is touched.
+  Pruned keep_only(const std::set<std::string>& digests) const;
 
  private:
   fs::path folder_;

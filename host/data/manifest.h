@@ -1,35 +1,38 @@
 #pragma once
 
-#include "config/config.h"
+#include <map>
+#include <memory>
+
+#include "config/dataset.h"
+#include "data/listing.h"
+#include "util/size.h"
 
 namespace gesso {
 
 struct Picture {
   fs::path path;
-  std::string caption;
+  std::shared_ptr<const Dataset> dataset;
+  std::string digest;       ///< of the file
+  std::string caption;      ///< its lines, as they were written
+  bool has_caption = true;  ///< if not, `captions.missing` gave it that one
   Size original, bucket;
-  int64_t repeats = 1;  ///< 0 if it is held out
-  CaptionRules captions;
-  double weight = 1;
-  bool regularizes = false;
-  fs::path mask;  ///< empty for none, and `path` for its own transparency
-};
-
-struct ExcludedFile {
-  fs::path path;
-  std::string reason;
+  int64_t repeats = 1;            ///< 0 if it is held out
+  std::string mask, mask_digest;  ///< of a separate file, if it has one
 };
 
 /// Every file in the datasets, used or excluded with a reason.
 struct Manifest {
   std::vector<Picture> pictures;
   std::vector<ExcludedFile> excluded;
+  std::map<std::string, int64_t> numbered_folders;  ///< with the repeats that their names give
 };
 
-/// Reads headers and captions. Every damaged picture and missing caption is reported in one `Error`.
-Manifest scan_datasets(const std::vector<Dataset>& datasets, int64_t default_resolution, int64_t size_multiple);
+struct ScanSettings {
+  int64_t default_resolution = 0, size_multiple = 1;
+  fs::path cache_folder;
+};
 
-/// Throws that `Error`, if there are any. Each problem is a line that starts with a path.
-void report_data_problems(const std::vector<std::string>& problems);
+/// Decodes the pictures and reads the captions. All that is damaged or missing is reported in one `Error`.
+Manifest scan_datasets(const std::vector<Dataset>& datasets, const ScanSettings& settings);
 
 }  // namespace gesso

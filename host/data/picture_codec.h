@@ -1,10 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "util/size.h"
+#include "data/buckets.h"
 
 namespace gesso {
 
@@ -15,16 +16,22 @@ enum class Layer : uint8_t {
   alpha,   ///< as grey; white where the picture has none
 };
 
-/// Reads and writes pictures. Formats are known by content. A failure is an `Error` that gives only the reason.
+constexpr const char* picture_formats = "JPEG, PNG, WebP, TIFF, AVIF, HEIC, JPEG XL or GIF";
+
+/// Reads and writes pictures, on any thread. Formats are known by content. A failure is an `Error` that gives only the
+/// reason.
 class PictureCodec {
  public:
   virtual ~PictureCodec() = default;
 
-  /// The size as a viewer shows it, from the header alone.
-  virtual Size measure(std::string_view file_bytes) const = 0;
+  /// The size as a viewer shows it, from the header alone. Nothing if it is in none of `picture_formats`.
+  virtual std::optional<Size> measure(std::string_view file_bytes) const = 0;
 
-  /// Upright sRGB rows, three bytes a pixel, scaled to cover `size` and cropped to its centre.
-  virtual std::vector<uint8_t> decode(std::string_view file_bytes, Size size, Layer layer) const = 0;
+  /// Decodes all of it, and keeps nothing.
+  virtual void verify(std::string_view file_bytes) const = 0;
+
+  /// Upright sRGB rows, three bytes a pixel.
+  virtual std::vector<uint8_t> decode(std::string_view file_bytes, const Framing& framing, Layer layer) const = 0;
 
   virtual std::string encode_png(const uint8_t* rgb, Size size) const = 0;
 };

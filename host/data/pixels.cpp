@@ -5,21 +5,35 @@
 
 #include "data/picture_codec.h"
 #include "files/atomic_write.h"
+#include "files/digest.h"
 #include "files/mapped_file.h"
 
 namespace gesso {
+namespace {
 
-Tensor read_pixels(const fs::path& file, Size size, Layer layer) {
+Tensor read_layer(const fs::path& file, const std::string& expected_digest, const Framing& framing, Layer layer) {
   const MappedFile contents(file);
   std::vector<uint8_t> rgb;
   try {
-    rgb = picture_codec().decode(contents.bytes(), size, layer);
+    if (digest(contents.bytes()) != expected_digest) fail("it has changed since this run began. Run the command again");
+    rgb = picture_codec().decode(contents.bytes(), framing, layer);
   } catch (const Error& error) {
-    fail(file.string(), ": ", error.what());
+    fail(file.string(), ": ", error.what(), ".");
   }
-  return at::from_blob(rgb.data(), {1, size.height, size.width, 3}, at::kByte).permute({0, 3, 1, 2}).contiguous() /
-             127.5 -
-         1;
+  const Tensor rows = at::from_blob(rgb.data(), {1, framing.bucket.height, framing.bucket.width, 3}, at::kByte);
+  return rows.permute({0, 3, 1, 2}).contiguous() / 127.5 - 1;
+}
+
+}  // namespace
+
+Pixels read_pixels(const Picture& picture, const Framing& framing) {
+  const OnHost host;
+  const bool own_mask = picture.dataset->alpha_mask;
+  Pixels pixels{.colours =
+                    read_layer(picture.path, picture.digest, framing, own_mask ? Layer::colour : Layer::on_white)};
+  if (own_mask) pixels.mask = read_layer(picture.path, picture.digest, framing, Layer::alpha);
+  if (!picture.mask.empty()) pixels.mask = read_layer(picture.mask, picture.mask_digest, framing, Layer::on_white);
+  return pixels;
 }
 
 void write_png(const fs::path& file, const Tensor& pixels) {

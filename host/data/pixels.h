@@ -2,13 +2,20 @@
 
 #include <gesso/tensor.h>
 
-#include "data/picture_codec.h"
-#include "files/paths.h"
+#include "data/buckets.h"
+#include "data/manifest.h"
 
 /// Between picture files and tensors [1, 3, height, width] that run from -1 to 1.
 namespace gesso {
 
-Tensor read_pixels(const fs::path& file, Size size, Layer layer = Layer::on_white);
+struct Pixels {
+  Tensor colours;
+  Tensor mask;  ///< undefined if the picture has none
+};
+
+/// It is an `Error` if a file is no longer what the manifest saw.
+Pixels read_pixels(const Picture& picture, const Framing& framing);
+
 void write_png(const fs::path& file, const Tensor& pixels);
 
 }  // namespace gesso

@@ -21,8 +21,6 @@ class Descriptor {
   void sync() const;
 
  private:
-  [[noreturn]] void fail_to(std::string_view action) const;
-
   fs::path path_;
   int number_;
 };

@@ -1,13 +1,13 @@
 #include "files/digest.h"
 
 #include <gesso/error.h>
-#include <sys/stat.h>
 #include <xxhash.h>
 
 #include <iomanip>
 
 #include "files/atomic_write.h"
 #include "files/mapped_file.h"
+#include "files/stamp.h"
 #include "report/watchdog.h"
 
 namespace gesso {
@@ -33,13 +33,22 @@ std::string digest_file(const fs::path& file) {
   return result.hex();
 }
 
+std::string sampled_digest(const std::vector<fs::path>& files) {
+  constexpr size_t samples = 256;
+  constexpr size_t sample_size = 256;
+  Digest result;
+  for (const fs::path& file : files) {
+    const MappedFile mapped(file);
+    const std::string_view bytes = mapped.bytes();
+    for (size_t i = 0; i < samples; ++i) result.add(bytes.substr(bytes.size() / samples * i, sample_size));
+  }
+  return result.hex();
+}
+
 std::string remembered_digest(const fs::path& file, const fs::path& memo_folder) {
   struct stat status = {};
   if (stat(file.c_str(), &status) != 0) return digest_file(file);
-  const std::string stamp =
-      concat(fs::canonical(file), status.st_ino, ' ', status.st_size, ' ', status.st_mtim.tv_sec, '.',
-             status.st_mtim.tv_nsec, ' ', status.st_ctim.tv_sec, '.', status.st_ctim.tv_nsec);
-  const fs::path memo = memo_folder / digest(stamp);
+  const fs::path memo = memo_folder / digest(fs::canonical(file).string() + stamp_of(status));
   std::error_code absent;
   if (fs::file_size(memo, absent) == digest("").size()) return std::string(MappedFile(memo).bytes());
   std::string result = digest_file(file);

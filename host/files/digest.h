@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "files/paths.h"
 
@@ -24,6 +25,9 @@ class Digest {
 inline std::string digest(std::string_view bytes) { return Digest().add(bytes).hex(); }
 
 std::string digest_file(const fs::path& file);
+
+/// Of a few evenly spread bytes. It tells one model from another, and misses a small edit.
+std::string sampled_digest(const std::vector<fs::path>& files);
 
 /// For large files: the digest is kept in `memo_folder` until the file's size, times or inode change.
 std::string remembered_digest(const fs::path& file, const fs::path& memo_folder);

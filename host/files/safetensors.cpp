@@ -3,8 +3,6 @@
 #include <gesso/error.h>
 #include <gesso/runtime/on_host.h>
 
-#include <cstring>
-
 #include "files/atomic_write.h"
 #include "files/digest.h"
 #include "report/watchdog.h"
@@ -12,8 +10,6 @@
 
 namespace gesso {
 namespace {
-
-constexpr uint64_t largest_header = 100'000'000;  // the format's own limit
 
 const std::map<std::string, at::ScalarType>& types() {
   static const std::map<std::string, at::ScalarType> by_name{{"F64", at::kDouble},
@@ -38,67 +34,15 @@ const std::string& type_name(at::ScalarType type) {
   fail("A safetensors file cannot hold ", type, " tensors.");
 }
 
-template <class... Parts>
-[[noreturn]] void damaged(const fs::path& file, const Parts&... why) {
-  fail(file.string(), " is ", why..., ". Download or copy it again.");
-}
-
-Tensor view(const fs::path& file, const MappedFile& mapped, size_t start, const std::string& name,
-            const nlohmann::json& entry) {
-  const auto type = types().find(entry.at("dtype"));
-  if (type == types().end())
-    fail(file.string(), ": ", name, " has the type ", entry["dtype"], ", which Gesso cannot read.");
-  const Shape shape = entry.at("shape");
-  const uint64_t begin = entry.at("data_offsets").at(0);
-  const uint64_t end = entry.at("data_offsets").at(1);
-
-  uint64_t bytes = at::elementSize(type->second);
-  for (const int64_t size : shape) {
-    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes))
-      damaged(file, "damaged: ", name, " has an impossible shape");
-  }
-  if (end < begin || end - begin != bytes) damaged(file, "damaged: the bytes of ", name, " do not match its shape");
-  if (end > mapped.bytes().size() - start) {
-    damaged(file, "truncated: it has ", mapped.bytes().size(), " bytes, but ", name, " ends at byte ", start + end);
-  }
-  return at::from_blob(
-      const_cast<char*>(mapped.bytes().data()) + start + begin, shape, [mapped](void*) {}, type->second);
-}
-
 }  // namespace
 
 Safetensors::Safetensors(const fs::path& file) {
   const MappedFile mapped(file);
-  const std::string_view bytes = mapped.bytes();
-  if (bytes.starts_with("version https://git-lfs")) {
-    fail(file.string(), " is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.");
-  }
-  if (bytes.starts_with("GGUF"))
-    fail(file.string(), " is a GGUF file, which Gesso does not read. Use the model's .safetensors file.");
-  if (bytes.starts_with("PK\x03\x04") || (bytes.starts_with("\x80\x02") && bytes.find('{') != sizeof(uint64_t))) {
-    fail(file.string(),
-         " is a pickle, which can run code when it is read, so Gesso does not read it. Use the model's .safetensors "
-         "file.");
-  }
-  uint64_t header_size = 0;
-  if (bytes.size() <= sizeof header_size) damaged(file, "truncated: it has ", bytes.size(), " bytes");
-  std::memcpy(&header_size, bytes.data(), sizeof header_size);
-  if (header_size > largest_header || bytes[sizeof header_size] != '{') damaged(file, "not a safetensors file");
-  const size_t start = sizeof header_size + header_size;
-  if (start > bytes.size())
-    damaged(file, "truncated: it has ", bytes.size(), " bytes, but its header alone takes ", start);
-
-  try {
-    const auto header = nlohmann::json::parse(bytes.substr(sizeof header_size, header_size));
-    for (const auto& [name, entry] : header.items()) {
-      if (name != "__metadata__") {
-        tensors_[name] = view(file, mapped, start, name, entry);
-      } else if (!entry.is_null()) {
-        metadata_ = entry;
-      }
-    }
-  } catch (const Json::exception& error) {
-    damaged(file, "damaged: its header does not parse (", error.what(), ")");
+  SafetensorsHeader header = parse_safetensors(mapped.bytes(), file);
+  metadata_ = std::move(header.metadata);
+  for (const auto& [name, entry] : header.entries) {
+    tensors_[name] =
+        at::from_blob(const_cast<char*>(entry.bytes.data()), entry.shape, [mapped](void*) {}, types().at(entry.type));
   }
 }
 

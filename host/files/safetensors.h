@@ -3,10 +3,9 @@
 #include <gesso/tensor.h>
 
 #include "files/mapped_file.h"
+#include "files/safetensors_header.h"
 
 namespace gesso {
-
-using Metadata = std::map<std::string, std::string>;
 
 /// A safetensors file, mapped. The constructor checks the header against the file's size.
 class Safetensors {

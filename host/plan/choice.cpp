@@ -5,6 +5,7 @@
 #include "memory/loaded.h"
 #include "plan/conflicts.h"
 #include "plan/cost.h"
+#include "plan/disk.h"
 #include "plan/forecast.h"
 #include "util/text.h"
 
@@ -215,6 +216,29 @@ std::string choose_encoding(Plan& plan, const Pipeline& pipeline, const Chooser&
   return chooser.shortfall(with_headroom(plan, least), "Encoding") + advice;
 }
 
+/// "auto" takes at most half of the host's spare memory for the copy. Returns why it does not fit, if it does not.
+std::string choose_saving(Plan& plan) {
+  const std::optional<bool> chosen = plan.config.memory.save_in_background;
+  const int64_t copy = checkpoint_bytes(plan) / plan.sharding.ranks;
+  const auto fits = [&](int64_t more) {
+    return std::ranges::all_of(std::array{plan.forecast.update, plan.forecast.sampling, plan.forecast.saving},
+                               [&](Phase phase) {
+                                 phase.host.activations += more;
+                                 return plan.budgets.hold(with_headroom(plan, phase));
+                               });
+  };
+  const bool saves_midway = plan.config.output.save_every.updates(plan.order.updates_per_epoch()) < plan.updates;
+  plan.save_in_background = saves_midway && chosen.value_or(fits(2 * copy));
+  if (!plan.save_in_background) return "";
+  const bool holds = fits(copy);
+  plan.forecast.saving.host.activations += copy;
+  return holds
+             ? ""
+             : concat(
+                   "memory.save_in_background needs ", format_bytes(copy),
+                   " more of the host's memory than the run, and memory.host_budget has no room for that. Remove it.");
+}
+
 /// A strategy that fixes addresses needs more memory, so "auto" takes it only if that costs no lever.
 void upgrade_strategy(Plan& plan, Chooser& chooser, const std::vector<Chosen<Strategy>>& strategies,
                       const Budgets& budgets) {
@@ -286,8 +310,9 @@ void choose_memory(Plan& plan, const Pipeline& pipeline, const std::optional<std
   } else if (plan.strategy.name != strategies[0].name && plan.world->alone()) {
     upgrade_strategy(plan, chooser, strategies, plan.budgets);
   }
-  const std::string encoding = choose_encoding(plan, pipeline, chooser);
-  if (plan.refusal.empty()) plan.refusal = encoding;
+  for (const std::string& misfit : {choose_encoding(plan, pipeline, chooser), choose_saving(plan)}) {
+    if (plan.refusal.empty()) plan.refusal = misfit;
+  }
 }
 
 bool tighten(Plan& plan, const Pipeline& pipeline) {
@@ -308,6 +333,7 @@ bool tighten(Plan& plan, const Pipeline& pipeline) {
   const Phase encoding = plan.forecast.encoding;
   plan.forecast = trace_training(plan, pipeline);
   plan.forecast.encoding = encoding;
+  if (!choose_saving(plan).empty()) plan.save_in_background = false;
   return true;
 }
 

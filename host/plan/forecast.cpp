@@ -3,7 +3,7 @@
 #include <gesso/runtime/meta_trace.h>
 #include <gesso/runtime/op_table.h>
 
-#include "data/encoded.h"
+#include "data/encoding.h"
 #include "memory/tiles.h"
 #include "memory/transfer.h"
 #include "report/watchdog.h"
@@ -198,7 +198,7 @@ class Tracer {
                       .mask = empty.narrow(1, 0, 1),
                       .levels = level_row({}),
                       .seeds = at::zeros({1}, at::kLong),
-                      .conditioning = conditioning_for(text(work), 1, bucket, bucket)};
+                      .conditioning = conditioning_for(text(work), 1, bucket, frame(bucket, bucket))};
       return join_batches(std::vector(pictures, one));
     }();
     return on_host.to(at::kMeta);

@@ -27,6 +27,10 @@ void check_folders(const Config& config) {
              own_key, " to a folder elsewhere.");
       }
     }
+    if (is_within(input, config.cache_dir / "v1")) {
+      fail(key, " (", input.string(), ") is among the entries of cache.dir, where Gesso removes files. ",
+           "Choose another cache.dir.");
+    }
     for (const char* managed : {"checkpoints", "exports", "samples", "superseded"}) {
       if (is_within(input, config.output.dir / managed)) {
         fail(key, " (", input.string(), ") is inside the ", managed,
@@ -40,7 +44,8 @@ Order make_order(const Manifest& manifest, int64_t global_batch, int64_t seed) {
   std::vector<Order::Entry> entries;
   entries.reserve(manifest.pictures.size());
   for (const Picture& picture : manifest.pictures)
-    entries.push_back({.bucket = picture.bucket, .repeats = picture.repeats, .regularizes = picture.regularizes});
+    entries.push_back(
+        {.bucket = picture.bucket, .repeats = picture.repeats, .regularizes = picture.dataset->regularize});
   return {std::move(entries), global_batch, seed};
 }
 
@@ -80,12 +85,17 @@ std::map<Size, int64_t> Plan::buckets() const {
 }
 
 Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherited, std::shared_ptr<World> world) {
-  if (!world) world = std::make_shared<World>(config.distributed.place);
   check_folders(config);
   const ModelInfo& info = pipeline.info();
+  const ScanSettings scan{
+      .default_resolution = info.resolution, .size_multiple = info.size_multiple, .cache_folder = config.cache_dir};
+  if (world && !world->alone()) {  // one rank of each machine decodes, and the others find its results
+    world->together([&] { world->place().local_rank == 0 ? void(scan_datasets(config.data, scan)) : void(); });
+  }
+  if (!world) world = std::make_shared<World>(config.distributed.place);
   const Device device(config.train.device, world->place());
   const at::ScalarType type = device.compute_type(config.train.precision);
-  Manifest manifest = scan_datasets(config.data, info.resolution, info.size_multiple);
+  Manifest manifest = scan_datasets(config.data, scan);
   const int64_t global_batch = inherited.global_batch.value_or(config.train.global_batch);
   Order order = make_order(manifest, global_batch, config.train.seed);
 
@@ -98,6 +108,8 @@ Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherit
             .global_batch = global_batch};
   plan.updates = plan.config.train.length.updates(plan.order.updates_per_epoch());
   plan.warmup = warmup_updates(plan.config.rates, plan.updates);
+  plan.caches_text = std::ranges::any_of(
+      pipeline.model().text_encoders(), [&](const TextEncoder* encoder) { return !is_trained(*encoder, plan.config); });
   plan.timesteps = plan.config.objective.timesteps.value_or(info.timesteps);
   plan.guidance = plan.config.objective.guidance.value_or(info.training_guidance);
   for (const Prompt& prompt : plan.config.sample.prompts) {

@@ -50,6 +50,7 @@ struct Plan {
   Manifest manifest;
   Order order;
   int64_t global_batch = 1, updates = 0, warmup = 0;
+  bool caches_text = true;  ///< not if every text encoder is trained
   std::string timesteps;
   double guidance = 1;
   std::vector<SampleJob> samples;
@@ -58,7 +59,7 @@ struct Plan {
   StrategyTraits traits;
   Budgets budgets;  ///< the device's is unknown if it is absent, unless the config states it
   Levers levers;
-  bool stream_encoders = false;
+  bool stream_encoders = false, save_in_background = false;
   int64_t encode_tile = 0, decode_tile = 0;  ///< in pixels; 0 for none
   Work work;
   Forecast forecast;

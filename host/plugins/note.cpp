@@ -80,10 +80,10 @@ bool sdk_suits(const std::string& version) {
 
 }  // namespace
 
-PluginNote read_plugin_note(const fs::path& file) {
-  PluginNote note{.name = file.stem()};
+PluginNote parse_plugin_note(std::string_view bytes, const std::string& name) {
+  PluginNote note{.name = name};
   try {
-    auto fields = note_fields(MappedFile(file).bytes());
+    auto fields = note_fields(bytes);
     note.name = fields["name"];
     note.version = fields["version"];
     std::istringstream components(fields["components"]);
@@ -100,6 +100,14 @@ PluginNote read_plugin_note(const fs::path& file) {
     note.fault = error.what();
   }
   return note;
+}
+
+PluginNote read_plugin_note(const fs::path& file) {
+  try {
+    return parse_plugin_note(MappedFile(file).bytes(), file.stem());
+  } catch (const Error& error) {
+    return {.name = file.stem(), .fault = error.what()};
+  }
 }
 
 }  // namespace gesso

@@ -15,6 +15,9 @@ struct PluginNote {
   std::string fault;
 };
 
+/// `name` stands in for the one that a damaged library lacks.
+PluginNote parse_plugin_note(std::string_view bytes, const std::string& name);
+
 /// Reads the file as data. None of its code runs.
 PluginNote read_plugin_note(const fs::path& file);
 

@@ -1,10 +1,8 @@
 #include "report/memory_report.h"
 
 #include <iomanip>
-#include <set>
 
-#include "checkpoint/export.h"
-#include "memory/quantized_file.h"
+#include "plan/disk.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -16,52 +14,6 @@ Json split_json(const Split& split) {
 }
 
 Json or_null(const std::optional<int64_t>& value) { return value ? Json(*value) : Json(); }
-
-/// As if none of it were there yet.
-int64_t cache_bytes(const Plan& plan, const Pipeline& pipeline) {
-  const auto bytes = [](const Shape& shape, at::ScalarType type) {
-    return c10::multiply_integers(shape) * static_cast<int64_t>(at::elementSize(type));
-  };
-  int64_t caption = 0;
-  for (const auto& [name, described] : plan.work.text)
-    caption += described.second == at::kLong ? 0 : bytes(described.first, described.second);
-  int64_t total = 0;
-  std::set<std::string> seen;
-  for (const Picture& picture : plan.manifest.pictures) {
-    total += 2 * bytes(plan.work.latents, at::kFloat) * picture.bucket.area() / plan.work.bucket.area();
-    if (seen.insert(picture.caption).second)
-      total += caption * (picture.captions.shuffle ? plan.config.cache_variants : 1);
-  }
-  const Format format = format_named(plan.levers.quantize);
-  for (const auto& weight : pipeline.network(Role::denoiser).weights) {
-    if (!is_quantized_in(*weight, format)) continue;
-    const Stored stored = empty_quantized(weight->shape, format, at::kMeta);
-    total += static_cast<int64_t>(stored.values.nbytes() + stored.scales.nbytes());
-  }
-  return total;
-}
-
-/// At its fullest: a new checkpoint or export is whole before an old one is deleted. A full export also copies the
-/// model's other parts.
-Json disk_json(const Plan& plan, const Pipeline& pipeline) {
-  const Config::Output& output = plan.config.output;
-  const auto count = [&](const Interval& every) {
-    const int64_t interval = every.updates(plan.order.updates_per_epoch());
-    return (plan.updates + interval - 1) / interval;
-  };
-  const auto held = [&](const Interval& every, int64_t kept) { return std::min(count(every) - 1, kept) + 1; };
-  const int64_t exported =
-      std::ssize(export_names(plan.config, 0)) * plan.work.parameters *
-          static_cast<int64_t>(at::elementSize(plan.export_type())) +
-      (plan.config.adapter ? 0 : plan.work.encoder_bytes * std::ssize(exported_weights(plan.config)));
-  int64_t drawn = 0;
-  for (const SampleJob& job : plan.samples) drawn += 2 * job.size.area();
-  return {{"checkpoints",
-           held(output.save_every, output.keep) * std::llround(plan.work.trained_bytes + plan.work.optimizer_bytes)},
-          {"exports", held(output.export_every, output.keep_exports) * exported},
-          {"samples", count(plan.config.sample.every) * drawn},
-          {"cache", cache_bytes(plan, pipeline)}};
-}
 
 }  // namespace
 
@@ -75,9 +27,7 @@ Json memory_json(const Plan& plan, const Pipeline& pipeline) {
                                     {"saving", &forecast.saving}}) {
     phases[name] = {{"device", split_json(phase->device)}, {"host", split_json(phase->host)}};
   }
-  const Json disk = disk_json(plan, pipeline);
-  int64_t disk_bytes = 0;
-  for (const Json& part : disk) disk_bytes += part.get<int64_t>();
+  const DiskUse disk = disk_use(plan, pipeline);
   return {{"peak_bytes", forecast.update.device.total()},
           {"budget_bytes", or_null(plan.budgets.device)},
           {"host_budget_bytes", or_null(plan.budgets.host)},
@@ -93,10 +43,15 @@ Json memory_json(const Plan& plan, const Pipeline& pipeline) {
             {"pin", levers.streamed > 0 && !levers.mapped},
             {"offload_optimizer", levers.optimizer_on_host},
             {"stream_encoders", plan.stream_encoders},
+            {"save_in_background", plan.save_in_background},
             {"encode_tile", plan.encode_tile},
             {"sample_tile", plan.decode_tile}}},
-          {"disk", disk},
-          {"disk_bytes", disk_bytes}};
+          {"disk",
+           {{"checkpoints", disk.checkpoints},
+            {"exports", disk.exports},
+            {"samples", disk.samples},
+            {"cache", disk.cache}}},
+          {"disk_bytes", disk.checkpoints + disk.exports + disk.samples + disk.cache}};
 }
 
 std::string levers_text(const Json& plan) {

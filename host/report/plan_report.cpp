@@ -42,14 +42,23 @@ Json data_json(const Plan& plan) {
   for (const auto& [path, reason] : plan.manifest.excluded)
     excluded.push_back({{"path", path.string()}, {"reason", reason}});
   const auto count = [&](const auto& condition) { return std::ranges::count_if(plan.manifest.pictures, condition); };
+  const auto with_lines = [&](bool alternatives) {
+    return count([&](const Picture& p) {
+      return p.dataset->captions.alternatives == alternatives && p.caption.find('\n') != std::string::npos;
+    });
+  };
   return {{"pictures", plan.manifest.pictures.size()},
           {"samples", plan.order.samples()},
           {"held_out", plan.held_out()},
-          {"regularization", count([](const Picture& p) { return p.regularizes; })},
+          {"regularization", count([](const Picture& p) { return p.dataset->regularize; })},
           {"upscaled", count([](const Picture& p) {
              return p.bucket.width > p.original.width || p.bucket.height > p.original.height;
            })},
-          {"empty_captions", count([](const Picture& p) { return p.caption.empty(); })},
+          {"empty_captions", count([](const Picture& p) { return p.has_caption && p.caption.empty(); })},
+          {"missing_captions", count([](const Picture& p) { return !p.has_caption; })},
+          {"joined_captions", with_lines(false)},
+          {"alternative_captions", with_lines(true)},
+          {"numbered_folders", plan.manifest.numbered_folders},
           {"buckets", buckets},
           {"excluded", excluded}};
 }
@@ -64,8 +73,22 @@ std::string data_text(const Json& plan) {
     text += concat(", half of them from ", counted(plan["regularization"], "regularisation picture"));
   if (plan["held_out"] > 0) text += concat("; ", plan["held_out"], " held out");
   if (plan["upscaled"] > 0) text += concat("; ", plan["upscaled"], " enlarged");
-  if (plan["empty_captions"] > 0) text += "; " + counted(plan["empty_captions"], "empty caption");
+  std::vector<std::string> folders;
+  for (const auto& [name, repeats] : plan["numbered_folders"].items())
+    folders.push_back(concat(name, " (", repeats, ")"));
+  if (!folders.empty()) text += "\nrepeats from folders' names: " + join_some(folders, 8);
   return text + "\nbuckets: " + join_some(buckets, 8);
+}
+
+std::string captions_text(const Json& plan) {
+  std::vector<std::string> parts;
+  for (const auto& [key, words] : {std::pair("empty_captions", "empty"),
+                                   {"missing_captions", "missing"},
+                                   {"joined_captions", "with several lines, which are joined"},
+                                   {"alternative_captions", "with several lines, of which each use takes one"}}) {
+    if (plan[key] > 0) parts.push_back(concat(plan[key], " ", words));
+  }
+  return join(parts, "; ");
 }
 
 }  // namespace
@@ -172,6 +195,7 @@ std::string plan_text(const Json& plan) {
       adapter.contains("text_encoder_lr") ? ", text encoders included" : "", ": ",
       with_digits(plan["trained_parameters"].get<double>() / 1e6, 5), " million values");
   row("Data", data_text(plan));
+  row("Captions", captions_text(plan));
   row("Excluded", join_some(excluded, 10, "\n"));
   row("Steps", counted(plan["updates"], "update"), " of ", counted(plan["global_batch"], "picture"), ", at most ",
       plan["levers"]["pass_size"], " a pass; an epoch is ", counted(plan["updates_per_epoch"], "update"),
@@ -182,7 +206,8 @@ std::string plan_text(const Json& plan) {
   row("Blocks", join(blocks), "; ", with_digits(plan["flops"].get<double>() / 1e12, 4), " TFLOP an update");
   row("Ranks", ranks_text(plan));
   row("Memory", memory_text(plan));
-  row("Output", word("output"), "\nexports in ", word("exports"));
+  row("Output", word("output"), "\nexports in ", word("exports"),
+      plan["levers"]["save_in_background"] == true ? "; checkpoints are written while training goes on" : "");
   row("Disk", disk_text(plan));
   return out.str();
 }

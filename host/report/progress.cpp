@@ -38,9 +38,10 @@ Progress::Progress(std::string label, int64_t done, int64_t total)
 
 Progress::~Progress() { log::status(""); }
 
-void Progress::advance(const std::string& detail) {
+void Progress::advance(const std::string& detail, int64_t count) {
   note_progress();
-  const bool last = ++done_ == total_;
+  done_ += count;
+  const bool last = done_ == total_;
   const double each = elapsed_.seconds() / static_cast<double>(done_ - first_);
   const std::string figures =
       concat(done_, "/", total_, "  ",
@@ -50,7 +51,7 @@ void Progress::advance(const std::string& detail) {
                   : format_duration(each * static_cast<double>(total_ - done_)) + " left");
 
   if (last) log::status("");
-  if (last || done_ == first_ + 1 || since_line_.seconds() >= seconds_between_lines) {
+  if (last || done_ == first_ + count || since_line_.seconds() >= seconds_between_lines) {
     (log::interactive() && !last ? log::record : log::info)(label_ + " " + figures);
     since_line_ = {};
   }

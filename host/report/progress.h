@@ -23,7 +23,7 @@ class Progress {
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
 
-  void advance(const std::string& detail = "");
+  void advance(const std::string& detail = "", int64_t count = 1);
 
  private:
   std::string label_;

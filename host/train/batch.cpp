@@ -1,6 +1,5 @@
 #include "train/batch.h"
 
-#include "data/buckets.h"
 #include "memory/transfer.h"
 
 namespace gesso {
@@ -57,8 +56,9 @@ Tensor level_row(const NoiseLevel& level, double weight, double huber_c) {
   return row({level.time, level.signal, level.noise, level.target_signal, level.target_noise, weight, huber_c});
 }
 
-Conditioning conditioning_for(TensorMap text, double guidance, Size original, Size size) {
-  const Size crop = crop_offset(original, size);
+Conditioning conditioning_for(TensorMap text, double guidance, Size original, const Framing& framing) {
+  const Size crop = framing.seen_cut();
+  const Size size = framing.bucket;
   const Shape geometry{original.height, original.width, crop.height, crop.width, size.height, size.width};
   text["geometry"] = at::tensor(geometry).to(at::kFloat).unsqueeze(0);
   text["guidance"] = row(guidance)[0];

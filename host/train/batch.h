@@ -2,7 +2,7 @@
 
 #include <gesso/model.h>
 
-#include "util/size.h"
+#include "data/buckets.h"
 
 namespace gesso {
 
@@ -39,7 +39,7 @@ Batch join_batches(const std::vector<Batch>& batches);
 Tensor level_row(const NoiseLevel& level, double weight = 1, double huber_c = 1);
 
 /// Adds the host's part to what the text encoders gave for one picture.
-Conditioning conditioning_for(TensorMap text, double guidance, Size original, Size size);
+Conditioning conditioning_for(TensorMap text, double guidance, Size original, const Framing& framing);
 
 /// The name under which a conditioning carries the ids for an encoder that runs in every pass.
 inline std::string ids_name(const TextEncoder& encoder) { return encoder.folder() + ".ids"; }

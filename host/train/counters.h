@@ -12,7 +12,7 @@ namespace gesso {
 struct Counters {
   int64_t applied = 0, skipped = 0;
   int64_t skipped_in_a_row = 0;
-  bool moved = false;  ///< whether any update has had both a rate and a gradient
+  bool moved = false;  ///< whether any update has had a gradient and changed the weights
   /// In fp16 the loss is multiplied by this, so that small gradients do not round to zero.
   double loss_scale = 65536;
   int64_t updates_at_scale = 0;

@@ -67,17 +67,17 @@ double huber_threshold(const Objective& objective, const NoiseLevel& level, doub
 }
 
 /// One picture with all but its noise and its level.
-Batch clean_batch(const Plan& plan, const Encoded& encoded, size_t index, Random random) {
-  const Picture& picture = plan.manifest.pictures[index];
-  TensorMap cached = encoded.latents(index);
+Batch clean_batch(const Plan& plan, const Encoded& encoded, const Draw& draw, Random random) {
+  const Picture& picture = plan.manifest.pictures[draw.picture];
+  const Use use = use_of(plan, draw);
+  TensorMap cached = encoded.latents(picture, use.framing);
   const Tensor& mean = cached.at("mean");
   const double floor = plan.config.objective.unmasked_weight;
   return {.latents = mean + cached.at("deviation") * normal(mean.sizes(), random),
           .mask = cached.contains("mask") ? floor + (1 - floor) * cached["mask"]
                                           : at::ones({1, 1, mean.size(2), mean.size(3)}),
           .seeds = at::tensor(Shape{static_cast<int64_t>(random.next() >> 33)}),
-          .conditioning = conditioning_for(encoded.text(encoded.caption(picture, random.next())), plan.guidance,
-                                           picture.original, picture.bucket)};
+          .conditioning = conditioning_for(encoded.text(use.caption), plan.guidance, picture.original, use.framing)};
 }
 
 Batch held_out_batch(const Plan& plan, const Model& model, const Encoded& encoded, size_t index, double quantile,
@@ -85,7 +85,7 @@ Batch held_out_batch(const Plan& plan, const Model& model, const Encoded& encode
   const OnHost host;
   const Size bucket = plan.manifest.pictures[index].bucket;
   Random random(0, Purpose::noise, number);
-  Batch batch = clean_batch(plan, encoded, index, Random(0, Purpose::latent, number));
+  Batch batch = clean_batch(plan, encoded, {.picture = index}, Random(0, Purpose::latent, number));
   batch.noise = normal(batch.latents.sizes(), random);
   batch.levels = level_row(model.noise_level(shifted(quantile, model.shift(bucket.width, bucket.height))));
   return batch;
@@ -102,10 +102,10 @@ Batch draw_batch(const Plan& plan, const Model& model, const Encoded& encoded, c
     const auto random = [&](Purpose purpose) { return Random(plan.config.train.seed, purpose, draw.position); };
     const double position = draw_position(plan, model, picture.bucket, random(Purpose::timestep));
     const NoiseLevel level = model.noise_level(position);
-    const double weight =
-        picture.weight * (picture.regularizes ? objective.prior_weight : 1) * min_snr_weight(level, objective.min_snr);
+    const double weight = picture.dataset->weight * (picture.dataset->regularize ? objective.prior_weight : 1) *
+                          min_snr_weight(level, objective.min_snr);
 
-    Batch& batch = batches.emplace_back(clean_batch(plan, encoded, draw.picture, random(Purpose::latent)));
+    Batch& batch = batches.emplace_back(clean_batch(plan, encoded, draw, random(Purpose::latent)));
     batch.noise = draw_noise(objective, batch.latents.sizes(), random(Purpose::noise));
     batch.levels = level_row(level, weight, huber_threshold(objective, level, position));
   }

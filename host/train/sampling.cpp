@@ -37,7 +37,7 @@ Tensor sample_latents(const Model& model, const SampleJob& job,
                       const std::function<void()>& step_done) {
   const at::NoGradGuard no_grad;
   const auto condition = [&](const std::string& words) {
-    Conditioning given = conditioning_for(text(words), job.guidance, job.size, job.size);
+    Conditioning given = conditioning_for(text(words), job.guidance, job.size, frame(job.size, job.size));
     for (auto& [name, tensor] : given) tensor = to_device(tensor, device);
     return run_text_encoders(model, given);
   };

@@ -7,7 +7,9 @@
 #include "checkpoint/export.h"
 #include "checkpoint/resume.h"
 #include "checkpoint/suspects.h"
+#include "data/encoding.h"
 #include "data/pixels.h"
+#include "files/digest.h"
 #include "memory/tiles.h"
 #include "plan/cost.h"
 #include "report/progress.h"
@@ -40,7 +42,10 @@ Trainer::Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& enco
       state_(initial_state(plan)),
       updates_(plan, pipeline.model(), encoded, learner_, state_.counters),
       pace_(predicted_seconds(plan, pipeline)) {
+  state_.model = sampled_digest(pipeline.source().weights(pipeline.network(Role::denoiser).spec).files);
   if (!from) return;
+  if (plan.config.adapter && from->state().model != state_.model && world_.leads())
+    log::warn("The model's files have changed since the checkpoint. The adapter goes on training on the new ones.");
   world_.together([&] { from->restore(learner_.updater().snapshot()); });
   state_.counters = from->state().counters;
   state_.step = from->state().step;
@@ -52,16 +57,18 @@ void Trainer::run() {
     train();
   } catch (const Stopped&) {
     throw;
+  } catch (const NeedsEncoding&) {
+    throw;
   } catch (const std::exception& error) {
     std::string message = message_of(error);
-    const bool in_step = world_.failed_together();
+    const bool in_step = world_.failed_together() && !ends_the_device(error);
     if (ends_the_device(error)) {
       message +=
           note_suspect(plan_.config.output.dir, plan_.traits.fixes_addresses ? plan_.strategy.name : last_kernel());
-    } else if (in_step) {
-      rescue();
     }
+    if (in_step || world_.alone()) rescue(in_step);
     if (saved_step_ > 0) message += concat("\nThe checkpoint of step ", saved_step_, " is safe.");
+    if (in_step && world_.least(encoded_.take_fault() ? 0 : 1) == 0) throw NeedsEncoding(message, true);
     if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr && in_step && between_updates_ &&
         saved_step_ == state_.step)
       throw NeedsLessMemory(message);
@@ -73,17 +80,13 @@ void Trainer::train() {
   // A checkpoint from another folder has nothing to do with the steps that this one holds.
   world_.on_leader([&] { folder_->rewind(saved_step_); });
   const Config::Output& output = plan_.config.output;
-  if (state_.step > 0) {
-    save();
-    const bool due = state_.step > plan_.updates || plan_.due(output.export_every, state_.step);
-    if (due && world_.least(world_.leads() && !has_exports(plan_.config, state_.step) ? 0 : 1) == 0) export_weights();
-  }
+  if (state_.step > 0) make_missed_files();
   between_updates_ = true;
 
   Progress progress("Training", state_.step, plan_.updates);
   std::optional<double> recent_loss;
   int signal = world_.agreed_stop_signal();
-  for (; state_.step < plan_.updates && signal == 0; signal = world_.agreed_stop_signal()) {
+  while (state_.step < plan_.updates && signal == 0) {
     const Json metrics = update();
     if (const double loss = metrics["loss"]; std::isfinite(loss))
       recent_loss = std::lerp(recent_loss.value_or(loss), loss, 0.1);
@@ -91,15 +94,42 @@ void Trainer::train() {
         concat("loss ", with_digits(recent_loss.value_or(NAN), 4), "  ", format_bytes(metrics["peak_bytes"])));
     if (world_.leads()) check_pace(metrics["seconds"]);
 
-    if (plan_.due(output.save_every, state_.step)) save_and_prune();
+    const bool saves = plan_.due(output.save_every, state_.step);
+    const bool goes_on = state_.step < plan_.updates;
+    if (saves) save(plan_.save_in_background && goes_on ? Timing::background : Timing::at_commit);
     if (plan_.due(output.export_every, state_.step)) export_weights();
     if (!plan_.samples.empty() && plan_.due(plan_.config.sample.every, state_.step)) draw_samples();
+    if (writer_ && writer_->written()) finish_saving();
+    signal = world_.agreed_stop_signal();
+    if (saves && goes_on && signal == 0 && plan_.config.cache_on_demand) require_next_entries();
   }
   if (signal == 0) return;
-  save_and_prune();
+  save();
   log::info(concat("Stopped after step ", state_.step, " of ", plan_.updates, ". To continue: gesso train ",
                    (output.dir / "config.toml").string()));
   throw Stopped(signal);
+}
+
+// The run may have been cut off between this step's checkpoint and its other files.
+void Trainer::make_missed_files() {
+  const Config& config = plan_.config;
+  const auto missed = [&](const Interval& every, bool (*has)(const Config&, int64_t)) {
+    const bool due = state_.step > plan_.updates || plan_.due(every, state_.step);
+    return due && world_.least(world_.leads() && !has(config, state_.step) ? 0 : 1) == 0;
+  };
+  save();
+  if (plan_.due(config.output.save_every, state_.step))
+    world_.on_leader([&] { folder_->prune("checkpoints", config.output.keep); });
+  if (missed(config.output.export_every, has_exports)) export_weights();
+  if (missed(config.sample.every, has_samples)) draw_samples();
+}
+
+void Trainer::require_next_entries() {
+  const bool cached = std::ranges::all_of(encoded_.keys(demand_after(plan_, state_.step)),
+                                          [&](const std::string& key) { return encoded_.cache().has(key); });
+  if (world_.least(cached ? 1 : 0) == 1) return;
+  finish_saving();
+  throw NeedsEncoding("", false);
 }
 
 Json Trainer::update() {
@@ -126,18 +156,22 @@ void Trainer::check_pace(double seconds) {
   if (const auto warning = pace_.add(seconds, pixels / most)) log::warn(*warning);
 }
 
-// No older checkpoint is pruned for this one: the weights may already be on their way to the failure.
-void Trainer::rescue() {
-  try {
+// No older checkpoint is pruned for these: the weights may already be on their way to the failure.
+void Trainer::rescue(bool device_works) {
+  failed_ = true;
+  const auto attempt = [](int64_t step, const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const std::exception& error) {
+      log::warn(concat("Step ", step, " could not be saved: ", message_of(error)));
+    }
+  };
+  if (writer_) attempt(writer_->step(), [&] { finish_saving(); });
+  if (!device_works) return;
+  attempt(state_.step, [&] {
     learner_.updater().drop_gradients();
     if (between_updates_) save();
-  } catch (const std::exception& error) {
-    log::warn(concat("Step ", state_.step, " could not be saved: ", message_of(error)));
-  }
-}
-
-fs::path Trainer::sample_name(size_t index) const {
-  return concat("samples/", plan_.config.output.name, "-", padded(state_.step), "-", index + 1, ".png");
+  });
 }
 
 void Trainer::draw_sample(size_t index, int64_t tile) {
@@ -153,7 +187,7 @@ void Trainer::draw_sample(size_t index, int64_t tile) {
   const Loaded decoder(pipeline_, pipeline_.network(Role::picture_decoder),
                        encoder_placement(plan_, Role::picture_decoder, plan_.device.get()));
   const Tensor pixels = decode_in_tiles(model, latents, job.size.width, tile);
-  write_png(plan_.config.output.dir / sample_name(index), pixels);
+  write_png(plan_.config.output.dir / sample_name(plan_.config, state_.step, index), pixels);
 }
 
 // The ranks share the prompts. Rank 0 first enters all of them in the ledger.
@@ -162,7 +196,7 @@ void Trainer::draw_samples() {
   try {
     world_.on_leader([&] {
       for (size_t i = 0; i < plan_.samples.size(); ++i)
-        folder_->add(state_.step, sample_name(i), [](const fs::path&) {});
+        folder_->add(state_.step, sample_name(plan_.config, state_.step, i), [](const fs::path&) {});
     });
     learner_.with_weights(Weights::plain, [&] {
       for (size_t i = 0; i < plan_.samples.size(); ++i) {
@@ -180,24 +214,31 @@ void Trainer::draw_samples() {
     return;  // the loop sees the signal too, and saves
   } catch (const std::exception& error) {
     if (ends_the_device(error) || !world_.failed_together()) throw;
+    if (world_.least(encoded_.has_fault() ? 0 : 1) == 0) throw;  // they are drawn after the repair
     if (world_.leads())
       log::warn(concat("The samples of step ", state_.step, " failed, and training goes on: ", message_of(error)));
   }
 }
 
-void Trainer::require_finite_weights() const {
+void Trainer::require_finite_weights(at::ScalarType stored_as) const {
+  constexpr double largest_half = 65504;
   world_.together([&] {
     const OnHost host;
     for (const auto& [name, tensor] : learner_.updater().values()) {
       if (!std::isfinite(tensor.sum().item<double>()))
         fail(name, " is not finite after step ", state_.step, ", so it was not saved. Lower optimizer.lr.");
+      if (stored_as != at::kHalf || tensor.numel() == 0) continue;
+      if (const auto largest = at::linalg_vector_norm(tensor, INFINITY).item<double>(); largest > largest_half) {
+        fail(name, " has reached ", largest, ", which is not finite in fp16, so it was not exported. ",
+             "Lower optimizer.lr, or choose another output.dtype.");
+      }
     }
   });
 }
 
 void Trainer::export_weights() {
   note_activity("exporting");
-  require_finite_weights();
+  require_finite_weights(plan_.export_type());
   world_.together([&] {
     if (state_.step >= plan_.updates && !state_.counters.moved)
       fail("No update changed the weights, so they are not exported. Check optimizer.lr, the warm-up, and the masks.");
@@ -210,21 +251,24 @@ void Trainer::export_weights() {
   world_.on_leader([&] { folder_->prune("exports", plan_.config.output.keep_exports); });
 }
 
-void Trainer::save() {
+void Trainer::save(Timing timing) {
+  finish_saving();
   if (state_.step == saved_step_) return;
   note_activity("saving a checkpoint");
   require_finite_weights();
-  const auto write = [&](const fs::path& path) {
-    Checkpoint::write(path, state_, learner_.updater().snapshot(), world_, learner_.mesh());
-  };
-  world_.leads() ? void(folder_->add(state_.step, checkpoint_name(state_.step), write)) : write({});
-  world_.together([] {});
-  saved_step_ = state_.step;
+  state_.next_rate = plan_.rate(std::min(state_.step, plan_.updates) + 1);
+  writer_ = std::make_unique<CheckpointWriter>(plan_.config.output.dir, state_, learner_.updater().snapshot(), world_,
+                                               learner_.mesh(), timing);
+  if (timing == Timing::at_commit) finish_saving();
 }
 
-void Trainer::save_and_prune() {
-  save();
-  world_.on_leader([&] { folder_->prune("checkpoints", plan_.config.output.keep); });
+void Trainer::finish_saving() {
+  const std::unique_ptr<CheckpointWriter> writer = std::move(writer_);
+  if (!writer) return;
+  note_activity("saving a checkpoint");
+  writer->commit(folder_);
+  saved_step_ = writer->step();
+  if (!failed_) world_.on_leader([&] { folder_->prune("checkpoints", plan_.config.output.keep); });
 }
 
 }  // namespace gesso

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "checkpoint/checkpoint.h"
-#include "checkpoint/run_folder.h"
+#include "checkpoint/checkpoint_writer.h"
 #include "report/pace.h"
 #include "train/update.h"
 
@@ -15,6 +14,13 @@ struct RunFailure : std::runtime_error {
 /// The device ran out of memory in an update. All updates before it are in the run folder's newest checkpoint.
 struct NeedsLessMemory : RunFailure {
   using RunFailure::RunFailure;
+};
+
+/// The next updates need entries that the cache lacks, and the encoders need the device. The run can go on from the
+/// run folder's newest checkpoint.
+struct NeedsEncoding : RunFailure {
+  NeedsEncoding(const std::string& message, bool after_fault) : RunFailure(message), repairs(after_fault) {}
+  bool repairs;
 };
 
 /// Executes a plan. The constructor loads the denoiser and any checkpoint, and changes no file.
@@ -32,14 +38,18 @@ class Trainer {
   Json update();
   void check_pace(double seconds);
   void draw_samples();
-  fs::path sample_name(size_t index) const;
   void draw_sample(size_t index, int64_t tile);
   void export_weights();
-  void save();
-  void save_and_prune();
+  void make_missed_files();
+  void require_next_entries();
+
+  using Timing = CheckpointWriter::Timing;
+  void save(Timing timing = Timing::at_commit);
+  /// Commits the checkpoint that is being written, if there is one. Unless it has failed, the run then prunes.
+  void finish_saving();
   /// Saves what a failure has left whole.
-  void rescue();
-  void require_finite_weights() const;
+  void rescue(bool device_works);
+  void require_finite_weights(at::ScalarType stored_as = at::kFloat) const;
 
   const Plan& plan_;
   const Pipeline& pipeline_;
@@ -50,7 +60,9 @@ class Trainer {
   RunState state_;
   Updates updates_;
   Pace pace_;
+  std::unique_ptr<CheckpointWriter> writer_;
   int64_t saved_step_ = 0;
+  bool failed_ = false;
   bool between_updates_ = false;  ///< whether the weights and the metrics are those of `state_.step`
 };
 

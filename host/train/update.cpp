@@ -1,7 +1,10 @@
 #include "train/update.h"
 
 #include <gesso/log.h>
+#include <gesso/runtime/on_host.h>
 
+#include "files/digest.h"
+#include "files/safetensors.h"
 #include "report/progress.h"
 #include "report/watchdog.h"
 #include "util/text.h"
@@ -12,6 +15,15 @@ namespace {
 constexpr int64_t longest_streak = 3;
 constexpr int64_t updates_before_doubling = 2000;
 constexpr size_t frequent_buckets = 16;
+
+/// A digest of the first values of each tensor in training.
+std::string glimpse(const Updater& updater) {
+  const OnHost host;
+  Digest sum;
+  for (const Trained& one : updater.trained())
+    sum.add(bytes_of(one.value.as_strided({std::min<int64_t>(one.value.numel(), 4096)}, {1}).cpu()));
+  return sum.hex();
+}
 
 }  // namespace
 
@@ -85,9 +97,14 @@ Updates::Gradients Updates::find_gradients(int64_t step) {
 
 void Updates::apply(const Gradients& found, Rates rates) {
   const double most = plan_.config.train.max_grad_norm;
+  // Decay alone is not training, and neither is a step so small that it is rounded away.
+  const bool watches = !counters_.moved && found.norm > 0;
+  const std::string before = watches ? glimpse(learner_.updater()) : "";
   learner_.updater().step((most > 0 ? std::min(1.0, most / (found.norm + 1e-6)) : 1) / found.scale, rates, counters_);
-  const bool own_rate = !plan_.config.optimizer.component->traits(plan_.config.optimizer.options).follows_rate;
-  counters_.moved |= found.norm > 0 && (own_rate || rates.denoiser > 0 || rates.text_encoders > 0);
+  if (watches) {
+    plan_.device.synchronize();
+    counters_.moved = plan_.world->least(glimpse(learner_.updater()) == before ? 1 : 0) == 0;
+  }
   counters_.skipped_in_a_row = 0;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <gesso/runtime/json_limits.h>
 #include <nlohmann/json.hpp>
 
 #include <string>

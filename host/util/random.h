@@ -17,7 +17,9 @@ enum class Purpose : uint8_t {
   adapter = 5,
   rounding = 6,
   regularization = 7,
-  caption = 8
+  caption = 8,
+  framing = 9,
+  wording = 10
 };
 
 /// SplitMix64, as a pure function of the seed, a purpose and a position. The standard library's distributions and

@@ -24,6 +24,9 @@ std::string format_duration(double seconds);
 /// The candidate that `word` is most likely a misspelling of, if any is close.
 std::optional<std::string> nearest(std::string_view word, const std::vector<std::string>& candidates);
 
+/// The parts between separators, trimmed, without the empty ones.
+std::vector<std::string> split(std::string_view text, std::string_view separators);
+
 std::string_view trim(std::string_view text);
 std::string ascii_lowercase(std::string text);
 

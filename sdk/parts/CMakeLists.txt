@@ -5,7 +5,8 @@ add_library(gesso_tokenizers STATIC
   src/tokenizer/unigram.cpp)
 target_include_directories(gesso_tokenizers PUBLIC include)
 target_link_libraries(gesso_tokenizers
-  PUBLIC gesso_headers PRIVATE Boost::headers nlohmann_json::nlohmann_json PkgConfig::pcre2 PkgConfig::utf8proc)
+  PUBLIC gesso_headers
+  PRIVATE gesso_runtime_headers Boost::headers nlohmann_json::nlohmann_json PkgConfig::pcre2 PkgConfig::utf8proc)
 
 add_library(gesso_parts STATIC
   src/autoencoder.cpp src/autoencoder_files.cpp src/clip.cpp src/ddpm.cpp src/embeddings.cpp src/flow.cpp

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from tools.dev import bundle, gpu, system
+from tools.dev import bundle, fuzz, gpu, system
 from tools.dev.build import build
 from tools.dev.lint import lint
 from tools.dev.shell import BUILD, CORES, PYTHON, DevError, run
@@ -15,6 +15,10 @@ PROGRAMS: dict[str, tuple[str, list[str | Path]]] = {
     "test": (
         "run every test; -R NAME picks some",
         ["ctest", "--test-dir", BUILD, "--verbose", "--no-tests=error", f"-j{min(CORES, 4)}"],
+    ),
+    "kills": (
+        "kill runs at 200 random moments, and compare each with the unbroken one",
+        ["env", "GESSO_KILLS=200", "OMP_NUM_THREADS=1", PYTHON, "-m", "pytest", "-s", "tests/test_kills.py"],
     ),
     "bench": ("time Gesso beside diffusers + PEFT", [PYTHON, "-m", "bench"]),
 }
@@ -27,6 +31,9 @@ def make_parser() -> argparse.ArgumentParser:
     for name, (summary, _) in PROGRAMS.items():
         commands.add_parser(name, help=summary, add_help=False)
     commands.add_parser("lint", help="run the linters").add_argument("--fix", action="store_true", help="also reformat")
+    fuzzing = commands.add_parser("fuzz", help="fuzz the parsers, under the sanitizers")
+    fuzzing.add_argument("targets", nargs="*", metavar="TARGET", help=f"{', '.join(fuzz.TARGETS)}; all by default")
+    fuzzing.add_argument("--seconds", type=int, default=600, help="for each target")
     checks = commands.add_parser("gpu", help="run the checks that need a GPU, from a bundle")
     checks.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(gpu.PARTS)}; all by default")
     checks.add_argument("--device", default="cuda", help="cpu rehearses the checks")
@@ -59,6 +66,8 @@ def main() -> None:
         system.install(["libtcmalloc-minimal4"])  # for the peer
     if args.command == "lint":
         lint(fix=args.fix)
+    elif args.command == "fuzz":
+        fuzz.fuzz(args.targets, args.seconds)
     elif args.command in PROGRAMS:
         run(*PROGRAMS[args.command][1], *rest)
 

@@ -1,9 +1,9 @@
 #include <gesso/error.h>
 #include <gesso/model_files.h>
+#include <gesso/runtime/json_limits.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <fstream>
 
 namespace gesso {
 
@@ -19,24 +19,16 @@ namespace {
 /// Far above any real width or depth, and small enough that a product of two does not overflow.
 constexpr int64_t largest_size = int64_t{1} << 24;
 
-std::string contents_of(const std::filesystem::path& file) {
-  const std::ifstream stream(file);
-  if (!stream || std::filesystem::is_directory(file)) {
-    fail("Cannot read ", file.string(), ". The model is incomplete: download that file again.");
-  }
-  return concat(stream.rdbuf());
-}
-
 bool is_size(const json& value) { return value.is_number_integer() && value > 0 && value <= largest_size; }
 
 }  // namespace
 
-ConfigFile::ConfigFile(const std::filesystem::path& file) : ConfigFile(file.string(), contents_of(file)) {}
+ConfigFile::ConfigFile(const std::filesystem::path& file) : ConfigFile(file.string(), read_model_file(file)) {}
 
 ConfigFile::ConfigFile(const std::string& name, const std::string& json) {
   nlohmann::json object;
   try {
-    object = nlohmann::json::parse(json);
+    object = nlohmann::json::parse(within_json_limits(json, name));
   } catch (const nlohmann::json::exception& error) {
     fail(name, " is not valid JSON (", error.what(), "). Download it again.");
   }

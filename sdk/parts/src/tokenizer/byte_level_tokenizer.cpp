@@ -32,7 +32,7 @@ Rules byte_level_rules(const std::filesystem::path& folder) {
   const TokenizerFiles files(folder);
   const json& file = files.combined();
   if (file.is_null()) fail((folder / "tokenizer.json").string(), " is missing. Download that folder again.");
-  Vocabulary vocabulary = file.at("model").at("vocab");
+  Vocabulary vocabulary = vocabulary_from(file.at("model").at("vocab"));
 
   Rules rules{.added = files.listed_tokens(),
               .pads_left = files.setting<std::string>("padding_side", "right") == "left"};

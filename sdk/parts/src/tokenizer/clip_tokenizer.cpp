@@ -8,8 +8,8 @@ namespace gesso::parts {
 
 Rules clip_rules(const std::filesystem::path& folder) {
   const TokenizerFiles files(folder);
-  Vocabulary vocabulary = files.combined().is_null() ? nlohmann::json::parse(files.read("vocab.json"))
-                                                     : files.combined().at("model").at("vocab");
+  Vocabulary vocabulary = vocabulary_from(files.combined().is_null() ? files.parse("vocab.json")
+                                                                     : files.combined().at("model").at("vocab"));
 
   Rules rules{.added = files.listed_tokens()};
   rules.start = files.special("bos_token", "<|startoftext|>", vocabulary, rules.added);

@@ -39,7 +39,7 @@ SpieceModel from_spiece(const TokenizerFiles& files, const std::filesystem::path
   auto model = parse_spiece(files.read("spiece.model"));
   if (!model) fail((folder / "spiece.model").string(), " is damaged. Download it again.");
   constexpr int64_t most_sentinels = 10000;
-  for (int64_t i = std::min(files.setting<int64_t>("extra_ids", 100), most_sentinels); i-- > 0;) {
+  for (int64_t i = std::min(id_from(files.setting("extra_ids", json(100U))), most_sentinels); i-- > 0;) {
     added.push_back({.text = concat("<extra_id_", i, ">"), .id = std::ssize(model->pieces)});
     model->pieces.push_back({.text = added.back().text});
   }

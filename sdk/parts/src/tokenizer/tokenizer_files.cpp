@@ -1,13 +1,26 @@
 #include "tokenizer_files.h"
 
 #include <gesso/error.h>
+#include <gesso/runtime/json_limits.h>
 
 #include <algorithm>
-#include <fstream>
 
 namespace gesso::parts {
 
 using nlohmann::json;
+
+int64_t id_from(const json& value) {
+  constexpr uint64_t largest = 1 << 24;
+  if (!value.is_number_unsigned() || value.get<uint64_t>() > largest)
+    fail("A tokenizer has an id that is not a whole number up to ", largest, ". Download its folder again.");
+  return value;
+}
+
+Vocabulary vocabulary_from(const json& ids_by_text) {
+  Vocabulary vocabulary;
+  for (const auto& [text, id] : ids_by_text.get_ref<const json::object_t&>()) vocabulary[text] = id_from(id);
+  return vocabulary;
+}
 
 TokenizerFiles::TokenizerFiles(std::filesystem::path folder)
     : folder_(std::move(folder)),
@@ -16,16 +29,19 @@ TokenizerFiles::TokenizerFiles(std::filesystem::path folder)
       special_(json_or("special_tokens_map.json", json::object())) {}
 
 json TokenizerFiles::json_or(const std::string& name, json fallback) const {
-  return std::filesystem::exists(folder_ / name) ? json::parse(read(name)) : std::move(fallback);
+  return std::filesystem::exists(folder_ / name) ? parse(name) : std::move(fallback);
+}
+
+json TokenizerFiles::parse(const std::string& name) const {
+  return json::parse(within_json_limits(read(name), (folder_ / name).string()));
 }
 
 std::string TokenizerFiles::read(const std::string& name) const {
-  const std::ifstream stream(folder_ / name, std::ios::binary);
-  if (!stream) {
+  if (!std::filesystem::exists(folder_ / name)) {
     fail("Cannot read ", (folder_ / name).string(), ", and there is no usable tokenizer.json beside it. ",
          "Download that folder again.");
   }
-  return concat(stream.rdbuf());
+  return read_model_file(folder_ / name);
 }
 
 Bpe::Merges TokenizerFiles::merges() const {
@@ -57,9 +73,10 @@ std::vector<AddedToken> TokenizerFiles::listed_tokens() const {
     tokens.push_back({.text = token.at("content"), .id = id, .normalised = token.value("normalized", false)});
   };
   const json by_id = config_.value("added_tokens_decoder", json::object());
-  for (const auto& [id, token] : by_id.items()) add(token, json::parse(id));
+  for (const auto& [id, token] : by_id.items())
+    add(token, id_from(json::parse(within_json_limits(id, folder_.string()))));
   if (combined_.contains("added_tokens")) {
-    for (const json& token : combined_["added_tokens"]) add(token, token.at("id"));
+    for (const json& token : combined_["added_tokens"]) add(token, id_from(token.at("id")));
   }
   return tokens;
 }

@@ -6,6 +6,9 @@
 
 namespace gesso::parts {
 
+int64_t id_from(const nlohmann::json& value);
+Vocabulary vocabulary_from(const nlohmann::json& ids_by_text);
+
 /// A tokenizer's folder, as transformers writes it. Files of the wrong structure throw nlohmann's exceptions.
 class TokenizerFiles {
  public:
@@ -16,6 +19,7 @@ class TokenizerFiles {
 
   /// The bytes of a file that must exist when tokenizer.json does not.
   std::string read(const std::string& name) const;
+  nlohmann::json parse(const std::string& name) const;
 
   /// From tokenizer.json or merges.txt.
   Bpe::Merges merges() const;

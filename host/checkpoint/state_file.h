@@ -1,0 +1,39 @@
+#pragma once
+
+#include "train/counters.h"
+#include "util/json.h"
+
+namespace gesso {
+
+/// All that a run needs to continue, apart from tensors. Nothing random is saved: it follows from the seed and the
+/// step.
+struct RunState {
+  int64_t step = 0, updates = 0;
+  int64_t global_batch = 1;
+  double next_rate = 0;
+  std::string family;
+  std::string quantize;  ///< how the frozen weights were stored
+  std::string model;     ///< a digest of some of the denoiser's stored bytes
+  std::string data;      ///< a digest of the pictures, their captions and their buckets
+  Json settings;
+  Counters counters;
+};
+
+/// A checkpoint's state.json.
+struct StateFile {
+  RunState state;
+  int64_t ranks = 1;                             ///< that wrote it
+  std::map<std::string, std::string> checksums;  ///< of the other files, by name
+};
+
+/// Not damage, so an older checkpoint must not take its place.
+struct TooNew : Error {
+  using Error::Error;
+};
+
+std::string state_text(const StateFile& file);
+
+/// An `Error` that names `checkpoint`, unless its own checksum matches.
+StateFile parse_state(std::string_view text, const std::string& checkpoint);
+
+}  // namespace gesso

@@ -1,0 +1,72 @@
+#include "config/dataset.h"
+
+#include <cmath>
+
+#include "config/check.h"
+#include "files/text_file.h"
+#include "util/text.h"
+
+namespace gesso {
+namespace {
+
+/// Empty if it is not set, or "auto".
+std::string word(const Options& options, const char* key) {
+  const auto* text = options.find<std::string>(key);
+  return text != nullptr && *text != "auto" ? *text : "";
+}
+
+std::optional<int64_t> number(const Options& options, const char* key) {
+  const auto* value = options.find<int64_t>(key);
+  return value != nullptr ? std::optional(*value) : std::nullopt;
+}
+
+CaptionFiles caption_files_from(const Table& table, const Options& options) {
+  CaptionFiles files{.extension = ascii_lowercase(word(options, "captions.extension")),
+                     .encoding = word(options, "captions.encoding"),
+                     .column = word(options, "captions.column"),
+                     .table = word(options, "captions.table"),
+                     .missing = word(options, "captions.missing")};
+  if (!files.extension.empty() && !files.extension.starts_with('.')) files.extension.insert(0, ".");
+  if (!files.encoding.empty() && !is_known_encoding(files.encoding)) {
+    table.reject("captions.encoding", table.path("captions.encoding"), " is \"", files.encoding,
+                 "\", but should be a name such as \"cp1252\", \"cp932\" or \"gbk\". `iconv -l` lists them all.");
+  }
+  return files;
+}
+
+}  // namespace
+
+Dataset dataset_from(const Table& table, const Options& options) {
+  if (!table.values.contains("path"))
+    table.reject("path", table.path("path"), " is missing. Set it to the folder of pictures.");
+  const auto* trigger = options.find<std::string>("trigger");
+  Dataset dataset{.key = table.key,
+                  .path = options.get<std::string>("path"),
+                  .resolution = number(options, "resolution"),
+                  .repeats = number(options, "repeats"),
+                  .numbered_folders = options.get<bool>("numbered_folders"),
+                  .upscale = options.get<bool>("upscale"),
+                  .random_crop = word(options, "crop") == "random",
+                  .flip = options.get<bool>("flip"),
+                  .excludes_damaged = word(options, "damaged") == "exclude",
+                  .weight = options.get<double>("weight"),
+                  .regularize = options.get<bool>("regularize"),
+                  .masks = word(options, "masks"),
+                  .alpha_mask = options.get<bool>("alpha_mask"),
+                  .holdout = options.get<double>("holdout"),
+                  .captions = {.trigger = trigger != nullptr ? join(split(*trigger, ",\n")) : "",
+                               .alternatives = word(options, "captions.lines") == "alternatives",
+                               .shuffle = options.get<bool>("captions.shuffle"),
+                               .keep = options.get<int64_t>("captions.keep"),
+                               .dropout = options.get<double>("captions.dropout"),
+                               .tag_dropout = options.get<double>("captions.tag_dropout")},
+                  .caption_files = caption_files_from(table, options)};
+  if (dataset.alpha_mask) table.allow_one_of("alpha_mask", "masks");
+  if (dataset.holdout > 1 && dataset.holdout != std::floor(dataset.holdout)) {
+    table.reject("holdout", table.path("holdout"), " is ", dataset.holdout,
+                 ", but should be a whole number, or a share below 1.");
+  }
+  return dataset;
+}
+
+}  // namespace gesso

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "files/paths.h"
+
+namespace gesso {
+
+/// How a caption becomes the texts that are trained on.
+struct CaptionRules {
+  std::string trigger;
+  bool alternatives = false;  ///< whether each line is a caption of its own
+  bool shuffle = false;
+  int64_t keep = 0;
+  double dropout = 0, tag_dropout = 0;
+};
+
+/// Where captions are found. An empty text is "auto".
+struct CaptionFiles {
+  std::string extension, encoding, column;
+  std::string table;  ///< a path, or "none"
+  std::string missing;
+};
+
+struct Dataset {
+  std::string key;  ///< as "data.0", for messages
+  fs::path path;
+  std::optional<int64_t> resolution, repeats;
+  bool numbered_folders = true;
+  bool upscale = true, random_crop = false, flip = false;
+  bool excludes_damaged = false;
+  double weight = 1;
+  bool regularize = false;
+  fs::path masks;
+  bool alpha_mask = false;
+  double holdout = 0;
+  CaptionRules captions;
+  CaptionFiles caption_files;
+};
+
+class Options;
+struct Table;
+
+/// From one of the config's [[data]] tables, and its checked options.
+Dataset dataset_from(const Table& table, const Options& options);
+
+}  // namespace gesso

@@ -1,0 +1,143 @@
+#include "data/inspection.h"
+
+#include <gesso/error.h>
+#include <gesso/log.h>
+
+#include <atomic>
+#include <future>
+#include <set>
+#include <unordered_map>
+
+#include "data/picture_codec.h"
+#include "files/atomic_write.h"
+#include "files/digest.h"
+#include "files/mapped_file.h"
+#include "report/progress.h"
+#include "report/watchdog.h"
+#include "util/signals.h"
+
+namespace gesso {
+namespace {
+
+constexpr int64_t most_pixels = int64_t{1} << 28;
+constexpr int64_t widest_aspect = 32;
+constexpr unsigned most_threads = 8;
+constexpr double seconds_worth_remembering = 1;
+constexpr double seconds_between_writes = 60;
+
+bool is_named_as_picture(const ListedFile& file) {
+  static const std::set<std::string> extensions{".jpg",  ".jpeg", ".jpe",  ".jfif", ".png", ".webp", ".tif",
+                                                ".tiff", ".avif", ".heic", ".heif", ".hif", ".jxl",  ".gif"};
+  return extensions.contains(file.extension());
+}
+
+/// These are TIFF files by content, in which a TIFF reader finds only a preview.
+bool is_named_as_raw(const ListedFile& file) {
+  static const std::set<std::string> extensions{".3fr", ".arw", ".cr2", ".dng", ".erf", ".iiq", ".kdc",
+                                                ".mos", ".nef", ".nrw", ".pef", ".sr2", ".srw"};
+  return extensions.contains(file.extension());
+}
+
+Inspection inspect(const fs::path& folder, const ListedFile& file) {
+  if (is_named_as_raw(file)) return {.reason = "a camera's raw file; develop it first"};
+  const Inspection::Verdict if_bad = is_named_as_picture(file) ? Inspection::damaged : Inspection::unusable;
+  try {
+    const MappedFile mapped(folder / file.name);
+    if (mapped.bytes().empty()) fail("the file is empty");
+    const std::optional<Size> size = picture_codec().measure(mapped.bytes());
+    if (!size) fail("it is not a ", picture_formats, " picture");
+    if (size->area() > most_pixels)
+      return {.reason = concat("too large (", *size, "): the limit is ", most_pixels / 1'000'000, " megapixels")};
+    if (std::max(size->width, size->height) > widest_aspect * std::min(size->width, size->height))
+      return {.reason = concat("too narrow (", *size, "): the limit is ", widest_aspect, " to 1")};
+    picture_codec().verify(mapped.bytes());
+    return {.verdict = Inspection::picture, .size = *size, .digest = digest(mapped.bytes())};
+  } catch (const Error& error) {
+    return {.verdict = if_bad, .reason = error.what()};
+  }
+}
+
+/// A file with a digest of the rest, and then a line for each picture: its key, its width, height and digest.
+class Memory {
+ public:
+  explicit Memory(fs::path file) : file_(std::move(file)) {
+    std::error_code absent;
+    if (!fs::is_regular_file(file_, absent)) return;
+    const MappedFile mapped(file_);
+    const std::string_view lines = mapped.bytes().substr(mapped.bytes().find('\n') + 1);
+    if (!mapped.bytes().starts_with(digest(lines))) return;
+    std::istringstream words{std::string(lines)};
+    Inspection found{.verdict = Inspection::picture};
+    for (std::string key; words >> key >> found.size.width >> found.size.height >> found.digest;) known_[key] = found;
+  }
+
+  const Inspection* find(const ListedFile& file) const {
+    const auto entry = file.stamp.empty() ? known_.end() : known_.find(key(file));
+    return entry != known_.end() ? &entry->second : nullptr;
+  }
+
+  void write(const std::vector<ListedFile>& files, const std::vector<Inspection>& results) const {
+    std::ostringstream lines;
+    for (size_t i = 0; i < files.size(); ++i) {
+      const Inspection& one = results[i];
+      if (one.verdict == Inspection::picture && !files[i].stamp.empty())
+        lines << key(files[i]) << ' ' << one.size.width << ' ' << one.size.height << ' ' << one.digest << '\n';
+    }
+    try {
+      write_file(file_, digest(lines.view()) + "\n" + lines.str());
+    } catch (const Error& error) {
+      log::warn(concat("The pictures will have to be checked again next time. ", error.what()));
+    }
+  }
+
+ private:
+  static std::string key(const ListedFile& file) { return digest(file.stamp + file.name); }
+
+  fs::path file_;
+  std::unordered_map<std::string, Inspection> known_;
+};
+
+void on_all_cores(size_t first, size_t end, const std::function<void(size_t)>& work) {
+  std::atomic<size_t> next = first;
+  std::vector<std::future<void>> threads(std::clamp(std::thread::hardware_concurrency(), 1U, most_threads));
+  for (auto& thread : threads) {
+    thread = std::async(std::launch::async, [&] {
+      for (size_t i = next++; i < end && !stop_requested(); i = next++, note_progress()) work(i);
+    });
+  }
+  for (auto& thread : threads) thread.get();
+}
+
+}  // namespace
+
+std::vector<Inspection> inspect_files(const fs::path& folder, const std::vector<ListedFile>& files,
+                                      const fs::path& cache_folder) {
+  const Memory memory(cache_folder / "v1/pictures" / digest(fs::canonical(folder).string()));
+  std::vector<Inspection> results(files.size());
+  std::vector<size_t> unknown;
+  for (size_t i = 0; i < files.size(); ++i) {
+    const Inspection* known = memory.find(files[i]);
+    known != nullptr ? void(results[i] = *known) : unknown.push_back(i);
+  }
+  if (!unknown.empty()) picture_codec();  // if it is missing, that is not each picture's fault
+
+  constexpr size_t at_a_time = 64;
+  const Stopwatch watch;
+  Stopwatch since_write;
+  std::optional<Progress> progress;
+  for (size_t first = 0; first < unknown.size() && !stop_requested(); first += at_a_time) {
+    const size_t end = std::min(first + at_a_time, unknown.size());
+    if (!progress && watch.seconds() > seconds_worth_remembering)
+      progress.emplace("Checking pictures", static_cast<int64_t>(first), std::ssize(unknown));
+    on_all_cores(first, end, [&](size_t i) { results[unknown[i]] = inspect(folder, files[unknown[i]]); });
+    if (progress) progress->advance("", static_cast<int64_t>(end - first));
+    if (since_write.seconds() < seconds_between_writes) continue;
+    memory.write(files, results);
+    since_write = {};
+  }
+  if (watch.seconds() > seconds_worth_remembering) memory.write(files, results);
+  stop_if_requested();
+  return results;
+}
+
+}  // namespace gesso

@@ -1,0 +1,98 @@
+#include "data/variants.h"
+
+#include <algorithm>
+#include <set>
+
+#include "files/digest.h"
+#include "util/text.h"
+
+namespace gesso {
+namespace {
+
+std::vector<std::string> alternatives(const Picture& picture) {
+  return picture.dataset->captions.alternatives && !picture.caption.empty() ? split(picture.caption, "\n")
+                                                                            : std::vector{picture.caption};
+}
+
+bool varies(const CaptionRules& rules) { return rules.shuffle || rules.tag_dropout > 0; }
+
+/// A caption that starts with the trigger's words does not get them twice.
+std::string with_trigger(const std::string& caption, const std::string& trigger) {
+  const bool has_it = caption.starts_with(trigger) &&
+                      std::string_view(" ,.:;\n").find((caption + " ")[trigger.size()]) != std::string_view::npos;
+  return trigger.empty() || has_it ? caption : trigger + (caption.empty() ? "" : ", ") + caption;
+}
+
+std::string whole(const std::string& caption, const CaptionRules& rules) {
+  return with_trigger(join(split(caption, "\n"), " "), rules.trigger);
+}
+
+std::string variant_of(const std::string& caption, const CaptionRules& rules, uint64_t variant) {
+  if (!varies(rules)) return whole(caption, rules);
+  const std::vector<std::string> tags = split(with_trigger(caption, rules.trigger), ",\n");
+  const int64_t added = std::ssize(tags) - std::ssize(split(caption, ",\n"));
+  const int64_t keep = std::max(rules.keep + added, std::ssize(split(rules.trigger, ",")));
+  Random random(std::stoll(digest(caption).substr(0, 15), nullptr, 16), Purpose::caption,
+                static_cast<int64_t>(variant));
+  std::vector<std::string> kept;
+  std::vector<std::string> others;
+  for (const std::string& tag : tags) {
+    if (std::ssize(kept) < keep) {
+      kept.push_back(tag);
+    } else if (random.uniform() > rules.tag_dropout) {
+      others.push_back(tag);
+    }
+  }
+  if (rules.shuffle) random.shuffle(others);
+  kept.insert(kept.end(), others.begin(), others.end());
+  return join(kept);
+}
+
+}  // namespace
+
+std::vector<Framing> framings_of(const Picture& picture, int64_t variants) {
+  const Dataset& dataset = *picture.dataset;
+  if (picture.repeats == 0) return {frame(picture.original, picture.bucket)};
+  const int64_t sides = dataset.flip ? 2 : 1;
+  const int64_t count = dataset.random_crop ? (variants + sides - 1) / sides * sides : sides;
+  std::vector<Framing> framings;
+  for (int64_t i = 0; i < count; ++i) {
+    const double place =
+        (static_cast<double>(i) + Random(0, Purpose::framing, i).uniform()) / static_cast<double>(count);
+    framings.push_back(frame(picture.original, picture.bucket, dataset.random_crop ? place : 0.5, i % sides == 1));
+  }
+  return framings;
+}
+
+std::vector<std::string> captions_of(const Picture& picture, int64_t variants) {
+  if (picture.repeats == 0) return {whole_captions(picture)[0]};
+  const CaptionRules& rules = picture.dataset->captions;
+  std::set<std::string> texts;
+  if (rules.dropout > 0) texts.insert("");
+  for (const std::string& caption : alternatives(picture)) {
+    for (int64_t variant = 0; variant < (varies(rules) ? variants : 1); ++variant)
+      texts.insert(variant_of(caption, rules, variant));
+  }
+  return {texts.begin(), texts.end()};
+}
+
+int64_t most_captions_of(const Picture& picture, int64_t variants) {
+  return std::ssize(alternatives(picture)) * (varies(picture.dataset->captions) ? variants : 1);
+}
+
+std::string draw_caption(const Picture& picture, std::optional<int64_t> variants, Random random) {
+  if (picture.repeats == 0) return whole_captions(picture)[0];
+  const CaptionRules& rules = picture.dataset->captions;
+  if (random.uniform() < rules.dropout) return "";
+  const std::vector<std::string> captions = alternatives(picture);
+  const std::string& caption = captions[random.next() % captions.size()];
+  return variant_of(caption, rules, variants ? random.next() % *variants : random.next());
+}
+
+std::vector<std::string> whole_captions(const Picture& picture) {
+  std::vector<std::string> captions = alternatives(picture);
+  for (std::string& caption : captions) caption = whole(caption, picture.dataset->captions);
+  return captions;
+}
+
+}  // namespace gesso

@@ -1,0 +1,126 @@
+#include "train/run.h"
+
+#include <gesso/runtime/log_sinks.h>
+
+#include "checkpoint/resume.h"
+#include "data/encoding.h"
+#include "files/disk_space.h"
+#include "plan/choice.h"
+#include "plan/disk.h"
+#include "report/plan_report.h"
+#include "report/watchdog.h"
+#include "train/trainer.h"
+
+namespace gesso {
+namespace {
+
+class Run {
+ public:
+  Run(Plan& plan, const Pipeline& pipeline, RunFolder* folder, std::optional<Checkpoint> from, Catalog& catalog)
+      : plan_(plan),
+        pipeline_(pipeline),
+        world_(*plan.world),
+        folder_(folder),
+        from_(std::move(from)),
+        catalog_(catalog),
+        encoded_(plan, pipeline) {}
+
+  void to_the_end() {
+    world_.on_leader([&] { report_cut_texts(plan_, pipeline_, encoded_); });
+    fill(Verify::first_gibibyte);
+    world_.on_leader([&] {
+      require_run_space(plan_);  // again, since the cache may be on the same disk
+      warn_of_filling_up(plan_);
+    });
+    if (!world_.leads()) log::set_voice(log::Voice::warnings, concat("On rank ", world_.place().rank, ": "));
+    for (bool done = false; !done;) {
+      try {
+        done = attempt();
+      } catch (const Error& error) {
+        if (!has_begun_) throw;
+        throw RunFailure(error.what());
+      }
+    }
+  }
+
+ private:
+  void fill(Verify verify) {
+    plan_.device.release_unused();
+    fill_cache(plan_, pipeline_, encoded_, demand_after(plan_, steps_done(from_)), verify);
+    encoded_.take_fault();
+  }
+
+  /// Returns whether the run has ended.
+  bool attempt() {
+    std::string shortage;
+    std::optional<NeedsEncoding> lack;
+    try {
+      train();
+      return true;
+    } catch (const c10::OutOfMemoryError& error) {
+      if (!world_.failed_together()) throw;
+      shortage = first_line(error);
+    } catch (const NeedsLessMemory& error) {
+      shortage = error.what();
+    } catch (const NeedsEncoding& error) {
+      lack = error;
+    }
+    if (has_begun_) from_ = Checkpoint::newest(plan_.config.output.dir, world_);
+    lack ? encode_more(*lack) : tighten_plan(shortage);
+    return false;
+  }
+
+  void train() {
+    log::info(from_ ? "Continuing from " + from_->folder().string() : "Loading the model");
+    note_activity("loading the model");
+    Trainer trainer(plan_, pipeline_, encoded_, folder_, from_);
+    world_.on_leader([&] {
+      folder_->describe("config.toml", to_toml(initial_state(plan_).settings));
+      write_file(folder_->path() / "plan.json",
+                 to_text(plan_json(plan_, pipeline_, catalog_, steps_done(from_)), 2) + "\n");
+    });
+    has_begun_ = true;
+    trainer.run();
+  }
+
+  void encode_more(const NeedsEncoding& lack) {
+    if (lack.repairs && std::exchange(repaired_at_, steps_done(from_)) == steps_done(from_))
+      throw RunFailure(concat(lack.what(), "\nThe cache failed again after it was repaired. Check that disk."));
+    if (lack.repairs && world_.leads())
+      log::warn("A cache entry is missing or damaged, so training pauses while it is made again.");
+    fill(lack.repairs ? Verify::all : Verify::first_gibibyte);
+  }
+
+  void tighten_plan(const std::string& shortage) {
+    plan_.device.release_unused();
+    if (!tighten(plan_, pipeline_) && std::exchange(had_last_chance_, true)) {
+      throw RunFailure(shortage +
+                       "\nNo setting that is left to auto saves more. Free the device, lower the resolution, or set "
+                       "memory.quantize.");
+    }
+    if (world_.leads()) {
+      log::warn(concat("The device ran out of memory, so the update is repeated with ",
+                       levers_text(plan_json(plan_, pipeline_, catalog_, 0)), "."));
+    }
+  }
+
+  Plan& plan_;
+  const Pipeline& pipeline_;
+  World& world_;
+  RunFolder* folder_;
+  std::optional<Checkpoint> from_;
+  Catalog& catalog_;
+  Encoded encoded_;
+  bool has_begun_ = false, had_last_chance_ = false;
+  int64_t repaired_at_ = -1;
+};
+
+}  // namespace
+
+void run_plan(Plan& plan, const Pipeline& pipeline, RunFolder* folder, std::optional<Checkpoint> from,
+              Catalog& catalog) {
+  set_disk_patience(std::chrono::seconds(plan.config.output.disk_wait));
+  Run(plan, pipeline, folder, std::move(from), catalog).to_the_end();
+}
+
+}  // namespace gesso
