@@ -6,6 +6,7 @@ import json
 import random
 import shutil
 import sys
+from pathlib import Path
 from typing import Any
 
 from bench.processes import gib, run
@@ -25,6 +26,7 @@ LEVERS: dict[str, list[Any]] = {
 FULL: dict[str, Any] = {"adapter.name": "none", "optimizer.name": "adafactor", "train.weights": "bf16"}
 LARGE: list[tuple[str, str, int, dict[str, Any]]] = [
     ("sdxl-base", "", 8, {}),
+    ("flux2-klein-base-4b", "", 8, {"train.steps": 3, "data.0.resolution": 256}),
     ("flux1-dev", "", 6, {"memory.quantize": "auto"}),
     ("flux2-klein-base-9b", "", 6, {"memory.quantize": "auto"}),
     ("flux2-dev", "1,1", 12, {"memory.quantize": "auto"}),
@@ -62,7 +64,8 @@ def forecasts(args: argparse.Namespace) -> None:
 
 
 def large_models(args: argparse.Namespace) -> None:
-    print("\nOne update at 512 px under an enforced budget", flush=True)
+    precision = "bf16" if args.device != "cpu" or "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
+    print(f"\nUpdates in {precision} under an enforced budget", flush=True)
     photographs = Workload(args, "flux2").folder / "square"
     for release, depth, budget, more in LARGE:
         folder = args.work / "large"
@@ -89,13 +92,15 @@ def large_models(args: argparse.Namespace) -> None:
             "data.0.resolution": 512,
             "model.max_tokens": 64,
             "train.device": args.device,
+            "train.precision": precision,
             "memory.budget": f"{budget}GiB",
         }
         run([GESSO, "train", folder / "gesso.toml", *set_flags(settings | more)])
-        plan, [update] = json.loads((folder / "run/plan.json").read_text()), read_metrics(folder / "run")
+        plan, updates = json.loads((folder / "run/plan.json").read_text()), read_metrics(folder / "run")
+        peak = max(update["peak_bytes"] for update in updates)
         levers = {name: value for name, value in plan["levers"].items() if value}
         print(
-            f"  {release}, depth {depth or 'all'}, {plan['adapter']['name']}: {gib(update['peak_bytes'])} of {budget}, "
+            f"  {release}, depth {depth or 'all'}, {plan['adapter']['name']}: {gib(peak)} of {budget}, "
             f"planned {gib(plan['peak_bytes'])}; {levers}",
             flush=True,
         )

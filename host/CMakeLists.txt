@@ -2,33 +2,42 @@ add_library(gesso_host_headers INTERFACE)
 target_include_directories(gesso_host_headers INTERFACE .)
 target_link_libraries(gesso_host_headers INTERFACE gesso_runtime_headers nlohmann_json::nlohmann_json)
 
+gesso_embed("${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")
+
 # The files that need no LibTorch.
 add_library(gesso_host_basics OBJECT
   checkpoint/ledger.cpp checkpoint/run_folder.cpp checkpoint/state_file.cpp checkpoint/suspects.cpp
-  cli/arguments.cpp cli/config_from.cpp
-  config/check.cpp config/dataset.cpp config/document.cpp config/quantities.cpp config/schema.cpp
+  cli/arguments.cpp cli/config_from.cpp cli/import.cpp cli/serve.cpp
+  config/check.cpp config/dataset.cpp config/document.cpp config/migration.cpp config/quantities.cpp config/schema.cpp
   data/buckets.cpp data/caption_sources.cpp data/caption_table.cpp data/inspection.cpp data/listing.cpp
   data/manifest.cpp data/order.cpp data/picture_codec.cpp data/variants.cpp
   files/atomic_write.cpp files/descriptor.cpp files/digest.cpp files/disk_space.cpp files/mapped_file.cpp
   files/paths.cpp files/safetensors_header.cpp files/text_file.cpp
   hub/http.cpp hub/repository.cpp
+  import/import.cpp import/kohya.cpp import/kohya_datasets.cpp import/kohya_objective.cpp import/kohya_samples.cpp
+  import/onetrainer.cpp import/onetrainer_concepts.cpp import/reading.cpp import/result.cpp import/shell_words.cpp
+  import/simpletuner.cpp import/simpletuner_datasets.cpp import/source.cpp import/trainers.cpp
   memory/arena.cpp memory/driver.cpp
   parallel/launcher.cpp parallel/place.cpp
   plan/levers.cpp
   plugins/catalog.cpp plugins/note.cpp plugins/shared_library.cpp
-  report/pace.cpp report/progress.cpp report/watchdog.cpp
-  util/signals.cpp util/text.cpp)
+  report/pace.cpp report/progress.cpp report/run_status.cpp report/tensorboard.cpp report/trackers.cpp
+  report/watchdog.cpp report/webhook.cpp
+  util/signals.cpp util/system.cpp util/text.cpp
+  web/api.cpp web/child.cpp web/form.cpp web/roots.cpp web/run_view.cpp web/runs.cpp web/server.cpp
+  "${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")
 target_link_libraries(gesso_host_basics
-  PRIVATE gesso_host_headers Boost::filesystem PkgConfig::curl PkgConfig::tomlplusplus PkgConfig::utf8proc
-  PkgConfig::xxhash ${CMAKE_DL_LIBS})
+  PRIVATE gesso_host_headers Boost::filesystem PkgConfig::curl PkgConfig::httplib PkgConfig::tomlplusplus
+  PkgConfig::utf8proc PkgConfig::xxhash ${CMAKE_DL_LIBS})
 
 add_library(gesso_host STATIC
   adapters/adapter.cpp adapters/adapter_files.cpp adapters/attach.cpp adapters/lokr.cpp adapters/lora.cpp
   checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/export.cpp checkpoint/model_export.cpp
   checkpoint/pieces.cpp checkpoint/resume.cpp
-  cli/init.cpp cli/plugins.cpp cli/ranks.cpp cli/sample.cpp cli/train.cpp
+  cli/doctor.cpp cli/init.cpp cli/plugins.cpp cli/ranks.cpp cli/sample.cpp cli/train.cpp
   config/components.cpp config/config.cpp
   data/cache.cpp data/demand.cpp data/encoded.cpp data/encoding.cpp data/pixels.cpp
+  doctor/doctor.cpp doctor/kernels.cpp
   files/safetensors.cpp
   memory/device.cpp memory/loaded.cpp memory/pool.cpp memory/quantized_file.cpp memory/streamer.cpp memory/tiles.cpp
   memory/transfer.cpp memory/units.cpp
@@ -40,7 +49,8 @@ add_library(gesso_host STATIC
   report/memory_report.cpp report/plan_report.cpp
   train/averager.cpp train/batch.cpp train/learner.cpp train/objective.cpp train/run.cpp train/sampling.cpp
   train/trainer.cpp train/update.cpp train/updater.cpp
-  util/outcome.cpp)
+  util/outcome.cpp
+  web/dataset_view.cpp)
 target_link_libraries(gesso_host PUBLIC gesso_host_headers Gesso::core Torch::cuda PRIVATE gesso_host_basics)
 gesso_use_torch(gesso_host)
 

@@ -1,5 +1,3 @@
-#include <gesso/runtime/log_sinks.h>
-
 #include <map>
 
 #include "cli/commands.h"
@@ -12,7 +10,7 @@ using namespace gesso;
 void run(const Arguments& arguments) {
   const std::map<std::string, void (*)(const Arguments&, Catalog&)> commands{
       {"init", init_command},   {"plan", plan_command},     {"cache", cache_command},
-      {"train", train_command}, {"sample", sample_command}, {"plugins", plugins_command}};
+      {"train", train_command}, {"sample", sample_command}, {"import", import_command}, {"plugins", plugins_command}, {"doctor", doctor_command}, {"serve", serve_command}};
   Catalog catalog(arguments.plugins, arguments.plugin_folders);
   commands.at(arguments.command)(arguments, catalog);
 }
@@ -22,10 +20,8 @@ void run(const Arguments& arguments) {
 int main(int count, char** words) {
   try {
     if (const auto arguments = parse_arguments(count, words)) run(*arguments);
-    return done;
+    exit_with({});
   } catch (const std::exception&) {
-    const Outcome outcome = outcome_of_exception();
-    if (!outcome.message.empty()) log::error(outcome.message);
-    return outcome.status;
+    exit_with(outcome_of_exception());
   }
 }

@@ -1,6 +1,6 @@
 find_package(doctest REQUIRED)
 
-add_library(gesso_test_main OBJECT unit/main.cpp unit/data_test.cpp unit/planner_test.cpp)
+add_library(gesso_test_main OBJECT unit/main.cpp unit/data_test.cpp unit/migration_test.cpp unit/planner_test.cpp)
 target_link_libraries(gesso_test_main PUBLIC doctest::doctest gesso_host_headers)
 
 add_executable(gesso-unit-tests unit/ops_test.cpp)
@@ -23,9 +23,11 @@ add_witness(witness_next_minor GESSO_SDK_VERSION="1.99")
 add_witness(witness_other_torch GESSO_LIBTORCH_VERSION="2.10.0")
 add_witness(witness_other_cuda GESSO_CUDA_MAJOR="11")
 
-add_library(mock_disk MODULE mocks/disk.cpp)
-target_link_libraries(mock_disk PRIVATE gesso_headers ${CMAKE_DL_LIBS})
-set_target_properties(mock_disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/mocks")
+foreach(name IN ITEMS disk driver)
+  add_library(mock_${name} MODULE mocks/${name}.cpp)
+  target_link_libraries(mock_${name} PRIVATE gesso_headers ${CMAKE_DL_LIBS})
+  set_target_properties(mock_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/mocks")
+endforeach()
 
 add_subdirectory(fuzz)
 

@@ -1,7 +1,7 @@
 import functools
 
 import pytest
-from support import Project
+from support import TEST_PLUGINS, Project
 
 
 @pytest.fixture(autouse=True)
@@ -28,3 +28,16 @@ def standin(tmp_path_factory):
         return write_standin(tmp_path_factory.mktemp("standin") / release, release, getattr(sizes, size))
 
     return folder_of
+
+
+@pytest.fixture
+def server(project):
+    """Serves the project's folder, which holds the model too."""
+    from tools.page import Server
+
+    project.own_model()
+    server = Server(project.folder, "--plugin-dir", TEST_PLUGINS, "--allow-host", "proxy.test")
+    yield server
+    server.close()
+    for status in project.folder.glob("runs/*/status.json"):
+        status.with_name("stop-now").touch()

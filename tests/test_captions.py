@@ -86,7 +86,7 @@ JSONL = "".join(json.dumps({"file_name": name, "text": caption}) + "\r\n" for na
             "metadata.tsv",
             spreadsheet("\t", name=lambda file: "C:\\photos\\" + file.replace("/", "\\")).encode("utf-16"),
         ),
-        ("metadata.jsonl", JSONL.encode("utf-8-sig")),
+        ("metadata.jsonl", JSONL.replace("b c.png", "b\u00a0c.png ").encode("utf-8-sig")),
     ],
     ids=["excel", "european", "unicode-text", "jsonl"],
 )
@@ -170,3 +170,10 @@ def test_tags_are_shuffled_behind_the_kept_ones(standin, tmp_path, trained):
     tokenizer = CLIPTokenizer.from_pretrained(project.model / "tokenizer")
     orders = [", ".join([*tags[:2], *rest]) for rest in itertools.permutations(tags[2:])]
     assert seen == {np.array(ids).tobytes() for ids in tokenizer(orders, padding="max_length").input_ids}
+
+
+def test_the_first_line_alone_a_fallback_and_no_subfolders(bare):
+    (bare.photos / "a.txt").write_text("first\nsecond")
+    settings = {"data.0.captions": {"lines": "first", "fallback": "a fox"}, "data.0.subfolders": False}
+    assert captions(bare, settings) == {"a.png": "first", "42.png": "a fox"}
+    assert "1 with several lines, of which only the first" in bare.gesso("plan", settings=settings).stdout

@@ -94,6 +94,8 @@ def test_a_signal_while_caching_keeps_the_finished_entries(project):
 def test_no_layout_can_overwrite_the_dataset(project, key):
     (project.folder / "link").symlink_to("photos")
     before = files_in(project.photos)
-    for folder in ("photos", "photos/inside", ".", "link"):
+    for folder in ("photos", "photos/inside", "link"):
         project.refuses(key, "photos", settings={key: folder})
+    project.gesso("train", settings={key: ".", "output.save_every": 1, "output.keep": 1})
+    project.gesso("cache", "--prune", settings={key: "."})
     assert files_in(project.photos) == before

@@ -250,11 +250,12 @@ def test_two_runs_cannot_share_a_folder(project):
             process.kill()
 
 
-def test_a_folder_with_someone_elses_files_is_refused(project):
+@pytest.mark.parametrize("name", ["config.toml", "status.json"])
+def test_a_folder_with_someone_elses_files_is_refused(project, name):
     project.run.mkdir()
-    (project.run / "config.toml").write_text("mine")
-    project.refuses("config.toml", "output.dir")
-    assert (project.run / "config.toml").read_text() == "mine"
+    (project.run / name).write_text("mine")
+    project.refuses(name, "output.dir")
+    assert (project.run / name).read_text() == "mine"
 
 
 def test_a_loss_that_is_not_finite_fails_the_run_and_exports_nothing(project):

@@ -4,6 +4,7 @@
 #include <gesso/log.h>
 
 #include "checkpoint/run_folder.h"
+#include "config/migration.h"
 #include "files/digest.h"
 #include "files/mapped_file.h"
 #include "report/watchdog.h"
@@ -16,6 +17,7 @@ Checkpoint::Checkpoint(fs::path folder, World& world) : folder_(std::move(folder
     return folder_ / name;
   };
   file_ = parse_state(MappedFile(existing(state_name)).bytes(), folder_);
+  migrate(file_.state.settings);
   world.together([&] {
     for (int64_t index = 0; index < 2 * file_.ranks; ++index, note_progress()) {
       const std::string name = part_file_name(snapshot_parts.at(index / file_.ranks).first, index % file_.ranks);

@@ -12,6 +12,7 @@
 
 #include "files/atomic_write.h"
 #include "files/mapped_file.h"
+#include "report/run_status.h"
 
 namespace gesso {
 namespace {
@@ -23,8 +24,9 @@ constexpr const char* metrics_name = "metrics.jsonl";
 fs::path claim(const fs::path& folder) {
   make_folder(folder);
   if (RunFolder::exists(folder)) return folder;
-  for (const char* name : {"config.toml", "plan.json", metrics_name, "train.log"}) {
-    if (fs::exists(folder / name)) {
+  for (const char* name : {"config.toml", "plan.json", metrics_name, "train.log", "doctor.txt", "status.json"}) {
+    // A run that waits in the page's queue has a status already.
+    if (fs::exists(folder / name) && (name != std::string_view("status.json") || read_status(folder).empty())) {
       fail("output.dir (", folder.string(), ") has a ", name, " but no ", ledger_name,
            ", so it is not a run of Gesso's. Choose another output.dir, or pass --new.");
     }
@@ -50,9 +52,11 @@ RunFolder::RunFolder(fs::path folder) : folder_(std::move(folder)), lock_(claim(
   }
   read_ledger();
   write_ledger();
-  for (const char* subfolder : {".", "checkpoints", "exports", "samples"}) {
-    std::error_code absent;
-    for (const fs::path& entry : std::set<fs::path>(fs::directory_iterator(folder_ / subfolder, absent), {})) {
+  std::error_code absent;
+  std::set<fs::path> written_to(fs::directory_iterator(folder_ / "superseded", absent), {});
+  written_to.insert({folder_, folder_ / "checkpoints", folder_ / "exports", folder_ / "samples"});
+  for (const fs::path& subfolder : written_to) {
+    for (const fs::path& entry : std::set<fs::path>(fs::directory_iterator(subfolder, absent), {})) {
       if (is_partial(entry)) fs::remove_all(entry);
     }
   }

@@ -37,6 +37,12 @@ class Parser {
         ->add_flag("--prune", result_.prune, "First delete the entries that this config does not use");
     add_sample();
     add_json(command("plugins", "List the plugins, their options, and each family's wrap classes and exclusions"));
+    CLI::App* import = command("import", "Convert a config of SimpleTuner, kohya or OneTrainer");
+    add_path(import, "FILE", result_.input, "Its config, or a saved command line, which is never run")->required();
+    add_path(import, "-o,--out", result_.out, "The config to write; gesso.toml by default");
+    add_json(import);
+    add_device(command("doctor", "Check versions, devices and kernels, for a report that can go with a bug"));
+    add_serve();
   }
 
   std::optional<Arguments> parse(int count, const char* const* words) && {
@@ -103,7 +109,17 @@ class Parser {
     app->add_option_function<Texts>("--unset", unset, "Return a setting to its default")
         ->type_name("KEY")
         ->allow_extra_args(false);
-    add_key(app, "--device", "NAME", "train.device", Given::as_text, "auto, cpu, cuda or cuda:N");
+    add_device(app);
+  }
+
+  void add_device(CLI::App* app) { add_key(app, "--device", "NAME", "train.device", Given::as_text, "auto, cpu, cuda or cuda:N"); }
+
+  void add_serve() {
+    CLI::App* app = command("serve", "Set up, watch and compare runs in the browser");
+    app->add_option("--port", result_.port, "7878 by default; 0 takes a free one")->check(CLI::Range(0, 65535));
+    app->add_option("--root", result_.roots, "A folder that the page may use; the first gets new runs. The working folder by default")->type_name("DIR")->allow_extra_args(false);
+    app->add_option("--host", result_.host, "The address to listen on; loopback by default")->type_name("ADDRESS");
+    app->add_option("--allow-host", result_.allowed_hosts, "A name under which a proxy shows the page")->type_name("NAME")->allow_extra_args(false);
   }
 
   CLI::App* run_command(const std::string& name, const std::string& help) {

@@ -2,7 +2,8 @@
 
 #include <gesso/runtime/log_sinks.h>
 
-#include "checkpoint/run_folder.h"
+#include "doctor/doctor.h"
+#include "report/run_status.h"
 #include "memory/device.h"
 #include "parallel/launcher.h"
 #include "report/watchdog.h"
@@ -11,19 +12,33 @@
 namespace gesso {
 namespace {
 
-[[noreturn]] void launch(const Arguments& arguments, const Config& config) {
+[[noreturn]] void launch(const Arguments& arguments, const Config& config, Catalog& catalog) {
   const Place& place = config.distributed.place;
   Device(config.train.device,
          {.rank = place.ranks - 1, .ranks = place.ranks, .local_rank = place.ranks - 1, .local_ranks = place.ranks})
       .require_present();
   const Outcome outcome = launch_ranks(place.ranks, arguments.words);
-  if (!outcome.message.empty() && arguments.command == "train" && !arguments.fresh &&
-      RunFolder::exists(config.output.dir))
-    log::also_to_file(config.output.dir / "train.log");
+  // A message means that a rank was killed, and so rank 0 has had no time to report.
+  if (!outcome.message.empty() && arguments.command == "train") {
+    const Trackers trackers = trackers_for(config, catalog);
+    if (!arguments.fresh && read_status(config.output.dir).value("state", "") == "running" && !is_marked_alive(config.output.dir / "train.log")) {
+      log::also_to_file(config.output.dir / "train.log");
+      trackers.open(0, {});
+    }
+  }
   exit_with(outcome);
 }
 
 }  // namespace
+
+Trackers trackers_for(const Config& config, Catalog& catalog) {
+  std::vector<fs::path> folders{config.output.dir, config.cache_dir};
+  for (const Dataset& dataset : config.data) folders.push_back(dataset.path);
+  return {config.output.dir, config.output.name, [folders, plugins = doctor::plugins(catalog)] {
+            return doctor::text({doctor::libraries(), doctor::gpus(), plugins, doctor::machine(folders)}) +
+                   "`gesso doctor` also tries the kernels.\n";
+          }};
+}
 
 void on_all_ranks(const Arguments& arguments, Catalog& catalog, const RankWork& work) {
   catch_stop_signals();
@@ -31,7 +46,7 @@ void on_all_ranks(const Arguments& arguments, Catalog& catalog, const RankWork& 
   const auto meeting = meeting_from_environment();
   if (meeting && (meeting->listening || meeting->place.rank > 0)) log::set_voice(log::Voice::errors);
   const Config config = config_from(arguments, catalog, Need::training);
-  if (!meeting && config.distributed.place.ranks > 1) launch(arguments, config);
+  if (!meeting && config.distributed.place.ranks > 1) launch(arguments, config, catalog);
   if (config.distributed.place.rank == 0) log::set_voice(log::Voice::all);
 
   const Watchdog watchdog;

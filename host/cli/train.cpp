@@ -40,6 +40,7 @@ void require_shared(const fs::path& folder, World& world) {
 
 void train(const Arguments& arguments, Catalog& catalog, Config config, const std::shared_ptr<World>& world) {
   if (arguments.fresh) config.output.dir = world->from_leader(unused_folder(config.output.dir));
+  const Trackers trackers = world->leads() ? trackers_for(config, catalog) : Trackers();
   // A folder that exists is locked before its checkpoints are read. A new one is made only once nothing is refused.
   std::unique_ptr<RunFolder> folder;
   if (world->leads() && RunFolder::exists(config.output.dir)) folder = std::make_unique<RunFolder>(config.output.dir);
@@ -58,6 +59,7 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   if (steps_done(checkpoint) == last_step && arguments.from.empty() && has_exports(config, last_step) &&
       has_samples(config, last_step)) {
     if (!world->leads()) return;
+    trackers.open(last_step, export_names(config, last_step));
     std::cout << "Nothing to do: " << config.output.dir.string() << " has finished "
               << counted(steps_done(checkpoint), "update")
               << ". Raise the length to go on, or pass --new to start again.\n";
@@ -72,10 +74,11 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   world->on_leader([&] {
     if (!folder) folder = std::make_unique<RunFolder>(config.output.dir);
     log::also_to_file(config.output.dir / "train.log");
+    trackers.open(plan.updates, export_names(config, last_step));
   });
   require_shared(config.output.dir, *world);
 
-  run_plan(plan, pipeline, folder.get(), checkpoint, catalog);
+  run_plan(plan, pipeline, folder.get(), trackers, checkpoint, catalog);
   if (!world->leads()) return;
   for (const fs::path& name : export_names(config, last_step)) std::cout << (config.output.dir / name).string() << '\n';
 }

@@ -63,6 +63,7 @@ class Reader {
     read_small_tables();
     read_output();
     read_sample();
+    if (need_ == Need::settings) return std::move(config_);
     config_.family = choose_family(root_.child("model"), catalog_);
     config_.model = keep("model", config_.family.options).get<std::string>("path");
     config_.tokenizers = given<std::string>(config_.family.options, "tokenizers").value_or("");

@@ -129,8 +129,8 @@ struct Config {
   Json settings;
 };
 
-/// Sampling needs neither data nor a length.
-enum class Need : uint8_t { model, training };
+/// Sampling needs neither data nor a length. To check the settings alone, the model need not be there.
+enum class Need : uint8_t { settings, model, training };
 
 Config load_config(const Document& document, Catalog& catalog, Need need);
 

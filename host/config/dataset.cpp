@@ -25,8 +25,12 @@ CaptionFiles caption_files_from(const Table& table, const Options& options) {
                      .encoding = word(options, "captions.encoding"),
                      .column = word(options, "captions.column"),
                      .table = word(options, "captions.table"),
-                     .missing = word(options, "captions.missing")};
-  if (!files.extension.empty() && !files.extension.starts_with('.')) files.extension.insert(0, ".");
+                     .missing = word(options, "captions.missing"),
+ .fallback = join(split(word(options, "captions.fallback"), "\r\n"), "\n")};
+  if (!files.fallback.empty() && !files.missing.empty()) {
+    table.reject("captions.fallback", table.path("captions.missing"), " and ", table.path("captions.fallback"), " both say what a picture without a caption gets. Keep one.");
+  }
+  if (!files.extension.empty() && !files.extension.starts_with('.')) files.extension = concat(".", files.extension);
   if (!files.encoding.empty() && !is_known_encoding(files.encoding)) {
     table.reject("captions.encoding", table.path("captions.encoding"), " is \"", files.encoding,
                  "\", but should be a name such as \"cp1252\", \"cp932\" or \"gbk\". `iconv -l` lists them all.");
@@ -40,11 +44,13 @@ Dataset dataset_from(const Table& table, const Options& options) {
   if (!table.values.contains("path"))
     table.reject("path", table.path("path"), " is missing. Set it to the folder of pictures.");
   const auto* trigger = options.find<std::string>("trigger");
+  const std::string lines = word(options, "captions.lines");
   Dataset dataset{.key = table.key,
                   .path = options.get<std::string>("path"),
                   .resolution = number(options, "resolution"),
                   .repeats = number(options, "repeats"),
-                  .numbered_folders = options.get<bool>("numbered_folders"),
+                  .subfolders = options.get<bool>("subfolders"),
+.numbered_folders = options.get<bool>("numbered_folders"),
                   .upscale = options.get<bool>("upscale"),
                   .random_crop = word(options, "crop") == "random",
                   .flip = options.get<bool>("flip"),
@@ -55,7 +61,7 @@ Dataset dataset_from(const Table& table, const Options& options) {
                   .alpha_mask = options.get<bool>("alpha_mask"),
                   .holdout = options.get<double>("holdout"),
                   .captions = {.trigger = trigger != nullptr ? join(split(*trigger, ",\n")) : "",
-                               .alternatives = word(options, "captions.lines") == "alternatives",
+                               .lines = lines == "join" ? CaptionRules::joined : (lines == "first" ? CaptionRules::first : CaptionRules::alternatives),
                                .shuffle = options.get<bool>("captions.shuffle"),
                                .keep = options.get<int64_t>("captions.keep"),
                                .dropout = options.get<double>("captions.dropout"),

@@ -10,7 +10,7 @@ namespace gesso {
 /// How a caption becomes the texts that are trained on.
 struct CaptionRules {
   std::string trigger;
-  bool alternatives = false;  ///< whether each line is a caption of its own
+  enum Lines : uint8_t { joined, alternatives, first } lines = joined;
   bool shuffle = false;
   int64_t keep = 0;
   double dropout = 0, tag_dropout = 0;
@@ -20,14 +20,14 @@ struct CaptionRules {
 struct CaptionFiles {
   std::string extension, encoding, column;
   std::string table;  ///< a path, or "none"
-  std::string missing;
+  std::string missing, fallback;
 };
 
 struct Dataset {
   std::string key;  ///< as "data.0", for messages
   fs::path path;
   std::optional<int64_t> resolution, repeats;
-  bool numbered_folders = true;
+  bool subfolders = true, numbered_folders = true;
   bool upscale = true, random_crop = false, flip = false;
   bool excludes_damaged = false;
   double weight = 1;

@@ -1,11 +1,14 @@
 #include "config/document.h"
 
+#include <boost/algorithm/string/replace.hpp>
 #include <gesso/error.h>
+#include <gesso/log.h>
 #include <toml++/toml.h>
 
 #include <algorithm>
 #include <charconv>
 
+#include "config/migration.h"
 #include "files/text_file.h"
 #include "util/text.h"
 
@@ -73,12 +76,11 @@ std::optional<size_t> as_index(const std::string& name) {
   return error == std::errc() && end == name.data() + name.size() ? std::optional(index) : std::nullopt;
 }
 
+bool is_table_list(const Json& value) { return value.is_array() && !value.empty() && std::ranges::all_of(value, &Json::is_object); }
+
 void write_table(std::ostream& out, const std::string& key, const Json& table) {
-  const auto is_table_list = [](const Json& value) {
-    return value.is_array() && !value.empty() && value[0].is_object();
-  };
   for (const auto& [name, value] : table.items()) {
-    if (!value.is_object() && !is_table_list(value)) out << name << " = " << to_text(value) << '\n';
+    if (!value.is_object() && !is_table_list(value)) out << name << " = " << toml_value(value) << '\n';
   }
   for (const auto& [name, value] : table.items()) {
     const std::string child = child_key(key, name);
@@ -123,6 +125,7 @@ Document::Document(const fs::path& file, const std::string& text)
     for (const auto& [name, value] : root_["data"].items()) origins_["data.0." + name] = origin("data." + name);
     root_["data"] = Json::array({root_["data"]});
   }
+  for (const std::string& change : migrate(root_)) log::info(concat(file.string(), ": ", change));
 }
 
 void Document::set(const std::string& key, const std::string& text, const std::string& origin) {
@@ -174,6 +177,14 @@ std::string Document::origin(std::string key) const {
 std::optional<std::string> Document::typed(const std::string& key) const {
   const auto entry = typed_.find(key);
   return entry == typed_.end() ? std::nullopt : std::optional(entry->second);
+}
+
+std::string toml_value(const Json& value) {
+  if (!value.is_structured()) return boost::replace_all_copy(to_text(value), "\x7f", "\\u007f");
+  std::vector<std::string> parts;
+  for (const auto& [name, inner] : value.items()) parts.push_back((value.is_object() ? name + " = " : "") + toml_value(inner));
+  if (value.is_object()) return concat("{ ", join(parts), " }");
+  return is_table_list(value) ? concat("[\n  ", join(parts, ",\n  "), ",\n]") : concat("[", join(parts), "]");
 }
 
 std::string to_toml(const Json& settings) {

@@ -44,6 +44,9 @@ class Document {
 /// Any TOML text, within the limits of a config. An `Error` starts with `name` and the line.
 Json parse_toml(const std::string& text, const std::string& name);
 
+/// A value on one line, but for a list of tables.
+std::string toml_value(const Json& value);
+
 /// Settings as TOML. `settings` holds values, tables and lists of tables.
 std::string to_toml(const Json& settings);
 

@@ -35,10 +35,11 @@ bool is_table(const Dataset& dataset, const ListedFile& file) {
 
 std::string folded(const std::string& name) {
   utf8proc_uint8_t* result = nullptr;
-  const auto options = static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_CASEFOLD);  // NOLINT: flags
+  const auto options =
+      static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_COMPAT | UTF8PROC_CASEFOLD);  // NOLINT: flags
   const auto length = utf8proc_map(reinterpret_cast<const uint8_t*>(name.data()), std::ssize(name), &result, options);
   const std::unique_ptr<utf8proc_uint8_t, decltype(&std::free)> owner(result, &std::free);
-  return length < 0 ? name : std::string(reinterpret_cast<const char*>(result), length);
+  return length < 0 ? name : std::string(trim({reinterpret_cast<const char*>(result), static_cast<size_t>(length)}));
 }
 
 struct Source {
@@ -163,7 +164,7 @@ class Finder {
     for (const Source* source : own) {
       std::string text = text_of(*source);
       if (std::ranges::count(texts, text) > 0) continue;
-      if (!texts.empty() && !dataset_.captions.alternatives) {
+      if (!texts.empty() && dataset_.captions.lines != CaptionRules::alternatives) {
         fail(source->origin, " and ", own[0]->origin, " give one picture different captions. Remove one, set ",
              dataset_.key, ".captions.table to a table or to \"none\", or set captions.lines = \"alternatives\".");
       }

@@ -22,7 +22,7 @@ struct FoundCaptions {
 };
 
 /// Pairs each picture with its caption among `files`, or with its rows in a table. A name that nothing matches exactly
-/// may still match but for case and Unicode composition, as it did on Windows or macOS.
+/// may still match but for case, outer spaces and Unicode form, as on Windows or macOS.
 FoundCaptions find_captions(const Dataset& dataset, const std::vector<ListedFile>& pictures,
                             const std::vector<ListedFile>& files);
 

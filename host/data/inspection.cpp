@@ -111,8 +111,8 @@ void on_all_cores(size_t first, size_t end, const std::function<void(size_t)>& w
 }  // namespace
 
 std::vector<Inspection> inspect_files(const fs::path& folder, const std::vector<ListedFile>& files,
-                                      const fs::path& cache_folder) {
-  const Memory memory(cache_folder / "v1/pictures" / digest(fs::canonical(folder).string()));
+                                      const fs::path& cache_folder, const std::string& part) {
+  const Memory memory(cache_folder / "v1/pictures" / digest(fs::canonical(folder).string() + part));
   std::vector<Inspection> results(files.size());
   std::vector<size_t> unknown;
   for (size_t i = 0; i < files.size(); ++i) {

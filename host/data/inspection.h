@@ -16,8 +16,8 @@ struct Inspection {
 };
 
 /// Decodes each of a folder's files, on all cores. If that was slow, the results for good pictures are kept under
-/// `cache_folder` until their files change.
+/// `cache_folder` until their files change, apart for each `part` of a folder.
 std::vector<Inspection> inspect_files(const fs::path& folder, const std::vector<ListedFile>& files,
-                                      const fs::path& cache_folder);
+                                      const fs::path& cache_folder, const std::string& part = "");
 
 }  // namespace gesso

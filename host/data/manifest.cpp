@@ -31,11 +31,8 @@ struct Problems {
   }
 };
 
-/// The 10 of kohya's "10_name". More than three digits are a date.
-std::optional<int64_t> leading_number(const std::string& folder) {
-  const size_t digits = folder.find_first_not_of("0123456789");
-  return digits >= 1 && digits <= 3 && folder[digits] == '_' ? std::optional(std::stoll(folder)) : std::nullopt;
-}
+/// OneTrainer keeps a picture's mask beside it, with this after its name.
+constexpr std::string_view mask_suffix = "-masklabel";
 
 /// The choice goes by a digest of each name, so it holds for any seed, and mostly survives adding pictures.
 void hold_out(const Dataset& dataset, std::span<Picture> pictures) {
@@ -73,8 +70,16 @@ class Scanner {
   void scan() {
     std::vector<ListedFile> files;
     std::vector<ListedFile> caption_files;
-    for (ListedFile& file : list_files(dataset_->path, dataset_->masks, manifest_.excluded))
-      (holds_captions(*dataset_, file) ? caption_files : files).push_back(std::move(file));
+    std::vector<ListedFile> masks;
+    for (ListedFile& file : list_files(dataset_->path, holds_masks() ? "" : dataset_->masks, manifest_.excluded)) {
+      if (!dataset_->subfolders && file.name.find('/') != std::string::npos) {
+        exclude(file, "in a subfolder, and subfolders is false");
+      } else if (file.stem().ends_with(mask_suffix)) {
+        holds_masks() ? masks.push_back(std::move(file)) : exclude(file, "a mask; set masks to the dataset's own path to use it");
+      } else {
+        (holds_captions(*dataset_, file) ? caption_files : files).push_back(std::move(file));
+      }
+    }
 
     // A damaged picture is paired too, so that its caption is not reported as a stray.
     std::vector<ListedFile> pictures;
@@ -94,12 +99,13 @@ class Scanner {
     missing_ = dataset_->caption_files.missing;
     if (missing_.empty()) missing_ = !dataset_->captions.trigger.empty() && caption_files.empty() ? "empty" : "stop";
 
-    inspect_masks();
+    inspect_masks(std::move(masks));
     for (size_t i = 0; i < pictures.size(); ++i) add(pictures[i], found[i], captions.by_picture[i]);
     std::ranges::move(captions.unused, std::back_inserter(manifest_.excluded));
   }
 
  private:
+  bool holds_masks() const { return dataset_->masks == dataset_->path; }
   fs::path path(const ListedFile& file) const { return dataset_->path / file.name; }
   void exclude(const ListedFile& file, const std::string& reason) {
     manifest_.excluded.push_back({path(file), reason});
@@ -112,12 +118,12 @@ class Scanner {
     problems_.ways_on.insert(dataset_->key + ".damaged = \"exclude\"");
   }
 
-  void inspect_masks() {
+  void inspect_masks(std::vector<ListedFile> files) {
     if (dataset_->masks.empty()) return;
     if (!fs::is_directory(dataset_->masks))
       fail("The masks ", dataset_->masks.string(), " are not a folder. Check that path.");
-    const std::vector<ListedFile> files = list_files(dataset_->masks, {}, manifest_.excluded);
-    for (size_t i = 0; Inspection & one : inspect_files(dataset_->masks, files, settings_.cache_folder)) {
+    if (!holds_masks()) files = list_files(dataset_->masks, {}, manifest_.excluded);
+    for (size_t i = 0; Inspection & one : inspect_files(dataset_->masks, files, settings_.cache_folder, "masks")) {
       const ListedFile& file = files[i++];
       if (one.verdict != Inspection::unusable) masks_[file.stem()] = {dataset_->masks / file.name, std::move(one)};
     }
@@ -126,7 +132,8 @@ class Scanner {
   /// Returns what is wrong with it, if anything is.
   std::string attach_mask(Picture& picture, const ListedFile& file) const {
     if (dataset_->masks.empty()) return "";
-    const auto entry = masks_.find(file.stem());
+    const auto entry = masks_.find(concat(file.stem(), holds_masks() ? mask_suffix : ""));
+    if (entry == masks_.end() && holds_masks()) return "";
     if (entry == masks_.end())
       return concat(picture.path.string(), ": it has no mask. Save one as ", (dataset_->masks / file.stem()).string(),
                     ".png");
@@ -154,7 +161,8 @@ class Scanner {
   }
 
   std::optional<std::string> stand_in_caption(const ListedFile& file) {
-    if (missing_ == "empty") return "";
+    if (missing_ == "empty" || !dataset_->caption_files.fallback.empty()) return dataset_->caption_files.fallback;
+    if (missing_ == "filename") return decode_text(join(split(fs::path(file.stem()).filename().string(), "_"), " "), "The name of " + file.name);
     if (missing_ == "folder") {
       const std::string folder = path(file).parent_path().filename();
       return decode_text(leading_number(folder) ? folder.substr(folder.find('_') + 1) : folder,
@@ -209,6 +217,11 @@ class Scanner {
 };
 
 }  // namespace
+
+std::optional<int64_t> leading_number(const std::string& folder) {
+  const size_t digits = folder.find_first_not_of("0123456789");
+  return digits >= 1 && digits <= 3 && folder[digits] == '_' ? std::optional(std::stoll(folder)) : std::nullopt;
+}
 
 Manifest scan_datasets(const std::vector<Dataset>& datasets, const ScanSettings& settings) {
   Manifest manifest;

@@ -32,6 +32,9 @@ struct ScanSettings {
   fs::path cache_folder;
 };
 
+/// The 10 of kohya's "10_name". More than three digits are a date.
+std::optional<int64_t> leading_number(const std::string& folder);
+
 /// Decodes the pictures and reads the captions. All that is damaged or missing is reported in one `Error`.
 Manifest scan_datasets(const std::vector<Dataset>& datasets, const ScanSettings& settings);
 

@@ -10,8 +10,11 @@ namespace gesso {
 namespace {
 
 std::vector<std::string> alternatives(const Picture& picture) {
-  return picture.dataset->captions.alternatives && !picture.caption.empty() ? split(picture.caption, "\n")
-                                                                            : std::vector{picture.caption};
+  const CaptionRules::Lines rule = picture.dataset->captions.lines;
+  if (rule == CaptionRules::joined || picture.caption.empty()) return {picture.caption};
+  std::vector<std::string> lines = split(picture.caption, "\n");
+  if (rule == CaptionRules::first) lines.resize(1);
+  return lines;
 }
 
 bool varies(const CaptionRules& rules) { return rules.shuffle || rules.tag_dropout > 0; }

@@ -68,6 +68,16 @@ HttpResponse http(const HttpRequest& request) {
   set(CURLOPT_WRITEDATA, &transfer);
   set(CURLOPT_XFERINFOFUNCTION, check_stop);
   set(CURLOPT_NOPROGRESS, 0L);
+  set(CURLOPT_NOSIGNAL, 1L);
+  set(CURLOPT_TIMEOUT, request.most_seconds);
+  const std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> as_json(
+      curl_slist_append(nullptr, "Content-Type: application/json"), &curl_slist_free_all);
+  if (!request.body.empty()) {
+    set(CURLOPT_POSTFIELDS, request.body.c_str());
+    set(CURLOPT_HTTPHEADER, as_json.get());
+    set(CURLOPT_FOLLOWLOCATION, 0L);
+    set(CURLOPT_NOPROGRESS, 1L);
+  }
   if (request.from_byte > 0) set(CURLOPT_RANGE, range.c_str());
   if (const char* authorities = std::getenv("SSL_CERT_FILE")) set(CURLOPT_CAINFO, authorities);
   if (!request.token.empty()) {
@@ -77,7 +87,7 @@ HttpResponse http(const HttpRequest& request) {
 
   const CURLcode result = curl_easy_perform(handle.get());
   if (transfer.thrown) std::rethrow_exception(transfer.thrown);
-  stop_if_requested();
+  if (request.body.empty()) stop_if_requested();
   curl_easy_getinfo(handle.get(), CURLINFO_RESPONSE_CODE, &transfer.response.status);
   if (result != CURLE_OK) transfer.response.failure = curl_easy_strerror(result);
   return std::move(transfer.response);

@@ -13,6 +13,9 @@ struct HttpRequest {
   std::string token;  ///< sent as a bearer token, and never to another host after a redirect
   bool head_only = false;
   int64_t from_byte = 0;
+  /// If there is one, it is posted as JSON. That follows no redirect, and a stop signal does not break it off.
+  std::string body;
+  int64_t most_seconds = 0;  ///< 0 for no limit
   /// Receives a successful response's body piece by piece, with the status. Unset, the body is kept in the response.
   std::function<void(int64_t status, std::string_view piece)> receive;
 };

@@ -11,15 +11,11 @@
 #include "files/atomic_write.h"
 #include "report/progress.h"
 #include "util/json.h"
+#include "util/system.h"
 #include "util/text.h"
 
 namespace gesso {
 namespace {
-
-std::string variable(const char* name, const std::string& fallback = "") {
-  const char* value = std::getenv(name);
-  return value != nullptr && value[0] != '\0' ? value : fallback;
-}
 
 std::string first_word(const fs::path& file) {
   std::string word;
@@ -32,7 +28,7 @@ fs::path hub_home() {
 }
 
 fs::path repository_folder(std::string id) {
-  return resolve(fs::current_path(), variable("HF_HUB_CACHE", hub_home() / "hub")) /
+  return hub_cache_folder() /
          ("models--" + id.replace(id.find('/'), 1, "--"));
 }
 
@@ -59,6 +55,8 @@ bool is_plain_name(std::string_view text) {
 fs::path listing_file(const std::string& commit) { return user_cache_folder() / "hub-listings" / (commit + ".json"); }
 
 }  // namespace
+
+fs::path hub_cache_folder() { return resolve(fs::current_path(), variable("HF_HUB_CACHE", hub_home() / "hub")); }
 
 bool is_hub_id(const std::string& text) {
   const size_t slash = text.find('/');

@@ -8,6 +8,8 @@
 
 namespace gesso {
 
+fs::path hub_cache_folder();
+
 /// Whether text has the form "owner/name".
 bool is_hub_id(const std::string& text);
 

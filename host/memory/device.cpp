@@ -18,7 +18,9 @@ namespace {
 constexpr std::array<std::pair<std::string_view, at::ScalarType>, 3> type_names{
     {{"fp32", at::kFloat}, {"fp16", at::kHalf}, {"bf16", at::kBFloat16}}};
 
-int64_t gpu_count() { return at::hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0; }
+void require_no_fault(const std::string& fault) {
+  if (!fault.empty()) fail("This machine has a GPU that cannot be used: ", fault, ". To train on the CPU, pass --device cpu.");
+}
 
 std::string processor_name() {
   std::ifstream cpuinfo("/proc/cpuinfo");
@@ -34,6 +36,8 @@ constexpr int64_t nccl_margin = int64_t{1} << 30;
 
 }  // namespace
 
+int64_t gpu_count() { return at::hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0; }
+
 int64_t usable_host_bytes() {
   int64_t available = std::numeric_limits<int64_t>::max();
   std::ifstream meminfo("/proc/meminfo");
@@ -47,6 +51,7 @@ int64_t usable_host_bytes() {
 }
 
 Device::Device(const std::string& name, const Place& place) : place_(place) {
+  if (name == "auto" && gpu_count() == 0) require_no_fault(driver::why_unusable());
   if (name == "cpu" || (name == "auto" && gpu_count() == 0)) return;
   const std::string index = name == "auto" || name == "cuda" ? "0" : (name.starts_with("cuda:") ? name.substr(5) : "");
   if (index.empty() || index.size() > 2 || index.find_first_not_of("0123456789") != std::string::npos) {
@@ -94,7 +99,9 @@ std::optional<int64_t> Device::usable_bytes() const {
 }
 
 void Device::require_present() const {
-  if (present()) return;
+  if (device_.is_cpu()) return;
+  if (present()) return require_no_fault(driver::why_unsuited(driver::describe(device_.index())));
+  if (gpu_count() == 0) require_no_fault(driver::why_unusable());
   fail(place_.local_ranks > 1 ? concat("This machine is to run ", place_.local_ranks, " ranks")
                               : concat("The device is ", device_),
        ", but LibTorch finds ", counted(gpu_count(), "GPU"), " here. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or ",

@@ -40,6 +40,9 @@ class Device {
   Place place_;
 };
 
+/// Those that LibTorch can use.
+int64_t gpu_count();
+
 /// What the system could give without swapping, within the container's limit, less a margin.
 int64_t usable_host_bytes();
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-/// NVIDIA's driver, loaded by name, so that the host needs none of CUDA's headers. Each GPU must be present.
+/// NVIDIA's driver, loaded by name, so that the host needs none of CUDA's headers. A GPU that is named must be present.
 namespace gesso::driver {
 
 struct Gpu {
@@ -14,6 +14,15 @@ struct Gpu {
 };
 
 Gpu describe(int gpu);
+
+/// Why LibTorch finds no GPU although the machine has one, and the fix. Empty if it has none, or the user hides them.
+std::string why_unusable();
+
+/// Why this build cannot run on that card, and the fix. Empty if it can.
+std::string why_unsuited(const Gpu& gpu);
+
+/// "13.0" for 13000.
+std::string version_text(int version);
 
 struct Memory {
   int64_t free = 0, total = 0;

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "report/watchdog.h"
+#include "util/system.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -94,7 +95,7 @@ void Heartbeat::beat() {
 // One process of each machine prints it. Rank 0 may hold the store, so it leaves last.
 void Heartbeat::obey(const std::string& verdict) {
   const Place& place = meeting_.place;
-  const std::string message = verdict.substr(verdict.find(' ') + 1);
+  const std::string message = without_secrets(verdict.substr(verdict.find(' ') + 1));
   const bool prints = store_->add(concat("printed/", place.rank - place.local_rank), 1) == 1;
   log::status("");
   if (!message.empty()) prints ? log::error(message) : log::record(message);
@@ -102,7 +103,7 @@ void Heartbeat::obey(const std::string& verdict) {
   const auto deadline = Clock::now() + 2s;
   while (place.rank == 0 && store_->add("left", 0) < place.ranks && Clock::now() < deadline)
     std::this_thread::sleep_for(10ms);
-  exit_with({.status = std::stoi(verdict)});
+  exit_with({.status = std::stoi(verdict), .message = message}, /*printed=*/true);
 }
 
 // The other thread may hang in a call to the store, as it does when a cable is pulled.

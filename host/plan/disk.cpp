@@ -34,7 +34,7 @@ int64_t export_bytes(const Plan& plan) {
 DiskUse run_folder_use(const Plan& plan) {
   const Config::Output& output = plan.config.output;
   int64_t drawn = 0;
-  for (const SampleJob& job : plan.samples) drawn += 2 * job.size.area();
+  for (const SampleJob& job : plan.samples) drawn += 4 * job.size.area();  // TensorBoard has a copy
   return {.checkpoints = held(plan, output.save_every, output.keep) * checkpoint_bytes(plan),
           .exports = held(plan, output.export_every, output.keep_exports) * export_bytes(plan),
           .samples = times(plan, plan.config.sample.every) * drawn};

@@ -33,6 +33,14 @@ std::string export_forms(const Config& config) {
                                         : "kohya's form only, because diffusers cannot load a " + config.adapter->name;
 }
 
+/// The rates of evenly spaced updates, from the first to the last.
+std::vector<double> rate_curve(const Plan& plan) {
+  std::vector<double> rates(std::min<int64_t>(plan.updates, 200));
+  for (int64_t i = 0; i < std::ssize(rates); ++i)
+    rates[i] = plan.rate(1 + i * (plan.updates - 1) / std::max<int64_t>(1, std::ssize(rates) - 1));
+  return rates;
+}
+
 Json data_json(const Plan& plan) {
   Json buckets = Json::array();
   for (const auto& [size, samples] : plan.buckets()) {
@@ -42,9 +50,9 @@ Json data_json(const Plan& plan) {
   for (const auto& [path, reason] : plan.manifest.excluded)
     excluded.push_back({{"path", path.string()}, {"reason", reason}});
   const auto count = [&](const auto& condition) { return std::ranges::count_if(plan.manifest.pictures, condition); };
-  const auto with_lines = [&](bool alternatives) {
+  const auto with_lines = [&](CaptionRules::Lines rule) {
     return count([&](const Picture& p) {
-      return p.dataset->captions.alternatives == alternatives && p.caption.find('\n') != std::string::npos;
+      return p.dataset->captions.lines == rule && p.caption.find('\n') != std::string::npos;
     });
   };
   return {{"pictures", plan.manifest.pictures.size()},
@@ -56,8 +64,9 @@ Json data_json(const Plan& plan) {
            })},
           {"empty_captions", count([](const Picture& p) { return p.has_caption && p.caption.empty(); })},
           {"missing_captions", count([](const Picture& p) { return !p.has_caption; })},
-          {"joined_captions", with_lines(false)},
-          {"alternative_captions", with_lines(true)},
+          {"joined_captions", with_lines(CaptionRules::joined)},
+          {"alternative_captions", with_lines(CaptionRules::alternatives)},
+{"first_line_captions", with_lines(CaptionRules::first)},
           {"numbered_folders", plan.manifest.numbered_folders},
           {"buckets", buckets},
           {"excluded", excluded}};
@@ -85,7 +94,8 @@ std::string captions_text(const Json& plan) {
   for (const auto& [key, words] : {std::pair("empty_captions", "empty"),
                                    {"missing_captions", "missing"},
                                    {"joined_captions", "with several lines, which are joined"},
-                                   {"alternative_captions", "with several lines, of which each use takes one"}}) {
+                                   {"alternative_captions", "with several lines, of which each use takes one"},
+{"first_line_captions", "with several lines, of which only the first is read"}}) {
     if (plan[key] > 0) parts.push_back(concat(plan[key], " ", words));
   }
   return join(parts, "; ");
@@ -156,7 +166,7 @@ Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int
        {"full_pass", std::min(config.train.batch_size, plan.pictures_per_rank())},
        {"optimizer", config.optimizer.name},
        {"scheduler", config.scheduler.name},
-       {"lr", {{"peak", config.rates.peak}, {"warmup_steps", plan.warmup}, {"final", plan.rate(plan.updates + 1)}}},
+       {"lr", {{"peak", config.rates.peak}, {"warmup_steps", plan.warmup}, {"final", plan.rate(plan.updates + 1)}, {"curve", rate_curve(plan)}}},
        {"timesteps", plan.timesteps},
        {"guidance", plan.guidance},
        {"blocks", blocks},
@@ -165,6 +175,7 @@ Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int
        {"exports", export_forms(config)}});
   report.update(memory_json(plan, pipeline));
   report.update(ranks_json(plan));
+  report["levers_text"] = levers_text(report);
   report["versions"] = versions(catalog);
   return report;
 }

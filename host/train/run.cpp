@@ -16,11 +16,12 @@ namespace {
 
 class Run {
  public:
-  Run(Plan& plan, const Pipeline& pipeline, RunFolder* folder, std::optional<Checkpoint> from, Catalog& catalog)
+  Run(Plan& plan, const Pipeline& pipeline, RunFolder* folder, const Trackers& trackers, std::optional<Checkpoint> from, Catalog& catalog)
       : plan_(plan),
         pipeline_(pipeline),
         world_(*plan.world),
         folder_(folder),
+ trackers_(trackers),
         from_(std::move(from)),
         catalog_(catalog),
         encoded_(plan, pipeline) {}
@@ -73,7 +74,7 @@ class Run {
   void train() {
     log::info(from_ ? "Continuing from " + from_->folder().string() : "Loading the model");
     note_activity("loading the model");
-    Trainer trainer(plan_, pipeline_, encoded_, folder_, from_);
+    Trainer trainer(plan_, pipeline_, encoded_, folder_, trackers_, from_);
     world_.on_leader([&] {
       folder_->describe("config.toml", to_toml(initial_state(plan_).settings));
       write_file(folder_->path() / "plan.json",
@@ -108,6 +109,7 @@ class Run {
   const Pipeline& pipeline_;
   World& world_;
   RunFolder* folder_;
+  const Trackers& trackers_;
   std::optional<Checkpoint> from_;
   Catalog& catalog_;
   Encoded encoded_;
@@ -117,10 +119,10 @@ class Run {
 
 }  // namespace
 
-void run_plan(Plan& plan, const Pipeline& pipeline, RunFolder* folder, std::optional<Checkpoint> from,
+void run_plan(Plan& plan, const Pipeline& pipeline, RunFolder* folder, const Trackers& trackers, std::optional<Checkpoint> from,
               Catalog& catalog) {
   set_disk_patience(std::chrono::seconds(plan.config.output.disk_wait));
-  Run(plan, pipeline, folder, std::move(from), catalog).to_the_end();
+  Run(plan, pipeline, folder, trackers, std::move(from), catalog).to_the_end();
 }
 
 }  // namespace gesso

@@ -13,6 +13,7 @@
 #include "memory/tiles.h"
 #include "plan/cost.h"
 #include "report/progress.h"
+#include "report/run_status.h"
 #include "report/watchdog.h"
 #include "util/errors.h"
 #include "util/signals.h"
@@ -32,12 +33,13 @@ std::optional<double> predicted_seconds(const Plan& plan, const Pipeline& pipeli
 }  // namespace
 
 Trainer::Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& encoded, RunFolder* folder,
-                 const std::optional<Checkpoint>& from)
+                 const Trackers& trackers, const std::optional<Checkpoint>& from)
     : plan_(plan),
       pipeline_(pipeline),
       encoded_(encoded),
       world_(*plan.world),
       folder_(folder),
+ trackers_(trackers),
       learner_(plan, pipeline, plan.device.get()),
       state_(initial_state(plan)),
       updates_(plan, pipeline.model(), encoded, learner_, state_.counters),
@@ -80,6 +82,7 @@ void Trainer::train() {
   // A checkpoint from another folder has nothing to do with the steps that this one holds.
   world_.on_leader([&] { folder_->rewind(saved_step_); });
   const Config::Output& output = plan_.config.output;
+  trackers_.resumed(state_.step);
   if (state_.step > 0) make_missed_files();
   between_updates_ = true;
 
@@ -94,20 +97,30 @@ void Trainer::train() {
         concat("loss ", with_digits(recent_loss.value_or(NAN), 4), "  ", format_bytes(metrics["peak_bytes"])));
     if (world_.leads()) check_pace(metrics["seconds"]);
 
-    const bool saves = plan_.due(output.save_every, state_.step);
-    const bool goes_on = state_.step < plan_.updates;
-    if (saves) save(plan_.save_in_background && goes_on ? Timing::background : Timing::at_commit);
-    if (plan_.due(output.export_every, state_.step)) export_weights();
-    if (!plan_.samples.empty() && plan_.due(plan_.config.sample.every, state_.step)) draw_samples();
-    if (writer_ && writer_->written()) finish_saving();
+    write_files();
     signal = world_.agreed_stop_signal();
-    if (saves && goes_on && signal == 0 && plan_.config.cache_on_demand) require_next_entries();
+    if (plan_.config.cache_on_demand && signal == 0 && state_.step < plan_.updates && plan_.due(output.save_every, state_.step))
+      require_next_entries();
   }
   if (signal == 0) return;
   save();
   log::info(concat("Stopped after step ", state_.step, " of ", plan_.updates, ". To continue: gesso train ",
                    (output.dir / "config.toml").string()));
   throw Stopped(signal);
+}
+
+void Trainer::write_files() {
+  const Config& config = plan_.config;
+  const auto take = [&](const char* what) { return world_.leads() && take_request(config.output.dir, what) ? what : ""; };
+  const std::string requests = world_.from_leader(concat(take("save"), take("sample")));
+  const auto wanted = [&](const Interval& every, const char* request) {
+    return plan_.due(every, state_.step) || requests.find(request) != std::string::npos;
+  };
+  if (wanted(config.output.save_every, "save"))
+    save(plan_.save_in_background && state_.step < plan_.updates ? Timing::background : Timing::at_commit);
+  if (wanted(config.output.export_every, "save")) export_weights();
+  if (!plan_.samples.empty() && wanted(config.sample.every, "sample")) draw_samples();
+  if (writer_ && writer_->written()) finish_saving();
 }
 
 // The run may have been cut off between this step's checkpoint and its other files.
@@ -144,6 +157,7 @@ Json Trainer::update() {
     log::info(concat("The held-out loss at step ", state_.step, " is ", with_digits(metrics["holdout_loss"], 5)));
   }
   if (world_.leads()) folder_->add_metrics(metrics);
+  trackers_.updated(metrics);
   between_updates_ = true;
   return metrics;
 }
@@ -210,6 +224,8 @@ void Trainer::draw_samples() {
         }
       }
     });
+    world_.together([] {});
+    for (size_t i = 0; i < plan_.samples.size(); ++i) trackers_.sampled(state_.step, i, sample_name(plan_.config, state_.step, i));
   } catch (const Stopped&) {
     return;  // the loop sees the signal too, and saves
   } catch (const std::exception& error) {
@@ -249,6 +265,7 @@ void Trainer::export_weights() {
     });
   }
   world_.on_leader([&] { folder_->prune("exports", plan_.config.output.keep_exports); });
+  trackers_.exported(state_.step, export_names(plan_.config, state_.step));
 }
 
 void Trainer::save(Timing timing) {
@@ -268,6 +285,7 @@ void Trainer::finish_saving() {
   note_activity("saving a checkpoint");
   writer->commit(folder_);
   saved_step_ = writer->step();
+  trackers_.saved(saved_step_);
   if (!failed_) world_.on_leader([&] { folder_->prune("checkpoints", plan_.config.output.keep); });
 }
 

@@ -2,6 +2,7 @@
 
 #include "checkpoint/checkpoint_writer.h"
 #include "report/pace.h"
+#include "report/trackers.h"
 #include "train/update.h"
 
 namespace gesso {
@@ -28,7 +29,7 @@ struct NeedsEncoding : RunFailure {
 class Trainer {
  public:
   Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& encoded, RunFolder* folder,
-          const std::optional<Checkpoint>& from);
+          const Trackers& trackers, const std::optional<Checkpoint>& from);
 
   /// Trains to the end. Throws `Stopped` after saving if a signal comes, and `RunFailure` for anything else.
   void run();
@@ -36,6 +37,8 @@ class Trainer {
  private:
   void train();
   Json update();
+  /// Saves, exports and samples, as far as that is due or has been asked for.
+  void write_files();
   void check_pace(double seconds);
   void draw_samples();
   void draw_sample(size_t index, int64_t tile);
@@ -56,6 +59,7 @@ class Trainer {
   const Encoded& encoded_;
   World& world_;
   RunFolder* folder_;
+  const Trackers& trackers_;
   Learner learner_;
   RunState state_;
   Updates updates_;

@@ -5,11 +5,19 @@
 
 #include <filesystem>
 #include <iostream>
+#include <mutex>
 
 #include "util/errors.h"
 #include "util/signals.h"
+#include "util/system.h"
 
 namespace gesso {
+namespace {
+
+std::mutex exit_mutex;
+std::function<void(const Outcome&)> exit_listener;
+
+}  // namespace
 
 Outcome outcome_of_exception() {
   try {
@@ -26,9 +34,17 @@ Outcome outcome_of_exception() {
   }
 }
 
-void exit_with(const Outcome& outcome) {
+void before_exit(std::function<void(const Outcome&)> listener) {
+  const std::scoped_lock lock(exit_mutex);
+  exit_listener = std::move(listener);
+}
+
+void exit_with(Outcome outcome, bool printed) {
+  const std::scoped_lock lock(exit_mutex);
+  outcome.message = without_secrets(outcome.message);
   log::status("");
-  if (!outcome.message.empty()) log::error(outcome.message);
+  if (!printed && !outcome.message.empty()) log::error(outcome.message);
+  if (exit_listener) exit_listener(outcome);
   std::cout.flush();
   std::_Exit(outcome.status);
 }

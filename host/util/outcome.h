@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 namespace gesso {
@@ -16,7 +17,10 @@ struct Outcome {
 /// Call it in a handler.
 Outcome outcome_of_exception();
 
-/// Prints the message and ends the process, without waiting for any thread.
-[[noreturn]] void exit_with(const Outcome& outcome);
+/// Has `exit_with` call this, on whichever thread that runs. It must not throw.
+void before_exit(std::function<void(const Outcome&)> listener);
+
+/// Prints the message, unless it has been, and ends the process without waiting for any thread.
+[[noreturn]] void exit_with(Outcome outcome, bool printed = false);
 
 }  // namespace gesso

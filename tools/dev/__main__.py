@@ -62,6 +62,8 @@ def main() -> None:
         gpu_command(args)
         return
     build()
+    if args.command in ("test", "bench"):
+        system.install_where_offered(["chromium", "chromium-driver"])
     if args.command == "bench":
         system.install(["libtcmalloc-minimal4"])  # for the peer
     if args.command == "lint":

@@ -15,6 +15,7 @@ PYTEST = ["{python}", "-m", "pytest"]
 BENCH = ["{python}", "-m", "bench", "--device", "{device}", "--turns", "1"]
 PARTS = {
     "ops": ["build/bin/gesso-unit-tests", "--test-suite=ops"],
+    "doctor": ["build/bin/gesso", "doctor", "--device", "{device}"],
     "parity": [*PYTEST, "tests/test_parity.py"],
     "sampling": [*PYTEST, "tests/test_sample.py"],
     "optimizers": [*PYTEST, "tests/test_optimizers.py"],

@@ -23,7 +23,9 @@ BUILD_PACKAGES = [
     *("doctest-dev", "libboost-dev", "libboost-filesystem-dev", "libcli11-dev", "libpcre2-dev", "libspdlog-dev"),
     *(
         "libcurl4-openssl-dev",
+        "libcpp-httplib-dev",
         "libgloo-dev",
+        "libprotozero-dev",
         "libtomlplusplus-dev",
         "libutf8proc-dev",
         "libvips-dev",
@@ -55,6 +57,14 @@ def install(packages: Sequence[str]) -> None:
         say(f"Installing {' '.join(missing)}")
         apt("update")
         apt("install", "-y", "--no-install-recommends", *missing)
+
+
+def install_where_offered(packages: Sequence[str]) -> None:
+    """Ubuntu has Chromium only as a snap, and the tests that need it say that they are skipped."""
+    if shutil.which("dpkg-query") and not_installed(packages):
+        apt("update")
+        if all(output("apt-cache", "show", package) for package in packages):
+            install(packages)
 
 
 def first_available(programs: Sequence[str]) -> str:

@@ -1,0 +1,13 @@
+# Writes a source file that defines `embedded_file` for every file under share/.
+function(gesso_embed output)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/share" "${PROJECT_SOURCE_DIR}/share/*")
+  set(source "#include \"util/embedded.h\"\n\n")
+  string(APPEND source "std::optional<std::string_view> gesso::embedded_file(std::string_view name) {\n")
+  foreach(name IN LISTS files)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/share/${name}")
+    file(READ "${PROJECT_SOURCE_DIR}/share/${name}" contents)
+    string(APPEND source "  if (name == \"${name}\") return R\"embedded(${contents})embedded\";\n")
+  endforeach()
+  file(WRITE "${output}.new" "${source}  return std::nullopt;\n}\n")
+  file(COPY_FILE "${output}.new" "${output}" ONLY_IF_DIFFERENT)
+endfunction()

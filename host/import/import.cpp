@@ -1,0 +1,172 @@
+#include "import/import.h"
+
+#include <cmath>
+
+#include "config/schema.h"
+#include "hub/repository.h"
+#include "import/reading.h"
+#include "plugins/catalog.h"
+#include "util/embedded.h"
+#include "util/text.h"
+
+namespace gesso::import {
+namespace {
+
+const Option& host_option(const std::string& key) {
+  std::vector<std::string> parts = split(key, ".");
+  const auto& options = host_options(parts[0]);
+  parts.erase(parts.begin(), parts.begin() + (parts[0] == "data" ? 2 : 1));
+  return *std::ranges::find(options, join(parts, "."), &Option::name);
+}
+
+/// A sign is "key=pattern", and holds if that key is on and its value matches.
+bool shows(const Json& stated, const std::string& signs) {
+  return std::ranges::any_of(split(signs, " \n"), [&](const std::string& sign) {
+    const size_t equals = sign.find('=');
+    SourceKey key{.value = stated.value(sign.substr(0, equals), Json())};
+    const std::string pattern = sign.substr(equals + 1);
+    return !key.value.is_structured() && (pattern == "false" || Setting(key).is_on()) &&
+           matches(pattern, Setting(key).text());
+  });
+}
+
+}  // namespace
+
+Import::Import(const std::string& trainer, const Places& places, Catalog& catalog)
+    : rules_(parse_settings(std::string(embedded_file("import/" + trainer + ".toml").value()), trainer)),
+      file_(resolve(fs::current_path(), places.file)),
+      folder_(places.folder),
+      roots_(places.roots),
+      catalog_(catalog) {}
+
+Keys Import::defaults(const std::string& table, const std::string& scope) {
+  return Keys(keys_).with_defaults(scope, dotted(rules_.value(table, Json())));
+}
+
+Keys Import::defaults_for_model(const Json& stated) {
+  for (const char* evidence : {"signs", "hints"}) {
+    for (const Json& model : rules_["models"]) {
+      if (model_.is_null() && shows(stated, model.value(evidence, ""))) model_ = model;
+    }
+  }
+  if (model_.is_null()) model_ = rules_["models"][0];
+  if (model_.contains("refusal")) fail(model_["refusal"].get<std::string>());
+  return defaults("defaults").with_defaults("", model_.value("defaults", Json()));
+}
+
+void Import::credit(const std::string& key, const Setting& from) {
+  from.settle(Fate::carried, "");
+  if (std::ranges::count(from.key().targets, key) == 0) from.key().targets.push_back(key);
+}
+
+void Import::set(const std::string& key, Json value, const Setting& from, const std::string& remark) {
+  std::erase_if(entries_, [&](const auto& entry) { return entry.first == key; });
+  const std::string origin = from.key().stated ? from.key().label() : "the default of " + from.key().name;
+  entries_.emplace_back(key, Entry{.value = std::move(value), .comment = origin});
+  credit(key, from);
+  from.settle(Fate::carried, remark);
+}
+
+void Import::copy(const std::string& key, const Setting& from, const Option* option) {
+  if (!from.has_value()) return;
+  switch ((option != nullptr ? *option : host_option(key)).type) {
+    case OptionType::boolean: return set(key, from.flag(), from);
+    case OptionType::integer:
+    case OptionType::interval: return set(key, from.integer(), from);
+    case OptionType::numbers: return set(key, from.numbers(), from);
+    case OptionType::number:
+      return std::isinf(from.number()) ? from.not_needed("it sets no limit") : set(key, from.number(), from);
+    default: return set(key, from.text(), from);
+  }
+}
+
+void Import::copy_if_on(const std::string& key, const Setting& from) {
+  if (from.is_on()) copy(key, from);
+}
+
+Json Import::value(const std::string& key) const {
+  const auto entry = std::ranges::find(entries_, key, [](const auto& one) { return one.first; });
+  return entry != entries_.end() ? entry->second.value : Json();
+}
+
+// Other trainers start relative paths at their working folder, which is usually at or above their config's.
+std::optional<fs::path> Import::find(const std::string& written) const {
+  const std::string path = portable_path(written);
+  const fs::path folder = file_.parent_path();
+  for (const fs::path& base : {folder, fs::current_path(), folder.parent_path(), folder.parent_path().parent_path()}) {
+    fs::path found = resolve(base, path);
+    const auto holds_it = [&](const fs::path& root) { return is_within(found, root); };
+    if (std::error_code absent; fs::exists(found, absent) && (roots_.empty() || std::ranges::any_of(roots_, holds_it)))
+      return found;
+  }
+  return std::nullopt;
+}
+
+std::string Import::written_form(const fs::path& path) const {
+  const fs::path relative = path.lexically_relative(folder_);
+  // A bare "models/x" could be taken for a hub id.
+  return *relative.begin() == ".." ? path.string() : (is_hub_id(relative) ? "./" : "") + relative.string();
+}
+
+void Import::copy_path(const std::string& key, const Setting& from) {
+  if (!from.has_value()) return;
+  const std::string path = portable_path(from.text());
+  if (const auto found = find(path)) return set(key, written_form(*found), from);
+  if (key == "model.path" && is_hub_id(path)) return set(key, path, from);
+  set(key, is_windows_path(path) ? path : written_form(resolve(file_.parent_path(), path)), from);
+  if (key != "output.dir" || is_windows_path(path))
+    to_check_.push_back(concat(key, " is ", value(key).get<std::string>(), ", which does not exist here"));
+}
+
+std::optional<fs::path> Import::side_file(const Setting& from, const std::string& target) {
+  if (!from.has_value()) return std::nullopt;
+  credit(target, from);
+  if (const auto found = find(from.text())) return found;
+  const std::string path = portable_path(from.text());
+  fs::path beside = file_.parent_path() / fs::path(path).filename();
+  if (find(beside) && fs::is_regular_file(beside)) {
+    from.settle(Fate::carried, concat(path, " does not exist here, so ", beside.string(), " was read"));
+    return beside;
+  }
+  from.unsupported("that file does not exist here, so its settings are missing");
+  to_check_.push_back(concat(from.key().label(), " is ", path, ", which does not exist here. Put it beside ",
+                             file_.filename().string(), " and import again, or write ", target, " yourself"));
+  return std::nullopt;
+}
+
+void Import::add_prompt(Json prompt, const std::vector<Setting>& from) {
+  Json prompts = value("sample.prompts");
+  prompts.push_back(std::move(prompt));
+  set("sample.prompts", prompts, from[0]);
+  entries_.back().second.comment.clear();
+  for (const Setting& setting : from) {
+    if (setting.has_value()) credit("sample.prompts", setting);
+  }
+}
+
+void Import::set_optimizer(const Setting& name, const Setting& rate,
+                           const std::function<Keys(const Keys&)>& arguments) {
+  const Json& known = rules_["optimizers"];
+  const Json rule = *std::ranges::find_if(known, [&](const Json& one) { return matches(one["for"], name.word()); });
+  set("optimizer.name", rule["name"], name);
+  if (rule.contains("differs")) name.unsupported(rule["differs"]);
+  const Keys given = arguments(Keys(keys_).with_defaults("", rule.value("defaults", Json())));
+  for (const Option& option : catalog_.get(kind::optimizer, rule["name"]).options()) {
+    const std::string key = "optimizer." + option.name;
+    const auto* pair = std::get_if<std::vector<double>>(&option.fallback);
+    const std::vector<std::string> halves = split(rules_["pairs"].value(option.name, ""), " ");
+    if (pair == nullptr || halves.empty() || (given[option.name].stated() && option.name != halves[0])) {
+      copy(key, given[option.name], &option);
+      continue;
+    }
+    const auto half = [&](size_t i) { return given[halves[i]].has_value() ? given[halves[i]].number() : pair->at(i); };
+    set(key, {half(0), half(1)}, given[halves[0]]);
+    credit(key, given[halves[1]]);
+  }
+  if (value("optimizer.warmup_init") == true) set("optimizer.relative_step", true, given["warmup_init"]);
+  if (value("optimizer.relative_step") == true)
+    return rate.not_needed("with relative_step the optimizer sets its own rate");
+  copy("optimizer.lr", rate);
+}
+
+}  // namespace gesso::import

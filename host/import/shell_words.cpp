@@ -1,0 +1,130 @@
+#include "import/shell_words.h"
+
+#include <gesso/error.h>
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "util/text.h"
+
+namespace gesso::import {
+namespace {
+
+constexpr const char* name_letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
+constexpr size_t most_filled_in = 1 << 20;
+
+class Splitter {
+ public:
+  explicit Splitter(std::string_view text) : rest_(text) {}
+
+  std::vector<std::vector<std::string>> split() && {
+    while (!rest_.empty()) quote_ != 0 ? step_in_quotes() : step();
+    if (quote_ != 0) fail("A quote in the command is never closed. Close it.");
+    end_command();
+    return std::move(commands_);
+  }
+
+ private:
+  void add(std::string_view text) { (word_ ? *word_ : word_.emplace()).append(text); }
+
+  std::string_view take(size_t count) {
+    const std::string_view taken = rest_.substr(0, count);
+    rest_.remove_prefix(taken.size());
+    return taken;
+  }
+
+  bool next_is(std::string_view letters, size_t offset = 0) const {
+    return offset < rest_.size() && letters.find(rest_[offset]) != std::string_view::npos;
+  }
+
+  bool at_comment() const {
+    const std::string start = ascii_lowercase(std::string(rest_.substr(0, 5)));
+    const bool for_cmd = start.starts_with("::") || start.starts_with("rem ") || start == "@rem ";
+    return !word_ && (next_is("#") || (words_.empty() && for_cmd));
+  }
+
+  // A backslash escapes little, because most of them are in Windows paths.
+  void step() {
+    if (const size_t end = rest_.find_first_not_of(" \t", 1); next_is("\\^`") && next_is("\n", end)) {
+      take(end + 1);
+    } else if (at_comment()) {
+      take(rest_.find('\n'));
+    } else if (next_is("\\") && next_is(" \"'", 1) && !next_is("-", 2)) {
+      add(take(2).substr(1));
+    } else if (next_is("\"'")) {
+      quote_ = take(1)[0];
+      add("");
+    } else if (next_is(" \t\n;&|>")) {
+      if (next_is(">") && word_ == "2") word_.reset();
+      next_is(" \t") ? end_word() : end_command();
+      take(1);
+    } else if (!fill_variable()) {
+      add(take(1));
+    }
+  }
+
+  void step_in_quotes() {
+    if (rest_[0] == quote_) {
+      take(1);
+      quote_ = 0;
+    } else if (quote_ == '"' && next_is("\\") && next_is("\"", 1) && !next_is(" \n", 2) && rest_.size() > 2) {
+      add(take(2).substr(1));
+    } else if (quote_ == '\'' || !fill_variable()) {
+      add(take(1));
+    }
+  }
+
+  /// $name, ${name} or %name%.
+  bool fill_variable() {
+    if (!next_is("$%") || (words_.empty() && !word_)) return false;
+    const size_t start = rest_.starts_with("${") ? 2 : 1;
+    const size_t end = std::min(rest_.find_first_not_of(name_letters, start), rest_.size());
+    const auto value = variables_.find(std::string(rest_.substr(start, end - start)));
+    const bool closes = start == 2 || next_is("%");
+    if (value == variables_.end() || (closes && !next_is("}%", end))) return false;
+    filled_in_ += value->second.size();
+    if (filled_in_ > most_filled_in) fail("The script's variables come to more than 1 MiB.");
+    add(value->second);
+    take(closes ? end + 1 : end);
+    return true;
+  }
+
+  void end_word() {
+    if (word_) words_.push_back(*std::exchange(word_, std::nullopt));
+  }
+
+  void end_command() {
+    end_word();
+    if (words_.empty()) return;
+    const std::string first = ascii_lowercase(words_[0]);
+    const bool declares = first == "export" || first == "set";
+    if (words_.size() == 3 && first.starts_with('$') && words_[1] == "=") variables_[words_[0].substr(1)] = words_[2];
+    const std::string line = join({words_.begin() + (declares ? 1 : 0), words_.end()}, " ");
+    const size_t end = line.find_first_not_of(name_letters);
+    if ((declares || words_.size() == 1) && end != std::string::npos && line[end] == '=')
+      variables_[line.substr(0, end)] = line.substr(end + 1);
+    commands_.push_back(std::exchange(words_, {}));
+  }
+
+  std::string_view rest_;
+  char quote_ = 0;
+  std::optional<std::string> word_;
+  std::vector<std::string> words_;
+  std::vector<std::vector<std::string>> commands_;
+  std::map<std::string, std::string> variables_{{"HOME", "~"}};
+  size_t filled_in_ = 0;
+};
+
+}  // namespace
+
+std::vector<std::vector<std::string>> split_commands(const std::string& text) { return Splitter(text).split(); }
+
+std::vector<std::string> split_words(const std::string& text) {
+  std::vector<std::string> words;
+  for (const auto& command : split_commands(text)) std::ranges::copy(command, std::back_inserter(words));
+  return words;
+}
+
+}  // namespace gesso::import

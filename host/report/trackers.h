@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "files/paths.h"
+#include "util/json.h"
+
+namespace gesso {
+
+/// Tells the world how a run goes: status.json, TensorBoard, the webhook, and doctor.txt after a failure. It hears of
+/// the end from `exit_with`. None of that can fail the run.
+class Trackers {
+ public:
+  /// One that does nothing, for the ranks after the first.
+  Trackers() = default;
+  /// `diagnose` gives the report on this machine.
+  Trackers(const fs::path& folder, const std::string& name, std::function<std::string()> diagnose);
+
+  /// Until the folder is this run's own, only the webhook hears of anything. `exports` are those that mean success.
+  void open(int64_t updates, const std::vector<fs::path>& exports) const;
+
+  void resumed(int64_t step) const;
+  void updated(const Json& metrics) const;
+  void saved(int64_t step) const;
+  void exported(int64_t step, const std::vector<fs::path>& names) const;
+  void sampled(int64_t step, size_t prompt, const fs::path& name) const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace gesso

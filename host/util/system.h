@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+/// The environment that the program runs in.
+namespace gesso {
+
+/// `fallback` if it is unset or empty.
+std::string variable(const char* name, const std::string& fallback = "");
+
+bool under_wsl();
+
+/// Without the values of variables that are named like secrets, and without the passwords in addresses.
+std::string without_secrets(std::string text);
+
+}  // namespace gesso

@@ -1,0 +1,97 @@
+#include "web/api.h"
+
+#include "files/atomic_write.h"
+#include "files/text_file.h"
+#include "util/embedded.h"
+#include "web/run_view.h"
+
+namespace gesso::web {
+namespace {
+
+Reply json(const Json& value, int status = 200) { return {.status = status, .body = to_text(value)}; }
+
+Reply page_file(const Request& request) {
+  const std::map<std::string, std::string> types{{".html", "text/html"}, {".css", "text/css"}, {".js", "text/javascript"}, {".svg", "image/svg+xml"}};
+  const fs::path name = request.path == "/" ? "web/index.html" : "web" + request.path;
+  const auto contents = embedded_file(name.string());
+  if (!contents || request.method != "GET") throw Refusal(404, "There is nothing at that address.");
+  return {.type = types.at(name.extension()) + "; charset=utf-8", .body = std::string(*contents)};
+}
+
+class Call {
+ public:
+  Call(const Request& request, const Roots& roots, const Form& form, Runs& runs) : request_(request), roots_(roots), form_(form), runs_(runs) {}
+
+  Reply answer() const {
+    const std::string route = request_.method + " " + request_.path;
+    if (route == "GET /api/schema") return json({{"tables", form_.schema()}, {"root", roots_.first().string()}});
+    if (route == "GET /api/files") return json(roots_.list(query("path")));
+    if (route == "GET /api/thumbnail") return {.type = "image/png", .body = thumbnail(plain_file(query("path")))};
+    if (route == "POST /api/upload") return json({{"path", roots_.upload(query("dataset"), query("name"), request_.body).string()}});
+    if (route == "POST /api/import") return import_config();
+    if (route == "POST /api/plan") return json(form_.plan(settings()));
+    if (route == "POST /api/dataset") return json(form_.dataset(settings()));
+    if (route == "POST /api/config") return save_config();
+    if (route == "GET /api/runs") return json({{"runs", runs_.list()}});
+    if (route == "POST /api/runs") return add_run();
+    if (route == "GET /api/run") return json(run_details(run()));
+    if (route == "GET /api/run/file") return run_file();
+    for (const std::string what : {"resume", "stop", "save", "sample"}) {
+      if (route != "POST /api/run/" + what) continue;
+      runs_.ask(run(), what);
+      return json(run_summary(run()));
+    }
+    return page_file(request_);
+  }
+
+ private:
+  std::string query(const std::string& name) const { return request_.query.contains(name) ? request_.query.at(name) : ""; }
+  fs::path run() const { return runs_.folder_of(query("run")); }
+  Form::Checked settings() const { return form_.check(Json::parse(within_json_limits(request_.body, "The request"))); }
+
+  fs::path plain_file(const std::string& path) const {
+    fs::path file = roots_.confined(path);
+    if (!fs::is_regular_file(file)) throw Refusal(404, path + " is not a file.");
+    return file;
+  }
+
+  /// From a file under the roots, or else from the body.
+  Reply import_config() const {
+    if (!query("path").empty()) return json(form_.import(read_text(plain_file(query("path"))), plain_file(query("path"))));
+    const fs::path name = query("name").empty() ? "config" : fs::path(query("name")).filename();
+    return json(form_.import(decode_text(request_.body, name), roots_.confined(name)));
+  }
+
+  Reply save_config() const {
+    const Form::Checked checked = settings();
+    const std::string stem = roots_.first() / checked.folder.filename();
+    fs::path file = stem + ".toml";
+    for (int number = 2; fs::exists(fs::symlink_status(file)); ++number) file = concat(stem, "-", number, ".toml");
+    write_file(file, checked.toml);
+    return json({{"path", file.string()}});
+  }
+
+  Reply add_run() const {
+    const Form::Checked checked = settings();
+    if (const Json plan = form_.plan(checked); plan.contains("error")) return json(plan, 422);
+    runs_.add(checked.folder, checked.toml);
+    return json(run_summary(checked.folder));
+  }
+
+  Reply run_file() const {
+    const fs::path file = plain_file(run() / query("name"));
+    if (!is_within(file, run() / "exports") && !is_within(file, run() / "samples")) throw Refusal(403, "Only a run's exports and samples can be fetched.");
+    return {.type = file.extension() == ".png" ? "image/png" : "application/octet-stream", .file = file};
+  }
+
+  const Request& request_;
+  const Roots& roots_;
+  const Form& form_;
+  Runs& runs_;
+};
+
+}  // namespace
+
+Reply answer(const Request& request, const Roots& roots, const Form& form, Runs& runs) { return Call(request, roots, form, runs).answer(); }
+
+}  // namespace gesso::web

@@ -1,0 +1,81 @@
+// One control for one declared option.
+
+import { button, h } from "./dom.js";
+import * as draft from "./draft.js";
+import { pickPath } from "./picker.js";
+
+const asText = (value) => (Array.isArray(value) ? value.join(", ") : String(value ?? ""));
+
+/** What does not parse stays text, so that the plan can say what is wrong with it. */
+function parse(text, { type }) {
+  const numeric = (part) => (part !== "" && Number.isFinite(Number(part)) ? Number(part) : part);
+  const parts = () => text.split(",").map((part) => part.trim()).filter(Boolean);
+  if (text === "") return undefined;
+  if (type === "boolean") return text === "auto" ? text : text === "true";
+  if (type === "numbers") return parts().map(numeric);
+  if (type === "texts") return parts();
+  return ["integer", "number", "interval"].includes(type) ? numeric(text) : text;
+}
+
+function select(key, option, set) {
+  const words = option.type === "boolean" ? [...option.words, "true", "false"] : option.words;
+  const current = asText(draft.read(key) ?? option.default);
+  const names = option.type === "boolean" ? { true: "yes", false: "no" } : {};
+  return h(
+    "select",
+    { onchange: ({ target }) => set(target.value === asText(option.default) ? undefined : parse(target.value, option)) },
+    [...new Set([...words, current])].map((word) => h("option", { value: word, selected: word === current }, names[word] ?? word)),
+  );
+}
+
+/** Imported prompts have sizes and seeds of their own, which they keep while their text stays. */
+function prompts(key, set) {
+  const given = draft.read(key) ?? [];
+  const textOf = (entry) => entry.prompt ?? entry;
+  const oninput = ({ target }) => {
+    const unused = [...given];
+    const entries = target.value.split("\n").filter((line) => line.trim()).map((line) => {
+      const index = unused.findIndex((entry) => textOf(entry) === line);
+      return index < 0 ? line : unused.splice(index, 1)[0];
+    });
+    set(entries.length ? entries : undefined);
+  };
+  return h("textarea", { rows: 3, oninput }, given.map(textOf).join("\n"));
+}
+
+function control(key, option, set) {
+  if (option.type === "prompts") return prompts(key, set);
+  if (option.type === "boolean" || (option.type === "text" && option.words.length)) return select(key, option, set);
+  return h("input", {
+    value: asText(draft.read(key)),
+    placeholder: asText(option.default),
+    spellcheck: "false",
+    autocomplete: "off",
+    oninput: ({ target }) => set(parse(target.value.trim(), option)),
+  });
+}
+
+/** `changed` hears of each edit. Without a `label`, the option's own name is shown. */
+export function field(key, option, changed, label) {
+  const set = (value) => {
+    const cleared = document.getElementById(draft.write(key, value));
+    if (cleared) cleared.value = "";
+    changed(key);
+  };
+  const input = control(key, option, set);
+  input.id = key;
+  input.setAttribute("aria-describedby", `${key}-error ${key}-help`);
+  const browse = () =>
+    pickPath(input.value, (path) => {
+      input.value = path;
+      set(path);
+    });
+  return h(
+    "div",
+    { class: `field ${option.type}` },
+    h("label", { for: key, title: key }, label ?? h("code", {}, option.name)),
+    h("div", { class: "row" }, input, option.type === "path" && button("Browse", browse, { "aria-label": `Browse for ${key}` })),
+    h("p", { id: `${key}-error`, class: "error", role: "alert" }),
+    h("p", { id: `${key}-help`, class: "help" }, option.help),
+  );
+}

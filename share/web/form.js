@@ -1,0 +1,122 @@
+// The form, generated from the options that the host and the plugins declare.
+
+import { button, h, show } from "./dom.js";
+import * as draft from "./draft.js";
+import { field } from "./field.js";
+
+const FIRST = {
+  "What to train": { "model.path": "Model", "data.0.path": "Pictures", "data.0.trigger": "Trigger phrase", "data.0.resolution": "Resolution", "output.name": "Name" },
+  "How": {
+    "adapter.name": "Adapter",
+    "adapter.rank": "Rank",
+    "train.batch_size": "Batch size",
+    "train.steps": "Updates",
+    "train.epochs": "Or epochs",
+    "optimizer.lr": "Learning rate",
+    "optimizer.name": "Optimizer",
+    "scheduler.name": "Schedule",
+    "memory.quantize": "Quantise",
+    "sample.prompts": "Sample prompts",
+  },
+};
+const PROMPTS = { name: "prompts", type: "prompts", help: "One a line. They are drawn at every export" };
+
+/** The host's options, and those of the chosen plugin. While that is "auto", those of all. */
+function optionsOf(name, table) {
+  if (!table.selector) return name === "sample" ? [...table.options, PROMPTS] : table.options;
+  const selector = table.options.find((option) => option.name === table.selector);
+  const plugin = table.plugins[draft.read(`${name}.${selector.name}`) ?? selector.default];
+  const choice = { ...selector, words: [...new Set([selector.default, ...Object.keys(table.plugins)])], help: plugin?.summary ?? selector.help };
+  const own = (plugin ? [plugin] : Object.values(table.plugins)).flatMap((one) => one.options);
+  return [...table.options.map((option) => (option === selector ? choice : option)), ...own];
+}
+
+/** Tables and datasets, each with its options by dotted keys. */
+function sections(tables) {
+  return Object.entries(tables).flatMap(([name, table]) => {
+    const prefixes = name === "data" ? Array.from({ length: draft.datasetCount() }, (_, index) => `data.${index}`) : [name];
+    return prefixes.map((prefix) => [prefix, new Map(optionsOf(name, table).map((option) => [`${prefix}.${option.name}`, option]))]);
+  });
+}
+
+function titleOf(prefix) {
+  const [name, index] = prefix.split(".");
+  return index ? `Dataset ${Number(index) + 1}` : name[0].toUpperCase() + name.slice(1);
+}
+
+export class Form {
+  element = h("form", { onsubmit: (event) => event.preventDefault() });
+  #tables;
+  #changed;
+
+  constructor(tables, changed) {
+    this.#tables = tables;
+    this.#changed = changed;
+    this.render();
+  }
+
+  #edited = (key) => {
+    const name = key.split(".")[0];
+    if (key === `${name}.${this.#tables[name].selector}`) {
+      // The last plugin's options would be refused by this one.
+      const known = new Map(sections(this.#tables)).get(name);
+      for (const old of draft.keys()) if (old.startsWith(`${name}.`) && !known.has(old)) draft.write(old, undefined);
+      this.render();
+      document.getElementById(key).focus();
+    }
+    this.#changed();
+  };
+
+  #changeDatasets(change) {
+    change();
+    this.render();
+    this.#changed();
+  }
+
+  #more(prefix, options, open) {
+    const rest = [...options].filter(([key]) => !Object.values(FIRST).some((group) => key in group));
+    const count = rest.filter(([key]) => draft.read(key) !== undefined).length;
+    const index = Number(prefix.match(/^data\.(\d+)/)?.[1] ?? -1);
+    const add = () => {
+      draft.write(`data.${draft.datasetCount()}.path`, "");
+    };
+    return h(
+      "details",
+      { id: `more-${prefix}`, open: open.has(`more-${prefix}`) },
+      h("summary", {}, titleOf(prefix), count > 0 && h("span", { class: "tag" }, `${count} set`)),
+      h("div", { class: "fields" }, rest.map(([key, option]) => field(key, option, this.#edited))),
+      index >= 0 &&
+        h(
+          "div",
+          { class: "row actions" },
+          button("Add a dataset", () => this.#changeDatasets(add)),
+          draft.datasetCount() > 1 && button("Remove this one", () => this.#changeDatasets(() => draft.removeDataset(index))),
+        ),
+    );
+  }
+
+  render() {
+    const open = new Set([...this.element.querySelectorAll("details[open]")].map((details) => details.id));
+    const all = sections(this.#tables);
+    const options = new Map(all.flatMap(([, own]) => [...own]));
+    const first = Object.entries(FIRST).map(([title, labels]) =>
+      h("section", { class: "card" }, h("h2", {}, title),
+        h("div", { class: "fields" }, Object.entries(labels).map(([key, label]) => field(key, options.get(key), this.#edited, label)))),
+    );
+    show(this.element, first, h("section", { class: "card more" }, h("h2", {}, "All other settings"), all.map(([prefix, own]) => this.#more(prefix, own, open))));
+  }
+
+  /** Puts a refusal at the field of its key, or else at the first one that it names. Returns that field's control. */
+  showError(message = "", key = "") {
+    for (const note of this.element.querySelectorAll(".error")) note.textContent = "";
+    for (const input of this.element.querySelectorAll("[aria-invalid]")) input.ariaInvalid = null;
+    const named = message.match(/[a-z]+(\.\w+)+/g) ?? [];
+    const candidates = [key, key.replace(/\.\d+(\.\w+)?$/, ""), /^The data/.test(message) && "data.0.path", ...named];
+    const input = candidates.map((id) => id && document.getElementById(id)).find((one) => one && this.element.contains(one));
+    if (!input) return null;
+    input.ariaInvalid = "true";
+    document.getElementById(`${input.id}-error`).textContent = message;
+    input.closest("details")?.setAttribute("open", "");
+    return input;
+  }
+}

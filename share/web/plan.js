@@ -1,0 +1,38 @@
+// What `gesso plan` says, beside the form.
+
+import { chart } from "./chart.js";
+import { facts, h } from "./dom.js";
+import { bytes, counted, number } from "./format.js";
+
+const PARTS = ["weights", "adapters", "gradients", "optimizer", "activations"];
+
+function memoryBar(plan) {
+  const split = plan.phases.update.device;
+  const whole = Math.max(plan.budget_bytes ?? 0, split.total);
+  const parts = PARTS.filter((part) => split[part] > 0);
+  const figure = bytes(split.total) + (plan.budget_bytes ? ` of ${bytes(plan.budget_bytes)}` : "");
+  return [
+    h("div", { class: "row spread" }, h("h3", {}, "Memory in an update"), h("span", { class: plan.fits ? "" : "error" }, figure)),
+    h("div", { class: "bar", role: "img", "aria-label": figure },
+      parts.map((part) => h("span", { class: `colour-${PARTS.indexOf(part)}`, style: { width: `${(100 * split[part]) / whole}%` } }))),
+    h("ul", { class: "legend" }, parts.map((part) => h("li", { class: `colour-${PARTS.indexOf(part)}` }, `${part} ${bytes(split[part])}`))),
+    h("p", { class: "help" }, plan.levers_text),
+  ];
+}
+
+export function planPanel(plan) {
+  const rates = plan.lr.curve;
+  const points = rates.map((rate, index) => [1 + Math.floor((index * (plan.updates - 1)) / Math.max(1, rates.length - 1)), rate]);
+  return [
+    facts([
+      ["Model", plan.model],
+      ["On", `${plan.ranks > 1 ? `${plan.ranks} × ` : ""}${plan.device}, ${plan.precision}, ${plan.compile}${plan.ranks > 1 ? `, ${plan.strategy}` : ""}`],
+      ["Updates", h("span", { id: "updates" }, number(plan.updates))],
+      ["An epoch", counted(plan.updates_per_epoch, "update")],
+      ["Data", h("a", { href: "#dataset" }, `${counted(plan.pictures, "picture")}${plan.excluded.length ? `, ${plan.excluded.length} excluded` : ""}`)],
+      ["Disk", `up to ${bytes(plan.disk_bytes)}`],
+    ]),
+    memoryBar(plan),
+    chart("Learning rate", [{ points }], { height: 110, fromZero: true, heading: "h3", rest: points.find(([, rate]) => rate === Math.max(...rates))[0] }),
+  ];
+}
