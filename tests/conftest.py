@@ -31,10 +31,11 @@ def standin(tmp_path_factory):
 
 
 @pytest.fixture
-def server(project):
+def server(project, monkeypatch):
     """Serves the project's folder, which holds the model too."""
     from tools.page import Server
 
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     project.own_model()
     server = Server(project.folder, "--plugin-dir", TEST_PLUGINS, "--allow-host", "proxy.test")
     yield server

@@ -104,6 +104,16 @@ def test_an_outside_plugins_options_appear_and_an_import_fills_the_form(page):
     assert page.find("[id='train.epochs']").get_property("value") == "6"
 
 
+def test_dropped_files_become_the_dataset(project, page):
+    script = """const dataTransfer = new DataTransfer();
+        for (const name of ["a.txt", "notes.md"]) dataTransfer.items.add(new File(["a cat"], name));
+        arguments[0].dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));"""
+    page.driver.execute_script(script, page.find(".drop"))
+    page.find("[role=status]", "Uploaded 1 file. notes.md is neither")
+    [caption] = project.folder.glob("uploads/*/*")
+    assert (caption.read_text(), str(caption.parent)) == ("a cat", page.find("[id='data.0.path']").get_property("value"))
+
+
 def test_a_failed_run_shows_its_cause(project, page):
     weights = project.model / "transformer/diffusion_pytorch_model.safetensors"
     weights.write_bytes(weights.read_bytes()[:100_000])

@@ -18,7 +18,8 @@ bool stays_inside(const std::string& name) {
 
 std::optional<LedgerItem> parse_line(const std::string& line) {
   try {
-    const Json entry = Json::parse(within_json_limits(line, "A line"));
+    const Json entry = Json::parse(within_json_limits(line, "A line"), nullptr, /*allow_exceptions=*/false);
+    if (!entry.is_object()) return std::nullopt;
     const std::string name = entry.at("path");
     const bool managed =
         name.starts_with("checkpoints/") || name.starts_with("exports/") || name.starts_with("samples/");

@@ -6,7 +6,7 @@ export function bytes(count) {
 }
 
 export function number(value) {
-  if (value !== 0 && Math.abs(value) < 5e-3) return Number(value.toPrecision(3)).toExponential();
+  if (value !== 0 && (Math.abs(value) < 5e-3 || Math.abs(value) >= 1e8)) return Number(value.toPrecision(3)).toExponential();
   return Math.abs(value) >= 1000 ? Math.round(value).toLocaleString("en") : String(Number(value.toPrecision(4)));
 }
 

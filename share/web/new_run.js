@@ -27,6 +27,7 @@ function importDialog(imported) {
       const { settings, report } = await post("import", body, query);
       imported(settings);
       show(outcome, h("p", {}, "The form now has these settings."), report && h("pre", { tabindex: 0 }, report));
+      outcome.lastChild.scrollTop = outcome.lastChild.scrollHeight; // what needs attention is at the end
     } catch (error) {
       show(outcome, h("p", { class: "error" }, error.message));
     }

@@ -5,13 +5,15 @@ import hashlib
 import json
 import re
 import shlex
+import shutil
 import subprocess
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tools.dev.shell import BUILD, CORES, HOME, ROOT, DevError, output, say
+from tools.dev.shell import BUILD, CORES, HOME, ROOT, DevError, output, run, say
 
+SHARED_HEADER = "CMakeFiles/gesso_precompiled.dir/cmake_pch.hxx"
 INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
 
@@ -43,12 +45,14 @@ def project_files(source: Path, folders: Sequence[Path]) -> list[Path]:
     return found
 
 
-def check(program: str, setup: str, source: Path, flags: list[str]) -> bool:
+def receipt(setup: str, source: Path, flags: list[str]) -> Path:
+    """The file that exists if this source has passed."""
     folders = [Path(flag[2:]) for flag in flags if flag.startswith(f"-I{ROOT}")]
     contents = [setup, *flags, *(f"{file}\n{file.read_text()}" for file in project_files(source, folders))]
-    passed = HOME / "tidy" / hashlib.sha256("\0".join(contents).replace(str(ROOT), "").encode()).hexdigest()
-    if passed.exists():
-        return True
+    return HOME / "tidy" / hashlib.sha256("\0".join(contents).replace(str(ROOT), "").encode()).hexdigest()
+
+
+def check(program: str, source: Path, flags: list[str], passed: Path) -> bool:
     result = subprocess.run([program, "--quiet", source, "--", *flags], capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
@@ -56,6 +60,16 @@ def check(program: str, setup: str, source: Path, flags: list[str]) -> bool:
     passed.parent.mkdir(exist_ok=True)
     passed.touch()
     return True
+
+
+def precompile(program: str, commands: dict[Path, str]) -> list[str]:
+    """Has the clang of the same version precompile the build's shared header, which halves the time for a file."""
+    compiler, result = program.replace("clang-tidy", "clang++"), BUILD / "tidy.pch"
+    if not shutil.which(compiler):
+        return []
+    flags = clang_flags(commands[BUILD / "precompiled.cpp"])
+    run(compiler, "-xc++-header", BUILD / SHARED_HEADER, "-fpch-instantiate-templates", "-w", "-o", result, *flags)
+    return ["-include-pch", str(result)]
 
 
 def tidy(program: str, sources: Sequence[Path]) -> None:
@@ -71,7 +85,13 @@ def tidy(program: str, sources: Sequence[Path]) -> None:
         else:
             raise DevError(f"No target builds {source.relative_to(ROOT)}. Add it to one, or delete it.")
     setup = output(program, "--version").split("Host CPU")[0] + (ROOT / ".clang-tidy").read_text()
+    receipts = {source: receipt(setup, source, flags) for source, flags in jobs.items()}
+    waiting = [source for source in jobs if not receipts[source].exists()]
+    sharing = [source for source in waiting if SHARED_HEADER in commands[source]]
+    precompiled = precompile(program, commands) if len(sharing) > CORES else []
+    for source in sharing:
+        jobs[source] += precompiled
     with ThreadPoolExecutor(CORES) as pool:
-        results = list(pool.map(lambda source: check(program, setup, source, jobs[source]), jobs))
+        results = list(pool.map(lambda source: check(program, source, jobs[source], receipts[source]), waiting))
     if not all(results):
-        raise DevError(f"clang-tidy found faults in {results.count(False)} of {len(results)} files.")
+        raise DevError(f"clang-tidy found faults in {results.count(False)} of {len(jobs)} files.")
