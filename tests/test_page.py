@@ -111,7 +111,10 @@ def test_dropped_files_become_the_dataset(project, page):
     page.driver.execute_script(script, page.find(".drop"))
     page.find("[role=status]", "Uploaded 1 file. notes.md is neither")
     [caption] = project.folder.glob("uploads/*/*")
-    assert (caption.read_text(), str(caption.parent)) == ("a cat", page.find("[id='data.0.path']").get_property("value"))
+    assert (caption.read_text(), str(caption.parent)) == (
+        "a cat",
+        page.find("[id='data.0.path']").get_property("value"),
+    )
 
 
 def test_a_failed_run_shows_its_cause(project, page):

@@ -143,6 +143,16 @@ def test_a_small_byte_level_tokenizer(tmp_path, write):
     check("bytes", tmp_path, 1000)
 
 
+def test_a_pattern_that_can_match_an_empty_text_ends(tmp_path):
+    write_qwen(tmp_path, SENTENCES)
+    file, ids = json.loads((tmp_path / "tokenizer.json").read_text()), []
+    for pattern in (r"\p{L}+", r"\p{L}*"):
+        file["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = pattern
+        (tmp_path / "tokenizer.json").write_text(json.dumps(file))
+        ids.append(call(PROBE, "tokenize", "bytes", tmp_path, 16, input='["a cat, 42"]').stdout)
+    assert ids[0] == ids[1]
+
+
 def test_a_small_clip_tokenizer(tmp_path):
     write_clip(tmp_path, SENTENCES)
     check("clip", tmp_path, 1000).save_pretrained(tmp_path / "resaved")

@@ -87,8 +87,8 @@ std::string lowercase(std::string_view text) {
 Pattern::Pattern(const std::string& expression) {
   int error = 0;
   size_t offset = 0;
-  pcre2_code* code =
-      pcre2_compile(bytes(expression), expression.size(), PCRE2_UTF | PCRE2_UCP, &error, &offset, nullptr);
+  pcre2_code* code = pcre2_compile(bytes(expression), expression.size(),
+                                   PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C, &error, &offset, nullptr);
   if (code == nullptr) fail("The tokenizer's pattern ", expression, " is not valid at character ", offset, ".");
   code_ = std::shared_ptr<pcre2_code>(code, &pcre2_code_free);
 }
@@ -98,8 +98,11 @@ Pieces Pattern::matches(std::string_view text) const {
   const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(
       pcre2_match_data_create_from_pattern(code, nullptr), &pcre2_match_data_free);
   Pieces found;
+  // A tokenizer's file may bring a pattern that can match an empty text, and such a match would never move on.
   for (size_t from = 0; from < text.size();) {
-    if (pcre2_match(code, bytes(text), text.size(), from, PCRE2_NO_UTF_CHECK, match.get(), nullptr) < 0) break;
+    if (pcre2_match(code, bytes(text), text.size(), from, PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), nullptr) <
+        0)
+      break;
     const size_t* range = pcre2_get_ovector_pointer(match.get());
     found.push_back(text.substr(range[0], range[1] - range[0]));
     from = range[1];
