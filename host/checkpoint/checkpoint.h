@@ -8,7 +8,7 @@ namespace gesso {
 
 constexpr const char* state_name = "state.json";
 inline constexpr std::array snapshot_parts{std::pair("weights", &Snapshot::weights),
-                                    std::pair("optimizer", &Snapshot::optimizer)};
+                                           std::pair("optimizer", &Snapshot::optimizer)};
 
 inline std::string part_file_name(const char* part, int64_t rank) {
   return concat(part, rank > 0 ? concat("-", rank) : "", ".safetensors");

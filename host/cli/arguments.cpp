@@ -112,14 +112,21 @@ class Parser {
     add_device(app);
   }
 
-  void add_device(CLI::App* app) { add_key(app, "--device", "NAME", "train.device", Given::as_text, "auto, cpu, cuda or cuda:N"); }
+  void add_device(CLI::App* app) {
+    add_key(app, "--device", "NAME", "train.device", Given::as_text, "auto, cpu, cuda or cuda:N");
+  }
 
   void add_serve() {
     CLI::App* app = command("serve", "Set up, watch and compare runs in the browser");
     app->add_option("--port", result_.port, "7878 by default; 0 takes a free one")->check(CLI::Range(0, 65535));
-    app->add_option("--root", result_.roots, "A folder that the page may use; the first gets new runs. The working folder by default")->type_name("DIR")->allow_extra_args(false);
+    app->add_option("--root", result_.roots,
+                    "A folder that the page may use; the first gets new runs. The working folder by default")
+        ->type_name("DIR")
+        ->allow_extra_args(false);
     app->add_option("--host", result_.host, "The address to listen on; loopback by default")->type_name("ADDRESS");
-    app->add_option("--allow-host", result_.allowed_hosts, "A name under which a proxy shows the page")->type_name("NAME")->allow_extra_args(false);
+    app->add_option("--allow-host", result_.allowed_hosts, "A name under which a proxy shows the page")
+        ->type_name("NAME")
+        ->allow_extra_args(false);
   }
 
   CLI::App* run_command(const std::string& name, const std::string& help) {

@@ -3,9 +3,9 @@
 #include <gesso/runtime/log_sinks.h>
 
 #include "doctor/doctor.h"
-#include "report/run_status.h"
 #include "memory/device.h"
 #include "parallel/launcher.h"
+#include "report/run_status.h"
 #include "report/watchdog.h"
 #include "util/signals.h"
 
@@ -21,7 +21,8 @@ namespace {
   // A message means that a rank was killed, and so rank 0 has had no time to report.
   if (!outcome.message.empty() && arguments.command == "train") {
     const Trackers trackers = trackers_for(config, catalog);
-    if (!arguments.fresh && read_status(config.output.dir).value("state", "") == "running" && !is_marked_alive(config.output.dir / "train.log")) {
+    if (!arguments.fresh && read_status(config.output.dir).value("state", "") == "running" &&
+        !is_marked_alive(config.output.dir / "train.log")) {
       log::also_to_file(config.output.dir / "train.log");
       trackers.open(0, {});
     }

@@ -26,9 +26,10 @@ CaptionFiles caption_files_from(const Table& table, const Options& options) {
                      .column = word(options, "captions.column"),
                      .table = word(options, "captions.table"),
                      .missing = word(options, "captions.missing"),
- .fallback = join(split(word(options, "captions.fallback"), "\r\n"), "\n")};
+                     .fallback = join(split(word(options, "captions.fallback"), "\r\n"), "\n")};
   if (!files.fallback.empty() && !files.missing.empty()) {
-    table.reject("captions.fallback", table.path("captions.missing"), " and ", table.path("captions.fallback"), " both say what a picture without a caption gets. Keep one.");
+    table.reject("captions.fallback", table.path("captions.missing"), " and ", table.path("captions.fallback"),
+                 " both say what a picture without a caption gets. Keep one.");
   }
   if (!files.extension.empty() && !files.extension.starts_with('.')) files.extension = concat(".", files.extension);
   if (!files.encoding.empty() && !is_known_encoding(files.encoding)) {
@@ -45,28 +46,30 @@ Dataset dataset_from(const Table& table, const Options& options) {
     table.reject("path", table.path("path"), " is missing. Set it to the folder of pictures.");
   const auto* trigger = options.find<std::string>("trigger");
   const std::string lines = word(options, "captions.lines");
-  Dataset dataset{.key = table.key,
-                  .path = options.get<std::string>("path"),
-                  .resolution = number(options, "resolution"),
-                  .repeats = number(options, "repeats"),
-                  .subfolders = options.get<bool>("subfolders"),
-.numbered_folders = options.get<bool>("numbered_folders"),
-                  .upscale = options.get<bool>("upscale"),
-                  .random_crop = word(options, "crop") == "random",
-                  .flip = options.get<bool>("flip"),
-                  .excludes_damaged = word(options, "damaged") == "exclude",
-                  .weight = options.get<double>("weight"),
-                  .regularize = options.get<bool>("regularize"),
-                  .masks = word(options, "masks"),
-                  .alpha_mask = options.get<bool>("alpha_mask"),
-                  .holdout = options.get<double>("holdout"),
-                  .captions = {.trigger = trigger != nullptr ? join(split(*trigger, ",\n")) : "",
-                               .lines = lines == "join" ? CaptionRules::joined : (lines == "first" ? CaptionRules::first : CaptionRules::alternatives),
-                               .shuffle = options.get<bool>("captions.shuffle"),
-                               .keep = options.get<int64_t>("captions.keep"),
-                               .dropout = options.get<double>("captions.dropout"),
-                               .tag_dropout = options.get<double>("captions.tag_dropout")},
-                  .caption_files = caption_files_from(table, options)};
+  Dataset dataset{
+      .key = table.key,
+      .path = options.get<std::string>("path"),
+      .resolution = number(options, "resolution"),
+      .repeats = number(options, "repeats"),
+      .subfolders = options.get<bool>("subfolders"),
+      .numbered_folders = options.get<bool>("numbered_folders"),
+      .upscale = options.get<bool>("upscale"),
+      .random_crop = word(options, "crop") == "random",
+      .flip = options.get<bool>("flip"),
+      .excludes_damaged = word(options, "damaged") == "exclude",
+      .weight = options.get<double>("weight"),
+      .regularize = options.get<bool>("regularize"),
+      .masks = word(options, "masks"),
+      .alpha_mask = options.get<bool>("alpha_mask"),
+      .holdout = options.get<double>("holdout"),
+      .captions = {.trigger = trigger != nullptr ? join(split(*trigger, ",\n")) : "",
+                   .lines = lines == "join" ? CaptionRules::joined
+                                            : (lines == "first" ? CaptionRules::first : CaptionRules::alternatives),
+                   .shuffle = options.get<bool>("captions.shuffle"),
+                   .keep = options.get<int64_t>("captions.keep"),
+                   .dropout = options.get<double>("captions.dropout"),
+                   .tag_dropout = options.get<double>("captions.tag_dropout")},
+      .caption_files = caption_files_from(table, options)};
   if (dataset.alpha_mask) table.allow_one_of("alpha_mask", "masks");
   if (dataset.holdout > 1 && dataset.holdout != std::floor(dataset.holdout)) {
     table.reject("holdout", table.path("holdout"), " is ", dataset.holdout,

@@ -76,7 +76,9 @@ std::optional<size_t> as_index(const std::string& name) {
   return error == std::errc() && end == name.data() + name.size() ? std::optional(index) : std::nullopt;
 }
 
-bool is_table_list(const Json& value) { return value.is_array() && !value.empty() && std::ranges::all_of(value, &Json::is_object); }
+bool is_table_list(const Json& value) {
+  return value.is_array() && !value.empty() && std::ranges::all_of(value, &Json::is_object);
+}
 
 void write_table(std::ostream& out, const std::string& key, const Json& table) {
   for (const auto& [name, value] : table.items()) {
@@ -182,7 +184,8 @@ std::optional<std::string> Document::typed(const std::string& key) const {
 std::string toml_value(const Json& value) {
   if (!value.is_structured()) return boost::replace_all_copy(to_text(value), "\x7f", "\\u007f");
   std::vector<std::string> parts;
-  for (const auto& [name, inner] : value.items()) parts.push_back((value.is_object() ? name + " = " : "") + toml_value(inner));
+  for (const auto& [name, inner] : value.items())
+    parts.push_back((value.is_object() ? name + " = " : "") + toml_value(inner));
   if (value.is_object()) return concat("{ ", join(parts), " }");
   return is_table_list(value) ? concat("[\n  ", join(parts, ",\n  "), ",\n]") : concat("[", join(parts), "]");
 }

@@ -20,9 +20,10 @@ void apply(const Migration& step, Json& table, const std::string& name, std::vec
   const Json after = step.convert != nullptr ? step.convert(before) : before;
   table[place.parent_pointer()].erase(place.back());
   if (!step.new_key.empty()) table[place_of(step.new_key)] = after;
-  changes.push_back(concat(name, ".", step.key, " = ", to_text(before), " of version ", step.version, " is ",
-                           step.new_key.empty() ? "dropped" : concat("now ", name, ".", step.new_key, " = ", to_text(after)),
-                           ", because ", step.reason, "."));
+  changes.push_back(
+      concat(name, ".", step.key, " = ", to_text(before), " of version ", step.version, " is ",
+             step.new_key.empty() ? "dropped" : concat("now ", name, ".", step.new_key, " = ", to_text(after)),
+             ", because ", step.reason, "."));
 }
 
 }  // namespace
@@ -37,7 +38,8 @@ std::vector<std::string> migrate(Json& settings, std::span<const Migration> step
     if (version > step.version || !settings.contains(step.table)) continue;
     Json& tables = settings[step.table];
     if (!tables.is_array()) apply(step, tables, step.table, changes);
-    for (size_t i = 0; tables.is_array() && i < tables.size(); ++i) apply(step, tables[i], concat(step.table, ".", i), changes);
+    for (size_t i = 0; tables.is_array() && i < tables.size(); ++i)
+      apply(step, tables[i], concat(step.table, ".", i), changes);
   }
   settings["version"] = newest;
   return changes;

@@ -75,7 +75,8 @@ class Scanner {
       if (!dataset_->subfolders && file.name.find('/') != std::string::npos) {
         exclude(file, "in a subfolder, and subfolders is false");
       } else if (file.stem().ends_with(mask_suffix)) {
-        holds_masks() ? masks.push_back(std::move(file)) : exclude(file, "a mask; set masks to the dataset's own path to use it");
+        holds_masks() ? masks.push_back(std::move(file))
+                      : exclude(file, "a mask; set masks to the dataset's own path to use it");
       } else {
         (holds_captions(*dataset_, file) ? caption_files : files).push_back(std::move(file));
       }
@@ -162,7 +163,8 @@ class Scanner {
 
   std::optional<std::string> stand_in_caption(const ListedFile& file) {
     if (missing_ == "empty" || !dataset_->caption_files.fallback.empty()) return dataset_->caption_files.fallback;
-    if (missing_ == "filename") return decode_text(join(split(fs::path(file.stem()).filename().string(), "_"), " "), "The name of " + file.name);
+    if (missing_ == "filename")
+      return decode_text(join(split(fs::path(file.stem()).filename().string(), "_"), " "), "The name of " + file.name);
     if (missing_ == "folder") {
       const std::string folder = path(file).parent_path().filename();
       return decode_text(leading_number(folder) ? folder.substr(folder.find('_') + 1) : folder,

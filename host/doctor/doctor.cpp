@@ -43,16 +43,19 @@ std::string libtorch_says(const char* name, const char* file) {
 
 Finding against(const std::string& name, const std::string& found, bool suits, const std::string& wanted) {
   if (suits) return {concat(name, " ", found)};
-  return {concat(name, " ", found, " is loaded, but ", wanted, " is needed. Take other installs out of LD_LIBRARY_PATH, or run ./dev build"),
+  return {concat(name, " ", found, " is loaded, but ", wanted,
+                 " is needed. Take other installs out of LD_LIBRARY_PATH, or run ./dev build"),
           Finding::failure};
 }
 
 Finding disk(const fs::path& folder) {
   const auto free = free_bytes(folder);
-  const std::string start = concat(folder.string(), ": ", free ? format_bytes(*free) + " free" : "its free space is not known");
+  const std::string start =
+      concat(folder.string(), ": ", free ? format_bytes(*free) + " free" : "its free space is not known");
   const std::string path = fs::weakly_canonical(folder).string() + "/";
   if (under_wsl() && path.starts_with("/mnt/") && path.find('/', 5) == 6)
-    return {start + ", on a Windows drive, which WSL2 reads and writes slowly. Move it under your Linux home", Finding::warning};
+    return {start + ", on a Windows drive, which WSL2 reads and writes slowly. Move it under your Linux home",
+            Finding::warning};
   if (free && *free < 10 * gibibyte)
     return {start + ". Free some, or use another disk; `gesso plan` shows what a run needs", Finding::warning};
   return {start};
@@ -63,23 +66,27 @@ Finding disk(const fs::path& folder) {
 Section libraries() {
   Section section{"Versions", {{"Gesso " GESSO_VERSION ", SDK " GESSO_SDK_VERSION}}};
   const std::string torch = libtorch_says("__version__", "version.py");
-  section.findings.push_back(against("LibTorch", torch.empty() ? GESSO_LIBTORCH_VERSION : torch, torch.empty() || torch == GESSO_LIBTORCH_VERSION, GESSO_LIBTORCH_VERSION));
+  section.findings.push_back(against("LibTorch", torch.empty() ? GESSO_LIBTORCH_VERSION : torch,
+                                     torch.empty() || torch == GESSO_LIBTORCH_VERSION, GESSO_LIBTORCH_VERSION));
   const std::string cuda = GESSO_CUDA_MAJOR;
   if (auto* ask = loaded<size_t()>("cudnnGetCudartVersion")) {
     const auto runtime = static_cast<int>(ask());
     const size_t version = loaded<size_t()>("cudnnGetVersion")();
     const auto needed = static_cast<size_t>(at::detail::getCUDAHooks().versionCuDNN());
     const auto name = [](size_t number) { return concat(number / 10000, ".", number / 100 % 100); };
-    section.findings.push_back({"CUDA " + driver::version_text(static_cast<int>(at::detail::getCUDAHooks().versionCUDART()))});
-    section.findings.push_back(against("cuDNN", concat(name(version), " for CUDA ", runtime / 1000),
-                                       version / 10000 == needed / 10000 && version / 100 >= needed / 100 && concat(runtime / 1000) == cuda,
-                                       concat(name(needed), " for CUDA ", cuda)));
+    section.findings.push_back(
+        {"CUDA " + driver::version_text(static_cast<int>(at::detail::getCUDAHooks().versionCUDART()))});
+    section.findings.push_back(
+        against("cuDNN", concat(name(version), " for CUDA ", runtime / 1000),
+                version / 10000 == needed / 10000 && version / 100 >= needed / 100 && concat(runtime / 1000) == cuda,
+                concat(name(needed), " for CUDA ", cuda)));
   } else {
     section.findings.push_back({"This LibTorch has no CUDA"});
   }
   if (int version = 0; auto* ask = loaded<int(int*)>("ncclGetVersion")) {
     ask(&version);
-    section.findings.push_back(against("NCCL", concat(version / 10000, ".", version / 100 % 100, ".", version % 100), version / 10000 == 2, "version 2"));
+    section.findings.push_back(against("NCCL", concat(version / 10000, ".", version / 100 % 100, ".", version % 100),
+                                       version / 10000 == 2, "version 2"));
   }
   return section;
 }
@@ -88,14 +95,16 @@ Section gpus() {
   Section section{"GPUs"};
   if (gpu_count() == 0) {
     const std::string fault = driver::why_unusable();
-    section.findings.push_back(fault.empty() ? Finding{"None is visible, so runs use the CPU"} : Finding{"There is one, but " + fault, Finding::failure});
+    section.findings.push_back(fault.empty() ? Finding{"None is visible, so runs use the CPU"}
+                                             : Finding{"There is one, but " + fault, Finding::failure});
   }
   for (int index = 0; index < gpu_count(); ++index) {
     try {
       const driver::Gpu gpu = driver::describe(index);
       section.findings.push_back({concat("cuda:", index, " ", gpu.name, ", compute capability ", gpu.capability / 10.0,
                                          ", driver for CUDA ", driver::version_text(gpu.driver_version))});
-      if (const std::string fault = driver::why_unsuited(gpu); !fault.empty()) section.findings.push_back({fault, Finding::failure});
+      if (const std::string fault = driver::why_unsuited(gpu); !fault.empty())
+        section.findings.push_back({fault, Finding::failure});
     } catch (const Error& error) {
       section.findings.push_back({error.what(), Finding::failure});
     }
@@ -106,9 +115,9 @@ Section gpus() {
 Section plugins(Catalog& catalog) {
   Section section{"Plugins"};
   for (const Plugin& plugin : catalog.plugins()) {
-    section.findings.push_back(plugin.note.fault.empty()
-                                   ? Finding{concat(plugin.note.name, " ", plugin.note.version, ", ", plugin.file.string())}
-                                   : Finding{plugin.refusal(), Finding::failure});
+    section.findings.push_back(plugin.note.fault.empty() ? Finding{concat(plugin.note.name, " ", plugin.note.version,
+                                                                          ", ", plugin.file.string())}
+                                                         : Finding{plugin.refusal(), Finding::failure});
   }
   return section;
 }
@@ -119,11 +128,13 @@ Section machine(const std::vector<fs::path>& folders) {
   struct sysinfo memory = {};
   sysinfo(&memory);
   const auto total = static_cast<int64_t>(memory.totalram * memory.mem_unit);
-  Section section{"Machine",
-                  {{concat(system.sysname, " ", system.release, ", ", counted(std::thread::hardware_concurrency(), "core"))},
-                   {concat("Memory: ", format_bytes(total), ", of which a run may use ", format_bytes(usable_host_bytes()))}}};
+  Section section{
+      "Machine",
+      {{concat(system.sysname, " ", system.release, ", ", counted(std::thread::hardware_concurrency(), "core"))},
+       {concat("Memory: ", format_bytes(total), ", of which a run may use ", format_bytes(usable_host_bytes()))}}};
   if (under_wsl()) {
-    section.findings.push_back({concat("WSL2 caps that at ", format_bytes(total), ", by default half of the machine's. For more, set memory= under [wsl2] in "
+    section.findings.push_back({concat("WSL2 caps that at ", format_bytes(total),
+                                       ", by default half of the machine's. For more, set memory= under [wsl2] in "
                                        "%UserProfile%\\.wslconfig, and run `wsl --shutdown`"),
                                 total < 32 * gibibyte ? Finding::warning : Finding::fine});
   }
@@ -136,7 +147,8 @@ std::string text(const std::vector<Section>& sections) {
   std::ostringstream out;
   for (const Section& section : sections) {
     out << section.title << '\n';
-    for (const Finding& finding : section.findings) out << "  " << marks.at(finding.level) << (finding.level != Finding::fine ? ": " : "") << finding.text << '\n';
+    for (const Finding& finding : section.findings)
+      out << "  " << marks.at(finding.level) << (finding.level != Finding::fine ? ": " : "") << finding.text << '\n';
   }
   return without_secrets(out.str());
 }

@@ -16,7 +16,8 @@ constexpr uint64_t trials = 4;
 /// A back end may pass on the trials' odd shapes, and take those of a real model.
 std::shared_ptr<const void> usual_attention(Trial& trial) {
   const Shape shape{1, 128, 2, 64};
-  return std::make_shared<const ops::Attention>(ops::Attention{.q = trial.input(shape), .k = trial.input(shape), .v = trial.input(shape)});
+  return std::make_shared<const ops::Attention>(
+      ops::Attention{.q = trial.input(shape), .k = trial.input(shape), .v = trial.input(shape)});
 }
 
 /// Nothing if it has passed every trial on to the next kernel, and otherwise its fault, which may be empty.
@@ -34,7 +35,8 @@ std::optional<std::string> outcome_of(Kernel kernel, at::TensorOptions compute) 
   return ran ? std::optional("") : std::nullopt;
 }
 
-void try_strategy(const std::string& name, const Strategy& strategy, const Platform& platform, std::set<std::string>& tried, Section& section) {
+void try_strategy(const std::string& name, const Strategy& strategy, const Platform& platform,
+                  std::set<std::string>& tried, Section& section) {
   Options options;
   for (const Option& option : strategy.options()) options.set(option.name, option.fallback);
   if (const std::string obstacle = strategy.traits(platform, options).obstacle; !obstacle.empty())
@@ -45,9 +47,12 @@ void try_strategy(const std::string& name, const Strategy& strategy, const Platf
     const auto fault = outcome_of(kernel, at::device(platform.device).dtype(platform.type));
     const bool attends = kernel.op == ops::Attention::name;
     if (fault && !fault->empty()) {
-      section.findings.push_back({concat("The ", name_of(kernel), ": ", *fault, ". Runs use the next version in its place; report it with this text"), Finding::warning});
+      section.findings.push_back({concat("The ", name_of(kernel), ": ", *fault,
+                                         ". Runs use the next version in its place; report it with this text"),
+                                  Finding::warning});
     } else {
-      lists[!fault ? " passes on " : (attends ? " runs attention with " : " runs ")].push_back(attends && fault ? kernel.label : (fault ? kernel.op : "the " + name_of(kernel)));
+      lists[!fault ? " passes on " : (attends ? " runs attention with " : " runs ")].push_back(
+          attends && fault ? kernel.label : (fault ? kernel.op : "the " + name_of(kernel)));
     }
   }
   for (const auto& [verb, names] : lists) section.findings.push_back({concat(name, verb, join(names))});
@@ -61,17 +66,21 @@ Section kernels(Catalog& catalog, const std::string& device_name) {
     const Device device(device_name);
     device.activate();
     const Platform platform = device.platform(device.compute_type({}), user_cache_folder() / "encoded");
-    section.findings.push_back({concat("On ", platform.device, " in ", name_of(platform.type), ", with ", format_bytes(device.usable_bytes().value_or(0)), " for a run")});
+    section.findings.push_back({concat("On ", platform.device, " in ", name_of(platform.type), ", with ",
+                                       format_bytes(device.usable_bytes().value_or(0)), " for a run")});
     const Tensor ones = at::ones({8, 8}, at::device(platform.device).dtype(platform.type));
     if (ones.mm(ones).sum().item<double>() != 512) fail("A matrix product is wrong. Check the hardware.");
     auto strategies = catalog.usable(kind::compile);
-    std::ranges::stable_sort(strategies, std::greater(), [](const auto& entry) { return dynamic_cast<const Strategy&>(*entry.second).priority(); });
+    std::ranges::stable_sort(strategies, std::greater(),
+                             [](const auto& entry) { return dynamic_cast<const Strategy&>(*entry.second).priority(); });
     std::set<std::string> tried;
-    for (const auto& [name, strategy] : strategies) try_strategy(name, dynamic_cast<const Strategy&>(*strategy), platform, tried, section);
+    for (const auto& [name, strategy] : strategies)
+      try_strategy(name, dynamic_cast<const Strategy&>(*strategy), platform, tried, section);
   } catch (const Error& error) {
     section.findings.push_back({error.what(), Finding::failure});
   } catch (const std::exception& error) {
-    section.findings.push_back({first_line(error) + ". Check `nvidia-smi`, and run ./dev build on this machine", Finding::failure});
+    section.findings.push_back(
+        {first_line(error) + ". Check `nvidia-smi`, and run ./dev build on this machine", Finding::failure});
   }
   return section;
 }

@@ -28,8 +28,7 @@ fs::path hub_home() {
 }
 
 fs::path repository_folder(std::string id) {
-  return hub_cache_folder() /
-         ("models--" + id.replace(id.find('/'), 1, "--"));
+  return hub_cache_folder() / ("models--" + id.replace(id.find('/'), 1, "--"));
 }
 
 std::string endpoint() {

@@ -19,7 +19,8 @@ constexpr std::array<std::pair<std::string_view, at::ScalarType>, 3> type_names{
     {{"fp32", at::kFloat}, {"fp16", at::kHalf}, {"bf16", at::kBFloat16}}};
 
 void require_no_fault(const std::string& fault) {
-  if (!fault.empty()) fail("This machine has a GPU that cannot be used: ", fault, ". To train on the CPU, pass --device cpu.");
+  if (!fault.empty())
+    fail("This machine has a GPU that cannot be used: ", fault, ". To train on the CPU, pass --device cpu.");
 }
 
 std::string processor_name() {

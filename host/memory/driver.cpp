@@ -53,11 +53,15 @@ std::string explain_start(int status) {
   constexpr int stub_library = 34;
   constexpr std::array mismatches{803, 804};
   const std::string visible = variable("CUDA_VISIBLE_DEVICES");
-  if (status == no_device && !visible.empty()) return "CUDA_VISIBLE_DEVICES (" + visible + ") names no GPU that is here. Correct it, or unset it";
+  if (status == no_device && !visible.empty())
+    return "CUDA_VISIBLE_DEVICES (" + visible + ") names no GPU that is here. Correct it, or unset it";
   if ((status == no_device || status == stub_library) && !has_card()) return "";
-  if (status == stub_library) return "libcuda.so.1 is the toolkit's stub, not the driver. Take the stubs folder out of LD_LIBRARY_PATH";
-  if (std::ranges::count(mismatches, status) > 0) return "the driver's library does not match its kernel module, as after an upgrade. Restart the machine";
-  return concat("the driver fails to start, with error ", status, ". Check `nvidia-smi`; restarting the machine or the container often helps");
+  if (status == stub_library)
+    return "libcuda.so.1 is the toolkit's stub, not the driver. Take the stubs folder out of LD_LIBRARY_PATH";
+  if (std::ranges::count(mismatches, status) > 0)
+    return "the driver's library does not match its kernel module, as after an upgrade. Restart the machine";
+  return concat("the driver fails to start, with error ", status,
+                ". Check `nvidia-smi`; restarting the machine or the container often helps");
 }
 
 }  // namespace
@@ -72,17 +76,23 @@ std::string why_unusable() {
     if (const int status = call("cuInit", 0U); status != 0) return explain_start(status);
     require("cuDriverGetVersion", &version);
   } catch (const Error&) {
-    return has_card() ? "NVIDIA's driver (libcuda.so.1) is missing. Install it; give a container its GPUs with --gpus all" : "";
+    return has_card()
+               ? "NVIDIA's driver (libcuda.so.1) is missing. Install it; give a container its GPUs with --gpus all"
+               : "";
   }
   if (built_for == 0) return "this LibTorch has no CUDA. Unset GESSO_TORCH, and " + rebuild;
-  if (version / 1000 >= built_for) return "the driver starts, but LibTorch's CUDA runtime does not. Check LD_LIBRARY_PATH for another CUDA's libraries";
-  return concat("the driver supports CUDA ", version_text(version), ", and this Gesso is built for CUDA ", built_for, ". Upgrade the driver, or ", rebuild);
+  if (version / 1000 >= built_for)
+    return "the driver starts, but LibTorch's CUDA runtime does not. Check LD_LIBRARY_PATH for another CUDA's "
+           "libraries";
+  return concat("the driver supports CUDA ", version_text(version), ", and this Gesso is built for CUDA ", built_for,
+                ". Upgrade the driver, or ", rebuild);
 }
 
 std::string why_unsuited(const Gpu& gpu) {
   constexpr int turing = 75;
   if (built_for < 13 || gpu.capability >= turing) return "";
-  return concat("CUDA ", built_for, " does not support the ", gpu.name, ", of compute capability ", gpu.capability / 10.0, ". To use it, ", rebuild);
+  return concat("CUDA ", built_for, " does not support the ", gpu.name, ", of compute capability ",
+                gpu.capability / 10.0, ". To use it, ", rebuild);
 }
 
 Gpu describe(int gpu) {

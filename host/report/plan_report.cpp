@@ -66,7 +66,7 @@ Json data_json(const Plan& plan) {
           {"missing_captions", count([](const Picture& p) { return !p.has_caption; })},
           {"joined_captions", with_lines(CaptionRules::joined)},
           {"alternative_captions", with_lines(CaptionRules::alternatives)},
-{"first_line_captions", with_lines(CaptionRules::first)},
+          {"first_line_captions", with_lines(CaptionRules::first)},
           {"numbered_folders", plan.manifest.numbered_folders},
           {"buckets", buckets},
           {"excluded", excluded}};
@@ -95,7 +95,7 @@ std::string captions_text(const Json& plan) {
                                    {"missing_captions", "missing"},
                                    {"joined_captions", "with several lines, which are joined"},
                                    {"alternative_captions", "with several lines, of which each use takes one"},
-{"first_line_captions", "with several lines, of which only the first is read"}}) {
+                                   {"first_line_captions", "with several lines, of which only the first is read"}}) {
     if (plan[key] > 0) parts.push_back(concat(plan[key], " ", words));
   }
   return join(parts, "; ");
@@ -157,22 +157,25 @@ Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int
               {"trained_parameters", plan.work.parameters},
               {"tokens", tokens}};
   report.update(data_json(plan));
-  report.update(
-      {{"updates", plan.updates},
-       {"updates_per_epoch", plan.order.updates_per_epoch()},
-       {"resumes_at", resumes_at},
-       {"global_batch", plan.global_batch},
-       {"batch_size", config.train.batch_size},
-       {"full_pass", std::min(config.train.batch_size, plan.pictures_per_rank())},
-       {"optimizer", config.optimizer.name},
-       {"scheduler", config.scheduler.name},
-       {"lr", {{"peak", config.rates.peak}, {"warmup_steps", plan.warmup}, {"final", plan.rate(plan.updates + 1)}, {"curve", rate_curve(plan)}}},
-       {"timesteps", plan.timesteps},
-       {"guidance", plan.guidance},
-       {"blocks", blocks},
-       {"flops", forecast.flops},
-       {"output", config.output.dir.string()},
-       {"exports", export_forms(config)}});
+  report.update({{"updates", plan.updates},
+                 {"updates_per_epoch", plan.order.updates_per_epoch()},
+                 {"resumes_at", resumes_at},
+                 {"global_batch", plan.global_batch},
+                 {"batch_size", config.train.batch_size},
+                 {"full_pass", std::min(config.train.batch_size, plan.pictures_per_rank())},
+                 {"optimizer", config.optimizer.name},
+                 {"scheduler", config.scheduler.name},
+                 {"lr",
+                  {{"peak", config.rates.peak},
+                   {"warmup_steps", plan.warmup},
+                   {"final", plan.rate(plan.updates + 1)},
+                   {"curve", rate_curve(plan)}}},
+                 {"timesteps", plan.timesteps},
+                 {"guidance", plan.guidance},
+                 {"blocks", blocks},
+                 {"flops", forecast.flops},
+                 {"output", config.output.dir.string()},
+                 {"exports", export_forms(config)}});
   report.update(memory_json(plan, pipeline));
   report.update(ranks_json(plan));
   report["levers_text"] = levers_text(report);

@@ -52,15 +52,19 @@ std::string checked(const std::string& bytes) {
 
 }  // namespace
 
-Tensorboard::Tensorboard(const fs::path& folder) : file_(folder / concat("events.out.tfevents.", std::fixed, now(), ".gesso")) {
+Tensorboard::Tensorboard(const fs::path& folder)
+    : file_(folder / concat("events.out.tfevents.", std::fixed, now(), ".gesso")) {
   make_folder(folder);
   append(make_event(0, [](pbf_writer& writer) { writer.add_string(event::file_version, "brain.Event:2"); }));
 }
 
-void Tensorboard::append(const std::string& event) const { append_to_file(file_, checked(bytes_of(uint64_t{event.size()})) + checked(event)); }
+void Tensorboard::append(const std::string& event) const {
+  append_to_file(file_, checked(bytes_of(uint64_t{event.size()})) + checked(event));
+}
 
 void Tensorboard::restart_at(int64_t step) const {
-  append(make_event(step, [](pbf_writer& writer) { pbf_writer(writer, event::session_log).add_enum(only_field, session_start); }));
+  append(make_event(
+      step, [](pbf_writer& writer) { pbf_writer(writer, event::session_log).add_enum(only_field, session_start); }));
 }
 
 void Tensorboard::add_scalars(int64_t step, const std::map<std::string, double>& values) const {

@@ -44,7 +44,8 @@ void Webhook::send_all(const std::string& url, const std::shared_ptr<Outbox>& ou
     lock.unlock();
     const HttpResponse response = http(request);
     if ((!response.failure.empty() || response.status / 100 != 2) && !std::exchange(warned, true)) {
-      log::warn(concat("The webhook failed (", response.failure.empty() ? concat("status ", response.status) : response.failure,
+      log::warn(concat("The webhook failed (",
+                       response.failure.empty() ? concat("status ", response.status) : response.failure,
                        "), and the run goes on. Check GESSO_WEBHOOK."));
     }
     lock.lock();

@@ -16,12 +16,13 @@ namespace {
 
 class Run {
  public:
-  Run(Plan& plan, const Pipeline& pipeline, RunFolder* folder, const Trackers& trackers, std::optional<Checkpoint> from, Catalog& catalog)
+  Run(Plan& plan, const Pipeline& pipeline, RunFolder* folder, const Trackers& trackers, std::optional<Checkpoint> from,
+      Catalog& catalog)
       : plan_(plan),
         pipeline_(pipeline),
         world_(*plan.world),
         folder_(folder),
- trackers_(trackers),
+        trackers_(trackers),
         from_(std::move(from)),
         catalog_(catalog),
         encoded_(plan, pipeline) {}
@@ -119,8 +120,8 @@ class Run {
 
 }  // namespace
 
-void run_plan(Plan& plan, const Pipeline& pipeline, RunFolder* folder, const Trackers& trackers, std::optional<Checkpoint> from,
-              Catalog& catalog) {
+void run_plan(Plan& plan, const Pipeline& pipeline, RunFolder* folder, const Trackers& trackers,
+              std::optional<Checkpoint> from, Catalog& catalog) {
   set_disk_patience(std::chrono::seconds(plan.config.output.disk_wait));
   Run(plan, pipeline, folder, trackers, std::move(from), catalog).to_the_end();
 }

@@ -39,7 +39,7 @@ Trainer::Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& enco
       encoded_(encoded),
       world_(*plan.world),
       folder_(folder),
- trackers_(trackers),
+      trackers_(trackers),
       learner_(plan, pipeline, plan.device.get()),
       state_(initial_state(plan)),
       updates_(plan, pipeline.model(), encoded, learner_, state_.counters),
@@ -99,7 +99,8 @@ void Trainer::train() {
 
     write_files();
     signal = world_.agreed_stop_signal();
-    if (plan_.config.cache_on_demand && signal == 0 && state_.step < plan_.updates && plan_.due(output.save_every, state_.step))
+    if (plan_.config.cache_on_demand && signal == 0 && state_.step < plan_.updates &&
+        plan_.due(output.save_every, state_.step))
       require_next_entries();
   }
   if (signal == 0) return;
@@ -111,7 +112,9 @@ void Trainer::train() {
 
 void Trainer::write_files() {
   const Config& config = plan_.config;
-  const auto take = [&](const char* what) { return world_.leads() && take_request(config.output.dir, what) ? what : ""; };
+  const auto take = [&](const char* what) {
+    return world_.leads() && take_request(config.output.dir, what) ? what : "";
+  };
   const std::string requests = world_.from_leader(concat(take("save"), take("sample")));
   const auto wanted = [&](const Interval& every, const char* request) {
     return plan_.due(every, state_.step) || requests.find(request) != std::string::npos;
@@ -225,7 +228,8 @@ void Trainer::draw_samples() {
       }
     });
     world_.together([] {});
-    for (size_t i = 0; i < plan_.samples.size(); ++i) trackers_.sampled(state_.step, i, sample_name(plan_.config, state_.step, i));
+    for (size_t i = 0; i < plan_.samples.size(); ++i)
+      trackers_.sampled(state_.step, i, sample_name(plan_.config, state_.step, i));
   } catch (const Stopped&) {
     return;  // the loop sees the signal too, and saves
   } catch (const std::exception& error) {

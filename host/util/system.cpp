@@ -29,7 +29,8 @@ std::string without_secrets(std::string text) {
     const std::string name = ascii_lowercase(std::string(line.substr(0, line.find('='))));
     const std::string_view value = line.substr(line.find('=') + 1);
     const auto named = [&](const char* word) { return name.find(word) != std::string::npos; };
-    if (value.size() >= shortest_secret && std::ranges::any_of(std::array{"token", "key", "secret", "passw", "webhook"}, named))
+    if (value.size() >= shortest_secret &&
+        std::ranges::any_of(std::array{"token", "key", "secret", "passw", "webhook"}, named))
       boost::replace_all(text, value, "***");
   }
   for (size_t start = 0; (start = text.find("://", start)) != std::string::npos;) {

@@ -11,7 +11,8 @@ namespace {
 Reply json(const Json& value, int status = 200) { return {.status = status, .body = to_text(value)}; }
 
 Reply page_file(const Request& request) {
-  const std::map<std::string, std::string> types{{".html", "text/html"}, {".css", "text/css"}, {".js", "text/javascript"}, {".svg", "image/svg+xml"}};
+  const std::map<std::string, std::string> types{
+      {".html", "text/html"}, {".css", "text/css"}, {".js", "text/javascript"}, {".svg", "image/svg+xml"}};
   const fs::path name = request.path == "/" ? "web/index.html" : "web" + request.path;
   const auto contents = embedded_file(name.string());
   if (!contents || request.method != "GET") throw Refusal(404, "There is nothing at that address.");
@@ -20,14 +21,16 @@ Reply page_file(const Request& request) {
 
 class Call {
  public:
-  Call(const Request& request, const Roots& roots, const Form& form, Runs& runs) : request_(request), roots_(roots), form_(form), runs_(runs) {}
+  Call(const Request& request, const Roots& roots, const Form& form, Runs& runs)
+      : request_(request), roots_(roots), form_(form), runs_(runs) {}
 
   Reply answer() const {
     const std::string route = request_.method + " " + request_.path;
     if (route == "GET /api/schema") return json({{"tables", form_.schema()}, {"root", roots_.first().string()}});
     if (route == "GET /api/files") return json(roots_.list(query("path")));
     if (route == "GET /api/thumbnail") return {.type = "image/png", .body = thumbnail(plain_file(query("path")))};
-    if (route == "POST /api/upload") return json({{"path", roots_.upload(query("dataset"), query("name"), request_.body).string()}});
+    if (route == "POST /api/upload")
+      return json({{"path", roots_.upload(query("dataset"), query("name"), request_.body).string()}});
     if (route == "POST /api/import") return import_config();
     if (route == "POST /api/plan") return json(form_.plan(settings()));
     if (route == "POST /api/dataset") return json(form_.dataset(settings()));
@@ -45,7 +48,9 @@ class Call {
   }
 
  private:
-  std::string query(const std::string& name) const { return request_.query.contains(name) ? request_.query.at(name) : ""; }
+  std::string query(const std::string& name) const {
+    return request_.query.contains(name) ? request_.query.at(name) : "";
+  }
   fs::path run() const { return runs_.folder_of(query("run")); }
   Form::Checked settings() const { return form_.check(Json::parse(within_json_limits(request_.body, "The request"))); }
 
@@ -57,7 +62,8 @@ class Call {
 
   /// From a file under the roots, or else from the body.
   Reply import_config() const {
-    if (!query("path").empty()) return json(form_.import(read_text(plain_file(query("path"))), plain_file(query("path"))));
+    if (!query("path").empty())
+      return json(form_.import(read_text(plain_file(query("path"))), plain_file(query("path"))));
     const fs::path name = query("name").empty() ? "config" : fs::path(query("name")).filename();
     return json(form_.import(decode_text(request_.body, name), roots_.confined(name)));
   }
@@ -80,7 +86,8 @@ class Call {
 
   Reply run_file() const {
     const fs::path file = plain_file(run() / query("name"));
-    if (!is_within(file, run() / "exports") && !is_within(file, run() / "samples")) throw Refusal(403, "Only a run's exports and samples can be fetched.");
+    if (!is_within(file, run() / "exports") && !is_within(file, run() / "samples"))
+      throw Refusal(403, "Only a run's exports and samples can be fetched.");
     return {.type = file.extension() == ".png" ? "image/png" : "application/octet-stream", .file = file};
   }
 
@@ -92,6 +99,8 @@ class Call {
 
 }  // namespace
 
-Reply answer(const Request& request, const Roots& roots, const Form& form, Runs& runs) { return Call(request, roots, form, runs).answer(); }
+Reply answer(const Request& request, const Roots& roots, const Form& form, Runs& runs) {
+  return Call(request, roots, form, runs).answer();
+}
 
 }  // namespace gesso::web

@@ -37,7 +37,9 @@ pid_t start_gesso(std::vector<std::string> words, const Descriptor& output, cons
   return child;
 }
 
-int exit_status(int wait_status) { return WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : first_signal + WTERMSIG(wait_status); }
+int exit_status(int wait_status) {
+  return WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : first_signal + WTERMSIG(wait_status);
+}
 
 std::string tail_of(const fs::path& file, int64_t bytes) {
   std::error_code absent;

@@ -16,10 +16,12 @@ Json Form::dataset(const Checked& checked) const {
   lock.unlock();
   for (Dataset& dataset : config.data) {
     dataset.excludes_damaged = true;
-    if (dataset.caption_files.missing.empty() || dataset.caption_files.missing == "stop") dataset.caption_files.missing = "empty";
+    if (dataset.caption_files.missing.empty() || dataset.caption_files.missing == "stop")
+      dataset.caption_files.missing = "empty";
   }
   const Manifest manifest = scan_datasets(
-      config.data, {.default_resolution = info.resolution, .size_multiple = info.size_multiple, .cache_folder = config.cache_dir});
+      config.data,
+      {.default_resolution = info.resolution, .size_multiple = info.size_multiple, .cache_folder = config.cache_dir});
 
   Json pictures = Json::array();
   for (const Picture& picture : manifest.pictures) {
@@ -36,7 +38,8 @@ Json Form::dataset(const Checked& checked) const {
                         {"scaled", pair(framing.scaled)}});
   }
   Json excluded = Json::array();
-  for (const auto& [path, reason] : manifest.excluded) excluded.push_back({{"path", path.string()}, {"reason", reason}});
+  for (const auto& [path, reason] : manifest.excluded)
+    excluded.push_back({{"path", path.string()}, {"reason", reason}});
   return {{"pictures", pictures}, {"excluded", excluded}};
 }
 
@@ -47,9 +50,12 @@ std::string thumbnail(const fs::path& file) {
   const auto size = picture_codec().measure(contents.bytes());
   if (!size || size->area() > most_pixels) fail(file.string(), " is not a picture that can be shown.");
   const double scale = std::min(1.0, side / static_cast<double>(std::max(size->width, size->height)));
-  const auto scaled = [&](int64_t length) { return std::max<int64_t>(1, std::llround(scale * static_cast<double>(length))); };
+  const auto scaled = [&](int64_t length) {
+    return std::max<int64_t>(1, std::llround(scale * static_cast<double>(length)));
+  };
   const Size small{.width = scaled(size->width), .height = scaled(size->height)};
-  return picture_codec().encode_png(picture_codec().decode(contents.bytes(), {.scaled = small, .bucket = small}, Layer::on_white).data(), small);
+  return picture_codec().encode_png(
+      picture_codec().decode(contents.bytes(), {.scaled = small, .bucket = small}, Layer::on_white).data(), small);
 }
 
 }  // namespace gesso::web

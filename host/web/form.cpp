@@ -21,7 +21,8 @@ namespace gesso::web {
 namespace {
 
 Json options_json(const std::vector<Option>& options) {
-  constexpr std::array types{"boolean", "integer", "number", "text", "path", "numbers", "texts", "interval", "bytes", "size"};
+  constexpr std::array types{"boolean", "integer", "number",   "text",  "path",
+                             "numbers", "texts",   "interval", "bytes", "size"};
   Json list = Json::array();
   for (const Option& option : options) {
     list.push_back({{"name", option.name},
@@ -34,14 +35,18 @@ Json options_json(const std::vector<Option>& options) {
 }
 
 Json make_schema(Catalog& catalog) {
-  const std::map<std::string, std::string> kinds{{"model", kind::family}, {"optimizer", kind::optimizer}, {"scheduler", kind::scheduler}, {"compile", kind::compile}};
+  const std::map<std::string, std::string> kinds{{"model", kind::family},
+                                                 {"optimizer", kind::optimizer},
+                                                 {"scheduler", kind::scheduler},
+                                                 {"compile", kind::compile}};
   Json tables;
   for (const TableSchema& table : host_schema()) {
     tables[table.name] = {{"options", options_json(table.options)}, {"plugins", Json::object()}};
     if (!kinds.contains(table.name)) continue;
     tables[table.name]["selector"] = table.name == "model" ? "family" : "name";
     for (const auto& [name, component] : catalog.usable(kinds.at(table.name)))
-      tables[table.name]["plugins"][name] = {{"summary", component->summary()}, {"options", options_json(component->options())}};
+      tables[table.name]["plugins"][name] = {{"summary", component->summary()},
+                                             {"options", options_json(component->options())}};
   }
   return tables;
 }
@@ -87,11 +92,13 @@ class Scratch {
 Form::Form(const Roots& roots, Catalog& catalog, std::vector<std::string> flags)
     : roots_(roots), catalog_(catalog), flags_(std::move(flags)), schema_(make_schema(catalog)) {}
 
-void Form::change_paths(Json& value, const std::string& key, const fs::path& base, const std::function<fs::path(const fs::path&)>& change) const {
+void Form::change_paths(Json& value, const std::string& key, const fs::path& base,
+                        const std::function<fs::path(const fs::path&)>& change) const {
   if (value.is_structured()) {
     for (const auto& [name, inner] : value.items()) {
       // Anything else could be more than one key once it is TOML.
-      if (name.empty() || name.find_first_not_of("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-") != std::string::npos)
+      if (name.empty() || name.find_first_not_of("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-") !=
+                              std::string::npos)
         fail(to_text(name), " is not the name of a setting.");
       change_paths(inner, key.empty() ? name : concat(key, ".", name), base, change);
     }
@@ -116,8 +123,10 @@ Form::Checked Form::check(Json settings) const {
   });
   const Json dataset = settings.value(Json::json_pointer("/data/0/path"), Json("run"));
   Json& output = settings["output"];
-  if (!output.contains("name") && !output.contains("dir")) output["name"] = fs::path(dataset.get<std::string>()).filename().string();
-  const std::string wanted = output.contains("dir") ? output["dir"].get<std::string>() : concat("runs/", output["name"].get<std::string>());
+  if (!output.contains("name") && !output.contains("dir"))
+    output["name"] = fs::path(dataset.get<std::string>()).filename().string();
+  const std::string wanted =
+      output.contains("dir") ? output["dir"].get<std::string>() : concat("runs/", output["name"].get<std::string>());
   const fs::path folder = roots_.confined(unused_folder(roots_.confined(wanted)));
   output["dir"] = folder.string();
   if (!settings.contains("version")) settings["version"] = config_version;
@@ -153,7 +162,9 @@ Json Form::plan(const Checked& checked) const {
 Json Form::import(const std::string& text, const fs::path& file) const {
   const std::scoped_lock lock(using_catalog_);
   const bool is_own = text.find("[model]") != std::string::npos && text.find("[data]") != std::string::npos;
-  const auto imported = is_own ? nullptr : import::import_text(text, {.file = file, .folder = file.parent_path(), .roots = roots_.all()}, catalog_);
+  const auto imported =
+      is_own ? nullptr
+             : import::import_text(text, {.file = file, .folder = file.parent_path(), .roots = roots_.all()}, catalog_);
   Json settings = Document(file, is_own ? text : imported->toml()).root();
   change_paths(settings, "", file.parent_path(), [&](const fs::path& path) {
     return import::is_windows_path(path) ? path : resolve(file.parent_path(), path);

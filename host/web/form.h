@@ -39,7 +39,8 @@ class Form {
 
  private:
   /// Each path among the settings at `key`, but for hub ids and words such as "auto".
-  void change_paths(Json& value, const std::string& key, const fs::path& base, const std::function<fs::path(const fs::path&)>& change) const;
+  void change_paths(Json& value, const std::string& key, const fs::path& base,
+                    const std::function<fs::path(const fs::path&)>& change) const;
 
   const Roots& roots_;
   Catalog& catalog_;

@@ -36,8 +36,8 @@ bool Roots::hold(const fs::path& path) const {
 fs::path Roots::confined(const std::string& path) const {
   fs::path result = resolve(first(), path);
   if (path.find('\0') != std::string::npos || !hold(result)) {
-    throw Refusal(403, concat(path, " is outside the folders that the server may use (", join({folders_.begin(), folders_.end()}),
-                              "). Start it with one more --root."));
+    throw Refusal(403, concat(path, " is outside the folders that the server may use (",
+                              join({folders_.begin(), folders_.end()}), "). Start it with one more --root."));
   }
   return result;
 }
@@ -45,7 +45,8 @@ fs::path Roots::confined(const std::string& path) const {
 Json Roots::list(const std::string& folder) const {
   std::set<std::string> folders;
   std::set<std::string> files;
-  if (folder.empty()) return {{"path", ""}, {"folders", std::vector<std::string>(folders_.begin(), folders_.end())}, {"files", files}};
+  if (folder.empty())
+    return {{"path", ""}, {"folders", std::vector<std::string>(folders_.begin(), folders_.end())}, {"files", files}};
   fs::path path = confined(folder);
   while (!fs::is_directory(path)) path = path.parent_path();
   for (const fs::directory_entry& entry : fs::directory_iterator(path)) {
@@ -57,18 +58,25 @@ Json Roots::list(const std::string& folder) const {
       files.insert(entry.path());
     }
   }
-  return {{"path", path.string()}, {"parent", hold(path.parent_path()) ? path.parent_path().string() : ""}, {"folders", folders}, {"files", files}};
+  return {{"path", path.string()},
+          {"parent", hold(path.parent_path()) ? path.parent_path().string() : ""},
+          {"folders", folders},
+          {"files", files}};
 }
 
 // An upload must never pass for a config or a run, since those name other paths.
 fs::path Roots::upload(const std::string& dataset, const std::string& name, std::string_view bytes) const {
   const fs::path folder = confined("uploads/" + dataset);
   const fs::path file = confined(folder / name);
-  if (folder.parent_path() != first() / "uploads" || !is_within(file.parent_path(), folder)) throw Refusal(403, name + " is not a plain name.");
-  const bool is_table = has_extension(file, ".jsonl .csv .tsv") && (file.stem() == "metadata" || file.stem() == "captions");
-  if (!is_table && !has_extension(file, ".jpg .jpeg .jfif .png .webp .tif .tiff .avif .heic .heif .jxl .gif .txt .caption"))
+  if (folder.parent_path() != first() / "uploads" || !is_within(file.parent_path(), folder))
+    throw Refusal(403, name + " is not a plain name.");
+  const bool is_table =
+      has_extension(file, ".jsonl .csv .tsv") && (file.stem() == "metadata" || file.stem() == "captions");
+  if (!is_table &&
+      !has_extension(file, ".jpg .jpeg .jfif .png .webp .tif .tiff .avif .heic .heif .jxl .gif .txt .caption"))
     throw Refusal(415, name + " is neither a picture nor a caption.");
-  if (fs::exists(file) && MappedFile(file).bytes() != bytes) throw Refusal(409, file.string() + " already exists, with other contents. Rename the new one.");
+  if (fs::exists(file) && MappedFile(file).bytes() != bytes)
+    throw Refusal(409, file.string() + " already exists, with other contents. Rename the new one.");
   write_file(file, bytes);
   return folder;
 }

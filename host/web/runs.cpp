@@ -32,7 +32,8 @@ std::set<fs::path> Runs::find() const {
     std::error_code unreadable;
     if (depth == deepest_run || found.contains(folder)) continue;
     for (const fs::directory_entry& entry : fs::directory_iterator(folder, unreadable)) {
-      if (!entry.is_symlink(unreadable) && entry.is_directory(unreadable) && !entry.path().filename().string().starts_with('.'))
+      if (!entry.is_symlink(unreadable) && entry.is_directory(unreadable) &&
+          !entry.path().filename().string().starts_with('.'))
         folders.emplace_back(entry, depth + 1);
     }
   }
@@ -56,7 +57,8 @@ fs::path Runs::folder_of(const std::string& path) const {
 
 void Runs::add(const fs::path& folder, const std::string& toml) {
   const std::scoped_lock lock(mutex_);
-  if (fs::exists(folder) && !fs::is_empty(folder)) throw Refusal(409, folder.string() + " has just been taken. Start again.");
+  if (fs::exists(folder) && !fs::is_empty(folder))
+    throw Refusal(409, folder.string() + " has just been taken. Start again.");
   write_file(folder / "gesso.toml", toml);
   enqueue(folder);
 }
@@ -73,7 +75,8 @@ void Runs::ask(const fs::path& folder, const std::string& what) {
   const std::string state = state_of(folder);
   if (what == "resume" && state != "running" && state != "queued") return enqueue(folder);
   if (what == "stop" && state == "queued") return write_status(folder, {{"state", "stopped"}});
-  if (what == "resume" || state != "running") throw Refusal(409, concat("The run is ", state, ", so it cannot ", what, "."));
+  if (what == "resume" || state != "running")
+    throw Refusal(409, concat("The run is ", state, ", so it cannot ", what, "."));
   // A child reads no requests until it has planned.
   what == "stop" && children_.contains(folder) ? void(kill(children_[folder], SIGTERM)) : leave_request(folder, what);
 }
@@ -84,8 +87,8 @@ void Runs::start(const fs::path& folder) {
   mark_alive(console);
   write_status(folder, {{"state", "running"}});
   std::vector<std::string> words = flags_;
-  words.insert(words.end(), {"train", folder / (fs::exists(folder / "config.toml") ? "config.toml" : "gesso.toml"), "--set",
-                             "output.dir=" + to_text(folder.string())});
+  words.insert(words.end(), {"train", folder / (fs::exists(folder / "config.toml") ? "config.toml" : "gesso.toml"),
+                             "--set", "output.dir=" + to_text(folder.string())});
   children_[folder] = start_gesso(words, console, console);
 }
 
@@ -97,8 +100,9 @@ void Runs::tend() {
     children_.erase(folder);
     const std::string written = read_status(folder).value("state", "");
     if (status == 0 || (written != "running" && written != "finished")) continue;
-    write_status(folder, exit_status(status) == first_signal + SIGTERM ? Json{{"state", "stopped"}}
-                                                                       : Json{{"state", "failed"}, {"message", cause_of_failure(folder)}});
+    write_status(folder, exit_status(status) == first_signal + SIGTERM
+                             ? Json{{"state", "stopped"}}
+                             : Json{{"state", "failed"}, {"message", cause_of_failure(folder)}});
   }
   if (!may_have_queue_ || !children_.empty()) return;
   std::map<int64_t, fs::path> queue;

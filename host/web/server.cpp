@@ -30,7 +30,9 @@ class BoundedStream final : public httplib::Stream {
     in_head_ = false;
   }
 
-  bool is_readable() const override { return ready(POLLIN, in_head_ ? static_cast<int>(1000 * (seconds_for_head - age_.seconds())) : patience); }
+  bool is_readable() const override {
+    return ready(POLLIN, in_head_ ? static_cast<int>(1000 * (seconds_for_head - age_.seconds())) : patience);
+  }
   bool is_writable() const override { return ready(POLLOUT, patience); }
 
   ssize_t read(char* bytes, size_t size) override {
@@ -39,7 +41,9 @@ class BoundedStream final : public httplib::Stream {
     return count;
   }
 
-  ssize_t write(const char* bytes, size_t size) override { return is_writable() ? send(socket_, bytes, size, MSG_NOSIGNAL | MSG_DONTWAIT) : -1; }
+  ssize_t write(const char* bytes, size_t size) override {
+    return is_writable() ? send(socket_, bytes, size, MSG_NOSIGNAL | MSG_DONTWAIT) : -1;
+  }
   void get_remote_ip_and_port(std::string& /*ip*/, int& /*port*/) const override {}
   void get_local_ip_and_port(std::string& /*ip*/, int& /*port*/) const override {}
   int socket() const override { return socket_; }
@@ -65,15 +69,18 @@ class BoundedStream final : public httplib::Stream {
   Stopwatch age_;
 };
 
-size_t largest_body(const httplib::Request& request) { return request.path == "/api/upload" ? largest_upload : largest_json; }
+size_t largest_body(const httplib::Request& request) {
+  return request.path == "/api/upload" ? largest_upload : largest_json;
+}
 
 /// One request a connection, so a refused body is never read as the next request.
 class BoundedServer final : public httplib::Server {
   bool process_and_close_socket(int socket) override {
     BoundedStream stream(socket);
     bool closed = false;
-    const bool answered = process_request(stream, /*close_connection=*/true, closed,
-                                          [&](const httplib::Request& request) { stream.allow_body(largest_body(request)); });
+    const bool answered =
+        process_request(stream, /*close_connection=*/true, closed,
+                        [&](const httplib::Request& request) { stream.allow_body(largest_body(request)); });
     stream.drain();
     close(socket);
     return answered;
@@ -107,19 +114,22 @@ class Guard {
 
   void check(const httplib::Request& request) const {
     const std::vector<std::string> cookies = split(request.get_header_value("Cookie"), ";");
-    if (!is_same(request.get_param_value("token"), token_) && !is_same(request.get_header_value("Authorization"), "Bearer " + token_) &&
+    if (!is_same(request.get_param_value("token"), token_) &&
+        !is_same(request.get_header_value("Authorization"), "Bearer " + token_) &&
         std::ranges::none_of(cookies, [&](const std::string& one) { return is_same(one, cookie()); }))
       throw Refusal(401, "The token is missing or wrong. Open the address that `gesso serve` printed.");
 
     const std::string host = request.get_header_value("Host");
     if (!is_own(without_port(host)) && !is_proxy(without_port(host)))
-      throw Refusal(403, "This server does not go by that name. Start it with --allow-host " + without_port(host) + ".");
+      throw Refusal(403,
+                    "This server does not go by that name. Start it with --allow-host " + without_port(host) + ".");
     const std::string origin = request.get_header_value("Origin");
     const std::string from = origin.substr(origin.find("://") == std::string::npos ? 0 : origin.find("://") + 3);
     if (request.has_header("Origin") && from != host && !is_proxy(without_port(from)))
       throw Refusal(403, "The request comes from another site. For a proxy, start the server with --allow-host.");
 
-    if (request.has_header("Transfer-Encoding") || request.has_header("Content-Encoding") || request.is_multipart_form_data())
+    if (request.has_header("Transfer-Encoding") || request.has_header("Content-Encoding") ||
+        request.is_multipart_form_data())
       throw Refusal(415, "Send the body as it is, with a Content-Length.");
     if (request.get_header_value<uint64_t>("Content-Length") > largest_body(request))
       throw Refusal(413, concat("The request is larger than ", largest_body(request) >> 20, " MiB."));
@@ -129,13 +139,15 @@ class Guard {
   /// Only a name can be made to point here from another site, so any address will do when listening on all.
   bool is_own(const std::string& name) const {
     in6_addr address{};
-    const bool numeric = inet_pton(AF_INET, name.c_str(), &address) == 1 || inet_pton(AF_INET6, name.c_str(), &address) == 1;
+    const bool numeric =
+        inet_pton(AF_INET, name.c_str(), &address) == 1 || inet_pton(AF_INET6, name.c_str(), &address) == 1;
     return name == "localhost" || name == "127.0.0.1" || name == "::1" || name == ascii_lowercase(door_.host) ||
            (numeric && (door_.host == "0.0.0.0" || door_.host == "::"));
   }
 
   bool is_proxy(const std::string& name) const {
-    return std::ranges::any_of(door_.allowed_hosts, [&](const std::string& allowed) { return without_port(allowed) == name; });
+    return std::ranges::any_of(door_.allowed_hosts,
+                               [&](const std::string& allowed) { return without_port(allowed) == name; });
   }
 
   Door door_;
@@ -145,11 +157,12 @@ class Guard {
 void send_file(const Reply& reply, httplib::Response& response) {
   const auto file = std::make_shared<Descriptor>(reply.file, O_RDONLY);
   if (!reply.type.starts_with("image/")) response.set_header("Content-Disposition", "attachment");
-  response.set_content_provider(fs::file_size(reply.file), reply.type, [file](size_t offset, size_t length, httplib::DataSink& sink) {
-    std::string bytes(std::min<size_t>(length, 1 << 20), '\0');
-    const ssize_t count = pread(file->number(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
-    return count > 0 && sink.write(bytes.data(), count);
-  });
+  response.set_content_provider(
+      fs::file_size(reply.file), reply.type, [file](size_t offset, size_t length, httplib::DataSink& sink) {
+        std::string bytes(std::min<size_t>(length, 1 << 20), '\0');
+        const ssize_t count = pread(file->number(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+        return count > 0 && sink.write(bytes.data(), count);
+      });
 }
 
 /// Returns whether `work` threw.
@@ -179,22 +192,28 @@ void serve(const Door& door, const std::function<Reply(const Request&)>& answer)
     setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
   });
   Door bound = door;
-  bound.port = door.port == 0 ? server.bind_to_any_port(door.host) : (server.bind_to_port(door.host, door.port) ? door.port : -1);
-  if (bound.port < 0) fail("Cannot listen on ", door.host, " at port ", door.port, ". Choose another with --port, or check --host.");
+  bound.port = door.port == 0 ? server.bind_to_any_port(door.host)
+                              : (server.bind_to_port(door.host, door.port) ? door.port : -1);
+  if (bound.port < 0)
+    fail("Cannot listen on ", door.host, " at port ", door.port, ". Choose another with --port, or check --host.");
   const std::string token = new_token();
   const Guard guard(bound, token);
 
-  server.set_default_headers({{"Content-Security-Policy", "default-src 'self'; frame-ancestors 'none'; base-uri 'none'"},
-                              {"Cross-Origin-Resource-Policy", "same-origin"},
-                              {"X-Content-Type-Options", "nosniff"},
-                              {"Referrer-Policy", "same-origin"}});
+  server.set_default_headers(
+      {{"Content-Security-Policy", "default-src 'self'; frame-ancestors 'none'; base-uri 'none'"},
+       {"Cross-Origin-Resource-Policy", "same-origin"},
+       {"X-Content-Type-Options", "nosniff"},
+       {"Referrer-Policy", "same-origin"}});
   server.set_pre_routing_handler([&](const httplib::Request& request, httplib::Response& response) {
     using enum httplib::Server::HandlerResponse;
     return answer_errors(response, [&] { guard.check(request); }) ? Handled : Unhandled;
   });
   const auto handle = [&](const httplib::Request& request, httplib::Response& response) {
     answer_errors(response, [&] {
-      const Reply reply = answer({.method = request.method, .path = request.path, .query = {request.params.begin(), request.params.end()}, .body = request.body});
+      const Reply reply = answer({.method = request.method,
+                                  .path = request.path,
+                                  .query = {request.params.begin(), request.params.end()},
+                                  .body = request.body});
       if (reply.status != 200) response.status = reply.status;
       response.set_header("Cache-Control", reply.type == "image/png" ? "private, max-age=3600" : "no-store");
       if (request.path == "/") response.set_header("Set-Cookie", guard.cookie() + "; HttpOnly; SameSite=Lax");
@@ -204,11 +223,14 @@ void serve(const Door& door, const std::function<Reply(const Request&)>& answer)
   server.Get(".*", handle).Post(".*", handle);
 
   const bool on_all = door.host == "0.0.0.0" || door.host == "::";
-  const std::string shown = on_all ? "127.0.0.1" : (door.host.find(':') != std::string::npos ? concat("[", door.host, "]") : door.host);
+  const std::string shown =
+      on_all ? "127.0.0.1" : (door.host.find(':') != std::string::npos ? concat("[", door.host, "]") : door.host);
   std::cout << "http://" << shown << ":" << bound.port << "/?token=" << token << '\n' << std::flush;
   log::info("Open that address. Ctrl-C ends the server; runs go on without it.");
   if (!door.host.starts_with("127.") && door.host != "localhost" && door.host != "::1")
-    log::warn("Other machines can reach this server, and it does not encrypt. Put it behind a proxy with HTTPS, or an SSH tunnel.");
+    log::warn(
+        "Other machines can reach this server, and it does not encrypt. Put it behind a proxy with HTTPS, or an SSH "
+        "tunnel.");
   server.listen_after_bind();
 }
 

@@ -5,7 +5,9 @@
 #include <cstdlib>
 
 // NOLINTBEGIN(readability-identifier-naming)
-extern "C" GESSO_API int cuInit(unsigned /*flags*/) { return static_cast<int>(std::strtol(std::getenv("MOCK_DRIVER"), nullptr, 10)); }
+extern "C" GESSO_API int cuInit(unsigned /*flags*/) {
+  return static_cast<int>(std::strtol(std::getenv("MOCK_DRIVER"), nullptr, 10));
+}
 
 extern "C" GESSO_API int cuDriverGetVersion(int* version) {
   char* rest = nullptr;

@@ -5,10 +5,10 @@
 using namespace gesso;
 
 TEST_CASE("settings pass through each later version's steps, and every change is told") {
-  const std::vector<Migration> steps{
-      {1, "data", "captions.keep", "captions.kept", "it was renamed"},
-      {1, "train", "seed", "", "nothing is random"},
-      {2, "data", "captions.kept", "front", "it counts from 1", [](const Json& value) { return Json(value.get<int>() + 1); }}};
+  const std::vector<Migration> steps{{1, "data", "captions.keep", "captions.kept", "it was renamed"},
+                                     {1, "train", "seed", "", "nothing is random"},
+                                     {2, "data", "captions.kept", "front", "it counts from 1",
+                                      [](const Json& value) { return Json(value.get<int>() + 1); }}};
   Json first = Json::parse(R"({"data": [{"path": "a"}, {"captions": {"keep": 2}}], "train": {"seed": 1}})");
   CHECK(migrate(first, steps, 3) ==
         std::vector<std::string>{
