@@ -78,9 +78,13 @@ class BoundedServer final : public httplib::Server {
   bool process_and_close_socket(int socket) override {
     BoundedStream stream(socket);
     bool closed = false;
-    const bool answered =
-        process_request(stream, /*close_connection=*/true, closed,
-                        [&](const httplib::Request& request) { stream.allow_body(largest_body(request)); });
+    const bool answered = process_request(stream, /*close_connection=*/true, closed, [&](httplib::Request& request) {
+      stream.allow_body(largest_body(request));
+      // The library would choose Brotli at its slowest, which takes seconds for a large dataset's list.
+      const bool takes_gzip = request.get_header_value("Accept-Encoding").find("gzip") != std::string::npos;
+      request.headers.erase("Accept-Encoding");
+      if (takes_gzip) request.set_header("Accept-Encoding", "gzip");
+    });
     stream.drain();
     close(socket);
     return answered;
