@@ -39,15 +39,15 @@ def test_from_an_empty_page_to_a_downloaded_lora(project, page, downloads):
     page.press("Use this folder")
     page.find("#upload").send_keys("\n".join(map(str, project.photos.iterdir())))
     page.find("[role=status]", "Uploaded 12 files")
-    page.fill({"output.name": "cat", "train.steps": 400, "sample.prompts": "a red circle", "train.device": "cpu"})
-    page.find("#updates", "400")
+    page.fill({"output.name": "cat", "train.steps": 1200, "sample.prompts": "a red circle", "train.device": "cpu"})
+    page.find("#updates", "1,200")
     assert "token" not in page.driver.current_url
     page.press("See the TOML")
-    page.find("dialog pre", "steps = 400")
+    page.find("dialog pre", "steps = 1200")
     page.press("Close")
     page.press("Start training")
 
-    page.find("#step", "of 400")
+    page.find("#step", "of 1,200")
     page.press("Sample now")
     page.until(
         lambda: page.find(".samples img").get_property("naturalWidth") == 64 or page.find(".samples a").send_keys("")
@@ -58,9 +58,9 @@ def test_from_an_empty_page_to_a_downloaded_lora(project, page, downloads):
     assert (run / f"checkpoints/step-{len(read_metrics(run)):06}").exists()
     page.press("Resume")
     page.find("h1", "finished")
-    assert column(read_metrics(run), "step") == list(range(1, 401))
-    page.press("cat-000400.safetensors")
-    file = downloads / "cat-000400.safetensors"
+    assert column(read_metrics(run), "step") == list(range(1, 1201))
+    page.press("cat-001200.safetensors")
+    file = downloads / "cat-001200.safetensors"
     page.until(file.exists)
     assert file.read_bytes() == (run / "exports" / file.name).read_bytes()
     assert any(value.any() for name, value in load_file(file).items() if "lora_up" in name)
