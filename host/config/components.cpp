@@ -106,14 +106,20 @@ Chosen<Scheduler> choose_scheduler(const Table& table, Catalog& catalog) {
   return choose<Scheduler>(table, "name", std::get<std::string>(host_value(table, "name")), catalog, kind::scheduler);
 }
 
+std::vector<std::pair<std::string, const Strategy*>> strategies_by_priority(Catalog& catalog) {
+  std::vector<std::pair<std::string, const Strategy*>> strategies;
+  for (const auto& [name, component] : catalog.usable(kind::compile))
+    strategies.emplace_back(name, &dynamic_cast<const Strategy&>(*component));
+  std::ranges::stable_sort(strategies, std::greater(), [](const auto& entry) { return entry.second->priority(); });
+  return strategies;
+}
+
 std::vector<Chosen<Strategy>> choose_strategies(const Table& table, Catalog& catalog) {
   const auto name = std::get<std::string>(host_value(table, "name"));
   if (name != "auto") return {choose<Strategy>(table, "name", name, catalog, kind::compile)};
 
-  auto usable = catalog.usable(kind::compile);
+  const auto usable = strategies_by_priority(catalog);
   if (usable.empty()) fail("There is no compile strategy to run the model with.", catalog.refusals(kind::compile));
-  std::ranges::stable_sort(usable, std::greater(),
-                           [](const auto& entry) { return dynamic_cast<const Strategy&>(*entry.second).priority(); });
   std::vector<Chosen<Strategy>> able;
   std::exception_ptr first_fault;
   for (const auto& entry : usable) {

@@ -11,4 +11,7 @@ Chosen<Optimizer> choose_optimizer(const Table& table, Catalog& catalog);
 Chosen<Scheduler> choose_scheduler(const Table& table, Catalog& catalog);
 std::vector<Chosen<Strategy>> choose_strategies(const Table& table, Catalog& catalog);
 
+/// Those that can be loaded, the highest first.
+std::vector<std::pair<std::string, const Strategy*>> strategies_by_priority(Catalog& catalog);
+
 }  // namespace gesso

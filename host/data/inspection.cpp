@@ -19,7 +19,6 @@
 namespace gesso {
 namespace {
 
-constexpr int64_t most_pixels = int64_t{1} << 28;
 constexpr int64_t widest_aspect = 32;
 constexpr unsigned most_threads = 8;
 constexpr double seconds_worth_remembering = 1;

@@ -16,6 +16,9 @@ enum class Layer : uint8_t {
   alpha,   ///< as grey; white where the picture has none
 };
 
+/// No larger picture is decoded.
+constexpr int64_t most_pixels = int64_t{1} << 28;
+
 constexpr const char* picture_formats = "JPEG, PNG, WebP, TIFF, AVIF, HEIC, JPEG XL or GIF";
 
 /// Reads and writes pictures, on any thread. Formats are known by content. A failure is an `Error` that gives only the

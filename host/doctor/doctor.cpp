@@ -27,16 +27,13 @@ Function* loaded(const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
 }
 
-/// The value after `name` in a file of the LibTorch that is running, which may not be the one that was built against.
-std::string libtorch_says(const char* name, const char* file) {
-  std::ifstream maps("/proc/self/maps");
-  std::string line;
-  while (std::getline(maps, line) && !line.ends_with("/libtorch_cpu.so")) {
-  }
-  if (!maps) return "";
-  std::ifstream source(fs::path(line.substr(line.find('/'))).parent_path().parent_path() / file);
-  while (std::getline(source, line)) {
-    if (const auto words = split(line, " '\"+"); words.size() > 2 && words[0] == name) return words[2];
+/// That of the LibTorch that is running, which may not be the one that was built against. Empty if it does not say.
+std::string running_libtorch_version() {
+  const fs::path libraries = folder_of_loaded("libtorch_cpu.so");
+  if (libraries.empty()) return "";
+  std::ifstream source(libraries.parent_path() / "version.py");
+  for (std::string line; std::getline(source, line);) {
+    if (const auto words = split(line, " '\"+"); words.size() > 2 && words[0] == "__version__") return words[2];
   }
   return "";
 }
@@ -65,7 +62,7 @@ Finding disk(const fs::path& folder) {
 
 Section libraries() {
   Section section{"Versions", {{"Gesso " GESSO_VERSION ", SDK " GESSO_SDK_VERSION}}};
-  const std::string torch = libtorch_says("__version__", "version.py");
+  const std::string torch = running_libtorch_version();
   section.findings.push_back(against("LibTorch", torch.empty() ? GESSO_LIBTORCH_VERSION : torch,
                                      torch.empty() || torch == GESSO_LIBTORCH_VERSION, GESSO_LIBTORCH_VERSION));
   const std::string cuda = GESSO_CUDA_MAJOR;

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "config/components.h"
 #include "doctor/doctor.h"
 #include "memory/device.h"
 #include "plugins/catalog.h"
@@ -45,14 +46,16 @@ void try_strategy(const std::string& name, const Strategy& strategy, const Platf
   for (const Kernel& kernel : strategy.kernels(platform, options)) {
     if (!tried.insert(name_of(kernel)).second) continue;
     const auto fault = outcome_of(kernel, at::device(platform.device).dtype(platform.type));
-    const bool attends = kernel.op == ops::Attention::name;
-    if (fault && !fault->empty()) {
+    if (!fault) {
+      lists[" passes on "].push_back("the " + name_of(kernel));
+    } else if (!fault->empty()) {
       section.findings.push_back({concat("The ", name_of(kernel), ": ", *fault,
                                          ". Runs use the next version in its place; report it with this text"),
                                   Finding::warning});
+    } else if (kernel.op == ops::Attention::name) {
+      lists[" runs attention with "].push_back(kernel.label);
     } else {
-      lists[!fault ? " passes on " : (attends ? " runs attention with " : " runs ")].push_back(
-          attends && fault ? kernel.label : (fault ? kernel.op : "the " + name_of(kernel)));
+      lists[" runs "].push_back(kernel.op);
     }
   }
   for (const auto& [verb, names] : lists) section.findings.push_back({concat(name, verb, join(names))});
@@ -70,12 +73,9 @@ Section kernels(Catalog& catalog, const std::string& device_name) {
                                        format_bytes(device.usable_bytes().value_or(0)), " for a run")});
     const Tensor ones = at::ones({8, 8}, at::device(platform.device).dtype(platform.type));
     if (ones.mm(ones).sum().item<double>() != 512) fail("A matrix product is wrong. Check the hardware.");
-    auto strategies = catalog.usable(kind::compile);
-    std::ranges::stable_sort(strategies, std::greater(),
-                             [](const auto& entry) { return dynamic_cast<const Strategy&>(*entry.second).priority(); });
     std::set<std::string> tried;
-    for (const auto& [name, strategy] : strategies)
-      try_strategy(name, dynamic_cast<const Strategy&>(*strategy), platform, tried, section);
+    for (const auto& [name, strategy] : strategies_by_priority(catalog))
+      try_strategy(name, *strategy, platform, tried, section);
   } catch (const Error& error) {
     section.findings.push_back({error.what(), Finding::failure});
   } catch (const std::exception& error) {

@@ -128,12 +128,8 @@ bool pin(void* start, size_t bytes) {
 void unpin(void* start) { call("cuMemHostUnregister", start); }
 
 void preload_runtime_compiler() {
-  std::ifstream maps("/proc/self/maps");
-  std::string line;
-  while (std::getline(maps, line) && line.find("/libcudart.so") == std::string::npos) {
-  }
-  if (!maps) return;
-  const fs::path runtime = fs::path(line.substr(line.find('/'))).parent_path();
+  const fs::path runtime = folder_of_loaded("libcudart.so");
+  if (runtime.empty()) return;
   for (const fs::path& folder : {runtime, runtime / "../../cuda_nvrtc/lib"}) {  // CUDA 13's wheels, and CUDA 12's
     std::error_code absent;
     for (const fs::path& file : fs::directory_iterator(folder, absent)) {

@@ -89,13 +89,16 @@ Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherit
   const ModelInfo& info = pipeline.info();
   const ScanSettings scan{
       .default_resolution = info.resolution, .size_multiple = info.size_multiple, .cache_folder = config.cache_dir};
+  std::optional<Manifest> scanned;
   if (world && !world->alone()) {  // one rank of each machine decodes, and the others find its results
-    world->together([&] { world->place().local_rank == 0 ? void(scan_datasets(config.data, scan)) : void(); });
+    world->together([&] {
+      if (world->place().local_rank == 0) scanned = scan_datasets(config.data, scan);
+    });
   }
   if (!world) world = std::make_shared<World>(config.distributed.place);
   const Device device(config.train.device, world->place());
   const at::ScalarType type = device.compute_type(config.train.precision);
-  Manifest manifest = scan_datasets(config.data, scan);
+  Manifest manifest = scanned ? std::move(*scanned) : scan_datasets(config.data, scan);
   const int64_t global_batch = inherited.global_batch.value_or(config.train.global_batch);
   Order order = make_order(manifest, global_batch, config.train.seed);
 

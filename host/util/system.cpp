@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <fstream>
 
 #include "util/text.h"
 
@@ -20,6 +21,15 @@ bool under_wsl() {
   utsname system{};
   uname(&system);
   return !variable("WSL_DISTRO_NAME").empty() || ascii_lowercase(system.release).find("microsoft") != std::string::npos;
+}
+
+std::filesystem::path folder_of_loaded(const std::string& library) {
+  const std::string name = "/" + library;
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find(name) != std::string::npos) return std::filesystem::path(line.substr(line.find('/'))).parent_path();
+  }
+  return {};
 }
 
 std::string without_secrets(std::string text) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <string>
 
 /// The environment that the program runs in.
@@ -9,6 +10,9 @@ namespace gesso {
 std::string variable(const char* name, const std::string& fallback = "");
 
 bool under_wsl();
+
+/// The folder of a library that this process has loaded, such as "libcudart.so". Empty if it has not.
+std::filesystem::path folder_of_loaded(const std::string& library);
 
 /// Without the values of variables that are named like secrets, and without the passwords in addresses.
 std::string without_secrets(std::string text);

@@ -45,7 +45,6 @@ Json Form::dataset(const Checked& checked) const {
 
 std::string thumbnail(const fs::path& file) {
   constexpr double side = 320;
-  constexpr int64_t most_pixels = int64_t{1} << 28;
   const MappedFile contents(file);
   const auto size = picture_codec().measure(contents.bytes());
   if (!size || size->area() > most_pixels) fail(file.string(), " is not a picture that can be shown.");
