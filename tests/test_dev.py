@@ -1,5 +1,6 @@
 """How ./dev chooses LibTorch and nvcc, with a fake nvidia-smi and fake compilers."""
 
+import contextlib
 import hashlib
 import io
 import json
@@ -129,10 +130,12 @@ def test_nvcc_12_is_installed_once_from_checked_archives(machine, tmp_path):
 
 def test_clang_tidy_runs_again_only_when_something_that_a_file_includes_changed(tmp_path, monkeypatch):
     monkeypatch.setattr(tidy, "HOME", tmp_path)
+    monkeypatch.setattr(tidy, "BUILD", tmp_path)
     header, source, calls = tmp_path / "inner.h", tmp_path / "main.cpp", tmp_path / "calls"
     source.write_text('#include "outer.h"\n')
     (tmp_path / "outer.h").write_text('#include "inner.h"\n')
-    program = script(tmp_path / "clang-tidy", f"echo >> {calls}; ! grep -q bad {header}")
+    program = script(tmp_path / "clang-tidy", f"[ $1 = --version ] && exit; echo >> {calls}; ! grep -q bad {header}")
+    (tmp_path / "compile_commands.json").write_text(json.dumps([{"file": str(source), "command": "c++ main.cpp"}]))
     for contents, passes, total in (
         ("good", True, 1),
         ("good", True, 1),
@@ -141,5 +144,6 @@ def test_clang_tidy_runs_again_only_when_something_that_a_file_includes_changed(
         ("good", True, 3),
     ):
         header.write_text(contents)
-        assert tidy.check(str(program), "", source, []) == passes
+        with contextlib.nullcontext() if passes else pytest.raises(DevError, match="faults in 1 of 1"):
+            tidy.tidy(str(program), [source])
         assert calls.read_text().count("\n") == total
