@@ -6,6 +6,7 @@ import pty
 import shutil
 import signal
 import subprocess
+import time
 import tomllib
 from collections import Counter
 from contextlib import suppress
@@ -116,6 +117,18 @@ def test_a_stopped_and_resumed_run_is_the_unbroken_one_bit_for_bit(project, more
     assert results(project.train(settings)) == results(unbroken)
     weights = "checkpoints/step-000060/weights.safetensors"
     assert (project.run / weights).read_bytes() == (project.folder / "unbroken" / weights).read_bytes()
+
+
+def test_signals_in_the_middle_of_matrix_products_change_nothing(project):
+    settings = {"adapter.name": "none", "data.0.repeats": 8, "train.batch_size": 8, "train.accumulation": 6}
+    with project.start(settings | {"train.steps": 1000}) as process:
+        project.wait_for_step(process, 1)
+        while process.poll() is None:
+            process.send_signal(signal.SIGTERM)
+            time.sleep(0.0002)
+    assert process.returncode == 143, (project.folder / "printed").read_text()
+    stopped = read_metrics(project.run)
+    assert results(stopped) == results(project.train(settings | {"train.steps": len(stopped), "output.dir": "calm"}))
 
 
 def test_a_finished_run_has_nothing_to_do_until_it_is_made_longer(project):

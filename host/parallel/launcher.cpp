@@ -67,7 +67,7 @@ pid_t start_rank(int64_t rank, const std::vector<char*>& words) {
   sigset_t interrupt;
   sigemptyset(&interrupt);
   sigaddset(&interrupt, SIGINT);
-  sigprocmask(SIG_BLOCK, &interrupt, nullptr);
+  sigprocmask(SIG_SETMASK, &interrupt, nullptr);
   if (getppid() == parent) execv(program.c_str(), words.data());
   _exit(failed);
 }

@@ -1,7 +1,10 @@
 #include "util/signals.h"
 
+#include <unistd.h>
+
 #include <atomic>
 #include <csignal>
+#include <thread>
 
 namespace gesso {
 namespace {
@@ -10,9 +13,22 @@ std::atomic<int> received = 0;
 
 void note_signal(int number) { received = number; }
 
+/// oneDNN's AVX-512 product points the stack at a buffer on the heap, so a handler that ran on its thread would
+/// overwrite what lies below that buffer. Hence the handlers get an idle thread, and all later ones block the signals.
+void leave_signals_to_own_thread() {
+  std::thread([] {
+    for (;;) pause();
+  }).detach();
+  sigset_t stops;
+  sigemptyset(&stops);
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) sigaddset(&stops, number);
+  pthread_sigmask(SIG_BLOCK, &stops, nullptr);
+}
+
 }  // namespace
 
 void catch_stop_signals() {
+  leave_signals_to_own_thread();
   struct sigaction action = {};
   action.sa_handler = note_signal;
   action.sa_flags = SA_RESTART;

@@ -11,6 +11,7 @@ struct Stopped : std::exception {
 };
 
 /// From now on SIGINT, SIGTERM and SIGHUP only ask the program to stop. A second SIGINT ends it at once.
+/// Call it once, before any thread that computes is started.
 void catch_stop_signals();
 
 /// The signal that has come, or 0.
