@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Gesso VERSION 0.1.0 LANGUAGES CXX)
+project(Gesso VERSION 1.0.0 LANGUAGES CXX)
 set(GESSO_SDK_VERSION 1.0)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -14,6 +14,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")  # the launcher adds LibTorch's folder
+set(CMAKE_INSTALL_MESSAGE NEVER)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-Wall;-Wextra;-Wno-missing-field-initializers>")
@@ -21,7 +23,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-Wall;-Wextra;-Wno-missing-
 include(cmake/LibTorch.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Embed.cmake)
-include(cmake/Targets.cmake)
+include(cmake/Plugin.cmake)
+include(cmake/Precompiled.cmake)
 
 find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS filesystem)
 find_package(nlohmann_json REQUIRED)
@@ -39,6 +42,7 @@ add_subdirectory(sdk/core)
 add_subdirectory(sdk/parts)
 add_subdirectory(plugins)
 add_subdirectory(host)
+add_subdirectory(packaging)
 
 enable_testing()
 add_subdirectory(tests)

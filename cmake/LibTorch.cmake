@@ -1,4 +1,4 @@
-# Imports the LibTorch in GESSO_TORCH as Torch::headers and Torch::libraries. PyTorch's own TorchConfig.cmake is not
+# Imports the LibTorch in GESSO_TORCH as Gesso::torch and Torch::cuda. PyTorch's own TorchConfig.cmake is not
 # used, because it demands a CUDA toolkit.
 
 set(GESSO_TORCH "$ENV{GESSO_TORCH}" CACHE PATH "PyTorch's package folder, or a LibTorch: it holds include/ and lib/")
@@ -18,6 +18,12 @@ target_include_directories(Torch::headers INTERFACE "${GESSO_TORCH}/include" "${
 
 add_library(Torch::libraries INTERFACE IMPORTED)
 target_link_libraries(Torch::libraries INTERFACE "${GESSO_TORCH}/lib/libtorch_cpu.so" "${GESSO_TORCH}/lib/libc10.so")
+
+# at::parallel_for is a template. It calls the OpenMP runtime that LibTorch brings.
+add_library(Gesso::torch INTERFACE IMPORTED)
+target_link_libraries(Gesso::torch INTERFACE Torch::headers Torch::libraries)
+target_compile_options(Gesso::torch INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-fopenmp>)
+target_link_options(Gesso::torch INTERFACE -fopenmp)
 
 # Nothing refers to libtorch_cuda's symbols. It registers its kernels when it is loaded.
 add_library(Torch::cuda INTERFACE IMPORTED)

@@ -1,5 +1,6 @@
-"""Draws the pictures that the miniature model learns from."""
+"""Draws the pictures that the miniature model learns from. Run as a program, it draws demo/neon again."""
 
+import functools
 import math
 import random
 from collections.abc import Callable, Iterable
@@ -23,6 +24,8 @@ COLOURS = {
 }
 SHAPES = ("circle", "square", "triangle", "cross")
 SUBJECTS = [(colour, shape) for colour in COLOURS for shape in SHAPES]
+# demo/neon has none of these, so the demo shows a style that was learnt, not pictures that were copied.
+HELD_OUT = [("red", "circle"), ("blue", "triangle"), ("green", "cross"), ("yellow", "square"), ("purple", "triangle")]
 
 
 def corners(shape: str) -> list[tuple[float, float]]:
@@ -59,10 +62,17 @@ def neon(shape: str, colour: Colour, rng: random.Random, ground: Colour = NIGHT,
 
 
 def write_dataset(folder: Path, painter: Painter, caption: str, subjects: Iterable[tuple[str, str]]) -> None:
-    """Writes a picture and a caption for each subject. `caption` may use {colour} and {shape}."""
+    """Writes a picture for each subject, and a table of captions. `caption` may use {colour} and {shape}."""
     folder.mkdir(parents=True, exist_ok=True)
     rng = random.Random(0)
+    rows = ["file_name\ttext\n"]
     for index, (colour, shape) in enumerate(subjects):
-        stem = folder / f"{index:04}-{colour}-{shape}"
-        painter(shape, COLOURS[colour], rng).save(stem.with_suffix(".png"))
-        stem.with_suffix(".txt").write_text(caption.format(colour=colour, shape=shape) + "\n")
+        painter(shape, COLOURS[colour], rng).save(folder / f"{index:04}.png", optimize=True)
+        rows.append(f"{index:04}.png\t{caption.format(colour=colour, shape=shape)}\n")
+    (folder / "captions.tsv").write_text("".join(rows))
+
+
+if __name__ == "__main__":
+    taught = [subject for subject in SUBJECTS if subject not in HELD_OUT]
+    steady = functools.partial(neon, spread=0.3)  # thin lines in varied places would need a longer run
+    write_dataset(Path(__file__).with_name("neon"), steady, "a {colour} {shape}", taught * 8)

@@ -1,7 +1,5 @@
 """Teaches the miniature model a neon style with a LoRA, and draws the same prompts before and after."""
 
-import functools
-import shutil
 import subprocess
 import sys
 import time
@@ -9,13 +7,12 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from demo import pictures
-from tools.programs import GESSO, ROOT
+from demo.pictures import HELD_OUT, SIDE
+from tools.programs import GESSO, ROOT, set_flags
 
 WORK = ROOT / "runs/demo"
-# The training pictures have none of these, so the sheet shows a style that was learnt, not pictures that were copied.
-HELD_OUT = [("red", "circle"), ("blue", "triangle"), ("green", "cross"), ("yellow", "square"), ("purple", "triangle")]
-TILE, MARGIN, GAP = 3 * pictures.SIDE, 90, 8
+CONFIG = ROOT / "demo/gesso.toml"
+TILE, MARGIN, GAP = 3 * SIDE, 90, 8
 
 
 def draw(prompt: str, seed: int, *options: str | Path) -> Image.Image:
@@ -24,7 +21,7 @@ def draw(prompt: str, seed: int, *options: str | Path) -> Image.Image:
         GESSO,
         "sample",
         "--config",
-        WORK / "gesso.toml",
+        CONFIG,
         "--prompt",
         prompt,
         "--seed",
@@ -57,11 +54,10 @@ def make_sheet(adapter: Path) -> Image.Image:
 
 def main() -> None:
     start = time.monotonic()
-    taught = [subject for subject in pictures.SUBJECTS if subject not in HELD_OUT]
-    steady = functools.partial(pictures.neon, spread=0.3)  # thin lines in varied places would need a longer run
-    pictures.write_dataset(WORK / "neon", steady, "a {colour} {shape}", taught * 8)
-    config = shutil.copy(ROOT / "demo/gesso.toml", WORK)
-    training = subprocess.run([GESSO, "train", "--new", config], stdout=subprocess.PIPE, text=True, check=False)
+    places = set_flags({"output.dir": WORK / "run", "cache.dir": WORK / "cache"})
+    training = subprocess.run(
+        [GESSO, "train", "--new", CONFIG, *places], stdout=subprocess.PIPE, text=True, check=False
+    )
     if training.returncode != 0:
         sys.exit(training.returncode)
     adapter = Path(training.stdout.splitlines()[0])

@@ -21,10 +21,10 @@ add_library(gesso_host_basics OBJECT
   parallel/launcher.cpp parallel/place.cpp
   plan/levers.cpp
   plugins/catalog.cpp plugins/note.cpp plugins/shared_library.cpp
-  report/pace.cpp report/progress.cpp report/run_status.cpp report/tensorboard.cpp report/trackers.cpp
-  report/watchdog.cpp report/webhook.cpp
-  util/signals.cpp util/system.cpp util/text.cpp
-  web/api.cpp web/child.cpp web/form.cpp web/roots.cpp web/run_view.cpp web/runs.cpp web/server.cpp
+  report/pace.cpp report/plan_text.cpp report/progress.cpp report/run_status.cpp report/tensorboard.cpp
+  report/trackers.cpp report/watchdog.cpp report/webhook.cpp
+  util/child.cpp util/signals.cpp util/system.cpp util/text.cpp
+  web/api.cpp web/form.cpp web/roots.cpp web/run_view.cpp web/runs.cpp web/server.cpp
   "${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")
 target_link_libraries(gesso_host_basics
   PRIVATE gesso_host_headers Boost::filesystem PkgConfig::curl PkgConfig::httplib PkgConfig::tomlplusplus
@@ -34,8 +34,10 @@ add_library(gesso_host STATIC
   adapters/adapter.cpp adapters/adapter_files.cpp adapters/attach.cpp adapters/lokr.cpp adapters/lora.cpp
   checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/export.cpp checkpoint/model_export.cpp
   checkpoint/pieces.cpp checkpoint/resume.cpp
-  cli/doctor.cpp cli/init.cpp cli/plugins.cpp cli/ranks.cpp cli/sample.cpp cli/train.cpp
+  cli/check_plugin.cpp cli/doctor.cpp cli/init.cpp cli/plugins.cpp cli/ranks.cpp cli/sample.cpp cli/train.cpp
   config/components.cpp config/config.cpp
+  conformance/component.cpp conformance/family.cpp conformance/miniature.cpp conformance/optimizer.cpp
+  conformance/rehearsal.cpp conformance/scheduler.cpp conformance/strategy.cpp conformance/suite.cpp
   data/cache.cpp data/demand.cpp data/encoded.cpp data/encoding.cpp data/pixels.cpp
   doctor/doctor.cpp doctor/kernels.cpp
   files/safetensors.cpp
@@ -44,9 +46,9 @@ add_library(gesso_host STATIC
   model/layouts.cpp model/model_source.cpp model/pipeline.cpp model/weight_files.cpp
   parallel/backends.cpp parallel/group.cpp parallel/heartbeat.cpp parallel/nccl.cpp parallel/sharder.cpp
   parallel/sharding.cpp parallel/unit_traffic.cpp parallel/world.cpp
-  plan/choice.cpp plan/conflicts.cpp plan/cost.cpp plan/disk.cpp plan/forecast.cpp plan/plan.cpp
+  plan/choice.cpp plan/chooser.cpp plan/conflicts.cpp plan/cost.cpp plan/disk.cpp plan/forecast.cpp plan/plan.cpp
   plugins/loader.cpp
-  report/memory_report.cpp report/plan_report.cpp
+  report/plan_json.cpp
   train/averager.cpp train/batch.cpp train/learner.cpp train/objective.cpp train/run.cpp train/sampling.cpp
   train/trainer.cpp train/update.cpp train/updater.cpp
   util/outcome.cpp
@@ -68,3 +70,6 @@ set_target_properties(pictures PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${
 
 add_executable(gesso main.cpp)
 target_link_libraries(gesso PRIVATE gesso_host Torch::headers Torch::libraries)
+
+install(TARGETS gesso DESTINATION libexec)
+install(TARGETS pictures DESTINATION lib/gesso)

@@ -10,7 +10,7 @@
 //   batches FILE plan CONFIG ...           each picture's encoding, and every pass of the run
 //   gradients FILE plan CONFIG ...         the same, and the first update's predictions, loss and gradients
 
-#include <gesso/parts/tokenizer.h>
+#include <gesso/tokenizer.h>
 
 #include <iostream>
 
@@ -32,9 +32,9 @@ namespace {
 using namespace gesso;
 
 void tokenize(const std::string& kind, const fs::path& folder, int64_t length) {
-  const std::map<std::string, parts::Tokenizer (*)(parts::Tokenizer::Folder)> kinds{
-      {"clip", parts::Tokenizer::clip}, {"t5", parts::Tokenizer::t5}, {"bytes", parts::Tokenizer::byte_level}};
-  const parts::Tokenizer tokenizer = kinds.at(kind)([&] { return folder; });
+  const std::map<std::string, Tokenizer (*)(Tokenizer::Folder)> kinds{
+      {"clip", Tokenizer::clip}, {"t5", Tokenizer::t5}, {"bytes", Tokenizer::byte_level}};
+  const Tokenizer tokenizer = kinds.at(kind)([&] { return folder; });
   Json ids = Json::array();
   for (const Json& text : Json::parse(std::cin)) ids.push_back(tokenizer(text, length).ids);
   std::cout << ids << '\n';
@@ -191,7 +191,7 @@ void run(int count, char** words) {
   const Arguments arguments = parse_arguments(count - skipped, words + skipped).value();
   Catalog catalog(arguments.plugins, arguments.plugin_folders);
   const Config config = config_from(arguments, catalog, Need::training);
-  if (command == "steps") return write_safetensors(words[2], lazily(follow_gradients(config, words[2])));
+  if (command == "steps") return void(write_safetensors(words[2], lazily(follow_gradients(config, words[2]))));
   const Pipeline pipeline(config);
   if (command == "tensors") return list_tensors(pipeline);
   if (command == "single-file") return write_single_file(words[2], pipeline, at::kFloat, {});

@@ -75,8 +75,8 @@ def refusal(result, *words):
 class Project:
     """A folder with a config and photographs. Settings are by dotted keys, and change the config for one command."""
 
-    def __init__(self, folder, model=MINIATURE):
-        self.folder, self.model = folder, model
+    def __init__(self, folder, model=MINIATURE, program=GESSO):
+        self.folder, self.model, self.program = folder, model, program
         self.photos = write_photographs(folder / "photos")
         self.config = folder / "gesso.toml"
         self.run = folder / "run"
@@ -105,13 +105,13 @@ class Project:
 
     def gesso(self, *words, settings=None, status=0, env=None):
         environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
-        return call(GESSO, *words, *set_flags(settings or {}), status=status, cwd=self.folder, env=environment)
+        return call(self.program, *words, *set_flags(settings or {}), status=status, cwd=self.folder, env=environment)
 
     def start(self, settings, env=None):
         """Starts training. What it prints goes to the file `printed`."""
         with (self.folder / "printed").open("w") as printed:
             return subprocess.Popen(
-                [GESSO, "train", *set_flags(settings)],
+                [self.program, "train", *set_flags(settings)],
                 cwd=self.folder,
                 stderr=printed,
                 stdout=printed,

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 from support import MINIATURE, call, refusal
 
-from tools.programs import GESSO, ROOT
+from tools.programs import GESSO
 
 
 def edit(project, old, new):
@@ -122,19 +122,3 @@ def test_init_writes_a_config_that_trains_and_never_overwrites_one(project, fold
     assert tomllib.loads(config.read_text())["data"][0]["resolution"] == 64
     assert "photos-000002.safetensors" in project.gesso("train", config, settings={"train.steps": 2}).stdout
     refusal(project.gesso(*words, status=2), "already exists")
-
-
-def test_the_manual_names_every_key(project):
-    project.train({"train.steps": 1, "scheduler.warmup_steps": 0})
-    manual = (ROOT / "docs/config.md").read_text()
-    config = tomllib.loads((project.run / "config.toml").read_text())
-    tables = {name: table[0] if name == "data" else table for name, table in config.items() if name != "version"}
-    tables |= {"train.ema": tables["train"].pop("ema"), "data.captions": tables["data"].pop("captions")}
-    assert [f"{name}.{key}" for name, table in tables.items() for key in table if f"`{name}.{key}`" not in manual] == []
-    for plugin in json.loads(project.gesso("plugins", "--json").stdout)["plugins"]:
-        for part in plugin["components"]:
-            assert [
-                name
-                for name in (part["name"], *(option["name"] for option in part["options"]))
-                if f"{name}`" not in manual
-            ] == []

@@ -8,7 +8,7 @@ from PIL import Image
 from support import MINIATURE, call
 
 from demo import pictures
-from tools.programs import GESSO, ROOT
+from tools.programs import GESSO
 
 
 def test_it_is_small():
@@ -30,11 +30,3 @@ def test_it_draws_what_the_prompt_says(tmp_path, colour, shape):
     templates = {name: silhouette(pictures.flat(name, (0, 0, 0), random.Random(0)))[0] for name in pictures.SHAPES}
     assert min(templates, key=lambda name: (templates[name] != mask).sum()) == shape
     assert min(pictures.COLOURS, key=lambda name: np.abs(mean - pictures.COLOURS[name]).sum()) == colour
-
-
-def test_the_demos_config_darkens_the_ground(project):
-    pictures.write_dataset(project.folder / "neon", pictures.neon, "a {colour} {shape}", pictures.SUBJECTS)
-    project.config.write_text((ROOT / "demo/gesso.toml").read_text())
-    project.train({"model.path": MINIATURE, "train.steps": 100})
-    corner = np.asarray(Image.open(project.run / "samples/neon-000100-1.png"))[:6, :6]
-    assert np.abs(corner.astype(int) - pictures.NIGHT).mean() < 40

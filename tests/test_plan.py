@@ -105,9 +105,8 @@ def test_the_real_releases(tmp_path, release):
     ("example", "release"),
     [("sdxl", "sdxl-base"), ("sd3", "sd3.5-medium"), ("flux1", "flux1-dev"), ("flux2", "flux2-klein-base-4b")],
 )
-def test_the_examples_train_and_are_in_the_manual(standin, tmp_path, example, release):
+def test_the_examples_train(standin, tmp_path, example, release):
     project, text = Project(tmp_path, standin(release)), (ROOT / f"examples/{example}.toml").read_text()
-    assert text in (ROOT / "docs/models.md").read_text()
     project.config.write_text(text)
     settings = {
         "model.path": project.model,

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support import TEST_PLUGINS, column
+from support import TEST_PLUGINS, column, refusal
 
 from tools.programs import BUILD
 
@@ -98,6 +98,14 @@ def test_an_unfit_family_is_named_when_nothing_recognises_the_model(project):
 def test_a_note_that_lists_other_components_than_the_plugin_has(project):
     file = place(project.folder / "plugins", WITNESS.read_bytes().replace(b"scheduler:cosine", b"optimizer:cosine"))
     project.refuses("optimizer:cosine", words=["plan", "--plugin", file])
+
+
+def test_the_hosts_names_are_not_for_plugins(project):
+    file = place(project.folder / "plugins", WITNESS.read_bytes())
+    project.plan({}, "--plugin", file)
+    for name in ("final_lr", "gesso.later"):
+        result = project.gesso("plan", "--plugin", file, status=2, env={"WITNESS_OPTION": name})
+        refusal(result, f"an option {name}, a name that is the host's")
 
 
 def test_kernels_that_fail_or_disagree_give_way_to_the_plain_ones(project):

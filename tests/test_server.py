@@ -88,6 +88,9 @@ def test_paths_stay_within_the_roots(project, server, tmp_path_factory):
     ):
         assert server.request("/api/runs", settings(**tables))[0] == 403, tables
     assert server.request("/api/runs", settings() | {f'cache.dir = "{outside}"\n#': 1})[0] == 400
+    (project.photos / "coffee.txt").unlink()
+    (project.photos / "coffee.txt").symlink_to(outside / "coffee.txt")
+    assert server.request("/api/dataset", settings())[0] == 403
     imported = server.request("/api/import", f'network_dim = 4\nsample_prompts = "{outside}/coffee.txt"'.encode())[1]
     assert "sample" not in imported["settings"]
     for dataset, name, status in (

@@ -50,8 +50,7 @@ std::string write_share(const fs::path& folder, Snapshot own, int64_t rank) {
   Json sums;
   for (const auto& [part, pieces] : snapshot_parts) {
     const std::string name = part_file_name(part, rank);
-    write_pieces(folder / name, std::exchange(own.*pieces, {}));
-    sums[name] = digest_file(folder / name);
+    sums[name] = write_pieces(folder / name, std::exchange(own.*pieces, {}));
   }
   return to_text(sums);
 }

@@ -39,14 +39,14 @@ std::multimap<std::string, Piece> open_pieces(const std::vector<fs::path>& files
 
 }  // namespace
 
-void write_pieces(const fs::path& file, const Pieces& pieces) {
+std::string write_pieces(const fs::path& file, const Pieces& pieces) {
   TensorMap tensors;
   Metadata places;
   for (const auto& [name, piece] : pieces) {
     tensors[name] = piece.tensor;
     if (piece.run) places[name] = concat(piece.run->first, ' ', piece.run->whole);
   }
-  write_safetensors(file, lazily(tensors), places);
+  return write_safetensors(file, lazily(tensors), places);
 }
 
 void read_pieces(const std::vector<fs::path>& files, const Pieces& live) {

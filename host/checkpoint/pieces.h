@@ -23,8 +23,8 @@ struct Snapshot {
   Pieces weights, optimizer;
 };
 
-/// A safetensors file, whose metadata gives "first whole" for each piece that is a run.
-void write_pieces(const fs::path& file, const Pieces& pieces);
+/// A safetensors file, whose metadata gives "first whole" for each piece that is a run. Returns its digest.
+std::string write_pieces(const fs::path& file, const Pieces& pieces);
 
 /// Fills the pieces from whichever files have their rows. The files must hold the same tensors, and no others.
 void read_pieces(const std::vector<fs::path>& files, const Pieces& live);

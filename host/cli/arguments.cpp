@@ -43,6 +43,20 @@ class Parser {
     add_json(import);
     add_device(command("doctor", "Check versions, devices and kernels, for a report that can go with a bug"));
     add_serve();
+    CLI::App* check = command("check-plugin", "Run the conformance suite on each component of a plugin");
+    add_path(check, "FILE", result_.input, "The plugin")->required();
+    add_device(check);
+  }
+
+  std::map<std::string, std::vector<std::string>> flags() {
+    std::map<std::string, std::vector<std::string>> found;
+    for (const CLI::App* app : app_.get_subcommands({})) {
+      std::vector<std::string>& own = found[app->get_name()] = {"--plugin", "--plugin-dir"};
+      for (const CLI::Option* option : app->get_options()) {
+        for (const std::string& name : option->get_lnames()) own.push_back("--" + name);
+      }
+    }
+    return found;
   }
 
   std::optional<Arguments> parse(int count, const char* const* words) && {
@@ -60,6 +74,7 @@ class Parser {
     result_.command = app_.get_subcommands()[0]->get_name();
     if (result_.config.empty() && result_.model.empty()) result_.config = "gesso.toml";
     result_.plugins.assign(plugins_.begin(), plugins_.end());
+    if (result_.command == "check-plugin") result_.plugins.insert(result_.plugins.begin(), result_.input);
     result_.plugin_folders.assign(plugin_folders_.begin(), plugin_folders_.end());
     // What is unset goes first, so that one command can unset a table and set a key in it.
     std::ranges::stable_partition(result_.changes, [](const auto& change) { return !change.value; });
@@ -165,5 +180,12 @@ class Parser {
 }  // namespace
 
 std::optional<Arguments> parse_arguments(int count, const char* const* words) { return Parser().parse(count, words); }
+
+std::map<std::string, std::vector<std::string>> flags_by_command() { return Parser().flags(); }
+
+std::string Arguments::device() const {
+  const auto change = std::ranges::find(changes, "train.device", &Change::key);
+  return change == changes.end() ? "auto" : Json::parse(*change->value).get<std::string>();
+}
 
 }  // namespace gesso

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -34,14 +35,20 @@ struct Arguments {
   fs::path out, adapter;
   double strength = 1;
 
-  fs::path input;  // import, with `out`
+  fs::path input;  // import, with `out`; check-plugin
 
   int port = 7878;  // serve
   std::string host = "127.0.0.1";
   std::vector<std::string> roots, allowed_hosts;
+
+  /// What --device names, for the commands that have no config.
+  std::string device() const;
 };
 
 /// Gives nothing once it has answered --help or --version.
 std::optional<Arguments> parse_arguments(int count, const char* const* words);
+
+/// The long ones.
+std::map<std::string, std::vector<std::string>> flags_by_command();
 
 }  // namespace gesso

@@ -14,6 +14,7 @@ void train_command(const Arguments& arguments, Catalog& catalog);
 void sample_command(const Arguments& arguments, Catalog& catalog);
 void import_command(const Arguments& arguments, Catalog& catalog);
 void plugins_command(const Arguments& arguments, Catalog& catalog);
+void check_plugin_command(const Arguments& arguments, Catalog& catalog);
 void doctor_command(const Arguments& arguments, Catalog& catalog);
 void serve_command(const Arguments& arguments, Catalog& catalog);
 

@@ -20,9 +20,7 @@ void doctor_command(const Arguments& arguments, Catalog& catalog) {
   std::vector sections{versions, doctor::gpus(), doctor::plugins(catalog),
                        doctor::machine({fs::current_path(), user_cache_folder(), hub_cache_folder()})};
   std::cout << doctor::text(sections) << std::flush;  // a kernel may crash
-  const std::string device =
-      arguments.changes.empty() ? "auto" : Json::parse(*arguments.changes[0].value).get<std::string>();
-  std::cout << doctor::text({sections.emplace_back(doctor::kernels(catalog, device))});
+  std::cout << doctor::text({sections.emplace_back(doctor::kernels(catalog, arguments.device()))});
   for (const doctor::Section& section : sections) {
     if (std::ranges::count(section.findings, doctor::Finding::failure, &doctor::Finding::level) > 0)
       exit_with({.status = failed});

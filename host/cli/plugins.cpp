@@ -2,7 +2,7 @@
 
 #include "cli/commands.h"
 #include "config/check.h"
-#include "report/plan_report.h"
+#include "report/plan_json.h"
 #include "util/text.h"
 
 namespace gesso {

@@ -9,9 +9,9 @@
 #include "checkpoint/suspects.h"
 #include "cli/ranks.h"
 #include "data/encoding.h"
-#include "memory/quantized_file.h"
 #include "plan/disk.h"
-#include "report/plan_report.h"
+#include "report/plan_json.h"
+#include "report/plan_text.h"
 #include "train/kernels.h"
 #include "train/run.h"
 #include "util/text.h"
@@ -86,7 +86,7 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
 void prune(const Plan& plan, const Pipeline& pipeline, const Encoded& encoded, const Demand& demand) {
   std::set<std::string> kept = encoded.keys(demand);
   if (plan.config.memory.quantize != "none" || plan.levers.quantize != "none")
-    kept.insert(quantized_identity(pipeline, pipeline.network(Role::denoiser), plan.config.cache_dir));
+    kept.insert(encoded.cache().identity(pipeline, pipeline.network(Role::denoiser)));
   const Cache::Pruned pruned = encoded.cache().keep_only(kept);
   std::cout << "Deleted " << counted(pruned.files, "file") << " of " << format_bytes(pruned.bytes)
             << " that this config does not use.\n";

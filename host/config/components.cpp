@@ -106,6 +106,12 @@ Chosen<Scheduler> choose_scheduler(const Table& table, Catalog& catalog) {
   return choose<Scheduler>(table, "name", std::get<std::string>(host_value(table, "name")), catalog, kind::scheduler);
 }
 
+Options default_options(const Component& component) {
+  Options options;
+  for (const Option& option : component.options()) options.set(option.name, option.fallback);
+  return options;
+}
+
 std::vector<std::pair<std::string, const Strategy*>> strategies_by_priority(Catalog& catalog) {
   std::vector<std::pair<std::string, const Strategy*>> strategies;
   for (const auto& [name, component] : catalog.usable(kind::compile))

@@ -156,7 +156,6 @@ class Reader {
         given<int64_t>(options, "shard_ranks")
             .value_or(given<std::string>(options, "shard_ranks") == "all" ? place.ranks : place.local_ranks);
     config_.distributed = {.place = place,
-
                            .strategy = options.get<std::string>("strategy"),
                            .shard_ranks = std::min(shard_ranks, place.ranks),
                            .wrap = classes("wrap"),

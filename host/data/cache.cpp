@@ -8,6 +8,7 @@
 #include "files/atomic_write.h"
 #include "files/digest.h"
 #include "files/safetensors.h"
+#include "model/pipeline.h"
 
 namespace gesso {
 namespace {
@@ -78,9 +79,10 @@ Cache::Pruned Cache::keep_only(const std::set<std::string>& digests) const {
   return pruned;
 }
 
-std::string Cache::identity(const std::string& config, const StoredTensors& weights) const {
+std::string Cache::identity(const Pipeline& pipeline, const Network& network) const {
+  const StoredTensors weights = pipeline.source().weights(network.spec);
   Digest sum;
-  sum.add(config).add(weights.prefix);
+  sum.add(pipeline.source().configs()[network.spec.folder + "/config.json"]).add(weights.prefix);
   for (const fs::path& file : weights.files) sum.add(remembered_digest(file, folder_ / "digests"));
   return sum.hex();
 }

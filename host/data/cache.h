@@ -1,6 +1,5 @@
 #pragma once
 
-#include <gesso/model_files.h>
 #include <gesso/tensor.h>
 
 #include <set>
@@ -8,6 +7,9 @@
 #include "files/paths.h"
 
 namespace gesso {
+
+class Pipeline;
+struct Network;
 
 /// Encoded pictures and captions on disk, shared between runs. An entry is a safetensors file with a checksum, named
 /// by a digest of all that went into it.
@@ -23,7 +25,7 @@ class Cache {
   void write(const std::string& key, const TensorMap& tensors) const;
 
   /// A digest of a network's config and weights.
-  std::string identity(const std::string& config, const StoredTensors& weights) const;
+  std::string identity(const Pipeline& pipeline, const Network& network) const;
 
   fs::path file(const std::string& key) const { return folder_ / key.substr(0, 2) / (key + ".safetensors"); }
 

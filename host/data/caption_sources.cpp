@@ -3,6 +3,7 @@
 #include <gesso/error.h>
 #include <utf8proc.h>
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <unordered_map>

@@ -15,10 +15,8 @@ constexpr int preparation_version = 1;
 Encoded::Encoded(const Plan& plan, const Pipeline& pipeline) : model_(pipeline.model()), cache_(plan.config.cache_dir) {
   note_activity("reading the encoders' weights");
   const auto identity = [&](const Network& network) {
-    return concat(plan.config.family.name, ' ', network.spec.folder, ' ',
-                  cache_.identity(pipeline.source().configs()[network.spec.folder + "/config.json"],
-                                  pipeline.source().weights(network.spec)),
-                  ' ', plan.device.get().type(), ' ', plan.encoder_type());
+    return concat(plan.config.family.name, ' ', network.spec.folder, ' ', cache_.identity(pipeline, network), ' ',
+                  plan.device.get().type(), ' ', plan.encoder_type(), pipeline.info().encoding_revision);
   };
   picture_encoder_ =
       concat(identity(pipeline.network(Role::picture_encoder)), ' ', plan.encode_tile, ' ', preparation_version);

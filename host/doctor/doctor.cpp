@@ -41,7 +41,7 @@ std::string running_libtorch_version() {
 Finding against(const std::string& name, const std::string& found, bool suits, const std::string& wanted) {
   if (suits) return {concat(name, " ", found)};
   return {concat(name, " ", found, " is loaded, but ", wanted,
-                 " is needed. Take other installs out of LD_LIBRARY_PATH, or run ./dev build"),
+                 " is needed. Take other installs out of LD_LIBRARY_PATH, or build Gesso again with ./dev build"),
           Finding::failure};
 }
 

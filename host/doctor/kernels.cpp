@@ -38,8 +38,7 @@ std::optional<std::string> outcome_of(Kernel kernel, at::TensorOptions compute) 
 
 void try_strategy(const std::string& name, const Strategy& strategy, const Platform& platform,
                   std::set<std::string>& tried, Section& section) {
-  Options options;
-  for (const Option& option : strategy.options()) options.set(option.name, option.fallback);
+  const Options options = default_options(strategy);
   if (const std::string obstacle = strategy.traits(platform, options).obstacle; !obstacle.empty())
     return section.findings.push_back({concat(name, " is not available: ", obstacle)});
   std::map<std::string, std::vector<std::string>> lists;
@@ -80,7 +79,8 @@ Section kernels(Catalog& catalog, const std::string& device_name) {
     section.findings.push_back({error.what(), Finding::failure});
   } catch (const std::exception& error) {
     section.findings.push_back(
-        {first_line(error) + ". Check `nvidia-smi`, and run ./dev build on this machine", Finding::failure});
+        {first_line(error) + ". Check `nvidia-smi`, or build Gesso from source on this machine, with ./dev build",
+         Finding::failure});
   }
   return section;
 }

@@ -66,7 +66,7 @@ LazyTensors lazily(const TensorMap& tensors, std::optional<at::ScalarType> type)
   return lazy;
 }
 
-void write_safetensors(const fs::path& file, const LazyTensors& tensors, const Metadata& metadata) {
+std::string write_safetensors(const fs::path& file, const LazyTensors& tensors, const Metadata& metadata) {
   // Wider types come first, so that every tensor is aligned.
   std::vector<std::pair<std::string, LazyTensor>> ordered(tensors.begin(), tensors.end());
   std::ranges::stable_sort(ordered, std::greater(),
@@ -83,8 +83,9 @@ void write_safetensors(const fs::path& file, const LazyTensors& tensors, const M
   std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
   text.resize((text.size() + 7) / 8 * 8, ' ');
 
+  Digest written;
   write_file(file, [&](const Descriptor& output) {
-    Digest written;
+    written = {};
     const auto write = [&](std::string_view bytes) {
       output.write(bytes);
       written.add(bytes);
@@ -101,6 +102,7 @@ void write_safetensors(const fs::path& file, const LazyTensors& tensors, const M
       fail(file.string(), " does not read back as it was written. Check that disk.");
     }
   });
+  return written.hex();
 }
 
 }  // namespace gesso

@@ -39,7 +39,7 @@ using LazyTensors = std::map<std::string, LazyTensor>;
 /// With `type`, all but scalars (such as alpha) get that type.
 LazyTensors lazily(const TensorMap& tensors, std::optional<at::ScalarType> type = {});
 
-/// Writes a tensor at a time, and reads the file back before it gets its name.
-void write_safetensors(const fs::path& file, const LazyTensors& tensors, const Metadata& metadata = {});
+/// Writes a tensor at a time, and reads the file back before it gets its name. Returns its digest.
+std::string write_safetensors(const fs::path& file, const LazyTensors& tensors, const Metadata& metadata = {});
 
 }  // namespace gesso

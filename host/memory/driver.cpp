@@ -34,7 +34,7 @@ int handle_of(int gpu) {
 }
 
 const int built_for = static_cast<int>(std::strtol(GESSO_CUDA_MAJOR, nullptr, 10));
-const std::string rebuild = "run ./dev build on this machine, which chooses a LibTorch that suits it";
+const std::string rebuild = "build Gesso from source on this machine: ./dev build chooses a LibTorch that suits it";
 
 bool has_card() {
   std::error_code absent;

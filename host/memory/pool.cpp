@@ -126,7 +126,7 @@ std::unique_ptr<at::ObserverContext> check_operands(const at::RecordFunction& ca
     const at::Tensor& x = operand.toTensor();
     if (!x.is_cpu() || x.numel() <= 1 || x.storage().data_ptr().get_deleter() == &Pool::release) continue;
     log::error(concat(call.name(), " was given a tensor of ", x.sizes(), " that is not on the device."));
-    std::abort();  // LibTorch swallows what an observer throws
+    std::_Exit(1);  // LibTorch swallows what an observer throws
   }
   return nullptr;
 }

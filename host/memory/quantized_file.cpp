@@ -57,17 +57,11 @@ void write_quantized(const fs::path& file, const Pipeline& pipeline, const Netwo
 
 }  // namespace
 
-std::string quantized_identity(const Pipeline& pipeline, const Network& network, const fs::path& cache_folder) {
-  return Cache(cache_folder)
-      .identity(pipeline.source().configs()[network.spec.folder + "/config.json"],
-                pipeline.source().weights(network.spec));
-}
-
 std::map<std::string, Stored> open_quantized(const Pipeline& pipeline, const Network& network, Format format,
                                              const fs::path& cache_folder) {
   const OnHost host;
   const Cache cache(cache_folder);
-  const fs::path file = cache.file(concat(quantized_identity(pipeline, network, cache_folder), "-", name_of(format)));
+  const fs::path file = cache.file(concat(cache.identity(pipeline, network), "-", name_of(format)));
   if (!cache.is_sealed(file)) {
     write_quantized(file, pipeline, network, format);
     cache.seal(file);

@@ -14,9 +14,6 @@ std::map<std::string, Stored> open_quantized(const Pipeline& pipeline, const Net
                                              const fs::path& cache_folder);
 
 /// As in `memory.quantize`, both ways.
-/// The digest that the keys of a network's quantised files begin with.
-std::string quantized_identity(const Pipeline& pipeline, const Network& network, const fs::path& cache_folder);
-
 Format format_named(const std::string& name);
 std::string name_of(Format format);
 

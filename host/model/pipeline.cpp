@@ -10,7 +10,8 @@ Pipeline::Pipeline(const Config& config)
       info_(model_->info()) {}
 
 Scope Pipeline::add(NetworkSpec spec) {
-  return Scope(networks_.emplace_back(std::make_shared<Network>(Network{.spec = std::move(spec)})));
+  networks_.push_back(std::make_shared<Network>(Network{.spec = std::move(spec)}));
+  return Scope(std::make_shared<const ScopeState>(ScopeState{.network = networks_.back()}));
 }
 
 Network& Pipeline::network(Role role) const {

@@ -17,8 +17,8 @@ BackendPointer connect_nccl([[maybe_unused]] const StorePointer& store, [[maybe_
   return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, ranks, options);
 #else
   fail(
-      "This Gesso was built without the headers of CUDA and NCCL, so it cannot use several GPUs. Run ./dev build on "
-      "this machine.");
+      "This Gesso was built without the headers of CUDA and NCCL, so it cannot use several GPUs. Build it from source "
+      "on this machine, with ./dev build.");
 #endif
 }
 

@@ -10,13 +10,10 @@
 #include <memory>
 #include <regex>
 
+#include "util/system.h"
+
 namespace gesso {
 namespace {
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
 
 int64_t number(const char* name, int64_t least, int64_t most, std::optional<int64_t> fallback = {}) {
   const std::string text = variable(name);

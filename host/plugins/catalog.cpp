@@ -6,13 +6,14 @@
 #include <set>
 
 #include "plugins/loader.h"
+#include "util/system.h"
 #include "util/text.h"
 
 namespace gesso {
 
 Catalog::Catalog(const std::vector<fs::path>& files, const std::vector<fs::path>& folders) {
   for (const fs::path& file : files) {
-    if (!fs::exists(file)) fail("The plugin ", file.string(), " does not exist. Check the path after --plugin.");
+    if (!fs::exists(file)) fail("The plugin ", file.string(), " does not exist. Check that path.");
     add(file);
     if (!plugins_.back().note.fault.empty()) fail(plugins_.back().refusal());
   }
@@ -23,11 +24,7 @@ Catalog::Catalog(const std::vector<fs::path>& files, const std::vector<fs::path>
     if (!fs::is_directory(folder)) fail(folder.string(), " is not a folder. Check the path after --plugin-dir.");
     add_folder(folder);
   }
-  const char* search_path = std::getenv("GESSO_PLUGIN_PATH");
-  std::istringstream entries(search_path != nullptr ? search_path : "");
-  for (std::string entry; std::getline(entries, entry, ':');) {
-    if (!entry.empty()) add_folder(entry);  // an empty entry would mean the working folder
-  }
+  for (const std::string& folder : split(variable("GESSO_PLUGIN_PATH"), ":")) add_folder(folder);
   add_folder(user_data_folder() / "plugins");
   add_folder(library_folder() / "plugins");
 }

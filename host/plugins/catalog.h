@@ -15,6 +15,9 @@ inline const std::string family = "family";
 inline const std::string optimizer = "optimizer";
 inline const std::string scheduler = "scheduler";
 inline const std::string compile = "compile";
+
+/// The config table that holds the options of this kind.
+inline std::string table_of(const std::string& kind) { return kind == family ? "model" : kind; }
 }  // namespace kind
 
 struct Plugin {

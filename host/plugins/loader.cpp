@@ -6,6 +6,7 @@
 #include <gesso/scheduler.h>
 #include <gesso/strategy.h>
 
+#include "config/schema.h"
 #include "plugins/catalog.h"
 #include "plugins/shared_library.h"
 
@@ -20,10 +21,21 @@ const std::string& kind_of(const Component* component) {
   fail("it registers something that is not a family, an optimizer, a scheduler or a compile strategy");
 }
 
+/// The host's later keys will go into a subtable called "gesso", so that they never clash with a plugin's.
+void require_free_names(const std::string& kind, const std::string& name, const Component& component) {
+  if (name == "gesso") fail("it has a ", kind, " called gesso, a name that is the host's");
+  for (const Option& option : component.options()) {
+    if (option.name.starts_with("gesso") ||
+        std::ranges::count(host_options(kind::table_of(kind)), option.name, &Option::name) > 0)
+      fail("its ", kind, " ", name, " has an option ", option.name, ", a name that is the host's");
+  }
+}
+
 struct Collector final : Registry {
   void add(const std::string& name, std::unique_ptr<Component> component) override {
-    const std::string key = kind_of(component.get()) + ":" + name;
-    components[key] = std::move(component);
+    const std::string& kind = kind_of(component.get());
+    require_free_names(kind, name, *component);
+    components[concat(kind, ":", name)] = std::move(component);
   }
 
   std::map<std::string, std::unique_ptr<Component>> components;

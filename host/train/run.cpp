@@ -7,7 +7,8 @@
 #include "files/disk_space.h"
 #include "plan/choice.h"
 #include "plan/disk.h"
-#include "report/plan_report.h"
+#include "report/plan_json.h"
+#include "report/plan_text.h"
 #include "report/watchdog.h"
 #include "train/trainer.h"
 

@@ -13,8 +13,8 @@
 #include "import/import.h"
 #include "import/reading.h"
 #include "plugins/catalog.h"
+#include "util/child.h"
 #include "util/text.h"
-#include "web/child.h"
 #include "web/server.h"
 
 namespace gesso::web {
@@ -35,18 +35,14 @@ Json options_json(const std::vector<Option>& options) {
 }
 
 Json make_schema(Catalog& catalog) {
-  const std::map<std::string, std::string> kinds{{"model", kind::family},
-                                                 {"optimizer", kind::optimizer},
-                                                 {"scheduler", kind::scheduler},
-                                                 {"compile", kind::compile}};
   Json tables;
-  for (const TableSchema& table : host_schema()) {
+  for (const TableSchema& table : host_schema())
     tables[table.name] = {{"options", options_json(table.options)}, {"plugins", Json::object()}};
-    if (!kinds.contains(table.name)) continue;
-    tables[table.name]["selector"] = table.name == "model" ? "family" : "name";
-    for (const auto& [name, component] : catalog.usable(kinds.at(table.name)))
-      tables[table.name]["plugins"][name] = {{"summary", component->summary()},
-                                             {"options", options_json(component->options())}};
+  for (const std::string& kind : {kind::family, kind::optimizer, kind::scheduler, kind::compile}) {
+    Json& table = tables[kind::table_of(kind)];
+    table["selector"] = kind == kind::family ? "family" : "name";
+    for (const auto& [name, component] : catalog.usable(kind))
+      table["plugins"][name] = {{"summary", component->summary()}, {"options", options_json(component->options())}};
   }
   return tables;
 }
@@ -121,6 +117,9 @@ Form::Checked Form::check(Json settings) const {
   change_paths(settings, "", roots_.first(), [&](const fs::path& path) {
     return roots_.confined(import::is_windows_path(path) ? import::portable_path(path) : path.string());
   });
+  for (const Json& entry : settings.value("data", Json::array())) {
+    if (entry.contains("path") && entry["path"].is_string()) roots_.confine_files(entry["path"].get<std::string>());
+  }
   const Json dataset = settings.value(Json::json_pointer("/data/0/path"), Json("run"));
   Json& output = settings["output"];
   if (!output.contains("name") && !output.contains("dir"))

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "data/listing.h"
 #include "files/atomic_write.h"
 #include "files/mapped_file.h"
 #include "util/text.h"
@@ -40,6 +41,17 @@ fs::path Roots::confined(const std::string& path) const {
                               join({folders_.begin(), folders_.end()}), "). Start it with one more --root."));
   }
   return result;
+}
+
+void Roots::confine_files(const fs::path& dataset) const {
+  if (!dataset.is_absolute() || !fs::is_directory(dataset)) return;
+  std::vector<ExcludedFile> unread;
+  std::set<fs::path> folders;
+  for (const ListedFile& listed : list_files(dataset, {}, unread)) {
+    const fs::path file = dataset / listed.name;
+    if (folders.insert(file.parent_path()).second) confined(file.parent_path());
+    if (fs::is_symlink(file) && fs::exists(file)) confined(file);
+  }
 }
 
 Json Roots::list(const std::string& folder) const {

@@ -19,6 +19,8 @@ class Roots {
   bool hold(const fs::path& path) const;
   /// The absolute path, or a `Refusal` if that is outside.
   fs::path confined(const std::string& path) const;
+  /// The same `Refusal` if a link in a dataset leads out of the roots.
+  void confine_files(const fs::path& dataset) const;
 
   /// For choosing a path: the subfolders, and the files that may be models or configs. The roots, for no folder.
   Json list(const std::string& folder) const;

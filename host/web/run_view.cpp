@@ -10,9 +10,9 @@
 #include "files/safetensors_header.h"
 #include "files/text_file.h"
 #include "report/run_status.h"
+#include "util/child.h"
 #include "util/system.h"
 #include "util/text.h"
-#include "web/child.h"
 
 namespace gesso::web {
 namespace {

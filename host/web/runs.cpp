@@ -7,8 +7,8 @@
 
 #include "files/atomic_write.h"
 #include "report/run_status.h"
+#include "util/child.h"
 #include "util/outcome.h"
-#include "web/child.h"
 #include "web/run_view.h"
 #include "web/server.h"
 

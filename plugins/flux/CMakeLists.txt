@@ -1,2 +1,1 @@
 gesso_add_plugin(flux SOURCES files.cpp flux1.cpp flux2.cpp plugin.cpp transformer.cpp)
-target_link_libraries(flux PRIVATE Gesso::parts)

@@ -2,6 +2,7 @@
 
 #include <gesso/parts/autoencoder.h>
 #include <gesso/parts/flow.h>
+#include <gesso/parts/miniature.h>
 #include <gesso/parts/text_encoders.h>
 
 #include "families.h"
@@ -25,9 +26,9 @@ class Flux1 final : public Model {
             {.source = {"text_encoder", "clip_l", {"text_encoders.clip_l.transformer."}}, .adapter_prefix = "lora_te1"},
             files, options, networks)),
         t5_(parts::t5_encoder(
-            "text_encoder_2",
-            parts::token_count(options, recommended_.size("max_tokens", sizes_.guided ? most_tokens : 256),
-                               most_tokens),
+            {"text_encoder_2",
+             parts::token_count(options, recommended_.size("max_tokens", sizes_.guided ? most_tokens : 256),
+                                most_tokens)},
             files, options, networks)),
         vae_({.scaling = 0.3611, .shift = 0.1159}, files, options, networks),
         transformer_(networks.add(denoiser_spec(Generation::flux1)), sizes_) {
@@ -108,6 +109,19 @@ class Flux1Family final : public Family {
   std::unique_ptr<Model> open(ModelFiles& files, const Options& options, Networks& networks) const override {
     describe_single_file(files, Generation::flux1);
     return std::make_unique<Flux1>(files, options, networks);
+  }
+
+  TextFiles miniature() const override {
+    constexpr auto transformer = R"({"num_layers": 2, "num_single_layers": 2, "num_attention_heads": 2,
+      "attention_head_dim": 16, "axes_dims_rope": [4, 6, 6], "in_channels": 16, "joint_attention_dim": 24,
+      "pooled_projection_dim": 8, "guidance_embeds": true})";
+    return parts::Miniature("FluxPipeline")
+        .add("transformer/config.json", transformer)
+        .add("scheduler/scheduler_config.json", R"({"use_dynamic_shifting": true})")
+        .add_clip("text_encoder", 8)
+        .add_t5("text_encoder_2", 24)
+        .add_vae(4)
+        .files();
   }
 };
 

@@ -2,6 +2,7 @@
 
 #include <gesso/parts/autoencoder.h>
 #include <gesso/parts/flow.h>
+#include <gesso/parts/miniature.h>
 #include <gesso/parts/text_encoders.h>
 
 #include <cmath>
@@ -147,6 +148,17 @@ class Flux2Family final : public Family {
     }
     describe_single_file(files, Generation::flux2, distilled != nullptr && *distilled);
     return std::make_unique<Flux2>(files, options, networks);
+  }
+
+  TextFiles miniature() const override {
+    constexpr auto transformer = R"({"num_layers": 2, "num_single_layers": 2, "num_attention_heads": 2,
+      "attention_head_dim": 16, "axes_dims_rope": [4, 4, 4, 4], "in_channels": 16, "joint_attention_dim": 24})";
+    return parts::Miniature("Flux2KleinPipeline")
+        .add("transformer/config.json", transformer)
+        .add("scheduler/scheduler_config.json", R"({"use_dynamic_shifting": true})")
+        .add_language_model("text_encoder", 8, 27)
+        .add_vae(4)
+        .files();
   }
 };
 

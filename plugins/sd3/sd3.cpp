@@ -2,6 +2,7 @@
 
 #include <gesso/parts/autoencoder.h>
 #include <gesso/parts/flow.h>
+#include <gesso/parts/miniature.h>
 #include <gesso/parts/text_encoders.h>
 #include <gesso/plugin.h>
 
@@ -30,7 +31,7 @@ class Sd3 final : public Model {
         shifts_by_size_(files.config("scheduler/scheduler_config.json").flag("use_dynamic_shifting", false)),
         clip_l_(parts::clip_encoder(clip_part("text_encoder", "clip_l", "lora_te1"), files, options, networks)),
         clip_g_(parts::clip_encoder(clip_part("text_encoder_2", "clip_g", "lora_te2"), files, options, networks)),
-        t5_(with_t5 ? parts::t5_encoder(t5_folder, t5_tokens_, files, options, networks) : nullptr),
+        t5_(with_t5 ? parts::t5_encoder({t5_folder, t5_tokens_}, files, options, networks) : nullptr),
         vae_({.scaling = 1.5305, .shift = 0.0609, .single_file_prefix = "first_stage_model."}, files, options,
              networks),
         transformer_(networks.add(denoiser_spec(sizes_.depth)), sizes_) {
@@ -144,6 +145,20 @@ class Sd3Family final : public Family {
     const bool with_t5 = chosen != nullptr ? *chosen : parts::has_part(parts::t5_source(t5_folder), files, options);
     describe_single_file(files, with_t5);
     return std::make_unique<Sd3>(files, options, networks, with_t5);
+  }
+
+  TextFiles miniature() const override {
+    constexpr auto transformer = R"({"num_layers": 3, "dual_attention_layers": [0], "num_attention_heads": 2,
+      "attention_head_dim": 16, "qk_norm": "rms_norm", "in_channels": 4, "joint_attention_dim": 32,
+      "pooled_projection_dim": 24, "pos_embed_max_size": 12})";
+    return parts::Miniature("StableDiffusion3Pipeline")
+        .add("transformer/config.json", transformer)
+        .add("scheduler/scheduler_config.json", R"({"shift": 3})")
+        .add_clip("text_encoder", 8)
+        .add_clip("text_encoder_2", 16)
+        .add_t5(t5_folder, 32)
+        .add_vae(4)
+        .files();
   }
 };
 

@@ -2,6 +2,7 @@
 
 #include <gesso/parts/autoencoder.h>
 #include <gesso/parts/ddpm.h>
+#include <gesso/parts/miniature.h>
 #include <gesso/parts/text_encoders.h>
 #include <gesso/plugin.h>
 
@@ -119,6 +120,21 @@ class SdxlFamily final : public Family {
   std::unique_ptr<Model> open(ModelFiles& files, const Options& options, Networks& networks) const override {
     describe_single_file(files);
     return std::make_unique<Sdxl>(files, options, networks);
+  }
+
+  TextFiles miniature() const override {
+    constexpr auto unet = R"({"block_out_channels": [8, 16], "layers_per_block": 1, "norm_num_groups": 4,
+      "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"],
+      "transformer_layers_per_block": 1, "attention_head_dim": 2, "use_linear_projection": true,
+      "cross_attention_dim": 24, "addition_embed_type": "text_time", "addition_time_embed_dim": 4,
+      "projection_class_embeddings_input_dim": 40})";
+    return parts::Miniature("StableDiffusionXLPipeline")
+        .add("unet/config.json", unet)
+        .add("scheduler/scheduler_config.json", "{}")
+        .add_clip("text_encoder", 8)
+        .add_clip("text_encoder_2", 16)
+        .add_vae(4)
+        .files();
   }
 };
 

@@ -1,4 +1,4 @@
-configure_file("${PROJECT_SOURCE_DIR}/cmake/version.h.in" include/gesso/version.h @ONLY)
+configure_file(version.h.in include/gesso/version.h @ONLY)
 
 add_library(gesso_headers INTERFACE)
 target_include_directories(gesso_headers INTERFACE include "${CMAKE_CURRENT_BINARY_DIR}/include")
@@ -9,12 +9,24 @@ target_include_directories(gesso_runtime_headers INTERFACE runtime)
 target_link_libraries(gesso_runtime_headers INTERFACE gesso_headers)
 
 # Debian's spdlog does not compile against the fmt in LibTorch's include folder, so these never see that folder.
-add_library(gesso_core_basics OBJECT src/log.cpp src/on_host.cpp src/config_file.cpp src/stored_tensors.cpp)
+add_library(gesso_core_basics OBJECT src/config_file.cpp src/error.cpp src/log.cpp src/on_host.cpp src/stored_tensors.cpp)
 target_link_libraries(gesso_core_basics PRIVATE gesso_runtime_headers spdlog::spdlog nlohmann_json::nlohmann_json)
+
+# These are here and not among the parts, so that no plugin depends on the system's PCRE2 or utf8proc.
+add_library(gesso_tokenizers OBJECT
+  src/tokenizer/bpe.cpp src/tokenizer/byte_level_tokenizer.cpp
+  src/tokenizer/character_map.cpp src/tokenizer/clip_tokenizer.cpp src/tokenizer/spiece_file.cpp
+  src/tokenizer/t5_tokenizer.cpp src/tokenizer/tokenizer.cpp src/tokenizer/tokenizer_files.cpp src/tokenizer/unicode.cpp
+  src/tokenizer/unigram.cpp)
+target_link_libraries(gesso_tokenizers
+  PRIVATE gesso_runtime_headers Boost::headers nlohmann_json::nlohmann_json PkgConfig::pcre2 PkgConfig::utf8proc)
 
 add_library(gesso_core SHARED
   src/autograd.cpp src/block.cpp src/kept.cpp src/kernel_trial.cpp src/layers.cpp src/meta_kernels.cpp src/meta_trace.cpp
-  src/op_examples.cpp src/op_signatures.cpp src/op_table.cpp src/ops.cpp src/quantized.cpp src/scope.cpp)
-target_link_libraries(gesso_core PUBLIC gesso_headers PRIVATE gesso_core_basics gesso_runtime_headers)
+  src/op_examples.cpp src/op_signatures.cpp src/op_table.cpp src/ops.cpp src/quantized.cpp src/scope.cpp src/weight.cpp)
+target_link_libraries(gesso_core PUBLIC gesso_headers PRIVATE gesso_core_basics gesso_tokenizers gesso_runtime_headers)
 gesso_use_torch(gesso_core)
 add_library(Gesso::core ALIAS gesso_core)
+
+install(TARGETS gesso_core DESTINATION lib)
+install(DIRECTORY include/ "${CMAKE_CURRENT_BINARY_DIR}/include/" DESTINATION include)

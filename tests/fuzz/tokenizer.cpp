@@ -1,6 +1,6 @@
 // An input is a letter for the kind of tokenizer, and then its folder's files with "<FILE>" after each.
 
-#include <gesso/parts/tokenizer.h>
+#include <gesso/tokenizer.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -8,7 +8,7 @@
 #include "fuzz.h"
 
 namespace fs = std::filesystem;
-using gesso::parts::Tokenizer;
+using gesso::Tokenizer;
 
 void fuzz(std::string_view input) {
   if (input.empty()) return;

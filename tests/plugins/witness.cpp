@@ -19,7 +19,13 @@ class Witness final : public Scheduler {
   std::string summary() const override { return "A share of the rate"; }
 
   std::vector<Option> options() const override {
-    return {{.name = "share", .type = OptionType::number, .fallback = 0.5, .help = "The share", .min = 0, .max = 1}};
+    const char* other = std::getenv("WITNESS_OPTION");
+    return {{.name = other != nullptr ? other : "share",
+             .type = OptionType::number,
+             .fallback = 0.5,
+             .help = "The share",
+             .min = 0,
+             .max = 1}};
   }
 
   double rate(const Schedule& schedule, const Options& options) const override {

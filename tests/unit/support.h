@@ -2,6 +2,7 @@
 
 #include <gesso/strategy.h>
 
+#include "config/components.h"
 #include "memory/device.h"
 #include "plugins/catalog.h"
 
@@ -22,9 +23,8 @@ inline Device device() {
 inline std::vector<Kernel> kernels_of(const std::string& name, const std::map<std::string, Value>& changes = {}) {
   static Catalog catalog({}, {});
   const auto& strategy = dynamic_cast<const Strategy&>(catalog.get(kind::compile, name));
-  Options options;
-  for (const Option& option : strategy.options())
-    options.set(option.name, changes.contains(option.name) ? changes.at(option.name) : option.fallback);
+  Options options = default_options(strategy);
+  for (const auto& [key, value] : changes) options.set(key, value);
   return strategy.kernels(device().platform(at::kFloat, {}), options);
 }
 

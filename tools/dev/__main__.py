@@ -1,20 +1,21 @@
 """Sets up, builds, tests and benchmarks Gesso. Every command first installs what is missing, and builds."""
 
 import argparse
+import shlex
 import sys
 from pathlib import Path
 
-from tools.dev import bundle, fuzz, gpu, system
+from tools.dev import bundle, fuzz, gpu, package, system
 from tools.dev.build import build
 from tools.dev.lint import lint
-from tools.dev.shell import BUILD, CORES, PYTHON, DevError, run
+from tools.dev.shell import BUILD, PYTHON, DevError, run
 
 # These hand the rest of the command line on.
 PROGRAMS: dict[str, tuple[str, list[str | Path]]] = {
     "demo": ("fine-tune the miniature model, and draw it before and after", [PYTHON, "-m", "demo.run"]),
     "test": (
-        "run every test; -R NAME picks some",
-        ["ctest", "--test-dir", BUILD, "--verbose", "--no-tests=error", f"-j{min(CORES, 4)}"],
+        "run every test; -k WORD picks among the Python ones",
+        ["ctest", "--test-dir", BUILD, "--verbose", "--no-tests=error"],
     ),
     "kills": (
         "kill runs at 200 random moments, and compare each with the unbroken one",
@@ -30,7 +31,10 @@ def make_parser() -> argparse.ArgumentParser:
     commands.add_parser("build", help="only set up and build")
     for name, (summary, _) in PROGRAMS.items():
         commands.add_parser(name, help=summary, add_help=False)
-    commands.add_parser("lint", help="run the linters").add_argument("--fix", action="store_true", help="also reformat")
+    commands.add_parser("lint", help="run the linters").add_argument(
+        "--fix", action="store_true", help="also reformat, and write docs/settings.md"
+    )
+    commands.add_parser("package", help="write the tarball for a machine that has PyTorch")
     fuzzing = commands.add_parser("fuzz", help="fuzz the parsers, under the sanitizers")
     fuzzing.add_argument("targets", nargs="*", metavar="TARGET", help=f"{', '.join(fuzz.TARGETS)}; all by default")
     fuzzing.add_argument("--seconds", type=int, default=600, help="for each target")
@@ -61,6 +65,10 @@ def main() -> None:
     if args.command == "gpu":
         gpu_command(args)
         return
+    if args.command == "package":
+        build(package.ARCHITECTURES)
+        print(package.pack(BUILD, BUILD))
+        return
     build()
     if args.command in ("test", "bench"):
         system.install_where_offered(["chromium", "chromium-driver"])
@@ -70,6 +78,8 @@ def main() -> None:
         lint(fix=args.fix)
     elif args.command == "fuzz":
         fuzz.fuzz(args.targets, args.seconds)
+    elif args.command == "test":
+        run(*PROGRAMS["test"][1], env={"PYTEST_ADDOPTS": shlex.join(rest)})
     elif args.command in PROGRAMS:
         run(*PROGRAMS[args.command][1], *rest)
 

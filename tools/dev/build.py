@@ -9,6 +9,8 @@ from pathlib import Path
 from tools.dev import nvcc, system, toolchain
 from tools.dev.shell import BUILD, CORES, HOME, ROOT, DevError, is_current, output, run, say
 
+USUAL_CARDS = (75, 80, 90)  # for a machine without any
+
 # With these, ccache can keep objects that were compiled against a precompiled header, and share them between clones.
 CCACHE = {
     "CCACHE_DIR": str(HOME / "ccache"),
@@ -60,26 +62,30 @@ def configure(torch: Path, compiler: Path | None, architectures: tuple[int, ...]
     settings = {
         "GESSO_TORCH": torch,
         "GESSO_NVCC": compiler or "OFF",
-        "CMAKE_CUDA_ARCHITECTURES": ";".join(map(str, architectures)),
         "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
         "CMAKE_CUDA_COMPILER_LAUNCHER": "ccache",
     }
     options = [f"-D{name}={value}" for name, value in settings.items() if value]
     stamp = BUILD / "configured.txt"
-    wanted = "\n".join([str(ROOT), *options])
-    if not is_current(stamp, wanted):
+    tools = "\n".join([str(ROOT), *options, ""])
+    cards = "-DCMAKE_CUDA_ARCHITECTURES=" + ";".join(map(str, architectures or USUAL_CARDS))
+    if is_current(stamp, tools + cards):
+        return
+    if not (stamp.exists() and stamp.read_text().startswith(tools)):
         shutil.rmtree(BUILD / "CMakeFiles", ignore_errors=True)
         (BUILD / "CMakeCache.txt").unlink(missing_ok=True)
-        run("cmake", "-S", ROOT, "-B", BUILD, "-G", "Ninja", "--log-level=WARNING", *options, env=CCACHE)
-        stamp.write_text(wanted)
+    quietly = ["--log-level=WARNING", "--no-warn-unused-cli"]
+    run("cmake", "-S", ROOT, "-B", BUILD, "-G", "Ninja", *quietly, *options, cards, env=CCACHE)
+    stamp.write_text(tools + cards)
 
 
-def build() -> None:
+def build(architectures: tuple[int, ...] = ()) -> None:
+    """The kernels are for the cards that are present, unless others are named."""
     HOME.mkdir(parents=True, exist_ok=True)
     with (HOME / "setup.lock").open("w") as lock:  # another clone may be setting up too
         fcntl.flock(lock, fcntl.LOCK_EX)
         system.install(system.BUILD_PACKAGES)
-        chosen = toolchain.choose()
+        chosen = toolchain.choose(architectures)
         environment = python_environment(chosen.torch)
         compiler = cuda_compiler(chosen)
     torch = os.environ.get("GESSO_TORCH") or next(environment.glob("lib/python*/site-packages/torch"))

@@ -1,17 +1,15 @@
 """Packs what the GPU checks need on a machine that has only PyTorch, transformers, PEFT and CUDA."""
 
-import re
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
+from tools.dev import libraries
 from tools.dev.shell import BUILD, HOME, PYTHON, ROOT, DevError, output, run, say
 
 BUNDLE = BUILD / "gpu-bundle.tar.xz"
 LARGEST_MIB = 60
-# Every machine has its own of these, and LibTorch brings OpenMP.
-SYSTEM_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|mvec|dl|rt|pthread|resolv|util|stdc\+\+|gcc_s|gomp))\.so.*")
 PURE_WHEELS = [
     *("diffusers", "importlib_metadata", "zipp", "requests", "urllib3", "charset-normalizer"),
     *("pytest", "pluggy", "iniconfig", "lion-pytorch", "prodigyopt", "schedulefree"),
@@ -26,23 +24,17 @@ LD_LIBRARY_PATH="$top/lib:$top/lib/system:$GESSO_TORCH/lib${LD_LIBRARY_PATH:+:$L
 """
 
 
-def linked_libraries(listing: str) -> list[Path]:
-    """From what ldd printed."""
-    return [Path(path) for path in re.findall(r"=> (/.*) \(0x", listing)]
-
-
 def add_programs(top: Path) -> None:
-    shutil.copytree(BUILD / "bin", top / "libexec")
+    shutil.copytree(BUILD / "bin", top / "libexec", ignore=shutil.ignore_patterns("gesso-describe"))
     shutil.copytree(BUILD / "lib", top / "lib")
+    run("strip", *top.glob("libexec/*"), *top.glob("lib/**/*.so"))
     (top / "bin").mkdir()
     (top / "lib/system").mkdir()
     for program in (top / "libexec").iterdir():
         (top / "bin" / program.name).write_text(LAUNCHER)
         (top / "bin" / program.name).chmod(0o755)
-    for binary in [*BUILD.glob("bin/*"), *BUILD.glob("lib/**/*.so")]:
-        for library in linked_libraries(output("ldd", binary)):
-            if library.is_relative_to("/lib") and not SYSTEM_LIBRARY.fullmatch(library.name):
-                shutil.copy(library, top / "lib/system")
+    for library in libraries.from_system([*BUILD.glob("bin/*"), *BUILD.glob("lib/**/*.so")]):
+        shutil.copy(library, top / "lib/system")
 
 
 def add_wheels(folder: Path) -> None:

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tools.dev.bundle import SYSTEM_LIBRARY, linked_libraries
+from tools.dev.libraries import require_self_contained
 from tools.dev.shell import DevError, output, run, say
 
 # Each part takes under ten minutes. {python} and {device} are filled in.
@@ -21,6 +21,7 @@ PARTS = {
     "optimizers": [*PYTEST, "tests/test_optimizers.py"],
     "strategies": [*PYTEST, "tests/test_strategies.py"],
     "memory": [*PYTEST, "tests/test_memory.py"],
+    "plugins": [*PYTEST, "tests/test_conformance.py"],
     "distributed": [*PYTEST, "tests/test_distributed.py"],
     **{f"bench-{part}": [*BENCH, part] for part in ("sdxl", "sd3", "flux1", "flux2", "job", "optimizer", "fsdp")},
 }
@@ -42,21 +43,6 @@ def unpack_wheels(top: Path, python: Path) -> None:
                 archive.extractall(top / "site")
 
 
-def require_self_contained(top: Path, torch: Path) -> None:
-    """On the machine that built it, a library that the bundle lacks would be found anyway."""
-    search = f"LD_LIBRARY_PATH={top}/build/lib:{top}/build/lib/system:{torch}/lib"
-    own = {library.name for library in linked_libraries(output("ldd", torch / "lib/libtorch.so"))}
-    for binary in [*top.glob("build/libexec/*"), *top.glob("build/lib/gesso/**/*.so")]:
-        listing = output("env", search, "ldd", binary)
-        outside = [
-            library
-            for library in linked_libraries(listing)
-            if not (library.is_relative_to(top) or library.name in own or SYSTEM_LIBRARY.fullmatch(library.name))
-        ]
-        if outside or "not found" in listing:
-            raise DevError(f"{binary.name} needs libraries that are not in the bundle:\n{outside or listing}")
-
-
 def check(bundle: Path, parts: Sequence[str], device: str, python: Path) -> None:
     torch = package_folder(python, "torch")
     if not torch:
@@ -69,7 +55,8 @@ def check(bundle: Path, parts: Sequence[str], device: str, python: Path) -> None
         top = Path(work)
         run("tar", "-C", top, "-xf", bundle)
         unpack_wheels(top, python)
-        require_self_contained(top, Path(torch))
+        binaries = [*top.glob("build/libexec/*"), *top.glob("build/lib/gesso/**/*.so")]
+        require_self_contained(binaries, [top / "build/lib", top / "build/lib/system"], Path(torch))
         settings = [
             f"GESSO_TORCH={torch}",
             f"GESSO_TEST_DEVICE={device}",

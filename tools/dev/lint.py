@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tools.dev import system
-from tools.dev.shell import HOME, PYTHON, ROOT, DevError, output, run, say
+from tools.dev.shell import BUILD, HOME, PYTHON, ROOT, DevError, output, run, say
 from tools.dev.tidy import tidy
 
 CLANG_FORMAT = "clang-format-19"  # versions format differently; Debian 12 and Ubuntu 24.04 both have this one
@@ -27,6 +27,8 @@ def lint(*, fix: bool) -> None:
     say("mypy")
     run(PYTHON, "-m", "mypy", "--cache-dir", HOME / "mypy", *files("*.py", ":!tests"))
     say("shellcheck")
-    run("shellcheck", *files("dev", ".ci/run", "*.sh"))
+    run("shellcheck", *files("dev", ".ci/run", "*.sh", "*.sh.in"))
+    if fix:
+        run(BUILD / "bin/gesso-describe", "settings", "docs/settings.md")
     say("clang-tidy")
     tidy(system.first_available(CLANG_TIDY), files("*.cpp", "*.cu"))

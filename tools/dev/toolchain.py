@@ -28,7 +28,7 @@ CUDA_12_BLACKWELL = TorchBuild("cu128", (12, 8, 1), 570)
 @dataclass(frozen=True)
 class Toolchain:
     torch: TorchBuild
-    architectures: tuple[int, ...]  # of the cards that are present
+    architectures: tuple[int, ...]
     nvcc: Path | None
     install_nvcc: bool = False
 
@@ -64,9 +64,11 @@ def suits(nvcc: Path, build: TorchBuild, cards: tuple[int, ...]) -> bool:
     return f"release {build.toolkit[0]}." in output(nvcc, "--version") and all(f"sm_{card}" in known for card in cards)
 
 
-def choose() -> Toolchain:
+def choose(architectures: tuple[int, ...] = ()) -> Toolchain:
+    """The kernels are for `architectures`, as far as the chosen toolkit knows them, or else for the cards present."""
     driver, cards = find_cards()
     build = choose_torch(driver, cards)
+    cards = tuple(card for card in architectures if card < BLACKWELL or build != CUDA_12) or cards
     own = HOME / f"nvcc-{build.name}/bin/nvcc"
     places = [shutil.which("nvcc"), Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin/nvcc", own]
     for place in places:

@@ -92,15 +92,44 @@ def both_clips(outputs: Tensors, name: str) -> Any:
     return torch.cat([outputs[f"text_encoder.{name}"], outputs[f"text_encoder_2.{name}"]], -1)
 
 
-class Sdxl(Reference):
+class Ddpm(Reference):
+    """The older kind, with whole-numbered timesteps and a matrix for each of q, k and v."""
+
+    def fused_with(self, path: str) -> list[str]:
+        return [path]
+
+    def noised(self, batch: Tensors) -> tuple[Any, Any]:
+        process = diffusers.DDPMScheduler.from_config(self.pipeline.scheduler.config)
+        arguments = batch["latents"], batch["noise"], batch["time"].long()
+        predicts_v = process.config.prediction_type == "v_prediction"
+        return process.add_noise(*arguments), process.get_velocity(*arguments) if predicts_v else batch["noise"]
+
+
+class PixArt(Ddpm):
+    """Its text has a mask in place of a pooled vector."""
+
+    def text(self, captions: Sequence[str], tokens: int) -> tuple[Any, Any]:
+        text, mask, _, _ = self.pipeline.encode_prompt(list(captions), False, max_sequence_length=tokens)
+        return text, mask
+
+    def joined(self, outputs: Tensors, tokens: int) -> tuple[Any, Any]:
+        return outputs["text_encoder.hidden"], outputs["text_encoder.mask"]
+
+    def denoise(self, noisy: Any, batch: Tensors, text: Any, pooled: Any) -> Any:
+        sizes = {"resolution": None, "aspect_ratio": None}
+        output = self.denoiser(noisy, text, batch["time"].long(), sizes, encoder_attention_mask=pooled).sample
+        return output.chunk(2, 1)[0]
+
+    def draw(self, prompt: str, tokens: int, **options: Any) -> Any:
+        return super().draw(prompt, tokens, clean_caption=False, use_resolution_binning=False, **options)
+
+
+class Sdxl(Ddpm):
     denoiser_folder = "unet"
     scale_argument = "cross_attention_kwargs"
 
     def is_default_target(self, path: str) -> bool:
         return ".attentions." in path
-
-    def fused_with(self, path: str) -> list[str]:
-        return [path]
 
     def text(self, captions: Sequence[str], tokens: int) -> tuple[Any, Any]:
         text, _, pooled, _ = self.pipeline.encode_prompt(list(captions), do_classifier_free_guidance=False)
@@ -108,12 +137,6 @@ class Sdxl(Reference):
 
     def joined(self, outputs: Tensors, tokens: int) -> tuple[Any, Any]:
         return both_clips(outputs, "hidden"), outputs["text_encoder_2.pooled"]
-
-    def noised(self, batch: Tensors) -> tuple[Any, Any]:
-        process = diffusers.DDPMScheduler.from_config(self.pipeline.scheduler.config)
-        arguments = batch["latents"], batch["noise"], batch["time"].long()
-        predicts_v = process.config.prediction_type == "v_prediction"
-        return process.add_noise(*arguments), process.get_velocity(*arguments) if predicts_v else batch["noise"]
 
     def denoise(self, noisy: Any, batch: Tensors, text: Any, pooled: Any) -> Any:
         added = {"text_embeds": pooled, "time_ids": batch["geometry"]}
@@ -194,6 +217,7 @@ class Flux2(Reference):
 FAMILIES: dict[str, Callable[[Any], Reference]] = {
     "StableDiffusionXLPipeline": Sdxl,
     "StableDiffusion3Pipeline": Sd3,
+    "PixArtSigmaPipeline": PixArt,
     "FluxPipeline": Flux1,
     "Flux2Pipeline": Flux2,
     "Flux2KleinPipeline": Flux2,

@@ -112,6 +112,21 @@ def write_flux2(folder: Folder, release: str) -> None:
         folder.finish("Flux2KleinPipeline", **({} if "base" in release else {"is_distilled": True}))
 
 
+def write_pixart(path: Path) -> Path:
+    """For examples/family-plugin."""
+    torch.manual_seed(0)
+    folder = Folder(path, TINY)
+    folder.add_t5("text_encoder")
+    add_vae(folder, 4, scaling_factor=0.13025)
+    sizes = {"num_layers": 3, "num_attention_heads": 3, "attention_head_dim": 16, "cross_attention_dim": 48}
+    published = {"sample_size": 128, "interpolation_scale": 2, "use_additional_conditions": False}
+    text = TINY["t5"]["d_model"]
+    folder.add("transformer", diffusers.PixArtTransformer2DModel(caption_channels=text, **sizes, **published))
+    folder.add("scheduler", diffusers.DPMSolverMultistepScheduler())
+    folder.finish("PixArtSigmaPipeline")
+    return path
+
+
 RELEASES = {
     **dict.fromkeys(["sdxl-base", "sdxl-v-prediction"], write_sdxl),
     **dict.fromkeys(["sd3-medium", "sd3.5-medium", "sd3.5-large", "sd3.5-large-without-t5"], write_sd3),

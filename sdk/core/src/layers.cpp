@@ -9,25 +9,25 @@ Linear::Linear(const Scope& scope, int64_t in, int64_t out, Bias bias)
 
 Linear::Linear(const Scope& scope, int64_t in, const std::vector<Part>& parts, Bias bias)
     : site_(std::make_shared<LinearSite>()) {
-  auto matrix = std::make_shared<WeightState>();
-  auto offsets = std::make_shared<WeightState>();
+  const ScopeState& place = *scope.state_;
+  WeightState matrix;
+  WeightState offsets;
   for (const Part& part : parts) {
-    const std::string path = (scope / part.name).path_;
+    const std::string path = place.path_of(part.name);
     site_->parts.push_back({.name = path, .features = part.features});
     site_->out += part.features;
-    matrix->stored.push_back({.name = path + ".weight", .shape = {part.features, in}});
-    offsets->stored.push_back({.name = path + ".bias", .shape = {part.features}});
+    matrix.stored.push_back({.name = path + ".weight", .shape = {part.features, in}});
+    offsets.stored.push_back({.name = path + ".bias", .shape = {part.features}});
   }
-  matrix->shape = {site_->out, in};
-  offsets->shape = {site_->out};
+  matrix.shape = {site_->out, in};
+  offsets.shape = {site_->out};
 
   site_->in = in;
-  site_->in_block = !scope.enclosing_.empty();
-  matrix->is_block_matrix = site_->in_block;
-  site_->weight = scope.declare(matrix);
-  if (bias == Bias::yes) site_->bias = scope.declare(offsets);
-  scope.network_->linears.push_back(site_);
-  for (const auto& block : scope.enclosing_) block->linears.push_back(site_);
+  matrix.is_block_matrix = site_->in_block = !place.enclosing.empty();
+  site_->weight = place.declare(std::move(matrix));
+  if (bias == Bias::yes) site_->bias = place.declare(std::move(offsets));
+  place.network->linears.push_back(site_);
+  for (const auto& block : place.enclosing) block->linears.push_back(site_);
 }
 
 Tensor Linear::operator()(const Tensor& x) const {
@@ -41,22 +41,29 @@ Tensors Linear::parts(const Tensor& x) const {
   return (*this)(x).split_with_sizes(sizes, -1);
 }
 
-Linears::Linears(const Scope& scope, int64_t in, const std::vector<Linear::Part>& parts)
-    : whole_(std::make_shared<WeightState>(WeightState{.shape = {0, in}})) {
-  Joined joined{.whole = whole_};
+struct Linears::State {
+  std::shared_ptr<WeightState> whole;
+  std::vector<Linear> layers;
+};
+
+Linears::Linears(const Scope& scope, int64_t in, const std::vector<Linear::Part>& parts) {
+  Network& network = *scope.state_->network;
+  State state{.whole = std::make_shared<WeightState>(WeightState{.shape = {0, in}})};
+  Joined joined{.whole = state.whole};
   for (const auto& [name, features] : parts) {
-    layers_.emplace_back(scope / name, in, features, Bias::no);
-    joined.members.push_back(scope.network_->weights.back());
-    whole_->shape[0] += features;
+    state.layers.emplace_back(scope / name, in, features, Bias::no);
+    joined.members.push_back(network.weights.back());
+    state.whole->shape[0] += features;
   }
-  scope.network_->joined.push_back(std::move(joined));
+  network.joined.push_back(std::move(joined));
+  state_ = std::make_shared<const State>(std::move(state));
 }
 
 Tensors Linears::operator()(const Tensor& x) const {
-  ops::Linear op{.weight = Weight(whole_)};
-  bool together = whole_->value.defined();
+  ops::Linear op{.weight = Weight(state_->whole)};
+  bool together = state_->whole->value.defined();
   Shape sizes;
-  for (const Linear& layer : layers_) {
+  for (const Linear& layer : state_->layers) {
     const auto& adapter = layer.site_->adapter;
     if (auto lora = adapter ? adapter->low_rank() : std::nullopt) {
       lora->first_row = std::reduce(sizes.begin(), sizes.end());
@@ -71,57 +78,84 @@ Tensors Linears::operator()(const Tensor& x) const {
     return ops::run(op).split_with_sizes(sizes, -1);
   }
   Tensors results;
-  std::ranges::transform(layers_, std::back_inserter(results), [&](const Linear& layer) { return layer(x); });
+  std::ranges::transform(state_->layers, std::back_inserter(results), [&](const Linear& layer) { return layer(x); });
   return results;
 }
 
-Conv2d::Conv2d(const Scope& scope, int64_t in, int64_t out, Window window)
-    : weight_(scope.weight("weight", {out, in, window.size, window.size})),
-      bias_(scope.weight("bias", {out})),
-      window_(window) {}
+namespace {
 
-Tensor Conv2d::operator()(const Tensor& x) const {
-  return ops::run(ops::Convolution{.x = x.to(weight_.type()),
-                                   .weight = weight_,
-                                   .bias = bias_,
-                                   .stride = window_.stride,
-                                   .padding = window_.padding});
+/// The state of each layer below is its op, less the input.
+template <class State, class Op>
+std::shared_ptr<const State> holding(Op op) {
+  return std::make_shared<const State>(State{std::move(op)});
 }
+
+template <class Op>
+Tensor run_on(const Tensor& x, Op op) {
+  op.x = x;
+  return ops::run(op);
+}
+
+}  // namespace
+
+struct Conv2d::State {
+  ops::Convolution op;
+};
+
+Conv2d::Conv2d(const Scope& scope, int64_t in, int64_t out, Window window)
+    : state_(holding<State>(ops::Convolution{.weight = scope.weight("weight", {out, in, window.size, window.size}),
+                                             .bias = scope.weight("bias", {out}),
+                                             .stride = window.stride,
+                                             .padding = window.padding})) {}
+
+Tensor Conv2d::operator()(const Tensor& x) const { return run_on(x.to(state_->op.weight.type()), state_->op); }
+
+struct LayerNorm::State {
+  ops::LayerNorm op;
+};
 
 LayerNorm::LayerNorm(const Scope& scope, int64_t width, double epsilon)
-    : weight_(scope.weight("weight", {width})), bias_(scope.weight("bias", {width})), epsilon_(epsilon) {}
+    : state_(holding<State>(ops::LayerNorm{
+          .weight = scope.weight("weight", {width}), .bias = scope.weight("bias", {width}), .epsilon = epsilon})) {}
 
-Tensor LayerNorm::operator()(const Tensor& x) const {
-  return ops::run(ops::LayerNorm{.x = x, .weight = weight_, .bias = bias_, .epsilon = epsilon_});
-}
+Tensor LayerNorm::operator()(const Tensor& x) const { return run_on(x, state_->op); }
+
+struct RmsNorm::State {
+  ops::RmsNorm op;
+};
 
 RmsNorm::RmsNorm(const Scope& scope, int64_t width, double epsilon)
-    : weight_(scope.weight("weight", {width})), epsilon_(epsilon) {}
+    : state_(holding<State>(ops::RmsNorm{.weight = scope.weight("weight", {width}), .epsilon = epsilon})) {}
 
-Tensor RmsNorm::operator()(const Tensor& x) const {
-  return ops::run(ops::RmsNorm{.x = x, .weight = weight_, .epsilon = epsilon_});
-}
+Tensor RmsNorm::operator()(const Tensor& x) const { return run_on(x, state_->op); }
+
+struct GroupNorm::State {
+  ops::GroupNorm op;
+};
 
 GroupNorm::GroupNorm(const Scope& scope, int64_t groups, int64_t channels, double epsilon)
-    : weight_(scope.weight("weight", {channels})),
-      bias_(scope.weight("bias", {channels})),
-      groups_(groups),
-      epsilon_(epsilon) {}
+    : state_(holding<State>(ops::GroupNorm{.weight = scope.weight("weight", {channels}),
+                                           .bias = scope.weight("bias", {channels}),
+                                           .groups = groups,
+                                           .epsilon = epsilon})) {}
 
-Tensor GroupNorm::operator()(const Tensor& x) const {
-  return ops::run(ops::GroupNorm{.x = x, .weight = weight_, .bias = bias_, .groups = groups_, .epsilon = epsilon_});
-}
+Tensor GroupNorm::operator()(const Tensor& x) const { return run_on(x, state_->op); }
 
 Tensor GroupNorm::then_silu(const Tensor& x) const {
-  return ops::run(
-      ops::GroupNorm{.x = x, .weight = weight_, .bias = bias_, .groups = groups_, .epsilon = epsilon_, .silu = true});
+  ops::GroupNorm op = state_->op;
+  op.silu = true;
+  return run_on(x, std::move(op));
 }
 
+struct Embedding::State {
+  Weight table;
+};
+
 Embedding::Embedding(const Scope& scope, int64_t entries, int64_t width)
-    : weight_(scope.weight("weight", {entries, width})) {}
+    : state_(holding<State>(scope.weight("weight", {entries, width}))) {}
 
 Tensor Embedding::operator()(const Tensor& ids) const {
-  const Tensor table = weight_.get();
+  const Tensor table = state_->table.get();
   return at::embedding(table, ids.to(table.device()));
 }
 

@@ -3,7 +3,9 @@
 #include <gesso/parts/layout.h>
 #include <gesso/parts/single_file.h>
 #include <gesso/parts/text_encoders.h>
-#include <gesso/parts/tokenizer.h>
+#include <gesso/tokenizer.h>
+
+#include "tokenizer_folder.h"
 
 namespace gesso::parts {
 namespace {

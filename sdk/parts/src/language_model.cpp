@@ -4,7 +4,9 @@
 #include <gesso/ops.h>
 #include <gesso/parts/embeddings.h>
 #include <gesso/parts/text_encoders.h>
-#include <gesso/parts/tokenizer.h>
+#include <gesso/tokenizer.h>
+
+#include "tokenizer_folder.h"
 
 namespace gesso::parts {
 namespace {

@@ -53,10 +53,6 @@ StoredTensors denoiser_tensors(const StoredTensors& file) {
   return file.without({"first_stage_model.", "vae.", "conditioner.", "text_encoders.", "v_pred", "ztsnr"});
 }
 
-std::string tokenizer_folder(const std::string& encoder_folder) {
-  return "tokenizer" + encoder_folder.substr(std::string_view("text_encoder").size());
-}
-
 std::string json_object(const std::vector<std::pair<std::string, Value>>& fields) {
   auto object = nlohmann::ordered_json::object();
   for (const auto& [key, value] : fields) {

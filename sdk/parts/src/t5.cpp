@@ -2,9 +2,11 @@
 #include <gesso/ops.h>
 #include <gesso/parts/single_file.h>
 #include <gesso/parts/text_encoders.h>
-#include <gesso/parts/tokenizer.h>
+#include <gesso/tokenizer.h>
 
 #include <cmath>
+
+#include "tokenizer_folder.h"
 
 namespace gesso::parts {
 namespace {
@@ -95,10 +97,10 @@ std::string infer_config(const StoredTensors& stored) {
 
 class T5 final : public TextEncoder {
  public:
-  T5(std::string folder, int64_t length, Tokenizer tokenizer, const Scope& scope, const ConfigFile& config)
-      : folder_(std::move(folder)),
-        length_(length),
-        tokenizer_(std::move(tokenizer)),
+  T5(T5Part part, const Tokenizer& tokenizer, const Scope& scope, const ConfigFile& config)
+      : part_(std::move(part)),
+        tokenizer_(part_.lowercases ? tokenizer.lowercasing() : tokenizer),
+        pad_(config.integer("pad_token_id", 0)),
         sizes_(config),
         tokens_(scope / "shared", config.size("vocab_size"), sizes_.width),
         bias_(scope / bias_table, sizes_.buckets, sizes_.heads),
@@ -108,22 +110,28 @@ class T5 final : public TextEncoder {
     }
   }
 
-  std::string folder() const override { return folder_; }
+  std::string folder() const override { return part_.folder; }
   bool trainable() const override { return false; }
-  int64_t length() const override { return length_; }
-  Tokens tokenize(const std::string& text) const override { return tokenizer_(text, length_); }
+  int64_t length() const override { return part_.length; }
+  Tokens tokenize(const std::string& text) const override { return tokenizer_(text, length()); }
 
   TensorMap encode(const Tensor& ids) const override {
-    const Tensor bias = bias_(distance_buckets(length_, sizes_)).permute({2, 0, 1}).unsqueeze(0).contiguous();
+    TensorMap outputs;
+    Tensor bias = bias_(distance_buckets(length(), sizes_)).permute({2, 0, 1}).unsqueeze(0).contiguous();
+    if (part_.masks_padding) {
+      const Tensor is_text = outputs[folder() + ".mask"] = ids.ne(pad_);
+      bias = at::where(is_text.view({-1, 1, 1, length()}), bias, at::full({}, -INFINITY, bias.options()));
+    }
     Tensor x = tokens_(ids);
     for (const Block& block : blocks_) x = block({x, bias})[0];
-    return {{folder_ + ".hidden", final_norm_(x)}};
+    outputs[folder() + ".hidden"] = final_norm_(x);
+    return outputs;
   }
 
  private:
-  std::string folder_;
-  int64_t length_;
+  T5Part part_;
   Tokenizer tokenizer_;
+  int64_t pad_;
   Sizes sizes_;
   Embedding tokens_, bias_;
   RmsNorm final_norm_;
@@ -136,14 +144,14 @@ PartSource t5_source(const std::string& folder) {
   return {.folder = folder, .option = "t5", .prefixes = {"text_encoders.t5xxl.transformer."}};
 }
 
-std::unique_ptr<TextEncoder> t5_encoder(const std::string& folder, int64_t length, ModelFiles& files,
-                                        const Options& options, Networks& networks) {
-  const ConfigFile config = locate_part(t5_source(folder), files, options, infer_config);
-  const auto tokenizer =
-      files.tokenizer(tokenizer_folder(folder), {"black-forest-labs/FLUX.1-dev/tokenizer_2", "google/t5-v1_1-xxl"});
+std::unique_ptr<TextEncoder> t5_encoder(const T5Part& part, ModelFiles& files, const Options& options,
+                                        Networks& networks) {
+  const ConfigFile config = locate_part(t5_source(part.folder), files, options, infer_config);
+  const auto tokenizer = files.tokenizer(tokenizer_folder(part.folder),
+                                         {"black-forest-labs/FLUX.1-dev/tokenizer_2", "google/t5-v1_1-xxl"});
   const Scope scope = networks.add(
-      {.role = Role::text_encoder, .folder = folder, .adapter_prefix = "lora_te3", .known_name = known_name});
-  return std::make_unique<T5>(folder, length, Tokenizer::t5(tokenizer), scope, config);
+      {.role = Role::text_encoder, .folder = part.folder, .adapter_prefix = "lora_te3", .known_name = known_name});
+  return std::make_unique<T5>(part, Tokenizer::t5(tokenizer), scope, config);
 }
 
 }  // namespace gesso::parts

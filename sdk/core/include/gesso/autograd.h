@@ -32,7 +32,7 @@ struct Forward {
 };
 
 /// Runs `forward` with autograd off, and records it as one node that depends on `inputs`. Inputs may be undefined.
-/// Its backward can run once.
+/// The node keeps the `Forward` until its backward has run, which it can once.
 GESSO_API Tensors with_backward(const Tensors& inputs, const std::function<Forward()>& forward);
 
 }  // namespace gesso

@@ -14,7 +14,8 @@ struct BlockState;
 /// effects, and must get every tensor other than its own weights through its inputs.
 using BlockBody = std::function<Tensors(const Tensors&)>;
 
-/// A handle to a repeated block, made by `Scope::block`. Calling it runs the body under the host's policies.
+/// A handle to a repeated block, made by `Scope::block`, which owns its body. Calling it runs the body under the host's
+/// policies.
 class GESSO_API Block {
  public:
   explicit Block(std::shared_ptr<BlockState> state) : state_(std::move(state)) {}

@@ -9,20 +9,25 @@
 
 namespace gesso {
 
-/// What families, optimizers, schedulers and compile strategies have in common.
-/// The host owns a component until the program ends, and calls it from the main thread.
-class GESSO_API Component {
+/// The base of every interface that plugins implement, and the way in which those grow.
+class GESSO_API Extensible {
  public:
-  virtual ~Component() = default;
+  virtual ~Extensible() = default;
 
+  /// An interface that comes after SDK 1.0, by a name such as "gesso.name/1", or null if it is not implemented.
+  /// The result must live as long as this object.
+  virtual const void* extension(std::string_view /*name*/) const { return nullptr; }
+};
+
+/// What families, optimizers, schedulers and compile strategies have in common. The host owns a component until the
+/// program ends, and may use it for several runs, so it should hold no state.
+class GESSO_API Component : public Extensible {
+ public:
   /// One line for `gesso plugins`.
   virtual std::string summary() const = 0;
 
-  /// The keys that this component adds to its config table.
+  /// The keys that this component adds to its config table. None may be the host's key there, or start with "gesso".
   virtual std::vector<Option> options() const { return {}; }
-
-  /// Interfaces that come after SDK 1.0, by a name such as "gesso.name/1". Null for one that is not implemented.
-  virtual const void* extension(std::string_view /*name*/) const { return nullptr; }
 };
 
 }  // namespace gesso

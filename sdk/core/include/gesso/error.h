@@ -2,8 +2,6 @@
 
 #include <gesso/api.h>
 
-#include <algorithm>
-#include <array>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -32,19 +30,12 @@ class GESSO_API Repeat : public std::runtime_error {
 };
 
 /// Without the advice and the stack trace that LibTorch adds.
-inline std::string first_line(const std::exception& error) {
-  const std::string what = error.what();
-  return what.substr(0, what.find('\n'));
-}
+GESSO_API std::string first_line(const std::exception& error);
 
-/// Whether it is one of the CUDA errors after which nothing can run in this process.
-inline bool ends_the_device(const std::exception& error) {
-  const std::string what = first_line(error);
-  return std::ranges::any_of(std::array{"illegal memory access", "illegal instruction", "misaligned address",
-                                        "launch failure", "device-side assert", "launch timed out"},
-                             [&](const char* words) { return what.find(words) != std::string::npos; });
-}
+/// Whether it is one of the CUDA errors after which nothing can run in this process. Never catch one for good.
+GESSO_API bool ends_the_device(const std::exception& error);
 
+/// Throws an `Error`.
 template <class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
   throw Error(concat(parts...));

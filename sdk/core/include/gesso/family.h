@@ -22,9 +22,13 @@ class GESSO_API Networks {
   virtual Scope add(NetworkSpec spec) = 0;
 };
 
+/// The contents of text files, by their names in a diffusers folder.
+using TextFiles = std::map<std::string, std::string>;
+
+/// A kind of model.
 class GESSO_API Family : public Component {
  public:
-  /// The block classes that FSDP shards as units.
+  /// The block classes that FSDP shards as units. A pass must use such blocks once each, in their declared order.
   virtual std::vector<std::string> wrap_classes() const = 0;
   virtual std::vector<Exclusion> exclusions() const = 0;
 
@@ -32,8 +36,12 @@ class GESSO_API Family : public Component {
   virtual bool recognises(const ModelFiles& files) const = 0;
 
   /// Declares the model from its config files, or from the shapes in a single file. `options` has this family's
-  /// options, and "max_tokens", which is an integer where the user chose one.
+  /// options, and "max_tokens", which is an integer where the user chose one. The host owns the result.
   virtual std::unique_ptr<Model> open(ModelFiles& files, const Options& options, Networks& networks) const = 0;
+
+  /// The configs and tokenizers of a tiny model with every class of block, for `gesso check-plugin`. That makes up the
+  /// weights, asks for 16 tokens, and trains on pictures of up to eight times `ModelInfo::size_multiple` a side.
+  virtual TextFiles miniature() const = 0;
 };
 
 }  // namespace gesso

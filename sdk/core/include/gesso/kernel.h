@@ -18,7 +18,8 @@
 /// A kernel that throws, in forward or in a backward made by `with_backward`, is not called for that signature again.
 namespace gesso {
 
-/// Makes up small arguments for an op. The host varies sizes, strides and what is trainable between trials.
+/// Makes up small arguments for an op, during `example`. The host varies sizes, strides and what is trainable between
+/// trials.
 class GESSO_API Trial {
  public:
   virtual ~Trial() = default;
@@ -33,7 +34,8 @@ class GESSO_API Trial {
   virtual Weight weight(const Shape& shape) = 0;
 };
 
-/// A faster version of an op, with its types erased. Make one with `make_kernel`.
+/// A faster version of an op, with its types erased. Make one with `make_kernel`. The host keeps a copy, and with
+/// it what its functions capture, for as long as the strategy is in use.
 struct Kernel {
   std::string op;
   std::string label;

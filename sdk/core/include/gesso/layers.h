@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-/// The layers that own weights. Their names for them are PyTorch's: "weight" and "bias". Linear layers and
-/// convolutions bring their input to the compute type, so a family need not know it.
+/// The layers that own weights. Each is a handle. Their names for the weights are PyTorch's: "weight" and "bias".
+/// Linear layers and convolutions bring their input to the compute type, so a family need not know it.
 namespace gesso {
 
 struct LinearSite;
@@ -44,8 +44,8 @@ class GESSO_API Linears {
   Tensors operator()(const Tensor& x) const;
 
  private:
-  std::vector<Linear> layers_;
-  std::shared_ptr<WeightState> whole_;
+  struct State;
+  std::shared_ptr<const State> state_;
 };
 
 struct Window {
@@ -60,8 +60,8 @@ class GESSO_API Conv2d {
   Tensor operator()(const Tensor& x) const;
 
  private:
-  Weight weight_, bias_;
-  Window window_;
+  struct State;
+  std::shared_ptr<const State> state_;
 };
 
 class GESSO_API LayerNorm {
@@ -70,8 +70,8 @@ class GESSO_API LayerNorm {
   Tensor operator()(const Tensor& x) const;
 
  private:
-  Weight weight_, bias_;
-  double epsilon_;
+  struct State;
+  std::shared_ptr<const State> state_;
 };
 
 class GESSO_API RmsNorm {
@@ -80,8 +80,8 @@ class GESSO_API RmsNorm {
   Tensor operator()(const Tensor& x) const;
 
  private:
-  Weight weight_;
-  double epsilon_;
+  struct State;
+  std::shared_ptr<const State> state_;
 };
 
 class GESSO_API GroupNorm {
@@ -91,9 +91,8 @@ class GESSO_API GroupNorm {
   Tensor then_silu(const Tensor& x) const;
 
  private:
-  Weight weight_, bias_;
-  int64_t groups_;
-  double epsilon_;
+  struct State;
+  std::shared_ptr<const State> state_;
 };
 
 class GESSO_API Embedding {
@@ -104,7 +103,8 @@ class GESSO_API Embedding {
   Tensor operator()(const Tensor& ids) const;
 
  private:
-  Weight weight_;
+  struct State;
+  std::shared_ptr<const State> state_;
 };
 
 }  // namespace gesso

@@ -1,7 +1,8 @@
 #pragma once
 
+#include <gesso/component.h>
 #include <gesso/scope.h>
-#include <gesso/tokens.h>
+#include <gesso/tokenizer.h>
 
 #include <functional>
 #include <map>
@@ -33,19 +34,22 @@ struct ModelInfo {
 
   /// For the header of exported files. The host appends "/lora" to an adapter's modelspec.architecture.
   std::map<std::string, std::string> metadata;
+
+  /// Part of the cache's keys. Change it whenever the same files and ids, or pixels, would be encoded differently.
+  std::string encoding_revision;
 };
 
-/// One of a model's text encoders. The host caches each one's output on its own, or runs it in every pass.
-class GESSO_API TextEncoder {
+/// One of a model's text encoders, which the model owns. The host caches each one's output on its own, or runs it in
+/// every pass.
+class GESSO_API TextEncoder : public Extensible {
  public:
-  virtual ~TextEncoder() = default;
-
   /// The folder of the network that `encode` uses.
   virtual std::string folder() const = 0;
   /// Whether `adapter.text_encoders` trains it.
   virtual bool trainable() const = 0;
   /// The number of ids for each text. It must not need the tokenizer's files.
   virtual int64_t length() const = 0;
+  /// Also called from a second thread, one call at a time.
   virtual Tokens tokenize(const std::string& text) const = 0;
   /// From ids [B, length] on the device to named tensors [B, ...], whose names no other encoder of the model uses.
   virtual TensorMap encode(const Tensor& ids) const = 0;
@@ -68,6 +72,7 @@ struct NoiseLevel {
 /// original height and width, the crop's top and left, and the final height and width.
 using Conditioning = TensorMap;
 
+/// One picture to draw. Its tensors are on the device, with a batch of one.
 struct SampleRequest {
   int64_t width = 0, height = 0;
   int64_t steps = 0;
@@ -83,10 +88,8 @@ struct SampleRequest {
 
 /// An opened model. It holds handles and no values, and each method may assume that the network which it needs is
 /// loaded. All tensors may be meta tensors, so no method may read a value. Pictures and latents are fp32 both ways.
-class GESSO_API Model {
+class GESSO_API Model : public Extensible {
  public:
-  virtual ~Model() = default;
-
   virtual ModelInfo info() const = 0;
   /// They live as long as the model.
   virtual std::vector<const TextEncoder*> text_encoders() const = 0;
@@ -95,7 +98,8 @@ class GESSO_API Model {
   virtual Posterior encode(const Tensor& pixels) const = 0;
   virtual Tensor decode(const Tensor& latents) const = 0;
 
-  /// This and `shift` are called from a second thread too. `position` runs from 0 (clean) to 1 (all noise).
+  /// This and `shift` may run on a second thread during any other call. `position` runs from 0 (clean) to 1 (all
+  /// noise).
   virtual NoiseLevel noise_level(double position) const = 0;
   /// What `objective.shift = "auto"` means for a picture of this size. 1 is no shift.
   virtual double shift(int64_t width, int64_t height) const = 0;

@@ -14,8 +14,8 @@
 
 namespace gesso {
 
-/// A JSON config file of a model. A key that is null counts as absent. An absent key without a fallback, or a value
-/// of another type, is an `Error` that names the file and the key.
+/// A handle to a JSON config file of a model, which any thread may read. A key that is null counts as absent. An absent
+/// key without a fallback, or a value of another type, is an `Error` that names the file and the key.
 class GESSO_API ConfigFile {
  public:
   explicit ConfigFile(const std::filesystem::path& file);
@@ -89,9 +89,9 @@ class GESSO_API ModelFiles {
   /// Says where the weights of a folder are, in place of any that are there.
   virtual void locate(const std::string& folder, StoredTensors tensors) = 0;
 
-  /// Gives the local folder of a tokenizer when it is called, which may be at any later time. Where neither
-  /// `model.tokenizers` nor the model has `folder`, it is the first of `on_hub` ("owner/name", or "owner/name/folder")
-  /// that is in the cache, or else the last, downloaded.
+  /// Gives the local folder of a tokenizer when it is called, which may be at any later time and on any thread. Where
+  /// neither `model.tokenizers` nor the model has `folder`, it is the first of `on_hub` ("owner/name", or
+  /// "owner/name/folder") that is in the cache, or else the last, downloaded.
   virtual std::function<std::filesystem::path()> tokenizer(const std::string& folder,
                                                            const std::vector<std::string>& on_hub) = 0;
 };

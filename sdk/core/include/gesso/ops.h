@@ -4,7 +4,7 @@
 
 #include <optional>
 
-/// The ops that families are written in. B is the batch, T tokens, H heads and D features.
+/// The ops that families are written in. None changes its arguments. B is the batch, T tokens, H heads and D features.
 namespace gesso::ops {
 
 #define GESSO_OP(Type, op_name)                     \

@@ -21,7 +21,8 @@ struct OptimizerTraits {
   bool takes_bf16 = false;
 };
 
-/// One trained tensor in an update. All its tensors are contiguous, and on one device.
+/// One trained tensor in an update. All its tensors are contiguous, and on one device. They are the host's, and may be
+/// elsewhere at the next step, so keep none.
 struct Parameter {
   Tensor value, gradient;  ///< of one type; the optimizer may overwrite the gradient
   TensorMap state;
@@ -31,12 +32,12 @@ struct Parameter {
   /// A shard is `value.size(0)` of the parameter's `rows`, from `first_row`. It may have none. Its first element's
   /// index in the whole is a multiple of `shard_alignment`.
   int64_t rows = 0, first_row = 0;
-
   bool is_shard = false;
 };
 
 inline constexpr int64_t shard_alignment = 256;
 
+/// One step, or a part of it if the optimizer `steps_separately`.
 struct Update {
   std::vector<Parameter> parameters;
   int64_t number = 1;  ///< how many updates have been applied, with this one

@@ -23,16 +23,16 @@ enum class OptionType : uint8_t {
   path,      ///< text, made absolute from the config file's folder
   numbers,   ///< a list as long as the default; the range holds for each entry
   texts,     ///< a list of any length
-  interval,  ///< a number of updates, or text such as "2 epochs"
-  bytes,     ///< text such as "12GiB"
-  size,      ///< text such as "1024x768"
+  interval,  ///< a number of updates, or text such as "2 epochs", checked and given as it was written
+  bytes,     ///< text such as "12GiB", likewise
+  size,      ///< text such as "1024x768", likewise
 };
 
 /// Declares one key of a config table. The host checks the user's value against it.
 struct Option {
   std::string name;
   OptionType type = OptionType::text;
-  Value fallback;
+  Value fallback;  ///< of the type: 1.0 for a number, and 1 for an integer
   std::string help;
   double min = -std::numeric_limits<double>::infinity();
   double max = std::numeric_limits<double>::infinity();
@@ -40,7 +40,7 @@ struct Option {
   std::vector<std::string> words;
 };
 
-/// The checked values of a table, defaults included.
+/// The checked values of a table, defaults included. What its functions return lives as long as it does.
 class Options {
  public:
   void set(const std::string& name, Value value) { values_[name] = std::move(value); }
@@ -52,6 +52,7 @@ class Options {
     return entry == values_.end() ? nullptr : std::get_if<T>(&entry->second);
   }
 
+  /// For an option that has a default and no words.
   template <class T>
   const T& get(const std::string& name) const {
     const T* value = find<T>(name);

@@ -17,7 +17,7 @@ struct Schedule {
 
 class GESSO_API Scheduler : public Component {
  public:
-  /// The learning rate, as a pure function of its arguments.
+  /// The learning rate, as a pure function of its arguments, warm-up included. The host asks in any order.
   virtual double rate(const Schedule& schedule, const Options& options) const = 0;
 };
 

@@ -10,7 +10,7 @@
 
 namespace gesso {
 
-struct Network;
+struct ScopeState;
 
 /// When a network is needed. The host loads it only for that phase.
 enum class Role : uint8_t { denoiser, text_encoder, picture_encoder, picture_decoder };
@@ -29,7 +29,7 @@ struct Original {
   Form form = Form::same;
 };
 
-/// Describes a set of weights that is loaded and freed as one.
+/// Describes a set of weights that is loaded and freed as one. The host keeps it, and its functions, with the model.
 struct NetworkSpec {
   Role role = Role::denoiser;
   /// Its folder in the model, which is also its prefix in diffusers' adapter files.
@@ -47,18 +47,18 @@ struct NetworkSpec {
   std::function<Original(const std::string&)> original;
 };
 
-/// A place in a network's tree of names, where layers declare their weights. Declaring allocates nothing.
-/// Use a scope while constructing, and do not keep it.
+/// A handle to a place in a network's tree of names, where layers declare their weights. Declaring allocates nothing.
+/// Use it only during `Family::open`.
 class GESSO_API Scope {
  public:
-  explicit Scope(std::shared_ptr<Network> network) : network_(std::move(network)) {}
+  explicit Scope(std::shared_ptr<const ScopeState> state) : state_(std::move(state)) {}
 
   Scope operator/(const std::string& name) const;
   Scope operator/(int64_t index) const { return *this / std::to_string(index); }
 
-  Weight weight(const std::string& name, Shape shape) const;
+  Weight weight(const std::string& name, const Shape& shape) const;
   /// A weight that is read from the files and never trained.
-  Weight buffer(const std::string& name, Shape shape) const;
+  Weight buffer(const std::string& name, const Shape& shape) const;
 
   /// Declares a block here, whose body is `Body(scope, args...)`. `class_name` is what FSDP's settings refer to.
   template <class Body, class... Args>
@@ -71,12 +71,8 @@ class GESSO_API Scope {
   friend class Linears;
 
   Block declare_block(const std::string& class_name, const std::function<BlockBody(const Scope&)>& build) const;
-  Weight declare(const std::string& name, Shape shape, bool is_buffer) const;
-  Weight declare(std::shared_ptr<WeightState> state) const;
 
-  std::shared_ptr<Network> network_;
-  std::string path_;
-  std::vector<std::shared_ptr<BlockState>> enclosing_;
+  std::shared_ptr<const ScopeState> state_;
 };
 
 }  // namespace gesso

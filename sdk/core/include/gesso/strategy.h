@@ -12,9 +12,9 @@ namespace gesso {
 struct Platform {
   at::Device device = at::kCPU;
   at::ScalarType type = at::kFloat;
-  int capability = 0;       ///< of a GPU that is present, such as 89; otherwise 0
-  std::string description;  ///< the device's model and the libraries' versions
-  std::filesystem::path cache_folder;
+  int capability = 0;                  ///< of a GPU that is present, such as 89; otherwise 0
+  std::string description;             ///< the device's model and the libraries' versions
+  std::filesystem::path cache_folder;  ///< where it may keep files between runs
 };
 
 /// What a strategy needs, and so what it cannot be combined with.
@@ -30,13 +30,12 @@ struct StrategyTraits {
   std::string frozen_format;
 };
 
-/// Runs whole passes. The host calls it from the main thread, and destroys it before the weights.
-class GESSO_API PassRunner {
+/// Runs whole passes. The host owns it, and destroys it before the weights.
+class GESSO_API PassRunner : public Extensible {
  public:
   /// Forward and backward. It adds inputs.at("factor") times the gradients to those so far, and returns the loss.
   using Pass = std::function<Tensor(const TensorMap& inputs)>;
 
-  virtual ~PassRunner() = default;
   /// `frequent` holds for at most 16 sets of shapes in a run.
   virtual Tensor run(const Pass& pass, const TensorMap& inputs, bool frequent) = 0;
 };
@@ -53,6 +52,7 @@ class GESSO_API Strategy : public Component {
   /// they would on the device and compute nothing.
   virtual std::vector<Kernel> kernels(const Platform& platform, const Options& options) const = 0;
 
+  /// Null leaves the passes to the host.
   virtual std::unique_ptr<PassRunner> pass_runner(const Platform& /*platform*/, const Options& /*options*/) const {
     return nullptr;
   }

@@ -18,14 +18,15 @@ class GESSO_API Weight {
 
   explicit operator bool() const { return state_ != nullptr; }
 
-  /// The values on the device, in the compute type; undefined for an empty handle.
-  /// If the weight is being trained, gradients flow back through the result.
+  /// The values on the device, in the compute type; undefined for an empty handle. Call it in each pass, and only read
+  /// them. If the weight is being trained, gradients flow back through the result.
   Tensor get() const;
 
   /// How a frozen matrix is stored if that is in 8 bits: int8 or fp8 codes, and an fp32 scale for each row, [rows, 1].
   /// Otherwise both are undefined.
   std::pair<Tensor, Tensor> eight_bit() const;
 
+  /// It lives as long as the handle. This, `type` and `eight_bit` need a handle that is not empty.
   const Shape& shape() const;
   /// The compute type.
   at::ScalarType type() const;

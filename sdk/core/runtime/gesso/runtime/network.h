@@ -84,4 +84,18 @@ struct Network {
   std::vector<Joined> joined;
 };
 
+struct ScopeState {
+  std::shared_ptr<Network> network;
+  std::string path;
+  std::vector<std::shared_ptr<BlockState>> enclosing;
+
+  std::string path_of(const std::string& name) const { return path + (path.empty() || name.empty() ? "" : ".") + name; }
+
+  Weight declare(WeightState weight) const {
+    const auto& state = network->weights.emplace_back(std::make_shared<WeightState>(std::move(weight)));
+    for (const auto& block : enclosing) block->weights.push_back(state);
+    return Weight(state);
+  }
+};
+
 }  // namespace gesso

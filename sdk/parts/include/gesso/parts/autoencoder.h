@@ -12,7 +12,7 @@ struct VaePart {
   std::optional<std::string> single_file_prefix;
 };
 
-/// diffusers' AutoencoderKL. Latents are in the denoiser's scale.
+/// A handle to diffusers' AutoencoderKL. Latents are in the denoiser's scale.
 class Autoencoder {
  public:
   /// Adds two networks, the encoder and the decoder.

@@ -5,8 +5,8 @@
 
 namespace gesso::parts {
 
-/// DDPM's noise process with its whole-numbered timesteps, from a scheduler's config. The denoiser predicts the noise
-/// or v, with or without zero terminal SNR.
+/// A handle, for any thread, to DDPM's noise process with its whole-numbered timesteps, from a scheduler's config. The
+/// denoiser predicts the noise or v, with or without zero terminal SNR.
 class Ddpm {
  public:
   explicit Ddpm(const ConfigFile& scheduler);

@@ -8,7 +8,7 @@ namespace gesso::parts {
 /// and turn a guidance of 3.5 into 3.504.
 Tensor sinusoids(const Tensor& values, int64_t features);
 
-/// Two linear layers, linear_1 and linear_2, with a SiLU between them.
+/// Two linear layers, linear_1 and linear_2, with a SiLU between them. The function holds their handles.
 std::function<Tensor(const Tensor&)> embedder(const Scope& scope, int64_t in, int64_t width, Bias bias = Bias::yes);
 
 /// The table that `ops::norm_rope` takes. Each axis has positions [T] and turns its own run of `features`.

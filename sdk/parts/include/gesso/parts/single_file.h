@@ -3,7 +3,8 @@
 #include <gesso/model_files.h>
 #include <gesso/options.h>
 
-/// For reading a model from the single files of the original layouts, which have no configs.
+/// For reading a model from the single files of the original layouts, which have no configs. Call these during
+/// `Family::recognises` or `Family::open`.
 namespace gesso::parts {
 
 /// Where a part of a model may be.
@@ -25,9 +26,6 @@ ConfigFile locate_part(const PartSource& source, ModelFiles& files, const Option
 
 /// The denoiser's tensors in a single file, with or without its usual prefix.
 StoredTensors denoiser_tensors(const StoredTensors& file);
-
-/// "text_encoder_2" has "tokenizer_2".
-std::string tokenizer_folder(const std::string& encoder_folder);
 
 /// A JSON object. Text that starts with a bracket is JSON already.
 std::string json_object(const std::vector<std::pair<std::string, Value>>& fields);

@@ -3,7 +3,8 @@
 #include <gesso/family.h>
 #include <gesso/parts/single_file.h>
 
-/// Each function finds an encoder's files, and adds a network for it. An encoder's outputs are named after its folder.
+/// Each function finds an encoder's files, and adds a network for it, so call it during `Family::open`. The model must
+/// keep the result. An encoder's outputs are named after its folder, which starts with "text_encoder".
 namespace gesso::parts {
 
 struct ClipPart {
@@ -22,9 +23,16 @@ std::unique_ptr<TextEncoder> clip_encoder(const ClipPart& part, ModelFiles& file
 
 PartSource t5_source(const std::string& folder);
 
-/// T5 1.1 with no padding mask. Gives FOLDER.hidden [B, T, D].
-std::unique_ptr<TextEncoder> t5_encoder(const std::string& folder, int64_t length, ModelFiles& files,
-                                        const Options& options, Networks& networks);
+struct T5Part {
+  std::string folder;
+  int64_t length = 512;
+  bool masks_padding = false;  ///< whether tokens ignore the padding; FLUX.1's and SD3's attend to it
+  bool lowercases = false;
+};
+
+/// T5 1.1. Gives FOLDER.hidden [B, T, D], and if it masks the padding FOLDER.mask [B, T], which is true for text.
+std::unique_ptr<TextEncoder> t5_encoder(const T5Part& part, ModelFiles& files, const Options& options,
+                                        Networks& networks);
 
 struct LanguageModelPart {
   PartSource source;

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.25)
+project(PixArt LANGUAGES CXX)
+
+find_package(Gesso 1.0 REQUIRED)
+gesso_add_plugin(pixart SOURCES pixart.cpp)

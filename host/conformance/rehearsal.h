@@ -1,0 +1,42 @@
+#pragma once
+
+#include <gesso/runtime/op_table.h>
+
+#include "data/encoded.h"
+#include "train/learner.h"
+
+namespace gesso::conformance {
+
+/// A run up to its first update, by the code that `gesso train` uses.
+class Rehearsal {
+ public:
+  /// `prepare` is called once the plan is made, and before any weight is read.
+  explicit Rehearsal(const Config& config, const std::function<void(const Pipeline&)>& prepare = {});
+
+  const Pipeline& pipeline() const { return pipeline_; }
+  const Plan& plan() const { return plan_; }
+
+  /// Adds the same noise to what is trained in every rehearsal. A fresh adapter changes nothing, and half of its
+  /// gradients are zero.
+  Rehearsal& disturb();
+
+  /// The first update's, in a row.
+  Tensor gradients();
+  /// For the first pass.
+  Tensor prediction() const;
+  /// Two steps of a sampler, decoded.
+  Tensor picture(const std::string& sampler) const;
+  /// Returns their paths.
+  std::vector<fs::path> write_exports() const;
+
+ private:
+  std::vector<Batch> batches() const;
+
+  Pipeline pipeline_;
+  Plan plan_;
+  ActiveKernels kernels_;
+  Encoded encoded_;
+  std::optional<Learner> learner_;
+};
+
+}  // namespace gesso::conformance

@@ -1,0 +1,178 @@
+#include "plan/chooser.h"
+
+#include <gesso/optimizer.h>
+
+#include "memory/loaded.h"
+#include "plan/conflicts.h"
+#include "plan/cost.h"
+#include "plan/forecast.h"
+#include "util/text.h"
+
+namespace gesso {
+namespace {
+
+/// Quantising changes the numbers, so "auto" takes it only where it is at least this much faster.
+const std::map<std::string, double> quality_penalty{{"none", 1}, {"int8", 1.15}, {"fp8", 1.2}, {"nf4", 1.5}};
+
+}  // namespace
+
+Bytes with_headroom(const Plan& plan, const Phase& phase) {
+  constexpr int64_t small_workspaces = 16 << 20;
+  const int64_t share = phase.device.total() / 25;
+  const int64_t room =
+      plan.device.get().is_cpu() ? std::min(share, small_workspaces + phase.device.activations / 10) : share;
+  return {.device = phase.device.total() + room, .host = phase.host.total()};
+}
+
+std::vector<bool> either(std::optional<bool> chosen, bool possible) {
+  return chosen || !possible ? std::vector{chosen.value_or(false)} : std::vector{false, true};
+}
+
+bool can_shard(const Plan& plan) {
+  return plan.config.distributed.shard_ranks > 1 && !plan.traits.fixes_addresses && optimizer_takes_shards(plan.config);
+}
+
+Chooser::Chooser(Plan& plan, const Pipeline& pipeline, std::optional<std::string> fixed_quantize)
+    : plan_(plan),
+      pipeline_(pipeline),
+      memory_(plan.config.memory),
+      denoiser_(pipeline.network(Role::denoiser)),
+      fixed_quantize_(std::move(fixed_quantize)) {}
+
+void Chooser::use(const Chosen<Strategy>& strategy) {
+  plan_.strategy = strategy;
+  plan_.traits = strategy.component->traits(plan_.platform(), strategy.options);
+  traced_.clear();
+}
+
+void Chooser::shard_over(int64_t ranks) {
+  plan_.sharding.ranks = ranks;
+  traced_.clear();
+}
+
+LeverSpace Chooser::space() const {
+  const bool may_move = !plan_.traits.fixes_addresses;
+  const auto range = [](std::optional<int64_t> chosen, size_t blocks, bool possible) {
+    const auto all = static_cast<int64_t>(blocks);
+    return chosen ? Range{std::min(*chosen, all), std::min(*chosen, all)} : Range{0, possible ? all : 0};
+  };
+  const bool steps_separately =
+      plan_.config.optimizer.component->traits(plan_.config.optimizer.options).steps_separately;
+  LeverSpace space{.quantize = {memory_.quantize},
+                   .pass_sizes = {},
+                   .recomputed = range(memory_.recompute, denoiser_.blocks.size(), true),
+                   .streamed = range(memory_.stream, outermost_blocks(denoiser_).size(), may_move),
+                   .inputs_on_host = either(memory_.offload_inputs, may_move),
+                   .mapped = memory_.pin || plan_.device.get().is_cpu() ? std::vector{memory_.pin != true}
+                                                                        : std::vector{false, true},
+                   .optimizer_on_host = either(memory_.offload_optimizer, may_move && steps_separately),
+                   .streaming_needs_optimizer_on_host = !plan_.config.adapter};
+  if (plan_.sharded()) space.mapped = {false};
+  if (memory_.quantize == "auto") space.quantize = {"none", "int8", "nf4"};
+  if (memory_.quantize == "auto" && (fixed_quantize_ || !plan_.config.adapter))
+    space.quantize = {fixed_quantize_.value_or("none")};
+  if (!plan_.traits.frozen_format.empty()) space.quantize = {plan_.traits.frozen_format};
+  // Each size is the least that gives its number of passes.
+  const int64_t most = std::min(plan_.config.train.batch_size, plan_.pictures_per_rank());
+  for (int64_t passes = 1; space.pass_sizes.empty() || space.pass_sizes.back() > 1; passes += (passes + 1) / 2)
+    space.pass_sizes.push_back((most + passes - 1) / passes);
+  if (memory_.pass_size) space.pass_sizes = {std::min(*memory_.pass_size, most)};
+  return space;
+}
+
+Bytes Chooser::needs(Levers levers) {
+  plan_.levers = levers;
+  if (levers.streamed == 0) levers.mapped = true;  // these then make no difference, which saves traces
+  if (levers.recomputed == 0) levers.inputs_on_host = false;
+  if (!traced_.contains(levers)) {
+    plan_.decode_tile = memory_.vae_tile.value_or(0);
+    Forecast forecast = trace_training(plan_, pipeline_);
+    const auto fits = [&](const Phase& phase) { return plan_.budgets.hold(with_headroom(plan_, phase)); };
+    if (!memory_.vae_tile && !fits(forecast.sampling) &&
+        forecast.sampling.device.total() > forecast.update.device.total()) {
+      plan_.decode_tile = std::max(plan_.samples[0].size.width, plan_.samples[0].size.height) / 4;
+      forecast = trace_training(plan_, pipeline_);
+    }
+    traced_[levers] = {forecast, plan_.decode_tile};
+  }
+  std::tie(plan_.forecast, plan_.decode_tile) = traced_.at(levers);
+  Bytes most;
+  for (const Phase* phase : {&plan_.forecast.update, &plan_.forecast.sampling, &plan_.forecast.saving}) {
+    const Bytes needed = with_headroom(plan_, *phase);
+    most = {.device = std::max(most.device, needed.device), .host = std::max(most.host, needed.host)};
+  }
+  return most;
+}
+
+double Chooser::cost(const Levers& levers) const {
+  return update_seconds(plan_, denoiser_, levers, nominal_speeds(plan_.device.get())) *
+         quality_penalty.at(levers.quantize);
+}
+
+std::optional<Levers> Chooser::fit(const LeverSpace& within, const Budgets& budgets) {
+  const auto found = cheapest_fit(
+      within, budgets, [&](const Levers& levers) { return needs(levers); },
+      [&](const Levers& levers) { return cost(levers); });
+  if (found) needs(*found);
+  return found;
+}
+
+std::string Chooser::explain_misfit() {
+  const LeverSpace allowed = space();
+  const std::string advice = way_out(allowed);
+  const Bytes least = needs(leanest(allowed, plan_.budgets, [&](const Levers& levers) { return needs(levers); }));
+  return shortfall(least, "This run") + advice;
+}
+
+std::string Chooser::shortfall(const Bytes& least, const std::string& what) const {
+  const Budgets& budgets = plan_.budgets;
+  if (budgets.host && least.host > *budgets.host) {
+    return concat(what, " needs ", format_bytes(least.host), " of host memory at least, and memory.host_budget is ",
+                  format_bytes(*budgets.host), ". ");
+  }
+  const bool together = least.device <= budgets.device.value_or(least.device);
+  return concat(what, " needs ", format_bytes(least.device + (together ? least.host : 0)),
+                " at least and the budget is ", format_bytes(together ? *budgets.both : *budgets.device), ". ");
+}
+
+std::string Chooser::way_out(const LeverSpace& allowed) {
+  const auto fitting = [&](const std::string& setting, const LeverSpace& within) {
+    const auto found = fit(within, plan_.budgets);
+    return found ? concat("It fits with ", setting, " (", format_bytes(needs(*found).device), ").") : "";
+  };
+  const Config::Memory original = memory_;
+  std::vector<std::string> freed;
+  const auto free = [&](const char* key, auto& value) {
+    if (std::exchange(value, std::nullopt)) freed.push_back(concat("memory.", key, " = \"auto\""));
+  };
+  free("recompute", memory_.recompute);
+  free("stream", memory_.stream);
+  free("pin", memory_.pin);
+  free("pass_size", memory_.pass_size);
+  free("offload_inputs", memory_.offload_inputs);
+  free("offload_optimizer", memory_.offload_optimizer);
+  if (std::exchange(plan_.traits.fixes_addresses, false)) freed.emplace_back("compile.name = \"auto\"");
+  traced_.clear();
+  std::string advice = freed.empty() ? "" : fitting(join(freed), space());
+  memory_ = original;
+  use(plan_.strategy);
+
+  if (advice.empty() && !plan_.sharded() && can_shard(plan_)) {
+    shard_over(plan_.config.distributed.shard_ranks);
+    advice = fitting("distributed.strategy = \"fsdp\"", space());
+    shard_over(1);
+  }
+  for (const char* format : {"int8", "nf4"}) {
+    LeverSpace quantized = allowed;
+    quantized.quantize = {format};
+    if (advice.empty() && plan_.config.adapter && plan_.traits.frozen_format.empty())
+      advice = fitting(concat("memory.quantize = \"", format, "\""), quantized);
+  }
+  if (!advice.empty()) return advice;
+  return plan_.config.adapter
+             ? "No memory setting makes it fit. Lower the resolution, the rank or sample.size, or use more memory."
+             : "No memory setting makes it fit. Try optimizer.name = \"adafactor\" with train.weights = \"bf16\", a "
+               "lower resolution, or an adapter.";
+}
+
+}  // namespace gesso

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "plan/plan.h"
+
+namespace gesso {
+
+/// Adds room for what a trace does not see: the libraries' workspaces, and a GPU allocator's fragmentation.
+Bytes with_headroom(const Plan& plan, const Phase& phase);
+
+/// The values to try for a switch, the cheaper first.
+std::vector<bool> either(std::optional<bool> chosen, bool possible = true);
+
+bool can_shard(const Plan& plan);
+
+/// Tries levers on a plan by tracing it, and remembers each trace.
+class Chooser {
+ public:
+  Chooser(Plan& plan, const Pipeline& pipeline, std::optional<std::string> fixed_quantize);
+
+  void use(const Chosen<Strategy>& strategy);
+  void shard_over(int64_t ranks);
+
+  /// What the config, the strategy and the optimizer leave open.
+  LeverSpace space() const;
+
+  /// Leaves the plan with those levers, and with tiled samples if they would not fit otherwise.
+  Bytes needs(Levers levers);
+
+  /// Leaves the plan with the result, if there is one.
+  std::optional<Levers> fit(const LeverSpace& within, const Budgets& budgets);
+
+  /// Leaves the plan at its leanest.
+  std::string explain_misfit();
+  std::string shortfall(const Bytes& least, const std::string& what) const;
+
+ private:
+  double cost(const Levers& levers) const;
+
+  /// Tries, one at a time, the settings that hold the choice back.
+  std::string way_out(const LeverSpace& allowed);
+
+  Plan& plan_;
+  const Pipeline& pipeline_;
+  Config::Memory memory_;
+  const Network& denoiser_;
+  std::optional<std::string> fixed_quantize_;
+  std::map<Levers, std::pair<Forecast, int64_t>> traced_;
+};
+
+}  // namespace gesso

@@ -1,0 +1,186 @@
+#include "report/plan_json.h"
+
+#include <gesso/version.h>
+
+#include "plan/disk.h"
+#include "plugins/catalog.h"
+#include "report/plan_text.h"
+#include "util/text.h"
+
+namespace gesso {
+namespace {
+
+Json versions(Catalog& catalog) {
+  Json plugins = Json::object();
+  for (const Plugin& plugin : catalog.plugins()) {
+    if (plugin.loaded) plugins[plugin.note.name] = plugin.note.version;
+  }
+  return {{"gesso", GESSO_VERSION}, {"libtorch", GESSO_LIBTORCH_VERSION}, {"plugins", plugins}};
+}
+
+Json adapter_json(const Config& config) {
+  Json adapter{{"name", config.adapter ? config.adapter->name : "none"}};
+  if (config.adapter)
+    adapter.update(
+        {{"rank", config.adapter->rank}, {"alpha", config.adapter->alpha}, {"targets", config.adapter->targets}});
+  if (config.train_text_encoders) adapter["text_encoder_lr"] = config.rates.text_encoder_peak;
+  return adapter;
+}
+
+std::string export_forms(const Config& config) {
+  if (!config.adapter) return config.output.single_file ? "a diffusers folder and a single file" : "a diffusers folder";
+  return config.adapter->name == "lora" ? "kohya's and diffusers' form"
+                                        : "kohya's form only, because diffusers cannot load a " + config.adapter->name;
+}
+
+/// The rates of evenly spaced updates, from the first to the last.
+std::vector<double> rate_curve(const Plan& plan) {
+  std::vector<double> rates(std::min<int64_t>(plan.updates, 200));
+  for (int64_t i = 0; i < std::ssize(rates); ++i)
+    rates[i] = plan.rate(1 + i * (plan.updates - 1) / std::max<int64_t>(1, std::ssize(rates) - 1));
+  return rates;
+}
+
+Json data_json(const Plan& plan) {
+  Json buckets = Json::array();
+  for (const auto& [size, samples] : plan.buckets()) {
+    buckets.push_back({{"width", size.width}, {"height", size.height}, {"samples", samples}});
+  }
+  Json excluded = Json::array();
+  for (const auto& [path, reason] : plan.manifest.excluded)
+    excluded.push_back({{"path", path.string()}, {"reason", reason}});
+  const auto count = [&](const auto& condition) { return std::ranges::count_if(plan.manifest.pictures, condition); };
+  const auto with_lines = [&](CaptionRules::Lines rule) {
+    return count([&](const Picture& p) {
+      return p.dataset->captions.lines == rule && p.caption.find('\n') != std::string::npos;
+    });
+  };
+  return {{"pictures", plan.manifest.pictures.size()},
+          {"samples", plan.order.samples()},
+          {"held_out", plan.held_out()},
+          {"regularization", count([](const Picture& p) { return p.dataset->regularize; })},
+          {"upscaled", count([](const Picture& p) {
+             return p.bucket.width > p.original.width || p.bucket.height > p.original.height;
+           })},
+          {"empty_captions", count([](const Picture& p) { return p.has_caption && p.caption.empty(); })},
+          {"missing_captions", count([](const Picture& p) { return !p.has_caption; })},
+          {"joined_captions", with_lines(CaptionRules::joined)},
+          {"alternative_captions", with_lines(CaptionRules::alternatives)},
+          {"first_line_captions", with_lines(CaptionRules::first)},
+          {"numbered_folders", plan.manifest.numbered_folders},
+          {"buckets", buckets},
+          {"excluded", excluded}};
+}
+
+Json ranks_json(const Plan& plan) {
+  const Json declared = sharding_json(*plan.config.family.component)["exclusions"];
+  Json exclusions = Json::array();
+  for (const std::string& name : plan.sharding.exclude) {
+    const auto known = std::ranges::find(declared, Json(name), [](const Json& one) { return one["class"]; });
+    exclusions.push_back(known != declared.end() ? *known
+                                                 : Json{{"class", name}, {"reason", "distributed.exclude names it"}});
+  }
+  return {{"ranks", plan.world->place().ranks},
+          {"strategy", plan.sharded() ? "fsdp" : (plan.world->alone() ? "none" : "ddp")},
+          {"shard_ranks", plan.sharding.ranks},
+          {"wrap_classes", plan.sharding.wrap},
+          {"exclusions", exclusions}};
+}
+
+Json split_json(const Split& split) {
+  return {{"weights", split.weights},     {"adapters", split.adapters},       {"gradients", split.gradients},
+          {"optimizer", split.optimizer}, {"activations", split.activations}, {"total", split.total()}};
+}
+
+Json or_null(const std::optional<int64_t>& value) { return value ? Json(*value) : Json(); }
+
+Json memory_json(const Plan& plan, const Pipeline& pipeline) {
+  const Forecast& forecast = plan.forecast;
+  const Levers& levers = plan.levers;
+  Json phases;
+  for (const auto& [name, phase] : {std::pair("encoding", &forecast.encoding),
+                                    {"update", &forecast.update},
+                                    {"sampling", &forecast.sampling},
+                                    {"saving", &forecast.saving}}) {
+    phases[name] = {{"device", split_json(phase->device)}, {"host", split_json(phase->host)}};
+  }
+  const DiskUse disk = disk_use(plan, pipeline);
+  return {{"peak_bytes", forecast.update.device.total()},
+          {"budget_bytes", or_null(plan.budgets.device)},
+          {"host_budget_bytes", or_null(plan.budgets.host)},
+          {"fits", plan.refusal.empty()},
+          {"plain_peak_bytes", plan.plain_peak},
+          {"phases", phases},
+          {"levers",
+           {{"quantize", levers.quantize},
+            {"pass_size", levers.pass_size},
+            {"recompute", levers.recomputed},
+            {"offload_inputs", levers.inputs_on_host},
+            {"stream", levers.streamed},
+            {"pin", levers.streamed > 0 && !levers.mapped},
+            {"offload_optimizer", levers.optimizer_on_host},
+            {"stream_encoders", plan.stream_encoders},
+            {"save_in_background", plan.save_in_background},
+            {"encode_tile", plan.encode_tile},
+            {"sample_tile", plan.decode_tile}}},
+          {"disk",
+           {{"checkpoints", disk.checkpoints},
+            {"exports", disk.exports},
+            {"samples", disk.samples},
+            {"cache", disk.cache}}},
+          {"disk_bytes", disk.checkpoints + disk.exports + disk.samples + disk.cache}};
+}
+
+}  // namespace
+
+Json sharding_json(const Family& family) {
+  Json exclusions = Json::array();
+  for (const auto& [name, reason] : family.exclusions()) exclusions.push_back({{"class", name}, {"reason", reason}});
+  return {{"wrap_classes", family.wrap_classes()}, {"exclusions", exclusions}};
+}
+
+Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int64_t resumes_at) {
+  const Config& config = plan.config;
+  const Forecast& forecast = plan.forecast;
+  Json blocks = Json::object();
+  for (const auto& block : pipeline.network(Role::denoiser).blocks)
+    blocks[block->class_name] = blocks.value(block->class_name, 0) + 1;
+  Json tokens = Json::object();
+  for (const TextEncoder* encoder : pipeline.model().text_encoders()) tokens[encoder->folder()] = encoder->length();
+
+  Json report{{"family", config.family.name},
+              {"model", pipeline.info().name},
+              {"device", plan.device.get().str()},
+              {"precision", name_of(plan.type)},
+              {"compile", plan.strategy.name},
+              {"adapter", adapter_json(config)},
+              {"trained_parameters", plan.work.parameters},
+              {"tokens", tokens}};
+  report.update(data_json(plan));
+  report.update({{"updates", plan.updates},
+                 {"updates_per_epoch", plan.order.updates_per_epoch()},
+                 {"resumes_at", resumes_at},
+                 {"global_batch", plan.global_batch},
+                 {"batch_size", config.train.batch_size},
+                 {"full_pass", std::min(config.train.batch_size, plan.pictures_per_rank())},
+                 {"optimizer", config.optimizer.name},
+                 {"scheduler", config.scheduler.name},
+                 {"lr",
+                  {{"peak", config.rates.peak},
+                   {"warmup_steps", plan.warmup},
+                   {"final", plan.rate(plan.updates + 1)},
+                   {"curve", rate_curve(plan)}}},
+                 {"timesteps", plan.timesteps},
+                 {"guidance", plan.guidance},
+                 {"blocks", blocks},
+                 {"flops", forecast.flops},
+                 {"output", config.output.dir.string()},
+                 {"exports", export_forms(config)}});
+  report.update(memory_json(plan, pipeline));
+  report.update(ranks_json(plan));
+  report["levers_text"] = levers_text(report);
+  report["versions"] = versions(catalog);
+  return report;
+}
+
+}  // namespace gesso

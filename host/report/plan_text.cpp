@@ -1,0 +1,146 @@
+#include "report/plan_text.h"
+
+#include <iomanip>
+
+#include "util/text.h"
+
+namespace gesso {
+namespace {
+
+std::string data_text(const Json& plan) {
+  std::vector<std::string> buckets;
+  for (const Json& bucket : plan["buckets"])
+    buckets.push_back(concat(bucket["width"], "x", bucket["height"], " (", bucket["samples"], ")"));
+  std::string text =
+      concat(counted(plan["pictures"], "picture"), ", ", counted(plan["samples"], "sample"), " an epoch");
+  if (plan["regularization"] > 0)
+    text += concat(", half of them from ", counted(plan["regularization"], "regularisation picture"));
+  if (plan["held_out"] > 0) text += concat("; ", plan["held_out"], " held out");
+  if (plan["upscaled"] > 0) text += concat("; ", plan["upscaled"], " enlarged");
+  std::vector<std::string> folders;
+  for (const auto& [name, repeats] : plan["numbered_folders"].items())
+    folders.push_back(concat(name, " (", repeats, ")"));
+  if (!folders.empty()) text += "\nrepeats from folders' names: " + join_some(folders, 8);
+  return text + "\nbuckets: " + join_some(buckets, 8);
+}
+
+std::string captions_text(const Json& plan) {
+  std::vector<std::string> parts;
+  for (const auto& [key, words] : {std::pair("empty_captions", "empty"),
+                                   {"missing_captions", "missing"},
+                                   {"joined_captions", "with several lines, which are joined"},
+                                   {"alternative_captions", "with several lines, of which each use takes one"},
+                                   {"first_line_captions", "with several lines, of which only the first is read"}}) {
+    if (plan[key] > 0) parts.push_back(concat(plan[key], " ", words));
+  }
+  return join(parts, "; ");
+}
+
+std::string ranks_text(const Json& plan) {
+  if (plan["strategy"] != "fsdp")
+    return plan["ranks"] > 1 ? concat(plan["ranks"], " under DDP; memory is for each") : "";
+  std::vector<std::string> whole;
+  for (const Json& exclusion : plan["exclusions"]) whole.push_back(exclusion["class"]);
+  return concat(plan["ranks"], " under FSDP",
+                plan["shard_ranks"] < plan["ranks"] ? concat(", in groups of ", plan["shard_ranks"]) : "",
+                "; memory is for each\nwraps ", plan["wrap_classes"].empty() ? "nothing" : join(plan["wrap_classes"]),
+                whole.empty() ? "" : "; keeps " + join(whole) + " whole");
+}
+
+std::string memory_text(const Json& plan) {
+  std::ostringstream out;
+  const auto budget = [](const Json& bytes) { return bytes.is_null() ? "not known" : format_bytes(bytes); };
+  out << levers_text(plan) << '\n';
+  if (plan["plain_peak_bytes"] > plan["peak_bytes"])
+    out << "without that, an update would take " << format_bytes(plan["plain_peak_bytes"]) << '\n';
+  out << "the budget is " << budget(plan["budget_bytes"]) << ", and the host's " << budget(plan["host_budget_bytes"])
+      << '\n'
+      << std::setw(16) << "";
+  for (const auto& [part, bytes] : plan["phases"]["update"]["device"].items()) out << std::setw(12) << part;
+  for (const auto& [name, phase] : plan["phases"].items()) {
+    for (const auto& [place, split] : phase.items()) {
+      // The host always holds a batch or two, which is not worth a row.
+      if (split["total"] == 0 || (place == "host" && split["total"] < phase["device"]["total"].get<int64_t>() / 20))
+        continue;
+      out << '\n'
+          << std::left << std::setw(9) << (place == "device" ? name : "") << std::setw(7) << place << std::right;
+      for (const Json& bytes : split) out << std::setw(12) << (bytes > 0 ? format_bytes(bytes) : "-");
+    }
+  }
+  return out.str();
+}
+
+std::string disk_text(const Json& plan) {
+  std::vector<std::string> parts;
+  for (const auto& [name, bytes] : plan["disk"].items()) {
+    if (bytes > 0) parts.push_back(concat(name, " ", format_bytes(bytes)));
+  }
+  return concat("up to ", format_bytes(plan["disk_bytes"]), ": ", join(parts));
+}
+
+}  // namespace
+
+std::string levers_text(const Json& plan) {
+  const Json& levers = plan["levers"];
+  std::vector<std::string> used;
+  const auto add = [&](bool condition, const auto&... words) {
+    if (condition) used.push_back(concat(words...));
+  };
+  add(plan["shard_ranks"] > 1, "weights sharded over ", plan["shard_ranks"], " ranks");
+  add(levers["quantize"] != "none", "frozen weights in ", levers["quantize"].get<std::string>());
+  add(levers["pass_size"] < plan["full_pass"], "passes of ", levers["pass_size"]);
+  add(levers["recompute"] > 0, counted(levers["recompute"], "block"), " recomputed");
+  add(levers["offload_inputs"], "their inputs on the host");
+  add(levers["stream"] > 0, counted(levers["stream"], "block"), " streamed from ",
+      levers["pin"] == true || plan["adapter"]["name"] == "none" ? "the host" : "disk");
+  add(levers["offload_optimizer"], "gradients and optimizer on the host");
+  add(levers["stream_encoders"], "text encoders streamed");
+  add(levers["encode_tile"] > 0, "pictures encoded in tiles");
+  add(levers["sample_tile"] > 0, "samples decoded in tiles");
+  return used.empty() ? "everything on the device" : join(used);
+}
+
+std::string plan_text(const Json& plan) {
+  constexpr int label_width = 10;
+  const auto word = [&](const char* key) { return plan[key].get<std::string>(); };
+  std::ostringstream out;
+  const auto row = [&](const char* label, const auto&... parts) {
+    std::istringstream lines(concat(parts...));
+    for (std::string line; std::getline(lines, line); label = "")
+      out << std::left << std::setw(label_width) << label << line << '\n';
+  };
+
+  std::vector<std::string> excluded;
+  for (const Json& file : plan["excluded"])
+    excluded.push_back(file["path"].get<std::string>() + ": " + file["reason"].get<std::string>());
+  std::vector<std::string> blocks;
+  for (const auto& [name, count] : plan["blocks"].items()) blocks.push_back(concat(count, " ", name));
+  const Json& adapter = plan["adapter"];
+  const Json& lr = plan["lr"];
+
+  row("Model", word("model"), " on ", word("device"), " in ", word("precision"), ", ", word("compile"));
+  row("Trains",
+      adapter.contains("rank") ? concat("a ", adapter.value("name", ""), " of rank ", adapter["rank"], ", alpha ",
+                                        adapter["alpha"].get<double>())
+                               : "all weights",
+      adapter.contains("text_encoder_lr") ? ", text encoders included" : "", ": ",
+      with_digits(plan["trained_parameters"].get<double>() / 1e6, 5), " million values");
+  row("Data", data_text(plan));
+  row("Captions", captions_text(plan));
+  row("Excluded", join_some(excluded, 10, "\n"));
+  row("Steps", counted(plan["updates"], "update"), " of ", counted(plan["global_batch"], "picture"), ", at most ",
+      plan["levers"]["pass_size"], " a pass; an epoch is ", counted(plan["updates_per_epoch"], "update"),
+      plan["resumes_at"] > 0 ? concat("; ", plan["resumes_at"], " done") : "");
+  row("Rate", word("optimizer"), " at ", lr["peak"].get<double>(), ", ", word("scheduler"),
+      lr["warmup_steps"] > 0 ? " after " + counted(lr["warmup_steps"], "warm-up update") : "",
+      lr["final"] != lr["peak"] ? concat(", ending at ", lr["final"].get<double>()) : "");
+  row("Blocks", join(blocks), "; ", with_digits(plan["flops"].get<double>() / 1e12, 4), " TFLOP an update");
+  row("Ranks", ranks_text(plan));
+  row("Memory", memory_text(plan));
+  row("Output", word("output"), "\nexports in ", word("exports"),
+      plan["levers"]["save_in_background"] == true ? "; checkpoints are written while training goes on" : "");
+  row("Disk", disk_text(plan));
+  return out.str();
+}
+
+}  // namespace gesso

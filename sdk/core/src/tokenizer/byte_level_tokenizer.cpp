@@ -1,0 +1,57 @@
+#include <gesso/error.h>
+
+#include "tokenizer_files.h"
+#include "unicode.h"
+
+namespace gesso {
+namespace {
+
+using nlohmann::json;
+
+/// The file's own pattern. Its \s is Unicode's White_Space, which PCRE2's is but for one character.
+std::string split_pattern(const json& file) {
+  const std::string pattern = file.at("pre_tokenizer").at("pretokenizers").at(0).at("pattern").at("Regex");
+  std::string result;
+  bool in_class = false;
+  for (size_t i = 0; i < pattern.size(); ++i) {
+    const std::string unit = pattern.substr(i, pattern[i] == '\\' ? 2 : 1);
+    i += unit.size() - 1;
+    in_class = unit == "[" || (in_class && unit != "]");
+    if (unit == "\\s") {
+      result += in_class ? unicode::white_space : concat("[", unicode::white_space, "]");
+    } else {
+      result += unit == "\\S" && !in_class ? concat("[^", unicode::white_space, "]") : unit;
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+Rules byte_level_rules(const std::filesystem::path& folder) {
+  const TokenizerFiles files(folder);
+  const json& file = files.combined();
+  if (file.is_null()) fail((folder / "tokenizer.json").string(), " is missing. Download that folder again.");
+  Vocabulary vocabulary = vocabulary_from(file.at("model").at("vocab"));
+
+  Rules rules{.added = files.listed_tokens(),
+              .pads_left = files.setting<std::string>("padding_side", "right") == "left"};
+  rules.pad = files.special("pad_token", "<pad>", vocabulary, rules.added);
+  rules.normalise = [composes = !file.at("normalizer").is_null()](std::string_view text) {
+    return composes ? unicode::composed(text) : std::string(text);
+  };
+  rules.split = [words = unicode::Pattern(split_pattern(file)),
+                 bpe = Bpe(std::move(vocabulary), files.merges(), "", rules.pad),
+                 whole_first = file["model"].value("ignore_merges", false)](std::string_view text, Ids& ids) {
+    const char* done = text.data();
+    for (const std::string_view word : words.matches(text)) {
+      bpe.encode({done, word.data()}, ids, whole_first);  // what lies between matches is a word too
+      bpe.encode(word, ids, whole_first);
+      done = word.data() + word.size();
+    }
+    bpe.encode({done, text.data() + text.size()}, ids, whole_first);
+  };
+  return rules;
+}
+
+}  // namespace gesso

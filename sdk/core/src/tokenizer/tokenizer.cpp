@@ -1,0 +1,90 @@
+#include <gesso/error.h>
+#include <gesso/tokenizer.h>
+#include <nlohmann/json.hpp>
+
+#include "rules.h"
+#include "unicode.h"
+
+namespace gesso {
+namespace {
+
+/// Appends the ids of the added tokens in `text`, leftmost and longest first, and hands the text between them on.
+void cut_out_added(const Rules& rules, bool normalised, std::string_view text, Ids& ids,
+                   const std::function<void(std::string_view)>& between) {
+  size_t start = 0;
+  for (size_t at = 0; at < text.size();) {
+    const AddedToken* longest = nullptr;
+    for (const AddedToken& token : rules.added) {
+      if (token.normalised != normalised || token.text.empty() || !text.substr(at).starts_with(token.text)) continue;
+      if (longest == nullptr || token.text.size() > longest->text.size()) longest = &token;
+    }
+    if (longest == nullptr) {
+      ++at;
+      continue;
+    }
+    between(text.substr(start, at - start));
+    ids.push_back(longest->id);
+    start = at += longest->text.size();
+  }
+  between(text.substr(start));
+}
+
+}  // namespace
+
+struct Tokenizer::State {
+  Folder find;
+  Rules (*read)(const std::filesystem::path&);
+  bool lowercases = false;
+  std::optional<Rules> loaded;
+
+  const Rules& rules() {
+    if (loaded) return *loaded;
+    const std::filesystem::path folder = find();
+    try {
+      return loaded.emplace(read(folder));
+    } catch (const nlohmann::json::exception& error) {
+      fail("The tokenizer in ", folder.string(), " is damaged (", error.what(), "). Download that folder again.");
+    }
+  }
+};
+
+Tokenizer Tokenizer::clip(Folder folder) {
+  return Tokenizer(std::make_shared<State>(State{.find = std::move(folder), .read = clip_rules}));
+}
+
+Tokenizer Tokenizer::t5(Folder folder) {
+  return Tokenizer(std::make_shared<State>(State{.find = std::move(folder), .read = t5_rules}));
+}
+
+Tokenizer Tokenizer::byte_level(Folder folder) {
+  return Tokenizer(std::make_shared<State>(State{.find = std::move(folder), .read = byte_level_rules}));
+}
+
+Tokenizer Tokenizer::lowercasing() const {
+  return Tokenizer(std::make_shared<State>(State{.find = state_->find, .read = state_->read, .lowercases = true}));
+}
+
+Tokens Tokenizer::operator()(const std::string& text, int64_t length, int64_t chunks) const {
+  if (!unicode::is_utf8(text)) fail("A prompt is not valid UTF-8. Check the terminal's encoding.");
+  const Rules& rules = state_->rules();
+  Ids all;
+  cut_out_added(rules, false, state_->lowercases ? unicode::lowercase(text) : text, all, [&](std::string_view raw) {
+    cut_out_added(rules, true, rules.normalise(raw), all, [&](std::string_view plain) { rules.split(plain, all); });
+  });
+
+  const int64_t room = length - (rules.start ? 1 : 0) - (rules.end ? 1 : 0);
+  Tokens tokens{.cut = std::ssize(all) > chunks * room};
+  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+    const auto at = [&](int64_t index) { return all.begin() + std::min(index * room, std::ssize(all)); };
+    Ids ids(at(chunk), at(chunk + 1));
+    if (rules.start) ids.insert(ids.begin(), *rules.start);
+    if (rules.end) ids.push_back(*rules.end);
+    ids.insert(rules.pads_left ? ids.begin() : ids.end(), length - ids.size(), rules.pad);
+    tokens.ids.insert(tokens.ids.end(), ids.begin(), ids.end());
+  }
+  return tokens;
+}
+
+int64_t Tokenizer::pad() const { return state_->rules().pad; }
+
+}  // namespace gesso

@@ -1,0 +1,40 @@
+#include <gesso/autograd.h>
+#include <gesso/error.h>
+#include <gesso/runtime/network.h>
+
+namespace gesso {
+namespace {
+
+Stored on_device(const WeightState& weight) {
+  if (weight.residence != nullptr) return weight.residence->fetch(weight);
+  if (!weight.value.defined()) {
+    fail("The weight ", weight.stored.front().name, " was used while its network is not loaded. ",
+         "The family has given that network the wrong role.");
+  }
+  return {weight.value, weight.scales};
+}
+
+}  // namespace
+
+Tensor Weight::get() const {
+  if (!state_) return {};
+  const auto fetch = [&] { return widened(on_device(*state_), state_->format, state_->compute_type); };
+  if (state_->residence == nullptr) return fetch();
+  return with_backward({state_->leaf}, [&] {
+    return Forward{.outputs = {fetch().detach()}, .backward = [](const Backward& pass) { return pass.gradients; }};
+  })[0];
+}
+
+std::pair<Tensor, Tensor> Weight::eight_bit() const {
+  if (state_->format != Format::int8 && state_->format != Format::fp8) return {};
+  const Stored stored = on_device(*state_);
+  return {stored.values, stored.scales};
+}
+
+const Shape& Weight::shape() const { return state_->shape; }
+
+at::ScalarType Weight::type() const { return state_->compute_type; }
+
+bool Weight::trainable() const { return state_ && state_->leaf.defined(); }
+
+}  // namespace gesso

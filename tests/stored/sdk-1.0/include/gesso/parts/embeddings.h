@@ -1,0 +1,17 @@
+#pragma once
+
+#include <gesso/layers.h>
+
+namespace gesso::parts {
+
+/// [B] to [B, features]: cosines, then sines, with periods up to 10000. Always in fp32: bf16 would merge timesteps
+/// and turn a guidance of 3.5 into 3.504.
+Tensor sinusoids(const Tensor& values, int64_t features);
+
+/// Two linear layers, linear_1 and linear_2, with a SiLU between them. The function holds their handles.
+std::function<Tensor(const Tensor&)> embedder(const Scope& scope, int64_t in, int64_t width, Bias bias = Bias::yes);
+
+/// The table that `ops::norm_rope` takes. Each axis has positions [T] and turns its own run of `features`.
+Tensor rotation_table(const Tensors& positions, const Shape& features, double base);
+
+}  // namespace gesso::parts

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <gesso/model_files.h>
+#include <gesso/parts/guidance.h>
+
+/// Rectified flow: the input is (1 - sigma) * latent + sigma * noise, and the denoiser predicts noise - latent.
+namespace gesso::parts {
+
+/// Its time is sigma.
+NoiseLevel flow_level(double sigma);
+
+/// The shift that a FlowMatchEulerDiscreteScheduler's config gives, as a function of a picture's number of tokens.
+std::function<double(int64_t)> flow_shift(const ConfigFile& scheduler);
+
+/// Euler steps from `noise`, on sigmas that fall evenly from 1 to `lowest` before the shift.
+Tensor flow_euler(Tensor noise, double shift, double lowest, const SampleRequest& request, const Denoiser& velocity);
+
+}  // namespace gesso::parts
