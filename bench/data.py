@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import sys
 import time
 from pathlib import Path
 
@@ -14,10 +13,6 @@ from tools.photographs import CAPTIONS, source_folder
 from tools.programs import GESSO, PROBE, ROOT
 
 PHOTO, BUCKET, PHOTOS = (4032, 3024), (1152, 896), 24
-# A child's peak starts at its parent's, so a small process stands between this one and Gesso.
-PRINT_PEAK = """import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)"""
 
 
 def write_config(folder: Path, resolution: int) -> Path:
@@ -49,10 +44,10 @@ def planning(args: argparse.Namespace) -> None:
     for count in (10_000, 100_000):
         config = write_many_pictures(args.work / f"planning-{count}", count)
         time.sleep(3)  # files that have only just changed are never taken on trust
-        first, again = (run([sys.executable, "-S", "-c", PRINT_PEAK, GESSO, "plan", config]) for _ in range(2))
+        first, again = (run([GESSO, "plan", config]) for _ in range(2))
         print(
-            f"  {count:7,} pictures: {first.seconds:.1f} s and {first.printed.split()[-1]} MiB; "
-            f"again, unchanged: {again.seconds:.1f} s and {again.printed.split()[-1]} MiB"
+            f"  {count:7,} pictures: {first.seconds:.1f} s and {first.resident_bytes >> 20} MiB; "
+            f"again, unchanged: {again.seconds:.1f} s and {again.resident_bytes >> 20} MiB"
         )
 
 

@@ -11,28 +11,35 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+# A child's peak of memory starts at its parent's, so a small process stands between this one and the program.
+NOTE_PEAK = """import pathlib, resource, subprocess, sys
+status = subprocess.call(sys.argv[2:])
+pathlib.Path(sys.argv[1]).write_text(str(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))
+sys.exit(status)"""
+
 
 @dataclass
 class Finished:
     printed: str
+    log: str
     resident_bytes: int  # at the most
     started: float  # as time.time()
     seconds: float
 
 
-def run(command: Sequence[Any], environment: dict[str, str] | None = None) -> Finished:
-    with tempfile.TemporaryFile("w+") as printed, tempfile.TemporaryFile("w+") as log:
+def run(command: Sequence[Any], environment: dict[str, str] | None = None, status: int = 0) -> Finished:
+    with tempfile.NamedTemporaryFile("r") as peak:
         started = time.time()
-        process = subprocess.Popen(
-            [*map(str, command)], stdout=printed, stderr=log, env=os.environ | (environment or {})
+        result = subprocess.run(
+            [sys.executable, "-S", "-c", NOTE_PEAK, peak.name, *map(str, command)],
+            capture_output=True,
+            text=True,
+            env=os.environ | (environment or {}),
+            check=False,
         )
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        printed.seek(0)
-        log.seek(0)
-        if process.returncode != 0:
-            sys.exit(f"{' '.join(map(str, command[:3]))} failed:\n{log.read()}")
-        return Finished(printed.read(), usage.ru_maxrss * 1024, started, time.time() - started)
+        if result.returncode != status:
+            raise RuntimeError(f"{' '.join(map(str, command[:3]))} ended with {result.returncode}:\n{result.stderr}")
+        return Finished(result.stdout, result.stderr, int(peak.read()) * 1024, started, time.time() - started)
 
 
 def run_peer(module: str, *arguments: Any) -> Finished:

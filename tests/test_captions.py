@@ -111,6 +111,14 @@ def test_a_bad_table_is_refused_with_its_line(bare, name, text, words):
     bare.refuses("1 problem", words)
 
 
+def test_pythons_nan_is_an_empty_cell(bare):
+    text = 'a "NaN" to Infinity \\'
+    rows = [{"file_name": name, "text": float("nan") if name == "42.png" else text, "x": -1e999} for name in ROWS]
+    (bare.photos / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (bare.photos / "42.txt").write_text("from the file")
+    assert captions(bare) == {name.split("/")[-1]: text for name in ROWS} | {"42.png": "from the file"}
+
+
 def test_a_file_and_a_row_that_differ_need_a_choice(bare):
     (bare.photos / "metadata.jsonl").write_text(JSONL)
     (bare.photos / "42.txt").write_text("edited")

@@ -11,7 +11,7 @@ def test_versions_are_those_that_pytorch_reports_and_the_kernels_run(project):
     report = project.gesso("doctor", "--device", DEVICE).stdout
     cudnn, nccl = torch.backends.cudnn.version(), ".".join(map(str, torch.cuda.nccl.version()))
     versions = [f"LibTorch {torch.__version__.split('+')[0]}", f"CUDA {torch.version.cuda}", f"NCCL {nccl}"]
-    for words in (*versions, f"cuDNN {cudnn // 10000}.{cudnn // 100 % 100}", "flash", "norm_modulate", "sdxl 0."):
+    for words in (*versions, f"cuDNN {cudnn // 10000}.{cudnn // 100 % 100}", "flash", "norm_modulate", "sdxl 1."):
         assert words in report
     assert "next version" not in report
 

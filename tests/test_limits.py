@@ -2,10 +2,10 @@
 
 import os
 import struct
-import subprocess
 
 import pytest
 
+from bench.processes import run
 from tools.programs import GESSO
 
 WEIGHTS = "model/transformer/diffusion_pytorch_model.safetensors"
@@ -40,11 +40,8 @@ def test_a_quick_refusal_within_a_gibibyte(project, case):
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(contents)
     os.truncate(file, sparse_size or len(contents))
-    with subprocess.Popen([GESSO, "train"], cwd=project.folder, stderr=subprocess.PIPE, text=True) as process:
-        message = process.stderr.read()
-        _, status, usage = os.wait4(process.pid, 0)
+    refused = run([GESSO, "train", project.config], status=2)
     file.unlink()
-    assert os.waitstatus_to_exitcode(status) == 2, message[:1000]
-    assert words in message
-    assert len(message) < 5000
-    assert usage.ru_maxrss < 1 << 20
+    assert words in refused.log
+    assert len(refused.log) < 5000
+    assert refused.resident_bytes < 1 << 30

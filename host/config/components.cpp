@@ -43,6 +43,8 @@ Chosen<Kind> choose(const Table& table, const std::string& selector, const std::
     }
   }
   chosen.options = shared.check(options);
+  if (shared.values.contains(name))
+    return chosen;  // an option that is called as its plugin is, so there is no subtable
   std::erase_if(options, [&](const Option& option) { return option.name == selector || option.name == "path"; });
   const Table own = table.child(name);
   const Options overrides = own.check(options);

@@ -44,8 +44,8 @@ void check_scheduler(Suite& suite, const std::string& name) {
   });
   suite.check("it warms up", [&] {
     const auto after = [&](int64_t done) { return rate({.done = done, .total = 100, .warmup = 10, .peak = 1}); };
-    if (!(after(0) < after(5) && after(5) < after(10)))
-      fail("Over a warm-up of 10 updates the rate goes ", after(0), ", ", after(5), ", ", after(10), ".");
+    const bool rises = after(0) < after(5) && after(5) < after(10);
+    if (!rises) fail("Over a warm-up of 10 updates the rate goes ", after(0), ", ", after(5), ", ", after(10), ".");
   });
 }
 

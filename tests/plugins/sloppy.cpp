@@ -9,13 +9,15 @@ namespace {
 using namespace toy;
 
 /// It draws from the global generator, as a hand-written dropout would.
-struct NoisyMixer : Mixer {
-  using Mixer::Mixer;
+struct NoisyMixer {
+  NoisyMixer(const Scope& scope, int64_t width) : mixer(scope, width) {}
 
   Tensors operator()(const Tensors& inputs) const {
-    const Tensor y = Mixer::operator()(inputs)[0];
+    const Tensor y = mixer(inputs)[0];
     return {y.is_meta() ? y : y + at::randn_like(y)};
   }
+
+  Mixer mixer;
 };
 
 class Noisy final : public ToyFamily<NoisyMixer> {
@@ -24,16 +26,17 @@ class Noisy final : public ToyFamily<NoisyMixer> {
 };
 
 /// It fetches a weight once, and keeps the tensor.
-struct HoardingMixer : Mixer {
-  using Mixer::Mixer;
+struct HoardingMixer {
+  HoardingMixer(const Scope& scope, int64_t width) : mixer(scope, width) {}
 
   Tensors operator()(const Tensors& inputs) const {
-    const Tensor y = Mixer::operator()(inputs)[0];
+    const Tensor y = mixer(inputs)[0];
     if (y.is_meta()) return {y};
-    if (!kept.defined()) kept = q_norm.get().sum();
+    if (!kept.defined()) kept = mixer.q_norm.get().sum();
     return {y * kept};
   }
 
+  Mixer mixer;
   mutable Tensor kept;
 };
 

@@ -1,6 +1,7 @@
 #include <gesso/error.h>
 #include <gesso/model_files.h>
 #include <gesso/runtime/json_limits.h>
+#include <gesso/runtime/python_json.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -28,7 +29,7 @@ ConfigFile::ConfigFile(const std::filesystem::path& file) : ConfigFile(file.stri
 ConfigFile::ConfigFile(const std::string& name, const std::string& json) {
   nlohmann::json object;
   try {
-    object = nlohmann::json::parse(within_json_limits(json, name));
+    object = nlohmann::json::parse(standard_json(within_json_limits(json, name)));
   } catch (const nlohmann::json::exception& error) {
     fail(name, " is not valid JSON (", error.what(), "). Download it again.");
   }
