@@ -26,4 +26,6 @@ add_test(NAME unit COMMAND gesso-unit-tests)
 # The models are too small for threads to pay, so files run side by side. Their workers import the references only once.
 add_test(NAME python COMMAND "${PROJECT_SOURCE_DIR}/.venv/bin/python" -m pytest tests
   --numprocesses=logical --maxprocesses=4 --dist=loadfile WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
-set_tests_properties(python PROPERTIES ENVIRONMENT "GESSO_BUILD=${PROJECT_BINARY_DIR};OMP_NUM_THREADS=1" TIMEOUT 3300)
+# Most of the time goes into starting LibTorch, which takes fewer page faults on huge pages.
+set_tests_properties(python PROPERTIES TIMEOUT 3300
+  ENVIRONMENT "GESSO_BUILD=${PROJECT_BINARY_DIR};OMP_NUM_THREADS=1;GLIBC_TUNABLES=glibc.malloc.hugetlb=1")

@@ -116,7 +116,7 @@ def test_both_under_fsdp_on_two_ranks(project):
 
 
 def test_the_family_under_a_tight_budget(project):
-    settings = RUN | {"adapter.name": "none", "optimizer.name": "adamw", "optimizer.lr": 1e-4}
+    settings = RUN | {"adapter.name": "none", "optimizer.name": "adamw", "optimizer.lr": 1e-4, "model.max_tokens": 32}
     budget = max(column(project.train(settings | {"output.dir": "roomy"}), "peak_bytes")) * 2 // 5
     metrics = project.train(settings | {"memory.budget": f"{budget >> 10}KiB"})
     assert max(column(metrics, "peak_bytes")) <= budget

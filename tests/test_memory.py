@@ -247,30 +247,31 @@ def test_sample_streams_a_model_that_is_larger_than_the_budget(project):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="it reads the resident size of a process that computes on the host")
 def test_loading_and_saving_hold_no_second_copy(tmp_path, monkeypatch):
+    """Two models of one width, for which the libraries take the same. Gradients would hide a copy made in loading."""
     monkeypatch.delenv("GESSO_STRICT_POOL")
-    settings = PICTURE | {
-        "adapter.name": "none",
-        "optimizer.name": "adafactor",
-        "train.steps": 1,
-        "memory.stream": "all",
-        "sample.prompts": [PROMPT],
-    }
-    used = []
-    for heads in (1, 12):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    shared = PICTURE | {"train.steps": 1, "model.max_tokens": 16, "sample.prompts": [PROMPT]}
+    projects = []
+    for depth in (2, 6):
         wide = sizes.changed(
-            sizes.TINY, flux1=sizes.heads(heads, 64) | {"num_layers": 5, "axes_dims_rope": (16, 24, 24)}
+            sizes.TINY, flux1=sizes.heads(12, 64) | {"num_layers": depth, "axes_dims_rope": (16, 24, 24)}
         )
-        project = Project(tmp_path / str(heads), write_standin(tmp_path / f"model-{heads}", "flux1-dev", wide))
-        saving = project.plan(settings)["phases"]["update"]
-        used.append(
-            (
-                run([GESSO, "train", project.config, *set_flags(settings)]).resident_bytes,
-                saving["device"]["total"] + saving["host"]["total"],
-            )
-        )
+        model = write_standin(tmp_path / f"model-{depth}", "flux1-dev", wide)
+        projects.append(Project(tmp_path / str(depth), model))
+
+    def unplanned(project, settings):
+        update = project.plan(settings)["phases"]["update"]
+        resident = run([GESSO, "train", project.config, *set_flags(settings)]).resident_bytes
+        shutil.rmtree(project.run)
+        return resident - update["device"]["total"] - update["host"]["total"]
+
     largest = 4 * 768 * 7 * 768
-    assert used[1][1] > 40 * largest
-    assert used[1][0] - used[0][0] < used[1][1] - used[0][1] + 2 * largest
+    for more in (
+        {"adapter.name": "lora"},
+        {"adapter.name": "none", "optimizer.name": "adafactor", "memory.stream": "all"},
+    ):
+        shallow, deep = (unplanned(project, shared | more) for project in projects)
+        assert deep - shallow < 2 * largest
 
 
 FULL = {"adapter.name": "none", "optimizer.name": "adafactor", "train.weights": "bf16"}

@@ -40,7 +40,10 @@ std::string sampled_digest(const std::vector<fs::path>& files) {
   for (const fs::path& file : files) {
     const MappedFile mapped(file);
     const std::string_view bytes = mapped.bytes();
-    for (size_t i = 0; i < samples; ++i) result.add(bytes.substr(bytes.size() / samples * i, sample_size));
+    for (size_t i = 0; i < samples; ++i) {
+      result.add(bytes.substr(bytes.size() / samples * i, sample_size));
+      MappedFile::release(bytes);  // the system may have mapped megabytes around it
+    }
   }
   return result.hex();
 }

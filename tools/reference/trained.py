@@ -25,7 +25,7 @@ def freeze(reference: Reference) -> None:
 def layers_of(reference: Reference, name: str) -> tuple[list[Any], str]:
     """For a name such as "unet.conv_in.weight": the layers, and the last word."""
     folder, rest = name.split(".", 1)
-    path, kind = rest.rsplit(".", 1)
+    path, _, kind = rest.rpartition(".")
     network = getattr(reference.pipeline, folder)
     if not hasattr(network, "text_model"):
         path = path.removeprefix("text_model.")
