@@ -32,6 +32,7 @@ if(EXISTS "${GESSO_TORCH}/lib/libtorch_cuda.so")
   file(STRINGS "${GESSO_TORCH}/lib/libc10_cuda.so" runtime REGEX "^libcudart\\.so\\.[0-9]+$" LIMIT_COUNT 1)
   string(REGEX MATCH "[0-9]+$" LibTorch_CUDA_MAJOR "${runtime}")
   target_link_libraries(Torch::cuda INTERFACE
-    "-Wl,--push-state,--no-as-needed" "${GESSO_TORCH}/lib/libtorch_cuda.so" "-Wl,--pop-state")
+    "-Wl,--push-state,--no-as-needed" "${GESSO_TORCH}/lib/libtorch_cuda.so" "-Wl,--pop-state"
+    "${GESSO_TORCH}/lib/libc10_cuda.so")
 endif()
 message(STATUS "LibTorch ${LibTorch_VERSION} (CUDA: ${LibTorch_CUDA_MAJOR}) in ${GESSO_TORCH}")

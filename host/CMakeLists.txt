@@ -19,7 +19,7 @@ add_library(gesso_host_basics OBJECT
   import/simpletuner.cpp import/simpletuner_datasets.cpp import/source.cpp import/trainers.cpp
   memory/arena.cpp memory/driver.cpp
   parallel/launcher.cpp parallel/place.cpp
-  plan/levers.cpp
+  plan/allocator_model.cpp plan/levers.cpp
   plugins/catalog.cpp plugins/note.cpp plugins/shared_library.cpp
   report/pace.cpp report/plan_text.cpp report/progress.cpp report/run_status.cpp report/tensorboard.cpp
   report/trackers.cpp report/watchdog.cpp report/webhook.cpp
@@ -41,16 +41,16 @@ add_library(gesso_host STATIC
   data/cache.cpp data/demand.cpp data/encoded.cpp data/encoding.cpp data/pixels.cpp
   doctor/doctor.cpp doctor/kernels.cpp
   files/safetensors.cpp
-  memory/device.cpp memory/loaded.cpp memory/pool.cpp memory/quantized_file.cpp memory/streamer.cpp memory/tiles.cpp
-  memory/transfer.cpp memory/units.cpp
+  memory/device.cpp memory/gpu_allocator.cpp memory/loaded.cpp memory/pool.cpp memory/quantized_file.cpp
+  memory/streamer.cpp memory/tiles.cpp memory/transfer.cpp memory/units.cpp
   model/layouts.cpp model/model_source.cpp model/pipeline.cpp model/weight_files.cpp
   parallel/backends.cpp parallel/group.cpp parallel/heartbeat.cpp parallel/nccl.cpp parallel/sharder.cpp
   parallel/sharding.cpp parallel/unit_traffic.cpp parallel/world.cpp
   plan/choice.cpp plan/chooser.cpp plan/conflicts.cpp plan/cost.cpp plan/disk.cpp plan/forecast.cpp plan/plan.cpp
   plugins/loader.cpp
-  report/plan_json.cpp
-  train/averager.cpp train/batch.cpp train/learner.cpp train/objective.cpp train/run.cpp train/sampling.cpp
-  train/trainer.cpp train/update.cpp train/updater.cpp
+  report/fast_paths.cpp report/plan_json.cpp
+  train/averager.cpp train/batch.cpp train/kernels.cpp train/learner.cpp train/objective.cpp train/run.cpp
+  train/sampling.cpp train/trainer.cpp train/update.cpp train/updater.cpp
   util/outcome.cpp
   web/dataset_view.cpp)
 target_link_libraries(gesso_host PUBLIC gesso_host_headers Gesso::core Torch::cuda PRIVATE gesso_host_basics)
@@ -59,9 +59,13 @@ gesso_use_torch(gesso_host)
 # LibTorch has Gloo inside it, but not its headers. Those of Debian's libgloo-dev serve; its library is not linked.
 set_source_files_properties(parallel/backends.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_GLOO)
 find_path(GESSO_NCCL_INCLUDE nccl.h HINTS "${GESSO_TORCH}/../nvidia/nccl/include")
+if(GESSO_CUDA_KERNELS)
+  set_source_files_properties(memory/gpu_allocator.cpp PROPERTIES COMPILE_DEFINITIONS GESSO_CUDA_HEADERS)
+  target_include_directories(gesso_host SYSTEM PRIVATE ${GESSO_CUDA_INCLUDES})
+endif()
 if(GESSO_CUDA_KERNELS AND GESSO_NCCL_INCLUDE)
   set_source_files_properties(parallel/nccl.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_NCCL)
-  target_include_directories(gesso_host SYSTEM PRIVATE "${GESSO_NCCL_INCLUDE}" ${GESSO_CUDA_INCLUDES})
+  target_include_directories(gesso_host SYSTEM PRIVATE "${GESSO_NCCL_INCLUDE}")
 endif()
 
 add_library(pictures MODULE data/vips_codec.cpp)

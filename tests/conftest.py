@@ -11,6 +11,13 @@ def no_user_plugins(monkeypatch, tmp_path):
     monkeypatch.delenv("GESSO_PLUGIN_PATH", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def no_fallback(request, monkeypatch):
+    """A kernel that is dropped or declines, or a capture that is given up, ends the program with status 1."""
+    if not request.node.get_closest_marker("falls_back"):
+        monkeypatch.setenv("GESSO_NO_FALLBACK", "1")
+
+
 @pytest.fixture
 def project(tmp_path):
     """The miniature model and six photographs."""

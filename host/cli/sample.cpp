@@ -42,7 +42,8 @@ class Sampler {
     const Loaded loaded(pipeline_, decoder, placement_of(decoder, type_for_encoders(platform_.type)));
     try {
       return decode_in_tiles(pipeline_.model(), latents, job.size.width, config_.memory.vae_tile.value_or(0));
-    } catch (const c10::OutOfMemoryError&) {
+    } catch (const std::exception& error) {
+      if (!is_out_of_memory(error)) throw;
       return decode_in_tiles(pipeline_.model(), latents, job.size.width, job.size.width / 4);
     }
   }

@@ -1,5 +1,6 @@
 // The commands that share a plan: plan, cache and train.
 
+#include <gesso/fast_path.h>
 #include <gesso/runtime/log_sinks.h>
 
 #include <iostream>
@@ -9,6 +10,7 @@
 #include "checkpoint/suspects.h"
 #include "cli/ranks.h"
 #include "data/encoding.h"
+#include "memory/driver.h"
 #include "plan/disk.h"
 #include "report/plan_json.h"
 #include "report/plan_text.h"
@@ -38,6 +40,21 @@ void require_shared(const fs::path& folder, World& world) {
   });
 }
 
+/// A run's plan is made for the GPU as it is once the allocator has been tried, and NCCL has taken its memory.
+void prepare_gpu(Config& config, World& world) {
+  const Device device(config.train.device, world.place());
+  if (device.get().is_cpu() || !device.present()) return;
+  std::optional<int64_t>& budget = config.memory.budget;
+  world.together([&] { device.activate(budget ? budget : device.usable_bytes()); });
+  world.connect_gpus(config.distributed.strategy == "ddp" ? 1 : config.distributed.shard_ranks, device.get());
+  device.release_unused();
+  if (const int64_t free = world.least(driver::memory(device.get().index()).free); budget > free) {
+    log::warn(concat("memory.budget is ", format_bytes(*budget), ", but the GPU has ", format_bytes(free),
+                     " free, so the run is planned for that."));
+    budget.reset();
+  }
+}
+
 void train(const Arguments& arguments, Catalog& catalog, Config config, const std::shared_ptr<World>& world) {
   if (arguments.fresh) config.output.dir = world->from_leader(unused_folder(config.output.dir));
   const Trackers trackers = world->leads() ? trackers_for(config, catalog) : Trackers();
@@ -46,12 +63,14 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   if (world->leads() && RunFolder::exists(config.output.dir)) folder = std::make_unique<RunFolder>(config.output.dir);
   require_shared(config.output.dir, *world);
   const std::vector<std::string> suspects = read_suspects(config.output.dir);
+  for (const std::string& suspect : suspects) fast_path::unsuited(suspect, "avoid.txt lists it");
   if (config.strategies.size() > 1)
     std::erase_if(config.strategies, [&](const auto& one) { return std::ranges::count(suspects, one.name) > 0; });
   const Pipeline pipeline(config);
   const auto checkpoint = arguments.from.empty()
                               ? Checkpoint::newest(config.output.dir, *world)
                               : std::optional(Checkpoint(resolve(fs::current_path(), arguments.from), *world));
+  prepare_gpu(config, *world);
   Plan plan = plan_from(config, pipeline, checkpoint, world);
   check_ranks_agree(plan);
 
@@ -71,6 +90,7 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   pipeline.check_files();
   const ActiveKernels kernels = start_device(plan, suspects);
   log::info(trim(plan_text(plan_json(plan, pipeline, catalog, steps_done(checkpoint)))));
+  warn_of_slow_products(plan);
   world->on_leader([&] {
     if (!folder) folder = std::make_unique<RunFolder>(config.output.dir);
     log::also_to_file(config.output.dir / "train.log");

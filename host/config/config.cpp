@@ -196,7 +196,8 @@ class Reader {
                      .weights = options.get<std::string>("weights"),
                      .holdout_every = interval(options, "holdout_every"),
                      .ema_decay = options.get<double>("ema.decay"),
-                     .ema_on_host = options.get<std::string>("ema.place") == "host"};
+                     .ema_on_host = options.get<std::string>("ema.place") == "host",
+                     .deterministic = options.get<bool>("deterministic")};
     if (config_.train.weights == "bf16" && (config_.adapter || config_.train.precision == "fp16")) {
       table.reject("weights", "train.weights is \"bf16\", which ",
                    config_.adapter ? "is for adapter.name = \"none\": adapters are small, and stay in fp32"

@@ -62,6 +62,7 @@ struct Config {
     std::optional<Interval> holdout_every;
     double ema_decay = 0;
     bool ema_on_host = false;
+    bool deterministic = false;
   } train;
 
   struct Objective {

@@ -177,6 +177,8 @@ const std::vector<TableSchema>& host_schema() {
                "Each rank's passes in an update; 1 unless global_batch is set"),
         ranged("global_batch", integer, unset, 1, 1e7, "Pictures in an update, on all ranks together"),
         ranged("seed", integer, 0, 0, unbounded, "Decides the order, the noise, the timesteps and the adapter's start"),
+        plain("deterministic", boolean, false,
+              "Makes a GPU give the same bits in every run and resume, at some cost in speed"),
         plain("device", text, "auto", "cpu, cuda or cuda:N; auto is the first GPU if there is one"),
         choice("precision", {"auto", "fp32", "bf16", "fp16"},
                "The compute type; auto is fp32 on a CPU, bf16 from Ampere on, and fp16 before"),

@@ -11,9 +11,8 @@ constexpr uint64_t trials = 12;
 void require_agreement(const std::vector<Kernel>& kernels, at::TensorOptions compute) {
   std::string faults;
   for (const Kernel& kernel : kernels) {
-    std::optional<std::string> fault;
-    for (uint64_t seed = 0; seed < trials && !fault; ++seed) fault = try_kernel(kernel, compute, seed);
-    if (fault) faults += concat("The ", name_of(kernel), ": ", *fault, ".\n");
+    if (const auto fault = try_kernel(kernel, compute, trials).fault)
+      faults += concat("The ", name_of(kernel), ": ", *fault, ".\n");
   }
   if (!faults.empty()) fail(faults);
 }

@@ -2,14 +2,17 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
-#include <c10/core/AllocatorConfig.h>
+#include <c10/core/Event.h>
 #include <gesso/error.h>
+#include <gesso/runtime/gpu_faults.h>
 #include <gesso/version.h>
 
 #include <fstream>
 
 #include "memory/driver.h"
+#include "memory/gpu_allocator.h"
 #include "memory/pool.h"
+#include "report/progress.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -33,7 +36,6 @@ std::string processor_name() {
 
 /// Room for the libraries' own memory, which no allocator counts.
 constexpr int64_t margin = int64_t{512} << 20;
-constexpr int64_t nccl_margin = int64_t{1} << 30;
 
 }  // namespace
 
@@ -96,7 +98,7 @@ Platform Device::platform(at::ScalarType type, const fs::path& cache_folder) con
 std::optional<int64_t> Device::usable_bytes() const {
   if (!present()) return std::nullopt;
   if (device_.is_cpu()) return usable_host_bytes() / place_.local_ranks;
-  return driver::memory(device_.index()).free - margin - (place_.ranks > 1 ? nccl_margin : 0);
+  return driver::memory(device_.index()).free - margin;
 }
 
 void Device::require_present() const {
@@ -114,21 +116,41 @@ void Device::activate(std::optional<int64_t> budget) const {
   if (device_.is_cpu()) return pool::install(budget.value_or(std::numeric_limits<int64_t>::max()));
   driver::preload_runtime_compiler();
   const auto total = static_cast<double>(driver::memory(device_.index()).total);
-  configure_gpu_allocator(budget ? std::min(1.0, static_cast<double>(*budget) / total) : 1);
-  at::globalContext().lazyInitDevice(at::kCUDA);
-  at::accelerator::setDeviceIndex(device_.index());
+  gpu_allocator::start(device_.index(), budget ? std::clamp(static_cast<double>(*budget) / total, 0.0, 1.0) : 1);
+  watch_gpu(device_.index());
   at::globalContext().setAllowTF32CuDNN(false);  // fp32 means fp32
 }
 
-void configure_gpu_allocator(double share) {
-  const char* own = std::getenv("PYTORCH_ALLOC_CONF");
-  c10::CachingAllocator::setAllocatorSettings(
-      concat(own != nullptr && own[0] != '\0' ? own : "expandable_segments:True",
-             ",per_process_memory_fraction:", std::fixed, share));
+void make_deterministic() {
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+  at::globalContext().setDeterministicCuDNN(true);
+  at::globalContext().setDeterministicFillUninitializedMemory(false);
 }
 
 void Device::synchronize() const {
   if (device_.is_cuda()) at::accelerator::synchronizeDevice(device_.index());
+}
+
+double Device::seconds_for(const std::function<void()>& work) const {
+  const auto once = [&] {
+    const Stopwatch watch;
+    if (device_.is_cpu()) {
+      work();
+      return watch.seconds();
+    }
+    c10::Event start(at::kCUDA, c10::EventFlag::BACKEND_DEFAULT);
+    c10::Event end(at::kCUDA, c10::EventFlag::BACKEND_DEFAULT);
+    start.record(at::accelerator::getCurrentStream(device_.index()));
+    work();
+    end.record(at::accelerator::getCurrentStream(device_.index()));
+    end.synchronize();
+    return start.elapsedTime(end) / 1000;
+  };
+  return std::max(1e-6, std::min({once(), once(), once(), once()}));
+}
+
+int64_t Device::peak_reserved_bytes() const {
+  return at::accelerator::getDeviceStats(device_.index()).reserved_bytes[0].peak;
 }
 
 int64_t Device::peak_bytes() const {

@@ -31,7 +31,11 @@ class Device {
 
   /// Waits for queued work.
   void synchronize() const;
+  /// The least of a few runs, by the device's own clock.
+  double seconds_for(const std::function<void()>& work) const;
+  /// Of the tensors; and of all that a GPU's allocator has held for them.
   int64_t peak_bytes() const;
+  int64_t peak_reserved_bytes() const;
   void restart_peak() const;
   void release_unused() const;
 
@@ -46,8 +50,8 @@ int64_t gpu_count();
 /// What the system could give without swapping, within the container's limit, less a margin.
 int64_t usable_host_bytes();
 
-/// Caps LibTorch's allocator at a share of each GPU. It must come before the GPU's first use.
-void configure_gpu_allocator(double share);
+/// From now on LibTorch takes only kernels that give the same bits each time, and throws where it has none.
+void make_deterministic();
 
 /// The type of the VAE and the frozen text encoders. SDXL's VAE, T5 and the language models overflow in fp16.
 inline at::ScalarType type_for_encoders(at::ScalarType compute) { return compute == at::kHalf ? at::kFloat : compute; }

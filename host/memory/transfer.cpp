@@ -3,7 +3,8 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <gesso/log.h>
+#include <gesso/error.h>
+#include <gesso/fast_path.h>
 
 #include <future>
 
@@ -13,12 +14,19 @@
 namespace gesso {
 namespace {
 
+void note_refusal() {
+  fast_path::failed("pinned memory",
+                    "The driver refuses to pin more host memory, so some copies to the GPU are slower.");
+}
+
 Tensor briefly_pinned(at::IntArrayRef shape, at::ScalarType type, at::Device device) {
   const OnHost host;
   if (device.is_meta()) return at::empty(shape, at::device(at::kMeta).dtype(type));
   try {
     return at::empty(shape, at::dtype(type).pinned_memory(device.is_cuda()));
-  } catch (const c10::Error&) {
+  } catch (const c10::Error& error) {
+    if (!device.is_cuda() || ends_the_device(error)) throw;
+    note_refusal();
     return at::empty(shape, type);
   }
 }
@@ -33,10 +41,7 @@ Tensor host_empty(at::IntArrayRef shape, at::ScalarType type, at::Device device)
   void* data = std::aligned_alloc(page, bytes);
   if (data == nullptr) throw std::bad_alloc();
   const bool pinned = driver::pin(data, bytes);
-  static bool warned = false;
-  if (!pinned && !std::exchange(warned, true))
-    log::warn(
-        "The driver refuses to pin more host memory, so the rest is copied through a staging buffer, which is slower.");
+  if (!pinned) note_refusal();
   const auto release = [pinned](void* start) {
     if (pinned) driver::unpin(start);
     std::free(start);
@@ -49,6 +54,10 @@ Tensor to_host(const Tensor& x) {
 }
 
 Tensor moved_to_host(const Tensor& x) { return host_empty(x.sizes(), x.scalar_type(), x.device()).copy_(x); }
+
+Tensor ready_for(const Tensor& x, at::Device device) {
+  return device.is_cuda() ? briefly_pinned(x.sizes(), x.scalar_type(), device).copy_(x) : x;
+}
 
 Tensor to_device(const Tensor& x, at::Device device) {
   return at::empty(x.sizes(), x.options().device(device)).copy_(x, /*non_blocking=*/true);

@@ -17,6 +17,8 @@ Tensor host_empty(at::IntArrayRef shape, at::ScalarType type, at::Device device)
 Tensor to_host(const Tensor& x);
 /// For one that stays.
 Tensor moved_to_host(const Tensor& x);
+/// A tensor of the host's, in a pinned buffer if the device is a GPU and there is one to be had.
+Tensor ready_for(const Tensor& x, at::Device device);
 Tensor to_device(const Tensor& x, at::Device device);
 
 /// Copies to the device beside its other work.

@@ -19,6 +19,10 @@ StorePointer meet(const Meeting& meeting, std::chrono::seconds timeout);
 
 /// The members of a group call these together, with a part of the store that is the group's own.
 BackendPointer connect_gloo(const StorePointer& store, int rank, int ranks, const Meeting& meeting);
-BackendPointer connect_nccl(const StorePointer& store, int rank, int ranks);
+/// It returns once NCCL has connected the GPUs and taken its memory.
+BackendPointer connect_nccl(const StorePointer& store, int rank, int ranks, at::Device device);
+
+/// The way out of a failure of NCCL's with this message.
+std::string nccl_advice(const std::string& message);
 
 }  // namespace gesso

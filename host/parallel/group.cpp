@@ -13,7 +13,7 @@ namespace {
 using Work = c10::intrusive_ptr<c10d::Work>;
 
 /// Gloo's working copies are the host's, as NCCL's own buffers are outside the allocator.
-auto guarded(Heartbeat& heartbeat, const auto& call) {
+auto guarded(Heartbeat& heartbeat, bool on_gpu, const auto& call) {
   const OnHost host;
   const at::NoGradGuard no_grad;
   heartbeat.waiting = true;
@@ -21,7 +21,9 @@ auto guarded(Heartbeat& heartbeat, const auto& call) {
   try {
     return call();
   } catch (const std::exception& error) {
-    heartbeat.connection_failed(first_line(error));
+    if (!on_gpu) heartbeat.connection_failed(first_line(error) + "\nCheck the network.");
+    if (ends_the_device(error)) throw;
+    heartbeat.connection_failed(concat(message_of(error), "\n", nccl_advice(message_of(error))));
   }
 }
 
@@ -29,8 +31,10 @@ Group::Wait start(const std::shared_ptr<Group::Connections>& connections, Tensor
                   const std::function<Work(Tensors&)>& call) {
   if (!connections) return [tensors] {};
   Heartbeat* heartbeat = connections->heartbeat;
-  return [heartbeat, work = guarded(*heartbeat, [&] { return call(tensors); }), tensors] {
-    guarded(*heartbeat, [&] { work->wait(); });
+  const at::Device device = tensors[0].device();
+  return [heartbeat, device, work = guarded(*heartbeat, device.is_cuda(), [&] { return call(tensors); }), tensors] {
+    guarded(*heartbeat, device.is_cuda(), [&] { work->wait(); });
+    if (device.is_cuda()) heartbeat->note_gpu_waits(device);
   };
 }
 

@@ -1,8 +1,10 @@
 #include "parallel/heartbeat.h"
 
+#include <ATen/DeviceAccelerator.h>
 #include <gesso/error.h>
 #include <gesso/runtime/log_sinks.h>
 
+#include <future>
 #include <thread>
 
 #include "report/watchdog.h"
@@ -17,6 +19,8 @@ using namespace std::chrono_literals;
 /// The silence after which a rank counts as lost; and the same once a connection has failed.
 constexpr auto patience = 20s;
 constexpr auto alarmed_patience = 3s;
+/// Shorter, so that the thread which watches the store does not take it for a loss.
+constexpr auto time_to_abort = 2s;
 
 constexpr const char* way_out = " Train again to continue from the newest checkpoint.";
 
@@ -56,11 +60,57 @@ void Heartbeat::end_run(const Outcome& outcome) {
   sleep_for_ever();
 }
 
+Outcome Heartbeat::lost_connection(const std::string& why) const {
+  return {failed, concat("Rank ", meeting_.place.rank, " lost its connection to another: ", why, way_out)};
+}
+
 void Heartbeat::connection_failed(const std::string& why) {
   alarmed_ = true;
   std::this_thread::sleep_for(3 * alarmed_patience);
-  end_run({failed, concat("Rank ", meeting_.place.rank, " lost its connection to another: ", why,
-                          "\nCheck the network.", way_out)});
+  end_run(lost_connection(why));
+}
+
+void Heartbeat::watch(const BackendPointer& nccl) {
+  const std::scoped_lock lock(mutex_);
+  gpu_links_.push_back(nccl);
+}
+
+bool Heartbeat::gpu_link_failed() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(gpu_links_, [](const auto& link) { return link->getError() != c10d::ErrorType::SUCCESS; });
+}
+
+void Heartbeat::require_sound_gpu_links() {
+  if (gpu_link_failed()) sleep_for_ever();  // until the other thread has found out why
+}
+
+void Heartbeat::note_gpu_waits(at::Device device) {
+  c10::Event done(at::kCUDA);
+  done.record(at::accelerator::getCurrentStream(device.index()));
+  const std::scoped_lock lock(mutex_);
+  collective_done_ = std::move(done);
+}
+
+bool Heartbeat::gpu_waits() const {
+  const std::scoped_lock lock(mutex_);
+  try {
+    return collective_done_ && !collective_done_->query();
+  } catch (const c10::Error&) {
+    return false;  // its GPU has failed
+  }
+}
+
+// A process cannot end while its GPU is in a collective, and aborting one can itself hang.
+void Heartbeat::leave(const Outcome& outcome, bool printed) const {
+  std::unique_lock lock(mutex_);
+  std::packaged_task<void()> abort([links = outcome.status == done ? std::vector<BackendPointer>() : gpu_links_] {
+    for (const BackendPointer& link : links) link->abort();
+  });
+  lock.unlock();
+  const std::future<void> aborted = abort.get_future();
+  std::thread(std::move(abort)).detach();
+  aborted.wait_for(time_to_abort);
+  exit_with(outcome, printed);
 }
 
 // One rank that is stuck soon stops all, so the run is stuck when none of them gets anything done.
@@ -71,10 +121,16 @@ std::optional<Outcome> Heartbeat::find_fault() {
     return Outcome{failed, concat("Rank ", next,
                                   " no longer answers: its process, its machine or the network has failed.", way_out)};
 
+  if (gpu_link_failed()) {
+    alarmed_ = true;
+    if (gpu_failure_.still_for(1) > 3 * alarmed_patience)
+      return lost_connection("NCCL reports an error.\n" + nccl_advice(""));
+  }
+
   const auto since_beat = Clock::now() - std::exchange(last_beat_, Clock::now());
   const auto stalled =
       progress_.still_for(store_->add("progress", time_without_progress() <= since_beat + interval_ ? 1 : 0));
-  if (stalled < timeout_ + (waiting ? alarmed_patience : 0s)) return std::nullopt;
+  if (stalled < timeout_ || (stalled < timeout_ + alarmed_patience && (waiting || gpu_waits()))) return std::nullopt;
   return Outcome{failed,
                  concat("Rank ", place.rank, " is still ", current_activity(),
                         ", and has made no progress within distributed.timeout (", timeout_.count(), " s).", way_out)};
@@ -103,7 +159,8 @@ void Heartbeat::obey(const std::string& verdict) {
   const auto deadline = Clock::now() + 2s;
   while (place.rank == 0 && store_->add("left", 0) < place.ranks && Clock::now() < deadline)
     std::this_thread::sleep_for(10ms);
-  exit_with({.status = std::stoi(verdict), .message = message}, /*printed=*/true);
+  last_contact_ = Clock::now();
+  leave({.status = std::stoi(verdict), .message = message}, /*printed=*/true);
 }
 
 // The other thread may hang in a call to the store, as it does when a cable is pulled.
@@ -114,9 +171,10 @@ void Heartbeat::watch_store() const {
     if (Clock::now() - before > 1s) std::this_thread::sleep_for(alarmed_patience);
     if (Clock::now() - last_contact_.load() < (alarmed_ ? alarmed_patience : patience)) continue;
     const bool prints = meeting_.place.local_rank == 0 || meeting_.place.rank == 1;
-    exit_with({failed, prints ? concat("Rank 0 no longer answers at ", meeting_.address,
-                                       ": its process, its machine or the network has failed.", way_out)
-                              : ""});
+    leave({failed, prints ? concat("Rank 0 no longer answers at ", meeting_.address,
+                                   ": its process, its machine or the network has failed.", way_out)
+                          : ""},
+          /*printed=*/false);
   }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/core/Event.h>
+
 #include <atomic>
 #include <mutex>
 
@@ -21,6 +23,13 @@ class Heartbeat {
   /// After a collective has failed: waits to learn which rank is gone.
   [[noreturn]] void connection_failed(const std::string& why);
 
+  /// NCCL's calls only queue work, so its errors have to be asked for, and it must be aborted before the process ends.
+  void watch(const BackendPointer& nccl);
+  /// Ends the run if one of those has failed, after which its results may be anything.
+  void require_sound_gpu_links();
+  /// The GPU's stream now waits for a collective. Until that is done, a stall is not this rank's fault.
+  void note_gpu_waits(at::Device device);
+
   /// While this is set the rank is waiting for others, so a stall is not its fault.
   std::atomic<bool> waiting = false;
 
@@ -35,6 +44,10 @@ class Heartbeat {
     Clock::duration still_for(int64_t now);
   };
 
+  Outcome lost_connection(const std::string& why) const;
+  bool gpu_link_failed() const;
+  bool gpu_waits() const;
+  [[noreturn]] void leave(const Outcome& outcome, bool printed) const;
   void beat();
   std::optional<Outcome> find_fault();
   void obey(const std::string& verdict);
@@ -49,7 +62,10 @@ class Heartbeat {
   Clock::time_point last_beat_ = Clock::now();
   std::atomic<Clock::time_point> last_contact_ = Clock::now();
   std::atomic<bool> alarmed_ = false;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
+  std::vector<BackendPointer> gpu_links_;
+  std::optional<c10::Event> collective_done_;
+  Watched gpu_failure_;
   std::optional<Outcome> proposed_;
 };
 

@@ -23,11 +23,10 @@ std::string packed_failure() {
     throw;
   } catch (const Repeat& error) {
     return concat(char{repeat}, error.what());
-  } catch (const c10::OutOfMemoryError& error) {
-    return char{out_of_memory} + message_of(error);
   } catch (const Stopped& stop) {
     return concat(char{stopped}, stop.signal);
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
+    if (is_out_of_memory(error)) return char{out_of_memory} + message_of(error);
     const Outcome outcome = outcome_of_exception();
     return char{outcome.status == refused ? refusal : other} + outcome.message;
   }
@@ -79,31 +78,41 @@ void World::run(const Meeting& meeting, std::chrono::seconds timeout,
   world->links_->heartbeat.end_run(outcome);
 }
 
-Group World::connect(const std::string& name, int64_t rank, int64_t size, at::Device device) const {
+Group World::connect(const std::string& name, int64_t rank, int64_t size, at::Device device) {
   if (!links_ || size == 1) return {rank, size};
+  if (connected_.contains(name)) return connected_.at(name);
   const auto part = [&](const char* backend) {
     return c10::make_intrusive<c10d::PrefixStore>(name + backend, links_->store);
   };
   const BackendPointer gloo =
       connect_gloo(part("/gloo"), static_cast<int>(rank), static_cast<int>(size), links_->meeting);
   const BackendPointer on_device =
-      device.is_cuda() ? connect_nccl(part("/nccl"), static_cast<int>(rank), static_cast<int>(size)) : gloo;
-  return {rank, size,
-          std::make_shared<Group::Connections>(
-              Group::Connections{.host = gloo, .device = on_device, .heartbeat = &links_->heartbeat})};
+      device.is_cuda() ? connect_nccl(part("/nccl"), static_cast<int>(rank), static_cast<int>(size), device) : gloo;
+  if (device.is_cuda()) links_->heartbeat.watch(on_device);
+  return connected_[name] = {rank, size,
+                             std::make_shared<Group::Connections>(Group::Connections{
+                                 .host = gloo, .device = on_device, .heartbeat = &links_->heartbeat})};
 }
 
-const World::Mesh& World::mesh(int64_t shard_ranks, at::Device device) {
-  if (mesh_) return *mesh_;
+World::Mesh World::connect_mesh(int64_t shard_ranks, at::Device device) {
   const int64_t shard = place_.rank % shard_ranks;
   const int64_t replica = place_.rank / shard_ranks;
   const Group all = connect("all", place_.rank, place_.ranks, device);
   const auto some = [&](const std::string& name, int64_t rank, int64_t size) {
     return size == place_.ranks ? all : connect(name, rank, size, device);
   };
-  return mesh_.emplace(Mesh{.all = all,
-                            .shards = some(concat("replica-", replica), shard, shard_ranks),
-                            .replicas = some(concat("shard-", shard), replica, place_.ranks / shard_ranks)});
+  return {.all = all,
+          .shards = some(concat("replica-", replica), shard, shard_ranks),
+          .replicas = some(concat("shard-", shard), replica, place_.ranks / shard_ranks)};
+}
+
+void World::connect_gpus(int64_t shard_ranks, at::Device device) {
+  connect_mesh(shard_ranks, device);
+  gpus_connected_ = true;
+}
+
+const World::Mesh& World::mesh(int64_t shard_ranks, at::Device device) {
+  return mesh_ ? *mesh_ : mesh_.emplace(connect_mesh(shard_ranks, device));
 }
 
 void World::together(const std::function<void()>& work) {
@@ -115,6 +124,7 @@ void World::together(const std::function<void()>& work) {
     if (ends_the_device(error)) throw;
     failure = packed_failure();
   }
+  links_->heartbeat.require_sound_gpu_links();
   if (const std::exception_ptr found = unpacked(all_.exchange(failure)))
     std::rethrow_exception(shared_failure_ = found);
 }

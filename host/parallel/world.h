@@ -31,6 +31,10 @@ class World {
     Group replicas;  ///< the ranks that hold the same shard
   };
 
+  /// Connects the GPUs ahead of `mesh`, with or without shards, so that the plan sees what memory NCCL has left.
+  void connect_gpus(int64_t shard_ranks, at::Device device);
+  bool has_connected_gpus() const { return gpus_connected_; }
+
   /// With collectives on the device, which must be active. Each call must have the same arguments.
   const Mesh& mesh(int64_t shard_ranks, at::Device device);
 
@@ -50,11 +54,14 @@ class World {
  private:
   struct Links;
 
-  Group connect(const std::string& name, int64_t rank, int64_t size, at::Device device) const;
+  Group connect(const std::string& name, int64_t rank, int64_t size, at::Device device);
+  Mesh connect_mesh(int64_t shard_ranks, at::Device device);
 
   Place place_;
   Group all_;
   std::shared_ptr<Links> links_;
+  std::map<std::string, Group> connected_;
+  bool gpus_connected_ = false;
   std::optional<Mesh> mesh_;
   std::exception_ptr shared_failure_;
 };

@@ -1,7 +1,11 @@
 #include "plan/choice.h"
 
+#include <gesso/fast_path.h>
+
+#include "memory/driver.h"
 #include "plan/chooser.h"
 #include "plan/conflicts.h"
+#include "plan/cost.h"
 #include "plan/disk.h"
 #include "plan/forecast.h"
 #include "util/text.h"
@@ -58,12 +62,24 @@ std::string choose_saving(Plan& plan) {
                    " more of the host's memory than the run, and memory.host_budget has no room for that. Remove it.");
 }
 
+/// Why "auto" does not take a strategy that fixes addresses, however much memory there is. Empty if it may.
+std::string against_fixed_addresses(const Plan& plan) {
+  constexpr int driver_550 = 12040;
+  const Levers& levers = plan.levers;
+  if (!plan.world->alone()) return "with several ranks it runs only if compile.name names it";
+  if (levers.streamed > 0 || levers.inputs_on_host || levers.optimizer_on_host)
+    return "it needs tensors to stay where they are, and the plan moves some to the host";
+  const at::Device device = plan.device.get();
+  if (device.is_cuda() && plan.device.present() && driver::describe(device.index()).driver_version < driver_550)
+    return "before driver 550, a CUDA graph takes 64 KB of VRAM for each kernel";
+  return "";
+}
+
 /// A strategy that fixes addresses needs more memory, so "auto" takes it only if that costs no lever.
 void upgrade_strategy(Plan& plan, Chooser& chooser, const std::vector<Chosen<Strategy>>& strategies,
                       const Budgets& budgets) {
   const Levers found = plan.levers;
   const Chosen<Strategy> base = plan.strategy;
-  if (found.streamed > 0 || found.inputs_on_host || found.optimizer_on_host) return;
   for (const Chosen<Strategy>& better : strategies) {
     chooser.use(better);
     if (budgets.hold(chooser.needs(found)) || better.name == base.name) return;
@@ -95,10 +111,31 @@ Budgets find_budgets(const Plan& plan) {
   const World& world = *plan.world;
   Budgets budgets{.device = memory.budget, .host = memory.host_budget};
   if (!plan.device.present()) return budgets;
-  budgets = {.device = world.least(memory.budget ? *memory.budget : *plan.device.usable_bytes()),
+  const bool nccl_to_come = plan.device.get().is_cuda() && !world.alone() && !world.has_connected_gpus();
+  const int64_t for_nccl = nccl_to_come ? int64_t{1} << 30 : 0;
+  budgets = {.device = world.least(memory.budget ? *memory.budget : *plan.device.usable_bytes() - for_nccl),
              .host = world.least(memory.host_budget.value_or(usable_host_bytes() / world.place().local_ranks))};
   if (plan.device.get().is_cpu() && !memory.budget && !memory.host_budget) budgets.both = budgets.host;
   return budgets;
+}
+
+/// A GPU's own rates, where levers are needed. They are rounded to half powers of two, so that noise seldom changes a
+/// plan, and the slowest rank's count.
+Speeds speeds_for_ranking(const Plan& plan) {
+  Speeds speeds = nominal_speeds(plan.device.get());
+  if (plan.device.get().is_cpu() || !plan.device.present() || !is_worth_timing(plan) ||
+      plan.plain_peak <= plan.budgets.device)
+    return speeds;
+  try {
+    plan.device.activate(plan.budgets.device);
+    speeds = measure_speeds(plan);
+    plan.device.release_unused();
+  } catch (const std::exception& error) {
+    if (!is_out_of_memory(error)) throw;  // a GPU that another run fills can still be planned for
+  }
+  for (double* rate : {&speeds.flops, &speeds.bus_bytes})
+    *rate = std::exp2(static_cast<double>(plan.world->least(std::llround(2 * std::log2(*rate)))) / 2);
+  return speeds;
 }
 
 Chosen<Strategy> base_strategy(const Plan& plan, const std::vector<Chosen<Strategy>>& strategies) {
@@ -124,13 +161,23 @@ void choose_memory(Plan& plan, const Pipeline& pipeline, const std::optional<std
   chooser.needs({.pass_size = std::min(plan.config.train.batch_size, plan.pictures_per_rank()),
                  .mapped = plan.device.get().is_cpu()});
   plan.plain_peak = plan.forecast.update.device.total();
+  plan.speeds = speeds_for_ranking(plan);
   if (!fit_on_ranks(plan, chooser)) {
     plan.refusal = chooser.explain_misfit();
-  } else if (plan.strategy.name != strategies[0].name && plan.world->alone()) {
+  } else if (plan.strategy.name != strategies[0].name && against_fixed_addresses(plan).empty()) {
     upgrade_strategy(plan, chooser, strategies, plan.budgets);
   }
   for (const std::string& misfit : {choose_encoding(plan, pipeline, chooser), choose_saving(plan)}) {
     if (plan.refusal.empty()) plan.refusal = misfit;
+  }
+}
+
+void note_faster_strategies(const Plan& plan) {
+  for (const Chosen<Strategy>& faster : plan.config.strategies) {
+    if (faster.name == plan.strategy.name) return;
+    std::string reason = obstacle(plan.config, faster.component->traits(plan.platform(), faster.options));
+    if (reason.empty()) reason = against_fixed_addresses(plan);
+    fast_path::unsuited(faster.name, reason.empty() ? "its own pool of memory does not fit beside the rest" : reason);
   }
 }
 

@@ -18,9 +18,9 @@ const std::map<std::string, double> quality_penalty{{"none", 1}, {"int8", 1.15},
 
 Bytes with_headroom(const Plan& plan, const Phase& phase) {
   constexpr int64_t small_workspaces = 16 << 20;
-  const int64_t share = phase.device.total() / 25;
-  const int64_t room =
-      plan.device.get().is_cpu() ? std::min(share, small_workspaces + phase.device.activations / 10) : share;
+  const int64_t room = plan.device.get().is_cpu()
+                           ? std::min(phase.device.total() / 25, small_workspaces + phase.device.activations / 10)
+                           : 0;
   return {.device = phase.device.total() + room, .host = phase.host.total()};
 }
 
@@ -105,8 +105,7 @@ Bytes Chooser::needs(Levers levers) {
 }
 
 double Chooser::cost(const Levers& levers) const {
-  return update_seconds(plan_, denoiser_, levers, nominal_speeds(plan_.device.get())) *
-         quality_penalty.at(levers.quantize);
+  return update_seconds(plan_, denoiser_, levers, plan_.speeds) * quality_penalty.at(levers.quantize);
 }
 
 std::optional<Levers> Chooser::fit(const LeverSpace& within, const Budgets& budgets) {

@@ -4,7 +4,7 @@
 
 namespace gesso {
 
-/// Adds room for what a trace does not see: the libraries' workspaces, and a GPU allocator's fragmentation.
+/// Adds room for what a trace does not see of a CPU: the libraries' workspaces. A GPU's are in its forecast.
 Bytes with_headroom(const Plan& plan, const Phase& phase);
 
 /// The values to try for a switch, the cheaper first.

@@ -16,6 +16,8 @@ std::string moving_setting(const Config& config) {
   return memory.offload_inputs == true ? "memory.offload_inputs" : "";
 }
 
+}  // namespace
+
 std::string obstacle(const Config& config, const StrategyTraits& traits) {
   if (!traits.obstacle.empty()) return traits.obstacle;
   if (const std::string key = moving_setting(config); traits.fixes_addresses && !key.empty())
@@ -28,8 +30,6 @@ std::string obstacle(const Config& config, const StrategyTraits& traits) {
              ? ""
              : concat(needs, ", and memory.quantize is \"", quantize, "\"");
 }
-
-}  // namespace
 
 bool optimizer_takes_shards(const Config& config) {
   return config.adapter || config.optimizer.component->traits(config.optimizer.options).takes_shards;

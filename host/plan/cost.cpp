@@ -1,7 +1,8 @@
 #include "plan/cost.h"
 
 #include "memory/quantized_file.h"
-#include "report/progress.h"
+#include "memory/transfer.h"
+#include "util/system.h"
 
 namespace gesso {
 
@@ -47,16 +48,19 @@ double update_seconds(const Plan& plan, const Network& denoiser, const Levers& l
   return computing + streaming - overlapped + waiting;
 }
 
-double measure_flops(at::TensorOptions compute) {
-  const int64_t side = compute.device().is_cpu() ? 512 : 2048;
-  const Tensor square = at::ones({side, side}, compute);
-  double best = INFINITY;
-  for (int run = 0; run < 4; ++run) {
-    const Stopwatch watch;
-    square.mm(square)[0][0].item();
-    best = std::min(best, watch.seconds());
-  }
-  return 2 * std::pow(static_cast<double>(side), 3) / best;
+Speeds measure_speeds(const Plan& plan) {
+  const at::Device device = plan.device.get();
+  Speeds speeds = nominal_speeds(device);
+  const int64_t side = device.is_cpu() ? 512 : 4096;
+  const Tensor square = at::randn({1, side}).to(plan.compute()).repeat({side, 1});
+  speeds.flops = 2 * std::pow(side, 3) / plan.device.seconds_for([&] { square.mm(square); });
+  if (device.is_cpu()) return speeds;
+  // WSL2 pins this much, but not a model.
+  const Tensor home =
+      under_wsl() ? at::zeros(square.sizes(), plan.type) : host_empty(square.sizes(), plan.type, device);
+  speeds.bus_bytes =
+      static_cast<double>(home.nbytes()) / plan.device.seconds_for([&] { square.copy_(home, /*non_blocking=*/true); });
+  return speeds;
 }
 
 }  // namespace gesso

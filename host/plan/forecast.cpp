@@ -4,8 +4,10 @@
 #include <gesso/runtime/op_table.h>
 
 #include "data/encoding.h"
+#include "memory/gpu_allocator.h"
 #include "memory/tiles.h"
 #include "memory/transfer.h"
+#include "plan/allocator_model.h"
 #include "report/watchdog.h"
 #include "train/learner.h"
 
@@ -18,7 +20,8 @@ std::vector<Kernel> yielding_on_failure(std::vector<Kernel> kernels) {
     kernel.fast = [fast = kernel.fast](const void* op) {
       try {
         return fast(op);
-      } catch (const std::exception&) {
+      } catch (const std::exception& error) {
+        fast_path::forbid_fallback("a kernel fails in the plan's trace with " + first_line(error));
         return Tensor();
       }
     };
@@ -42,13 +45,37 @@ std::pair<Size, int64_t> fullest_pass(const Plan& plan, int64_t pass_size) {
   return fullest;
 }
 
+/// Null for a CPU.
+std::shared_ptr<AllocatorModel> allocator_for(const Plan& plan) {
+  return plan.device.get().is_cuda() ? std::make_shared<AllocatorModel>(gpu_allocator::expands()) : nullptr;
+}
+
+TracedGpu traced_on(const std::shared_ptr<AllocatorModel>& allocator, const Plan& plan) {
+  if (!allocator) return {};
+  return {.allocate =
+              [allocator](int64_t bytes) {
+                return std::shared_ptr<void>(
+                    nullptr, [allocator, block = allocator->take(bytes)](void*) { allocator->give_back(block); });
+              },
+          .deterministic = plan.config.train.deterministic};
+}
+
+/// cuBLAS keeps a workspace for each of the two threads that multiply, on each stream. A card that is not here may be
+/// one of those that get the larger size.
+int64_t cublas_bytes(const Plan& plan) {
+  const int capability = plan.platform().capability;
+  return int64_t{capability > 0 && capability < 90 ? 2 * 10 : 2 * 34} << 20;
+}
+
 class Tracer {
  public:
   Tracer(const Plan& plan, const Pipeline& pipeline)
       : plan_(plan),
         pipeline_(pipeline),
         model_(pipeline.model()),
-        kernels_(yielding_on_failure(plan.strategy.component->kernels(plan.platform(), plan.strategy.options))) {}
+        kernels_(yielding_on_failure(plan.strategy.component->kernels(plan.platform(), plan.strategy.options))),
+        allocator_(allocator_for(plan)),
+        trace_(traced_on(allocator_, plan)) {}
 
   Work work() {
     Work work;
@@ -104,15 +131,18 @@ class Tracer {
     Forecast result;
     trace_update(learner, resident, bucket, latents, pictures, result);
 
-    trace_.restart();
+    restart();
     learner.with_weights(plan_.config.train.ema_decay > 0 ? Weights::ema : Weights::plain, [] {});
     result.saving = peak(resident);
     result.saving.host.activations += 2 * largest_trained_;
     if (!plan_.samples.empty()) result.sampling = trace_sampling(learner, resident);
     if (plan_.traits.fixes_addresses) {  // its pool stays, beside whatever else runs
-      const int64_t pool = result.update.device.activations;
-      for (Phase* phase : {&result.update, &result.sampling, &result.saving})
-        phase->device.activations += phase->device.total() > 0 ? pool : 0;
+      const Split pool = result.update.device;
+      for (Phase* phase : {&result.update, &result.sampling, &result.saving}) {
+        if (phase->device.total() == 0) continue;
+        phase->device.activations += pool.activations;
+        phase->device.overhead += pool.overhead;
+      }
     }
     return result;
   }
@@ -122,9 +152,17 @@ class Tracer {
     return at::empty({count, encoder.length()}, at::device(at::kMeta).dtype(at::kLong));
   }
 
+  /// A run, too, empties the allocator's cache between its phases.
+  void restart() {
+    trace_.restart();
+    if (!allocator_) return;
+    allocator_->release_unused();
+    held_at_start_ = allocator_->held_bytes();
+  }
+
   TensorMap encode_text(const TextEncoder& encoder, int64_t count) {
     const at::NoGradGuard no_grad;
-    trace_.restart();
+    restart();
     const Loaded loaded(pipeline_, pipeline_.network(encoder), encoder_placement(plan_, Role::text_encoder, at::kMeta));
     weight_bytes_ = trace_.live_bytes();
     return encoder.encode(ids(encoder, count));
@@ -132,7 +170,7 @@ class Tracer {
 
   Tensor encode_picture(Size size) {
     const at::NoGradGuard no_grad;
-    trace_.restart();
+    restart();
     const Loaded loaded(pipeline_, pipeline_.network(Role::picture_encoder),
                         encoder_placement(plan_, Role::picture_encoder, at::kMeta));
     weight_bytes_ = trace_.live_bytes();
@@ -174,10 +212,18 @@ class Tracer {
     return phase;
   }
 
+  /// Other buckets, and the scratch space inside ops, leave other gaps than the trace's. So what comes and goes in a
+  /// phase gets a share on top, and the pages at the ends of the pools get two more.
+  int64_t overhead(const Split& tensors, int64_t held) const {
+    constexpr int64_t two_pages = 40 << 20;
+    return held - (tensors.total() - tensors.overhead) + (held - held_at_start_) / 25 + two_pages + cublas_bytes(plan_);
+  }
+
   /// All of the peak that `known` does not explain is activations.
   Phase peak(Phase known) const {
     known.device.activations = trace_.peak_bytes() - known.device.total();
     known.host.activations = trace_.peak_host_bytes() - known.host.total();
+    if (allocator_) known.device.overhead = overhead(known.device, allocator_->held_bytes());
     return known;
   }
 
@@ -210,7 +256,7 @@ class Tracer {
     const bool accumulates = plan_.pictures_per_rank() > plan_.levers.pass_size ||
                              (plan_.buckets().size() > 1 && plan_.pictures_per_rank() > 1);
     if (accumulates) learner.updater().pretend_gradients();
-    trace_.restart();
+    restart();
     learner.find_gradients(
         1, [&] { learner.accumulate(make_batch(plan_.work, bucket, latents, pictures), 1, {.last = true}); });
     result.flops = trace_.flops() * static_cast<double>(std::min(plan_.global_batch, plan_.order.samples())) /
@@ -220,18 +266,26 @@ class Tracer {
     result.update = peak(resident);
 
     trace_.restart();
+    std::optional<AllocatorModel> reserving = allocator_ ? std::optional(*allocator_) : std::nullopt;
     Counters counters;
     learner.updater().step(1, {1, 1}, counters);
     result.step_bytes = trace_.peak_bytes() - before_step;
-    if (const Phase stepping = peak(resident); stepping.device.total() > result.update.device.total())
-      result.update.device = stepping.device;
+    Split stepping = peak(resident).device;
+    if (reserving && result.step_bytes > 0) {  // a run first takes the step's memory in one piece
+      reserving->take(result.step_bytes);
+      stepping.overhead = std::max(stepping.overhead, overhead(stepping, reserving->held_bytes()));
+    }
+    Split& most = result.update.device;
+    const int64_t total = std::max(most.total(), stepping.total());
+    if (stepping.activations > most.activations) most = stepping;
+    most.overhead += total - most.total();
   }
 
   Phase trace_sampling(const Learner& learner, const Phase& resident) {
     SampleJob job =
         std::ranges::max(plan_.samples, {}, [](const SampleJob& candidate) { return candidate.size.area(); });
     job.steps = 1;
-    trace_.restart();
+    restart();
     learner.with_weights(Weights::plain, [&] {
       const Tensor latents =
           sample_latents(model_, job, [&](const std::string&) { return text(plan_.work); }, at::kMeta, [] {});
@@ -247,9 +301,11 @@ class Tracer {
   const Pipeline& pipeline_;
   const Model& model_;
   ActiveKernels kernels_;
+  std::shared_ptr<AllocatorModel> allocator_;
   MetaTrace trace_;
   int64_t weight_bytes_ = 0;  ///< of the encoder that ran last
   int64_t largest_trained_ = 0;
+  int64_t held_at_start_ = 0;  ///< of the phase
 };
 
 }  // namespace

@@ -15,8 +15,9 @@ namespace gesso {
 struct Split {
   int64_t weights = 0, adapters = 0, gradients = 0, optimizer = 0;
   int64_t activations = 0;  ///< and all else that is there only in passing
+  int64_t overhead = 0;     ///< what a GPU's allocator holds beyond all that
 
-  int64_t total() const { return weights + adapters + gradients + optimizer + activations; }
+  int64_t total() const { return weights + adapters + gradients + optimizer + activations + overhead; }
 };
 
 struct Phase {
@@ -41,6 +42,13 @@ struct Work {
   int64_t encoder_bytes = 0;  ///< the weights of the networks that are not in training
 };
 
+/// What a device gets done in a second.
+struct Speeds {
+  double flops = 0;
+  double memory_bytes = 0, bus_bytes = 0, disk_bytes = 0;
+  double blocks = 0;  ///< whose kernels the host can launch
+};
+
 /// All that a run will do. `gesso plan` prints it and `gesso train` executes it.
 struct Plan {
   Config config;
@@ -62,6 +70,7 @@ struct Plan {
   bool stream_encoders = false, save_in_background = false;
   int64_t encode_tile = 0, decode_tile = 0;  ///< in pixels; 0 for none
   Work work;
+  Speeds speeds;  ///< by which the levers were ranked
   Forecast forecast;
   int64_t plain_peak = 0;  ///< of an update without any lever
   std::string refusal;     ///< why it does not fit; empty if it does

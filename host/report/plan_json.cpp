@@ -89,7 +89,8 @@ Json ranks_json(const Plan& plan) {
 
 Json split_json(const Split& split) {
   return {{"weights", split.weights},     {"adapters", split.adapters},       {"gradients", split.gradients},
-          {"optimizer", split.optimizer}, {"activations", split.activations}, {"total", split.total()}};
+          {"optimizer", split.optimizer}, {"activations", split.activations}, {"overhead", split.overhead},
+          {"total", split.total()}};
 }
 
 Json or_null(const std::optional<int64_t>& value) { return value ? Json(*value) : Json(); }

@@ -2,6 +2,7 @@
 
 #include <future>
 
+#include "memory/transfer.h"
 #include "train/objective.h"
 
 namespace gesso {
@@ -24,7 +25,7 @@ class Feeder {
   Batch make(const Draws& pass) const {
     const c10::DeviceGuard on_this_gpu(plan_.device.get());
     TensorMap tensors = draw_batch(plan_, model_, encoded_, pass).flat();
-    for (auto& [name, tensor] : tensors) tensor = plan_.device.get().is_cuda() ? tensor.pin_memory() : tensor;
+    for (auto& [name, tensor] : tensors) tensor = ready_for(tensor, plan_.device.get());
     return Batch::from_flat(std::move(tensors));
   }
 

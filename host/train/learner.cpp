@@ -13,6 +13,13 @@ std::function<Tensor()> park_on_host(const Tensor& input) {
   return [parked = to_host(input), device = input.device()] { return to_device(parked, device); };
 }
 
+/// The driver may pin only so much, as under WSL2. Holding this while weights and state take theirs leaves room for the
+/// batches and the staging buffers, which every pass uses.
+Tensor room_for_passes(const Plan& plan, at::Device device) {
+  const bool pins = plan.levers.streamed > 0 || plan.levers.optimizer_on_host || plan.config.train.ema_on_host;
+  return device.is_cuda() && pins ? host_empty({128 << 20}, at::kByte, device) : Tensor();
+}
+
 }  // namespace
 
 Learner::Learner(const Plan& plan, const Pipeline& pipeline, at::Device device)
@@ -30,6 +37,7 @@ Learner::Learner(const Plan& plan, const Pipeline& pipeline, at::Device device)
     fail("adapter.text_encoders is true, but ", pipeline.info().name,
          " has no text encoder that can be trained. Remove it.");
   }
+  const Tensor kept_free = room_for_passes(plan, device);
   detach_adapters(pipeline);  // those of a learner that ran out of memory while it was being made
   const Format format = format_named(plan.levers.quantize);
   world_->together([&] {  // one rank of each machine quantises for all
@@ -50,7 +58,12 @@ Learner::Learner(const Plan& plan, const Pipeline& pipeline, at::Device device)
   if (!world_->alone()) setup.arrived = [this](size_t index) { overlapping_ ? averager_->arrived(index) : void(); };
   world_->together([&] { updater_.emplace(config, list_trained(networks, device), setup); });
   averager_.emplace(*updater_, mesh_);
-  if (!device.is_meta()) runner_ = plan.strategy.component->pass_runner(plan.platform(), plan.strategy.options);
+  if (!device.is_meta()) renew_runner();
+}
+
+void Learner::renew_runner() {
+  runner_.reset();
+  runner_ = plan_.strategy.component->pass_runner(plan_.platform(), plan_.strategy.options);
 }
 
 Learner::~Learner() { detach_adapters(pipeline_); }

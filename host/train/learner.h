@@ -33,6 +33,9 @@ class Learner {
   /// Runs a pass, and adds the gradients of `factor` times the sum of its pictures' losses. Returns that sum.
   Tensor accumulate(const Batch& batch, double factor, PassKind kind);
 
+  /// After a change of kernels, which a runner may have recorded.
+  void renew_runner();
+
   /// Calls `run`, which makes this rank's passes of an update, and sums all ranks' gradients. No rank has more than
   /// `most_passes`. If it throws on one rank, it does on all.
   void find_gradients(int64_t most_passes, const std::function<void()>& run);

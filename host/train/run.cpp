@@ -1,16 +1,21 @@
 #include "train/run.h"
 
+#include <c10/util/ScopeExit.h>
 #include <gesso/runtime/log_sinks.h>
+#include <gesso/runtime/op_table.h>
 
 #include "checkpoint/resume.h"
+#include "checkpoint/suspects.h"
 #include "data/encoding.h"
 #include "files/disk_space.h"
 #include "plan/choice.h"
 #include "plan/disk.h"
+#include "report/fast_paths.h"
 #include "report/plan_json.h"
 #include "report/plan_text.h"
 #include "report/watchdog.h"
 #include "train/trainer.h"
+#include "util/errors.h"
 
 namespace gesso {
 namespace {
@@ -36,6 +41,7 @@ class Run {
       warn_of_filling_up(plan_);
     });
     if (!world_.leads()) log::set_voice(log::Voice::warnings, concat("On rank ", world_.place().rank, ": "));
+    const auto at_any_end = c10::make_scope_exit([&] { summarise(); });
     for (bool done = false; !done;) {
       try {
         done = attempt();
@@ -47,9 +53,25 @@ class Run {
   }
 
  private:
-  void fill(Verify verify) {
+  void summarise() const {
+    if (const std::string text = fast_paths_text(); has_begun_ && !text.empty()) log::info(text);
+  }
+
+  void fill(Verify verify, bool may_repeat = true) {
     plan_.device.release_unused();
-    fill_cache(plan_, pipeline_, encoded_, demand_after(plan_, steps_done(from_)), verify);
+    try {
+      fill_cache(plan_, pipeline_, encoded_, demand_after(plan_, steps_done(from_)), verify);
+    } catch (const std::exception& error) {
+      if (ends_the_device(error) && !faulty_kernel().empty())
+        throw RunFailure(message_of(error) + note_fatal_error(plan_.config.output.dir, {.kernel = faulty_kernel()}));
+      if (!may_repeat || !is_out_of_memory(error) || !world_.failed_together()) throw;
+      plan_.stream_encoders = plan_.config.memory.stream_encoders.value_or(true);
+      if (world_.leads()) {
+        log::warn(concat("The device ran out of memory, so encoding is tried again",
+                         plan_.stream_encoders ? " with the text encoders streamed." : "."));
+      }
+      return fill(verify, false);
+    }
     encoded_.take_fault();
   }
 
@@ -60,13 +82,13 @@ class Run {
     try {
       train();
       return true;
-    } catch (const c10::OutOfMemoryError& error) {
-      if (!world_.failed_together()) throw;
-      shortage = first_line(error);
     } catch (const NeedsLessMemory& error) {
       shortage = error.what();
     } catch (const NeedsEncoding& error) {
       lack = error;
+    } catch (const std::exception& error) {
+      if (!is_out_of_memory(error) || !world_.failed_together()) throw;
+      shortage = first_line(error);
     }
     if (has_begun_) from_ = Checkpoint::newest(plan_.config.output.dir, world_);
     lack ? encode_more(*lack) : tighten_plan(shortage);
@@ -83,6 +105,7 @@ class Run {
                  to_text(plan_json(plan_, pipeline_, catalog_, steps_done(from_)), 2) + "\n");
     });
     has_begun_ = true;
+    note_faster_strategies(plan_);
     trainer.run();
   }
 

@@ -16,6 +16,7 @@
 #include "report/run_status.h"
 #include "report/watchdog.h"
 #include "util/errors.h"
+#include "util/outcome.h"
 #include "util/signals.h"
 #include "util/text.h"
 
@@ -24,10 +25,8 @@ namespace {
 
 /// Nothing for a model so small that launching its kernels is all that takes time.
 std::optional<double> predicted_seconds(const Plan& plan, const Pipeline& pipeline) {
-  if (plan.work.flops < 1e11) return std::nullopt;
-  Speeds speeds = nominal_speeds(plan.device.get());
-  speeds.flops = measure_flops(plan.compute());
-  return update_seconds(plan, pipeline.network(Role::denoiser), plan.levers, speeds);
+  if (!is_worth_timing(plan)) return std::nullopt;
+  return update_seconds(plan, pipeline.network(Role::denoiser), plan.levers, measure_speeds(plan));
 }
 
 }  // namespace
@@ -55,6 +54,7 @@ Trainer::Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& enco
 }
 
 void Trainer::run() {
+  const BeforeAbort in_a_destructor([&](const std::exception& error) { end_if_fatal(error); });
   try {
     train();
   } catch (const Stopped&) {
@@ -62,20 +62,30 @@ void Trainer::run() {
   } catch (const NeedsEncoding&) {
     throw;
   } catch (const std::exception& error) {
-    std::string message = message_of(error);
-    const bool in_step = world_.failed_together() && !ends_the_device(error);
-    if (ends_the_device(error)) {
-      message +=
-          note_suspect(plan_.config.output.dir, plan_.traits.fixes_addresses ? plan_.strategy.name : last_kernel());
-    }
-    if (in_step || world_.alone()) rescue(in_step);
-    if (saved_step_ > 0) message += concat("\nThe checkpoint of step ", saved_step_, " is safe.");
+    end_if_fatal(error);
+    const bool in_step = world_.failed_together();
+    if (in_step) rescue(/*device_works=*/true);
+    const std::string message = message_of(error) + what_is_safe();
     if (in_step && world_.least(encoded_.take_fault() ? 0 : 1) == 0) throw NeedsEncoding(message, true);
-    if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr && in_step && between_updates_ &&
-        saved_step_ == state_.step)
-      throw NeedsLessMemory(message);
+    if (in_step && is_out_of_memory(error)) throw NeedsLessMemory(message);
     throw RunFailure(message);
   }
+}
+
+// Nothing more is unwound, since LibTorch throws out of a destructor when it frees pinned memory beside a dead GPU.
+void Trainer::end_if_fatal(const std::exception& error) {
+  if (!ends_the_device(error)) return;
+  const std::string advice =
+      note_fatal_error(plan_.config.output.dir, {.kernel = faulty_kernel(),
+                                                 .strategy = plan_.traits.fixes_addresses ? plan_.strategy.name : "",
+                                                 .step = state_.step});
+  if (world_.alone()) rescue(/*device_works=*/false);
+  const std::string place = world_.alone() ? "" : concat("On rank ", world_.place().rank, ": ");
+  world_.all().end_run(RunFailure(concat(place, first_line(error), advice, what_is_safe())));
+}
+
+std::string Trainer::what_is_safe() const {
+  return saved_step_ > 0 ? concat("\nThe checkpoint of step ", saved_step_, " is safe.") : "";
 }
 
 void Trainer::train() {
@@ -89,13 +99,16 @@ void Trainer::train() {
   Progress progress("Training", state_.step, plan_.updates);
   std::optional<double> recent_loss;
   int signal = world_.agreed_stop_signal();
+  const int64_t last_awaited = last_awaited_step(output.dir);
+  plan_.device.release_unused();
   while (state_.step < plan_.updates && signal == 0) {
+    await_every_kernel(state_.step < last_awaited);
     const Json metrics = update();
     if (const double loss = metrics["loss"]; std::isfinite(loss))
       recent_loss = std::lerp(recent_loss.value_or(loss), loss, 0.1);
-    progress.advance(
-        concat("loss ", with_digits(recent_loss.value_or(NAN), 4), "  ", format_bytes(metrics["peak_bytes"])));
-    if (world_.leads()) check_pace(metrics["seconds"]);
+    progress.advance(concat("loss ", with_digits(recent_loss.value_or(NAN), 4), "  ",
+                            format_bytes(metrics.value("reserved_bytes", metrics["peak_bytes"]))));
+    if (world_.leads() && updates_.was_typical()) check_pace(metrics["seconds"]);
 
     write_files();
     signal = world_.agreed_stop_signal();
@@ -210,6 +223,7 @@ void Trainer::draw_sample(size_t index, int64_t tile) {
 // The ranks share the prompts. Rank 0 first enters all of them in the ledger.
 void Trainer::draw_samples() {
   note_activity("drawing samples");
+  plan_.device.release_unused();  // the plan counts each phase's memory apart from the others'
   try {
     world_.on_leader([&] {
       for (size_t i = 0; i < plan_.samples.size(); ++i)
@@ -220,13 +234,15 @@ void Trainer::draw_samples() {
         if (!world_.all().takes(i)) continue;
         try {
           draw_sample(i, plan_.decode_tile);
-        } catch (const c10::OutOfMemoryError&) {
+        } catch (const std::exception& error) {
+          if (!is_out_of_memory(error)) throw;
           log::warn("A sample ran out of memory, so it is drawn again in small tiles.");
           plan_.device.release_unused();
           draw_sample(i, plan_.samples[i].size.width / 4);
         }
       }
     });
+    plan_.device.release_unused();
     world_.together([] {});
     for (size_t i = 0; i < plan_.samples.size(); ++i)
       trackers_.sampled(state_.step, i, sample_name(plan_.config, state_.step, i));

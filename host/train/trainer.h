@@ -12,7 +12,8 @@ struct RunFailure : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// The device ran out of memory in an update. All updates before it are in the run folder's newest checkpoint.
+/// The device ran out of memory. The run can go on from the run folder's newest checkpoint, which has all finished
+/// updates unless that happened in the middle of a step.
 struct NeedsLessMemory : RunFailure {
   using RunFailure::RunFailure;
 };
@@ -36,6 +37,9 @@ class Trainer {
 
  private:
   void train();
+  /// If the error has ended the GPU: notes what a resume should do without, and ends the run.
+  void end_if_fatal(const std::exception& error);
+  std::string what_is_safe() const;
   Json update();
   /// Saves, exports and samples, as far as that is due or has been asked for.
   void write_files();

@@ -1,7 +1,10 @@
 #include "train/update.h"
 
+#include <c10/util/ScopeExit.h>
+#include <gesso/fast_path.h>
 #include <gesso/log.h>
 #include <gesso/runtime/on_host.h>
+#include <gesso/runtime/op_table.h>
 
 #include "files/digest.h"
 #include "files/safetensors.h"
@@ -59,8 +62,9 @@ Updates::Gradients Updates::run_passes(int64_t step, double scale) {
   Tensors losses{at::zeros({}, at::device(plan_.device.get()))};
   learner_.find_gradients(most_passes, [&] {
     for (size_t i = 0; i + 1 < passes.size(); ++i, note_progress()) {
-      const bool frequent =
-          frequent_.contains({plan_.manifest.pictures[passes[i][0].picture].bucket, passes[i].size()});
+      const std::pair shape(plan_.manifest.pictures[passes[i][0].picture].bucket, passes[i].size());
+      typical_ &= !met_.insert(shape).second;
+      const bool frequent = frequent_.contains(shape) && !kernel_by_kernel_;
       losses.push_back(learner_.accumulate(feeder_.take(passes[i], passes[i + 1]), scale / pictures,
                                            {.frequent = frequent, .last = i + 2 == passes.size()}));
     }
@@ -76,7 +80,7 @@ Updates::Gradients Updates::run_passes(int64_t step, double scale) {
 }
 
 // In fp16, an update whose gradients overflow is repeated at a lower scale, so no picture is lost to the scaling.
-Updates::Gradients Updates::find_gradients(int64_t step) {
+Updates::Gradients Updates::find_scaled_gradients(int64_t step) {
   const bool scales = plan_.type == at::kHalf;
   for (double scale = scales ? counters_.loss_scale : 1;; learner_.updater().drop_gradients()) {
     Gradients found;
@@ -93,6 +97,28 @@ Updates::Gradients Updates::find_gradients(int64_t step) {
     if (found.finite() || !std::isfinite(found.loss) || scale <= 1) return found;
     scale /= 2;
   }
+}
+
+// Attention's libraries have faults that give NaN for some sizes and values, so such an update gets a second opinion.
+Updates::Gradients Updates::find_gradients(int64_t step) {
+  kernel_by_kernel_ = awaits_every_kernel();
+  typical_ = !kernel_by_kernel_;
+  const Gradients first = find_scaled_gradients(step);
+  if (first.finite()) return first;
+  const std::string doubted = set_kernel_aside(ops::Attention::name);
+  if (plan_.world->least(doubted.empty() ? 1 : 0) == 1) return first;
+
+  kernel_by_kernel_ = true;
+  typical_ = false;
+  learner_.updater().drop_gradients();
+  auto restore = c10::make_scope_exit([&] { take_kernel_back(doubted); });
+  const Gradients second = find_scaled_gradients(step);
+  if (!second.finite() || doubted.empty()) return second;
+  restore.release();
+  learner_.renew_runner();
+  fast_path::failed(doubted, concat("Step ", step, " is not finite with the ", doubted,
+                                    ", but it is with the next version, which runs from now on."));
+  return second;
 }
 
 void Updates::apply(const Gradients& found, Rates rates) {
@@ -149,6 +175,7 @@ Json Updates::run(int64_t step, const std::function<void()>& about_to_step) {
             {"seconds", watch.seconds()},
             {"peak_bytes", plan_.device.peak_bytes()},
             {"samples", pictures}};
+  if (plan_.device.get().is_cuda()) line["reserved_bytes"] = plan_.device.peak_reserved_bytes();
   if (!found.finite()) line["skipped"] = true;
   if (plan_.type == at::kHalf) line["loss_scale"] = found.scale;
   if (!counters_.optimizer.empty()) line["optimizer"] = counters_.optimizer;

@@ -16,6 +16,10 @@ class Updates {
   /// `Error`. `about_to_step` is called before anything but gradients changes.
   Json run(int64_t step, const std::function<void()>& about_to_step);
 
+  /// Whether the last update's time says anything of the others'. With a shape of pass that is new, the libraries make
+  /// their plans and a graph is captured.
+  bool was_typical() const { return typical_; }
+
  private:
   struct Gradients {
     double loss = 0, norm = 0;
@@ -26,6 +30,7 @@ class Updates {
 
   std::vector<Draws> passes_of(int64_t step, int64_t rank) const;
   Gradients run_passes(int64_t step, double scale);
+  Gradients find_scaled_gradients(int64_t step);
   Gradients find_gradients(int64_t step);
   void apply(const Gradients& found, Rates rates);
   void skip(int64_t step, const Gradients& found, const std::vector<std::string>& pictures);
@@ -35,6 +40,9 @@ class Updates {
   Counters& counters_;
   Feeder feeder_;
   std::set<std::pair<Size, size_t>> frequent_;  ///< the commonest buckets, each with its fullest pass
+  std::set<std::pair<Size, size_t>> met_;
+  bool typical_ = true;
+  bool kernel_by_kernel_ = false;  ///< keeps a runner from replaying what it has recorded
 };
 
 }  // namespace gesso

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <iostream>
 #include <mutex>
+#include <utility>
 
 #include "util/errors.h"
 #include "util/signals.h"
@@ -17,7 +18,26 @@ namespace {
 std::mutex exit_mutex;
 std::function<void(const Outcome&)> exit_listener;
 
+std::function<void(const std::exception&)> abort_listener;
+std::terminate_handler usual_handler = nullptr;
+
+void on_terminate() {
+  try {
+    if (std::current_exception()) std::rethrow_exception(std::current_exception());
+  } catch (const std::exception& error) {
+    if (const auto listener = std::exchange(abort_listener, nullptr)) listener(error);
+  }
+  usual_handler();
+}
+
 }  // namespace
+
+BeforeAbort::BeforeAbort(std::function<void(const std::exception&)> last_word) {
+  abort_listener = std::move(last_word);
+  usual_handler = std::set_terminate(on_terminate);
+}
+
+BeforeAbort::~BeforeAbort() { std::set_terminate(usual_handler); }
 
 Outcome outcome_of_exception() {
   try {

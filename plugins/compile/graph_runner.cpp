@@ -3,10 +3,14 @@
 #ifdef GESSO_CUDA_KERNELS
 
 #include <ATen/DeviceAccelerator.h>
+#include <ATen/core/CachingHostAllocator.h>
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <gesso/log.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <gesso/fast_path.h>
 
 namespace fused {
 
@@ -26,51 +30,78 @@ struct Captured {
   }
 };
 
+struct Memory {
+  int64_t free, reserved;
+};
+
 class GraphRunner final : public PassRunner {
  public:
   explicit GraphRunner(at::Device device)
-      : device_(device),
-        stream_(c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device)),
-        pool_(at::cuda::graph_pool_handle()) {}
+      : device_(device), stream_(capture_stream(device)), pool_(at::cuda::graph_pool_handle()) {}
 
   Tensor run(const Pass& pass, const TensorMap& inputs, bool frequent) override {
-    if (!frequent || given_up_) return pass(inputs);
+    if (!frequent) {
+      fast_path::unsuited("CUDA graphs for some passes", "only full passes of the commonest buckets are captured");
+      return pass(inputs);
+    }
     std::string shapes;
     for (const auto& [name, tensor] : inputs) shapes += concat(name, tensor.sizes());
     if (const auto known = graphs_.find(shapes); known != graphs_.end()) return known->second->replay(inputs);
+    if (!captures_more_) return pass(inputs);
 
     auto captured = std::make_unique<Captured>();
     for (const auto& [name, tensor] : inputs) captured->inputs[name] = tensor.clone();
     const double expected = warm_up(pass, *captured);
     try {
+      const Memory before = memory();
       capture(pass, *captured);
       Tensor loss = captured->replay(inputs);
       if (std::fabs(loss.item<double>() - expected) > 0.01 * std::fabs(expected))
         fail("its loss differs from a plain pass's");
       graphs_[shapes] = std::move(captured);
+      fast_path::taken("CUDA graphs", "whole passes");
+      check_room(before);
       return loss;
     } catch (const std::exception& error) {
-      if (ends_the_device(error)) throw;
-      given_up_ = true;
+      if (is_out_of_memory(error) || ends_the_device(error)) throw;
+      captures_more_ = false;
+      captured.reset();
       graphs_.clear();
-      log::warn(concat("Capturing a CUDA graph failed with \"", first_line(error), "\". Passes run kernel by kernel."));
+      at::cuda::clearCublasWorkspaces();
+      at::accelerator::emptyCache();
+      fast_path::failed("CUDA graphs", concat("Capturing a CUDA graph failed with \"", first_line(error),
+                                              "\". Passes run kernel by kernel."));
       throw Repeat(first_line(error));
     }
   }
 
  private:
+  /// Each stream keeps workspaces of the libraries', so all runners of a process share one.
+  static c10::Stream capture_stream(at::Device device) {
+    static const c10::Stream only = c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device);
+    return only;
+  }
+
+  /// Also after a failure, the other stream goes on only once this one's work is done.
   void on_own_stream(const std::function<void()>& work) const {
     at::accelerator::synchronizeDevice(device_.index());
     const c10::StreamGuard guard(stream_);
-    work();
+    try {
+      work();
+    } catch (const std::exception& error) {
+      if (!ends_the_device(error)) at::accelerator::synchronizeDevice(device_.index());
+      throw;
+    }
     at::accelerator::synchronizeDevice(device_.index());
   }
 
   /// A pass with a factor of 0 changes no gradient. It lets the libraries make their plans and workspaces, and the
-  /// kernels run their probes, none of which may happen in a capture.
+  /// kernels run their probes, none of which may happen in a capture. Memory that one stream has cached is of no use to
+  /// another, so it is returned before and after.
   double warm_up(const Pass& pass, const Captured& captured) const {
     double loss = 0;
     captured.inputs.at("factor").zero_();
+    at::accelerator::emptyCache();
     on_own_stream([&] { loss = pass(captured.inputs).item<double>(); });
     at::accelerator::emptyCache();
     return loss;
@@ -80,22 +111,60 @@ class GraphRunner final : public PassRunner {
     on_own_stream([&] {
       // Relaxed, because the thread that prepares the next batch may pin memory meanwhile.
       captured.graph.capture_begin(pool_, cudaStreamCaptureModeRelaxed);
-      std::exception_ptr failure;
+      std::exception_ptr first_failure;
       try {
         captured.loss = pass(captured.inputs);
       } catch (...) {
-        failure = std::current_exception();
+        first_failure = std::current_exception();
       }
-      captured.graph.capture_end();
-      if (failure) std::rethrow_exception(failure);
+      try {
+        captured.graph.capture_end();
+      } catch (...) {
+        if (!first_failure) first_failure = std::current_exception();
+        leave_failed_capture();
+      }
+      if (first_failure) std::rethrow_exception(first_failure);
     });
+  }
+
+  /// After an invalidated capture, LibTorch 2.11 throws before it leaves the pool. Both allocators would then keep the
+  /// pool for good and never empty their caches, and the generator would still take itself to be in a capture.
+  void leave_failed_capture() const {
+    try {
+      c10::cuda::CUDACachingAllocator::endAllocateToPool(device_.index(), pool_);
+    } catch (const c10::Error&) {
+      return;  // it failed later, or is a version that leaves the pool itself
+    }
+    c10::cuda::CUDACachingAllocator::releasePool(device_.index(), pool_);
+    at::getHostAllocator(at::kCUDA)->end_allocate_to_pool(pool_);
+    at::getHostAllocator(at::kCUDA)->release_pool(pool_);
+    at::Generator generator = at::cuda::detail::getDefaultCUDAGenerator(device_.index());
+    generator.graphsafe_set_state(generator.clone());
+  }
+
+  Memory memory() const {
+    return {.free = static_cast<int64_t>(at::accelerator::getMemoryInfo(device_.index()).first),
+            .reserved = at::accelerator::getDeviceStats(device_.index()).reserved_bytes[0].current};
+  }
+
+  /// The driver keeps a graph outside the allocator, and so outside the budget. Another is captured only if a pass
+  /// would still have room beside it.
+  void check_room(const Memory& before) {
+    const Memory after = memory();
+    pool_bytes_ += after.reserved - before.reserved;
+    const int64_t graph_bytes = (before.free + before.reserved) - (after.free + after.reserved);
+    if (after.free >= pool_bytes_ + 2 * graph_bytes) return;
+    captures_more_ = false;
+    fast_path::unsuited("CUDA graphs for more buckets",
+                        concat("the driver takes ", graph_bytes >> 20, " MiB for each, and too little VRAM is left"));
   }
 
   at::Device device_;
   c10::Stream stream_;
   c10::MempoolId_t pool_;
   std::map<std::string, std::unique_ptr<Captured>> graphs_;
-  bool given_up_ = false;
+  int64_t pool_bytes_ = 0;
+  bool captures_more_ = true;
 };
 
 }  // namespace

@@ -1,7 +1,9 @@
+#include <gesso/fast_path.h>
 #include <gesso/log.h>
 #include <gesso/plugin.h>
 #include <gesso/strategy.h>
 
+#include "fused/attention_backends.h"
 #include "fused/fused.h"
 #include "graph_runner.h"
 
@@ -24,7 +26,12 @@ class Fused : public Strategy {
   int priority() const override { return 10; }
 
   std::vector<Option> options() const override {
-    return {{.name = "matmul",
+    return {{.name = "attention",
+             .type = OptionType::text,
+             .fallback = "auto",
+             .help = "The first back end for attention; auto is cuDNN where PyTorch prefers it, and otherwise flash",
+             .words = {"auto", "cudnn", "flash", "efficient", "plain"}},
+            {.name = "matmul",
              .type = OptionType::text,
              .fallback = "exact",
              .help = "int8 and fp8 run the products of frozen weights in 8 bits, which changes the numbers",
@@ -37,6 +44,9 @@ class Fused : public Strategy {
 
   StrategyTraits traits(const Platform& platform, const Options& options) const override {
     StrategyTraits traits{.channels_last = platform.device.is_cpu()};
+    const auto& attention = options.get<std::string>("attention");
+    if (const std::string obstacle = fused::attention_obstacle(attention, platform); !obstacle.empty())
+      traits.obstacle = concat("compile.attention is \"", attention, "\", and ", obstacle);
     const auto& matmul = options.get<std::string>("matmul");
     if (matmul == "exact") return traits;
     traits.frozen_format = matmul;
@@ -51,7 +61,7 @@ class Fused : public Strategy {
 
   std::vector<Kernel> kernels(const Platform& platform, const Options& options) const override {
     const fused::Settings settings{.remake = options.get<bool>("remake"), .tuner = tuner(platform)};
-    std::vector<Kernel> all = fused::attention_kernels(platform.device.type(), settings);
+    std::vector<Kernel> all = fused::attention_kernels(options.get<std::string>("attention"), platform, settings);
     const auto add = [&]<class Op>(Tensor (*fast)(const Op&, const fused::Settings&), const char* label = "fused") {
       all.push_back(make_kernel<Op>(label, [fast, settings](const Op& op) { return fast(op, settings); }));
     };
@@ -63,6 +73,7 @@ class Fused : public Strategy {
     add(fused::concatenate);
     if (!has_own_kernels(platform)) {
       log::warn("This Gesso was built without nvcc, so norms, rotations and gates run as plain ATen on the GPU.");
+      fast_path::unsuited("fused kernels for norms, rotations and gates", "this Gesso was built without nvcc");
       return all;
     }
     add(fused::rms_norm);

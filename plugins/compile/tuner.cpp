@@ -56,6 +56,8 @@ size_t Tuner::choose(const std::string& job, const std::vector<Candidate>& candi
                          [&](const Candidate& one) { return seconds_for(one); });
   const size_t best = std::ranges::min_element(seconds) - seconds.begin();
   choices_[job] = candidates[best].name;
+  // What made a candidate fail, such as a lack of memory, may not hold in the next run.
+  if (!std::isfinite(std::ranges::max(seconds))) return best;
   // A line is appended in one write, so runs can share the file. If it cannot be written, the next run times again.
   std::error_code ignored;
   std::filesystem::create_directories(file_.parent_path(), ignored);

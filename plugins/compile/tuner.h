@@ -14,7 +14,8 @@ class Tuner {
 
   explicit Tuner(const gesso::Platform& platform);
 
-  /// The index of the fastest. `job` must name all that their speed depends on. One that throws is never chosen.
+  /// The index of the fastest. `job` must name all that their speed depends on. One that throws is never chosen,
+  /// and the choice then holds for this process only.
   size_t choose(const std::string& job, const std::vector<Candidate>& candidates);
 
  private:

@@ -1,7 +1,7 @@
 #include "fused_pass.h"
 
 #include <ATen/DeviceAccelerator.h>
-#include <gesso/log.h>
+#include <gesso/fast_path.h>
 
 namespace optimizers {
 
@@ -31,6 +31,16 @@ Entry entry_for(const Parameter& parameter, int64_t first_block) {
           .bf16 = value.scalar_type() == at::kBFloat16};
 }
 
+/// From pinned memory the upload does not hold up the host, but the driver may have no more of that.
+[[maybe_unused]] Tensor uploaded(Tensor table, at::Device device) {
+  try {
+    table = table.pin_memory();
+  } catch (const std::exception& error) {
+    if (!is_out_of_memory(error)) throw;
+  }
+  return table.to(device, /*non_blocking=*/true);
+}
+
 void launch(const StepKernel& kernel, const std::vector<Parameter>& parameters) {
   std::vector<Entry> entries;
   int64_t blocks = 0;
@@ -44,7 +54,7 @@ void launch(const StepKernel& kernel, const std::vector<Parameter>& parameters) 
   if (device.is_cpu()) return launch_cpu(kernel, {entries.data(), std::ssize(entries), blocks});
 #ifdef GESSO_CUDA_KERNELS
   const auto bytes = static_cast<int64_t>(entries.size() * sizeof(Entry));
-  const Tensor table = at::from_blob(entries.data(), {bytes}, at::kByte).pin_memory().to(device, /*non_blocking=*/true);
+  const Tensor table = uploaded(at::from_blob(entries.data(), {bytes}, at::kByte), device);
   launch_cuda(kernel, {static_cast<const Entry*>(table.const_data_ptr()), std::ssize(entries), blocks}, device.index(),
               at::accelerator::getCurrentStream(device.index()).native_handle());
 #else
@@ -81,8 +91,10 @@ bool works_on(at::Device device) {
     if (!at::allclose(steps(device), steps(at::kCPU), 0, 0.02)) fail("its result differs from the CPU's");
     return true;
   } catch (const std::exception& error) {
-    log::warn(
-        concat("The optimizer steps on the CPU, because its kernel does not run on ", device, ": ", error.what()));
+    if (is_out_of_memory(error) || ends_the_device(error)) throw;
+    fast_path::failed(
+        "fused kernel for the optimizer",
+        concat("The optimizer steps on the CPU, because its kernel does not run on ", device, ": ", first_line(error)));
     return false;
   }
 }
@@ -91,9 +103,14 @@ bool works_on(at::Device device) {
 
 void run_pass(const StepKernel& kernel, const std::vector<Parameter>& parameters) {
   if (parameters.empty() || parameters[0].value.is_meta()) return;
-  if (parameters[0].value.is_cpu()) return launch(kernel, parameters);
-  static const bool trusted = works_on(parameters[0].value.device());
-  if (trusted) return launch(kernel, parameters);
+  const auto trusted = [](at::Device gpu) {
+    static const bool works = works_on(gpu);
+    return works;
+  };
+  if (parameters[0].value.is_cpu() || trusted(parameters[0].value.device())) {
+    fast_path::taken("fused kernel", "the optimizer");
+    return launch(kernel, parameters);
+  }
   for (const Parameter& parameter : parameters) launch_on_host_copy(kernel, parameter);
 }
 

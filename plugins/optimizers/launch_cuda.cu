@@ -1,6 +1,7 @@
 #include <cuda_runtime.h>
 
 #include <stdexcept>
+#include <string>
 
 #include "step_kernels.h"
 
@@ -46,20 +47,21 @@ __global__ void run_blocks(const Kernel kernel, const Pass pass) {
 }
 
 template <class Kernel>
-void launch(const Kernel& kernel, const Pass& pass, cudaStream_t stream) {
+cudaError_t launch(const Kernel& kernel, const Pass& pass, cudaStream_t stream) {
   const auto groups = static_cast<unsigned>((pass.blocks + warps_per_group - 1) / warps_per_group);
-  run_blocks<<<groups, warps_per_group * warp_size, 0, stream>>>(kernel, pass);
+  const cudaLaunchConfig_t grid{groups, warps_per_group * warp_size, 0, stream};
+  return cudaLaunchKernelEx(&grid, run_blocks<Kernel>, kernel, pass);
 }
 
 }  // namespace
 
 void launch_cuda(const StepKernel& kernel, const Pass& pass, int device, void* stream) {
   cudaError_t status = cudaSetDevice(device);
-  if (status == cudaSuccess) {
-    std::visit([&](const auto& chosen) { launch(chosen, pass, static_cast<cudaStream_t>(stream)); }, kernel);
-    status = cudaGetLastError();
-  }
-  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+  if (status == cudaSuccess)
+    status = std::visit([&](const auto& one) { return launch(one, pass, static_cast<cudaStream_t>(stream)); }, kernel);
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the runtime would report it again
+  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }
 
 }  // namespace optimizers

@@ -9,7 +9,8 @@ target_include_directories(gesso_runtime_headers INTERFACE runtime)
 target_link_libraries(gesso_runtime_headers INTERFACE gesso_headers)
 
 # Debian's spdlog does not compile against the fmt in LibTorch's include folder, so these never see that folder.
-add_library(gesso_core_basics OBJECT src/config_file.cpp src/error.cpp src/log.cpp src/on_host.cpp src/stored_tensors.cpp)
+add_library(gesso_core_basics OBJECT
+  src/config_file.cpp src/error.cpp src/fast_path.cpp src/log.cpp src/on_host.cpp src/stored_tensors.cpp)
 target_link_libraries(gesso_core_basics PRIVATE gesso_runtime_headers spdlog::spdlog nlohmann_json::nlohmann_json)
 
 # These are here and not among the parts, so that no plugin depends on the system's PCRE2 or utf8proc.
@@ -22,8 +23,9 @@ target_link_libraries(gesso_tokenizers
   PRIVATE gesso_runtime_headers Boost::headers nlohmann_json::nlohmann_json PkgConfig::pcre2 PkgConfig::utf8proc)
 
 add_library(gesso_core SHARED
-  src/autograd.cpp src/block.cpp src/kept.cpp src/kernel_trial.cpp src/layers.cpp src/meta_kernels.cpp src/meta_trace.cpp
-  src/op_examples.cpp src/op_signatures.cpp src/op_table.cpp src/ops.cpp src/quantized.cpp src/scope.cpp src/weight.cpp)
+  src/autograd.cpp src/block.cpp src/gpu_faults.cpp src/kept.cpp src/kernel_trial.cpp src/layers.cpp
+  src/meta_kernels.cpp src/meta_trace.cpp src/op_examples.cpp src/op_signatures.cpp src/op_table.cpp src/ops.cpp
+  src/quantized.cpp src/scope.cpp src/weight.cpp)
 target_link_libraries(gesso_core PUBLIC gesso_headers PRIVATE gesso_core_basics gesso_tokenizers gesso_runtime_headers)
 gesso_use_torch(gesso_core)
 add_library(Gesso::core ALIAS gesso_core)

@@ -4,7 +4,7 @@ import { chart } from "./chart.js";
 import { facts, h } from "./dom.js";
 import { bytes, counted, number } from "./format.js";
 
-const PARTS = ["weights", "adapters", "gradients", "optimizer", "activations"];
+const PARTS = ["weights", "adapters", "gradients", "optimizer", "activations", "overhead"];
 
 function memoryBar(plan) {
   const split = plan.phases.update.device;

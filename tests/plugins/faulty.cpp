@@ -73,7 +73,7 @@ class Flaky final : public Strategy {
     return {{.name = "fault",
              .fallback = "plan",
              .help = "What goes wrong",
-             .words = {"plan", "memory", "fatal", "capture", "hang", "slow"}},
+             .words = {"plan", "memory", "fatal", "capture", "hang", "slow", "decline"}},
             {.name = "rank", .type = OptionType::integer, .fallback = 0, .help = "On which"},
             {.name = "during", .fallback = "forward", .help = "Where", .words = {"forward", "backward", "sampling"}},
             {.name = "after", .type = OptionType::integer, .fallback = 0, .help = "How many calls there work first"}};
@@ -98,8 +98,9 @@ class Flaky final : public Strategy {
       if (fault == "fatal") throw std::runtime_error("CUDA error: an illegal memory access was encountered");
       if (fault == "plan") no_plan();
     };
-    Kernel kernel = make_kernel<ops::Attention>("flaky", [reach](const ops::Attention& op) {
-      if (op.q.is_meta()) return Tensor();
+    const bool declines = options.get<std::string>("fault") == "decline";
+    Kernel kernel = make_kernel<ops::Attention>("flaky", [reach, declines](const ops::Attention& op) {
+      if (op.q.is_meta() || declines) return Tensor();
       reach(at::GradMode::is_enabled() ? "forward" : "sampling");
       const Tensor y = op.plain();
       return with_backward({y}, [&] {

@@ -28,14 +28,29 @@ Kernel labelled(const std::string& label, const std::vector<Kernel>& kernels) {
   return *std::ranges::find(kernels, label, &Kernel::label);
 }
 
-/// Counts the calls that a kernel takes rather than passes on.
-Kernel counting(Kernel kernel, int& taken) {
-  kernel.fast = [fast = kernel.fast, &taken](const void* op) {
-    Tensor result = fast(op);
-    taken += result.defined() ? 1 : 0;
-    return result;
-  };
-  return kernel;
+/// Gives an op's example rows of one width, by answering its widest question with that.
+class OfWidth final : public Trial {
+ public:
+  OfWidth(Trial& inner, int64_t width) : inner_(inner), width_(width) {}
+
+  int64_t between(int64_t low, int64_t high) override { return high >= 70 ? width_ : inner_.between(low, high); }
+  Tensor input(const Shape& shape) override { return inner_.input(shape); }
+  Tensor parameter(const Shape& shape) override { return inner_.parameter(shape); }
+  Tensor constant(const Shape& shape) override { return inner_.constant(shape); }
+  Weight weight(const Shape& shape) override { return inner_.weight(shape); }
+
+ private:
+  Trial& inner_;
+  int64_t width_;
+};
+
+std::array<at::ScalarType, 3> types_of(const Device& device) {
+  return {at::kFloat, device.compute_type(device.get().is_cpu() ? std::optional("bf16") : std::nullopt), at::kHalf};
+}
+
+bool has_fp8(const Device& device) {
+  const int capability = device.platform(at::kFloat, {}).capability;
+  return capability == 0 || capability >= 89;
 }
 
 }  // namespace
@@ -50,16 +65,56 @@ TEST_CASE("each fused kernel agrees with its plain version, in value and gradien
   for (const Kernel& kernel : kernels) covered.insert(kernel.op);
   CHECK(covered.size() == every_op().size());
   for (const Kernel& kernel : kernels) {
-    for (const at::ScalarType type :
-         {at::kFloat, device.compute_type(device.get().is_cpu() ? std::optional("bf16") : std::nullopt), at::kHalf}) {
-      int taken = 0;
-      for (uint64_t seed = 0; seed < trials; ++seed) {
-        const auto fault = try_kernel(counting(kernel, taken), at::device(device.get()).dtype(type), seed);
-        CHECK_MESSAGE(!fault, kernel.op, " in ", name_of(type), " with seed ", seed, ": ", fault.value_or(""));
-      }
+    for (const at::ScalarType type : types_of(device)) {
+      const auto [taken, fault] = try_kernel(kernel, at::device(device.get()).dtype(type), trials);
+      CHECK_MESSAGE(!fault, kernel.op, " in ", name_of(type), ": ", fault.value_or(""));
       // Only the last back end of attention takes every mask and type.
       CHECK_MESSAGE((taken == trials || (kernel.probes_itself && (taken > 0 || type == at::kFloat))), name_of(kernel));
     }
+  }
+}
+
+TEST_CASE("own kernels: each for rows agrees with its plain version, at widths around a warp's and a block's") {
+  using namespace ops;
+  const std::set on_rows{ops::RmsNorm::name, NormModulate::name,    NormRope::name,
+                         Activate::name,     GatedActivation::name, GatedResidual::name};
+  const Device device = test::device();
+  for (const Kernel& kernel : test::kernels_of("fused")) {
+    if (!on_rows.contains(kernel.op)) continue;
+    for (size_t turn = 0; const int64_t width : {7, 31, 32, 33, 64, 128, 129, 255, 256, 257, 513, 1025}) {
+      Kernel sized = kernel;
+      sized.example = [&](Trial& trial) {
+        for (size_t i = 0; i < turn; ++i) trial.between(0, 1);  // so that the other sizes differ too
+        OfWidth fixed(trial, width);
+        return kernel.example(fixed);
+      };
+      const at::ScalarType type = types_of(device)[++turn % 3];
+      for (const at::ScalarType each : std::set{at::kFloat, type}) {
+        const auto [taken, fault] = try_kernel(sized, at::device(device.get()).dtype(each), 2);
+        CHECK_MESSAGE((taken == 2 && !fault), kernel.op, " of ", width, " in ", name_of(each), ": ",
+                      fault.value_or(""));
+      }
+    }
+  }
+}
+
+TEST_CASE("own kernels: the trials run 8-bit products in both formats, and catch wrong ones") {
+  const Device device = test::device();
+  for (const auto& [format, name] : {std::pair(Format::int8, "int8"), {Format::fp8, "fp8"}}) {
+    if (format == Format::fp8 && !has_fp8(device)) continue;
+    const Kernel kernel = labelled("8-bit", test::kernels_of("fused", {{"matmul", name}}));
+    for (const at::ScalarType type : types_of(device)) {
+      const auto [taken, fault] = try_kernel(kernel, at::device(device.get()).dtype(type), 4, format);
+      CHECK_MESSAGE((taken == 4 && !fault), name, " in ", name_of(type), ": ", fault.value_or(""));
+    }
+    Kernel wrong_backward = kernel;
+    wrong_backward.fast = [&](const void* op) {
+      const Tensor y = kernel.fast(op);
+      return y.defined() ? 1.1 * y - 0.1 * y.detach() : y;
+    };
+    CHECK(try_kernel(wrong_backward, at::device(device.get()).dtype(at::kFloat), 1, format)
+              .fault.value_or("")
+              .starts_with("a gradient"));
   }
 }
 
@@ -99,11 +154,10 @@ TEST_CASE("attention in several chunks is the plain attention") {
   CHECK(test::relative_error(with_gradients(chunked.fast(&op)), with_gradients(op.plain())) < 1e-5);
 }
 
-TEST_CASE("a product in 8 bits is that of the rounded weight and the rounded tokens, both ways") {
+TEST_CASE("own kernels: a product in 8 bits is that of the rounded weight and the rounded tokens, both ways") {
   const Device device = test::device();
   for (const auto& [format, name, top] : {std::tuple(Format::int8, "int8", 127), {Format::fp8, "fp8", 448}}) {
-    const int capability = device.platform(at::kFloat, {}).capability;
-    if (format == Format::fp8 && capability > 0 && capability < 89) continue;
+    if (format == Format::fp8 && !has_fp8(device)) continue;
     const Kernel kernel = labelled("8-bit", test::kernels_of("fused", {{"matmul", name}}));
     const Stored stored = empty_quantized({48, 320}, format, device.get());
     quantize(at::randn({48, 320}, at::device(device.get())), format, stored);
@@ -153,7 +207,5 @@ TEST_CASE("a meta trace counts bytes and FLOPs, forward and backward") {
   CHECK(trace.live_bytes() == 4 * (200 + 600 + 200));
   CHECK(trace.peak_bytes() >= 4 * (200 + 600 + 300));
 }
-
-TEST_CASE("LibTorch knows the settings that cap a GPU's allocator") { CHECK_NOTHROW(configure_gpu_allocator(1)); }
 
 TEST_SUITE_END();

@@ -27,7 +27,8 @@ def clang_flags(command: str) -> list[str]:
 def cuda_flags(command: str) -> list[str]:
     nvcc = next(Path(word) for word in shlex.split(command) if word.endswith("nvcc"))
     toolkit = nvcc.resolve().parents[1]
-    return ["-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version", "-std=c++17"]
+    flags = ["-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version", "-std=c++17"]
+    return flags + [word for word in shlex.split(command) if word.startswith("-I")]
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 // Attention as a chain of back ends. Each is probed on every class of shapes before it is first used there.
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <gesso/fast_path.h>
 
 #include <set>
 
@@ -50,13 +51,21 @@ void probe(const AttentionBackend& backend, const Heads& like) {
   const int64_t keys = like.causal ? queries : 77;
   const Heads heads{.q = random(queries), .k = random(keys), .v = random(keys), .causal = like.causal};
   const Tensor gradient = random(queries);
-  const Tensors expected = both_ways(attention_backends(like.q.device().type()).back(), heads, gradient);
+  const Tensors expected = both_ways(chunked_attention(), heads, gradient);
   const Tensors actual = both_ways(backend, heads, gradient);
   for (size_t i = 0; i < expected.size(); ++i) {
     const auto error =
         ((actual[i] - expected[i]).to(at::kFloat).norm() / expected[i].to(at::kFloat).norm()).item<double>();
     if (!(error < (like.q.element_size() == 2 ? 3e-2 : 1e-4)))
       throw std::runtime_error(concat("its probe is off by ", error));
+  }
+
+  // Trained models have scores far below zero. A key that a back end adds as padding must still get no weight.
+  const double pull = std::sqrt(120 * std::sqrt(static_cast<double>(like.q.size(3))));
+  heads.q.select(3, 0).fill_(pull);
+  heads.k.select(3, 0).fill_(-pull);
+  for (const Tensor& result : both_ways(backend, heads, gradient)) {
+    if (!result.isfinite().all().item<bool>()) throw std::runtime_error("its probe is not finite for scores near -120");
   }
 }
 
@@ -73,9 +82,13 @@ Tensor attend(const ops::Attention& op, const AttentionBackend& backend) {
     return heads_of(given, op.causal, op.scale);
   }();
   if (!backend.takes(heads)) return {};
+  const bool is_last = backend.name == chunked_attention().name;
+  if (is_last && op.mask.defined())
+    fast_path::unsuited("the libraries' kernels for masked attention",
+                        "only the chunked one takes a text encoder's mask");
   if (const std::string kind = concat(backend.name, op.q.device(), op.q.scalar_type(), op.q.size(3), ' ', op.causal);
       !probed.contains(kind)) {
-    if (backend.name != "chunked") probe(backend, heads);
+    if (!is_last) probe(backend, heads);
     probed.insert(kind);
   }
 
@@ -115,10 +128,10 @@ Tensor attend_fastest(const ops::Attention& op, const std::vector<AttentionBacke
 
 }  // namespace
 
-std::vector<Kernel> attention_kernels(at::DeviceType device, const Settings& settings) {
-  const std::vector<AttentionBackend> backends = attention_backends(device);
+std::vector<Kernel> attention_kernels(const std::string& choice, const Platform& platform, const Settings& settings) {
+  const std::vector<AttentionBackend> backends = attention_backends(choice, platform);
   std::vector<Kernel> kernels;
-  if (settings.tuner) {
+  if (settings.tuner && choice == "auto") {
     kernels.push_back(make_kernel<ops::Attention>(
         "tuned",
         [backends, tuner = settings.tuner](const ops::Attention& op) { return attend_fastest(op, backends, *tuner); }));

@@ -1,5 +1,7 @@
 #include "attention_backends.h"
 
+#include <gesso/fast_path.h>
+
 namespace fused {
 
 using namespace gesso;
@@ -123,11 +125,46 @@ const AttentionBackend chunked{
     "chunked", [](const Heads&) { return true; }, [](const Heads& h) { return Chunks(h).forward(); },
     [](const Heads& h, const Tensors&, const Tensor& gradient) { return Chunks(h).backward(gradient); }};
 
+/// PyTorch's rule: up to 9.15.0, cuDNN can give NaN gradients for lengths that 128 does not divide.
+bool has_sound_cudnn() { return at::detail::getCUDAHooks().versionRuntimeCuDNN() > 91500; }
+
+/// Why cuDNN is not worth trying unless it is asked for.
+std::string against_cudnn(const Platform& platform) {
+  if (at::globalContext().deterministicAlgorithms()) return "it is not deterministic";
+  if (platform.capability > 0 && !has_sound_cudnn()) return "cuDNN before 9.15.1 can give NaN gradients";
+  return attention_obstacle("cudnn", platform);
+}
+
 }  // namespace
 
-std::vector<AttentionBackend> attention_backends(at::DeviceType device) {
-  if (device == at::kCUDA) return {cudnn, flash, memory_efficient, chunked};
-  return {cpu_flash, chunked};
+const AttentionBackend& chunked_attention() { return chunked; }
+
+std::string attention_obstacle(const std::string& choice, const Platform& platform) {
+  if (platform.device.is_cpu()) return choice == "cudnn" || choice == "efficient" ? "it needs a GPU" : "";
+  const bool too_old = platform.capability > 0 && platform.capability < 80;
+  return too_old && (choice == "cudnn" || choice == "flash") ? "it needs a GPU of compute capability 8.0" : "";
+}
+
+std::vector<AttentionBackend> attention_backends(const std::string& choice, const Platform& platform) {
+  if (choice == "plain") return {chunked};
+  if (platform.device.is_cpu()) return {cpu_flash, chunked};
+  if (choice == "efficient") return {memory_efficient, chunked};
+
+  std::vector<AttentionBackend> backends{memory_efficient, chunked};
+  const std::string against_flash = attention_obstacle("flash", platform);
+  against_flash.empty() ? void(backends.insert(backends.begin(), flash))
+                        : fast_path::unsuited("flash kernel for attention", against_flash);
+  if (choice == "flash") return backends;
+
+  const char* const path = "cuDNN kernel for attention";
+  const std::string against = against_cudnn(platform);
+  const bool is_fastest = platform.capability == 90 || platform.capability == 100 || platform.capability == 103;
+  if (!against.empty() && (choice == "auto" || at::globalContext().deterministicAlgorithms())) {
+    fast_path::unsuited(path, against);
+  } else {
+    backends.insert(is_fastest || choice == "cudnn" ? backends.begin() : backends.end() - 1, cudnn);
+  }
+  return backends;
 }
 
 }  // namespace fused

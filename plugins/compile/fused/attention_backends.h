@@ -1,6 +1,7 @@
 #pragma once
 
 #include <gesso/ops.h>
+#include <gesso/strategy.h>
 
 namespace fused {
 
@@ -20,7 +21,13 @@ struct AttentionBackend {
   gesso::Tensors (*backward)(const Heads& heads, const gesso::Tensors& from_forward, const gesso::Tensor& gradient);
 };
 
-/// The best first. The last takes everything, and needs only matrix products.
-std::vector<AttentionBackend> attention_backends(at::DeviceType device);
+/// It takes everything, and needs only matrix products.
+const AttentionBackend& chunked_attention();
+
+/// Why the back end that `compile.attention` calls so cannot run there. Empty if it can.
+std::string attention_obstacle(const std::string& choice, const gesso::Platform& platform);
+
+/// Those that suit the platform, the chosen or the best first. The last is the chunked one.
+std::vector<AttentionBackend> attention_backends(const std::string& choice, const gesso::Platform& platform);
 
 }  // namespace fused

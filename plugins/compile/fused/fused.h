@@ -49,7 +49,8 @@ Tensor activate(const gesso::ops::Activate& op, const Settings& settings);
 Tensor gated_activation(const gesso::ops::GatedActivation& op, const Settings& settings);
 Tensor gated_residual(const gesso::ops::GatedResidual& op, const Settings& settings);
 
-/// The back ends of that kind of device, the best first.
-std::vector<gesso::Kernel> attention_kernels(at::DeviceType device, const Settings& settings);
+/// For a value of `compile.attention`.
+std::vector<gesso::Kernel> attention_kernels(const std::string& choice, const gesso::Platform& platform,
+                                             const Settings& settings);
 
 }  // namespace fused

@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 
 #include <stdexcept>
+#include <string>
 
 #include "launch.h"
 
@@ -78,19 +79,19 @@ __global__ void __launch_bounds__(block_size) run_items(const Kernel kernel) {
   kernel.template run<T>(kernel.grid[item], Threads<team_size>{static_cast<int>(threadIdx.x % team_size)});
 }
 
-template <class T, class Kernel>
-void launch(const Kernel& kernel, cudaStream_t stream) {
-  const auto items = static_cast<unsigned>(kernel.grid.items);
-  if (kernel.grid.width <= block_size) {
-    constexpr unsigned teams = block_size / warp_size;
-    run_items<T, warp_size><<<(items + teams - 1) / teams, block_size, 0, stream>>>(kernel);
-  } else {
-    run_items<T, block_size><<<items, block_size, 0, stream>>>(kernel);
-  }
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the runtime would report it again
+  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }
 
-void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+template <class T, class Kernel>
+void launch(const Kernel& kernel, cudaStream_t stream) {
+  const bool warp_each = kernel.grid.width <= block_size;
+  const unsigned teams = warp_each ? block_size / warp_size : 1;
+  const cudaLaunchConfig_t grid{(static_cast<unsigned>(kernel.grid.items) + teams - 1) / teams, block_size, 0, stream};
+  check(cudaLaunchKernelEx(&grid, warp_each ? run_items<T, warp_size, Kernel> : run_items<T, block_size, Kernel>,
+                           kernel));
 }
 
 }  // namespace
@@ -107,7 +108,6 @@ void launch_cuda(const RowKernel& kernel, Element element, int device, void* str
         }
       },
       kernel);
-  check(cudaGetLastError());
 }
 
 }  // namespace fused

@@ -6,8 +6,9 @@ namespace gesso {
 
 struct ActiveKernel {
   Kernel kernel;
-  std::map<Shape, bool> works;  ///< for the signatures that it has met
-  bool reported = false;
+  std::map<Shape, bool> works;          ///< for the signatures that it has met
+  bool taken = false, trained = false;  ///< whether it has taken a call, and one that records gradients
+  bool set_aside = false;
 };
 
 /// One use of a kernel, which its backward remembers so that a failure there can be put down to it.

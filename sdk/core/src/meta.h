@@ -1,11 +1,15 @@
 #pragma once
 
+#include <gesso/runtime/meta_trace.h>
 #include <gesso/tensor.h>
 
 namespace gesso::meta {
 
 /// Adds to the count that `MetaTrace` reports.
 void count_flops(double flops);
+
+/// That of the trace under way.
+const TracedGpu& gpu();
 
 /// Attention on meta tensors. It allocates and saves what the flash kernels of every device do.
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v);

@@ -16,6 +16,11 @@ using Ints = at::IntArrayRef;
 
 Tensor like(const Tensor& x) { return x.new_empty(x.sizes()); }
 
+/// Takes so much of a GPU's memory, for a moment.
+void use_workspace(int64_t bytes) {
+  if (gpu().allocate) at::empty({bytes}, at::device(at::kMeta).dtype(at::kByte)).reset();
+}
+
 Three gradients(const Tensor& x, Ints weight, int64_t bias, Mask wanted) {
   return {wanted[0] ? like(x) : Tensor(), wanted[1] ? x.new_empty(weight) : Tensor(),
           wanted[2] ? x.new_empty({bias}) : Tensor()};
@@ -54,6 +59,11 @@ double convolution_flops(const Tensor& output, const Tensor& weight) {
          static_cast<double>(c10::multiply_integers(weight.sizes().slice(1)));
 }
 
+/// Tensor cores need the channels last, so cuDNN copies all three tensors of a 16-bit convolution to that layout.
+int64_t transposed_bytes(const Tensor& x, const Tensor& weight, const Tensor& output) {
+  return x.element_size() == 2 && x.is_contiguous() ? 2 * (x.numel() + weight.numel() + output.numel()) : 0;
+}
+
 Tensor convolution(const Tensor& x, const Tensor& weight, const Optional& /*bias*/, Ints stride, Ints padding,
                    Ints dilation, bool transposed, Ints /*output_padding*/, int64_t /*groups*/) {
   TORCH_CHECK(!transposed, "The planner cannot trace a transposed convolution");
@@ -65,6 +75,7 @@ Tensor convolution(const Tensor& x, const Tensor& weight, const Optional& /*bias
   }
   Tensor output = x.new_empty(shape);
   count_flops(convolution_flops(output, weight));
+  use_workspace(transposed_bytes(x, weight, output));
   return output;
 }
 
@@ -72,7 +83,9 @@ Three convolution_backward(const Tensor& gradient, const Tensor& x, const Tensor
                            at::OptionalIntArrayRef /*bias*/, Ints /*stride*/, Ints /*padding*/, Ints /*dilation*/,
                            bool /*transposed*/, Ints /*output_padding*/, int64_t /*groups*/, Mask wanted) {
   count_flops(convolution_flops(gradient, weight) * (static_cast<int>(wanted[0]) + static_cast<int>(wanted[1])));
-  return gradients(x, weight.sizes(), weight.size(0), wanted);
+  Three results = gradients(x, weight.sizes(), weight.size(0), wanted);
+  use_workspace(transposed_bytes(x, weight, gradient));
+  return results;
 }
 
 Tensor index_select(const Tensor& x, int64_t axis, const Tensor& index) {
@@ -93,6 +106,13 @@ Tensor where(const Tensor& condition, const Tensor& first, const Tensor& second)
   return at::empty(shape, condition.options().dtype(at::result_type(first, second)));
 }
 
+/// The gradient of q is summed in fp32. A deterministic sum has one copy for each share of the processors.
+int64_t query_sums_bytes(const Tensor& q) {
+  constexpr int64_t most_processors = 170;
+  const int64_t heads = q.size(0) * q.size(2);
+  return 4 * q.numel() * (gpu().deterministic ? (most_processors + heads - 1) / heads : 1);
+}
+
 }  // namespace
 
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v) {
@@ -105,7 +125,9 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v) {
     return Forward{
         .outputs = {output}, .saved = {q, k, v, output, log_sums}, .backward = [product](const Backward& pass) {
           count_flops(5 * product);
-          return Tensors{like(pass.saved[0]), like(pass.saved[1]), like(pass.saved[2])};
+          Tensors results{like(pass.saved[0]), like(pass.saved[1]), like(pass.saved[2])};
+          use_workspace(query_sums_bytes(pass.saved[0]));
+          return results;
         }};
   })[0];
 }

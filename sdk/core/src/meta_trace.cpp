@@ -20,25 +20,32 @@ struct Counters {
 };
 
 Counters counters;
+TracedGpu traced_gpu;
 
 /// Meta tensors have no memory, but they ask an allocator for it and give it back when they die.
 class CountingAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    auto held = std::make_unique<Held>(OnHost::active() ? &counters.host : &counters.device, bytes);
-    held->first->live += held->second;
-    held->first->peak = std::max(held->first->peak, held->first->live);
+    auto held = std::make_unique<Held>(
+        Held{.place = OnHost::active() ? &counters.host : &counters.device, .bytes = static_cast<int64_t>(bytes)});
+    held->place->live += held->bytes;
+    held->place->peak = std::max(held->place->peak, held->place->live);
+    if (traced_gpu.allocate && !OnHost::active() && bytes > 0) held->block = traced_gpu.allocate(held->bytes);
     return {nullptr, held.release(), &release, at::kMeta};
   }
 
   void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {}
 
  private:
-  using Held = std::pair<Bytes*, int64_t>;
+  struct Held {
+    Bytes* place;
+    int64_t bytes;
+    std::shared_ptr<void> block;
+  };
 
   static void release(void* context) {
     const std::unique_ptr<Held> held(static_cast<Held*>(context));
-    held->first->live -= held->second;
+    held->place->live -= held->bytes;
   }
 };
 
@@ -56,16 +63,22 @@ std::unique_ptr<at::ObserverContext> count_matrix_product(const at::RecordFuncti
 
 void meta::count_flops(double flops) { counters.flops += flops; }
 
-MetaTrace::MetaTrace()
+const TracedGpu& meta::gpu() { return traced_gpu; }
+
+MetaTrace::MetaTrace(TracedGpu gpu)
     : bytes_before_(counters.device.live),
       host_bytes_before_(counters.host.live),
       callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(count_matrix_product).needsInputs(true))) {
   static CountingAllocator allocator;
   c10::SetAllocator(at::kMeta, &allocator, std::numeric_limits<uint8_t>::max());
+  traced_gpu = std::move(gpu);
   restart();
 }
 
-MetaTrace::~MetaTrace() { at::removeCallback(callback_); }
+MetaTrace::~MetaTrace() {
+  at::removeCallback(callback_);
+  traced_gpu = {};
+}
 
 void MetaTrace::restart() {
   counters.device.peak = counters.device.live;

@@ -32,8 +32,13 @@ class GESSO_API Repeat : public std::runtime_error {
 /// Without the advice and the stack trace that LibTorch adds.
 GESSO_API std::string first_line(const std::exception& error);
 
-/// Whether it is one of the CUDA errors after which nothing can run in this process. Never catch one for good.
+/// Whether nothing can run on the GPU any more in this process. It may wait for the GPU to find out. Never catch such
+/// an error for good.
 GESSO_API bool ends_the_device(const std::exception& error);
+
+/// Whether LibTorch's allocator, the CUDA runtime or one of its libraries lacks memory. Let such an error through: the
+/// host plans again. Since SDK 1.1.
+GESSO_API bool is_out_of_memory(const std::exception& error);
 
 /// Throws an `Error`.
 template <class... Parts>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <gesso/kernel.h>
+#include <gesso/runtime/quantized.h>
 
 #include <vector>
 
@@ -24,14 +25,33 @@ class GESSO_API ActiveKernels {
 /// As in "flash kernel for attention".
 GESSO_API std::string name_of(const Kernel& kernel);
 
-/// The name of the kernel that was last started, forward or backward. Empty if there is none.
-GESSO_API std::string last_kernel();
+/// The host waits for a GPU before and after a kernel's first call for each signature. This makes it do so at every
+/// call, so that a fault shows in the kernel that causes it.
+GESSO_API void await_every_kernel(bool every);
+GESSO_API bool awaits_every_kernel();
 
-/// Runs a kernel and its op's plain version on the example that `seed` gives, forward and backward.
-/// Returns how the kernel failed or differed, or nothing if it agreed.
-GESSO_API std::optional<std::string> try_kernel(const Kernel& kernel, at::TensorOptions compute, uint64_t seed);
+/// The name of the kernel that has ended the device while it was awaited. Empty if there is none.
+GESSO_API std::string faulty_kernel();
+
+/// Passes over the best kernel that has trained this op, if another comes after it. Returns its name, or nothing.
+GESSO_API std::string set_kernel_aside(std::string_view op);
+GESSO_API void take_kernel_back(const std::string& name);
+
+/// The names of the active kernels that have passed every call on, where no better one has taken any.
+GESSO_API std::vector<std::string> idle_kernels();
+
+struct TrialResult {
+  int64_t taken = 0;                 ///< how many examples the kernel has not passed on
+  std::optional<std::string> fault;  ///< how it failed or differed, at the first example where it did
+};
+
+/// Runs a kernel and its op's plain version on so many seeded examples, forward and backward. With an 8-bit `frozen`
+/// format, a kernel for linear layers gets as many again with such weights.
+GESSO_API TrialResult try_kernel(const Kernel& kernel, at::TensorOptions compute, uint64_t examples,
+                                 Format frozen = Format::plain);
 
 /// The kernels that pass a few trials on this device. Each of the others gets one line in the log.
-GESSO_API std::vector<Kernel> trusted_kernels(std::vector<Kernel> kernels, at::TensorOptions compute);
+GESSO_API std::vector<Kernel> trusted_kernels(std::vector<Kernel> kernels, at::TensorOptions compute,
+                                              Format frozen = Format::plain);
 
 }  // namespace gesso

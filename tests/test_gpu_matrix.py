@@ -1,0 +1,109 @@
+"""Families, strategies, memory settings, adapters and optimizers on the mock GPU, against the CPU.
+
+GESSO_MOCK_CASES is how many combinations to run, or "all".
+"""
+
+import itertools
+import os
+import random
+
+import pytest
+from on_mock import assert_trains_as, needs_mock, on_mock
+from parity import difference
+from PIL import Image
+from support import Project, results
+
+pytestmark = needs_mock
+
+AXES = {
+    "family": {name: {} for name in ("sdxl-base", "sd3.5-medium", "flux1-dev", "flux2-klein-base-4b")},
+    "strategy": {name: {"compile.name": name} for name in ("eager", "fused", "autotune", "cuda-graph")},
+    "memory": {
+        "resident": {},
+        "passes": {"memory.pass_size": 1},
+        "recompute": {"memory.recompute": "all"},
+        "inputs": {"memory.recompute": "all", "memory.offload_inputs": True},
+        "pinned": {"memory.stream": 3, "memory.pin": True},
+        "mapped": {"memory.stream": "all", "memory.pin": False, "memory.stream_encoders": True},
+        "state": {"memory.offload_optimizer": True, "train.ema.decay": 0.9},
+        "int8": {"memory.quantize": "int8"},
+    },
+    "adapter": {name: {"adapter.name": name} for name in ("lora", "dora", "lokr", "none")},
+    "optimizer": {
+        name: {"optimizer.name": name}
+        for name in ("adamw", "adamw8bit", "lion", "lion8bit", "adafactor", "prodigy", "schedule_free", "sgd")
+    },
+}
+RUN = {
+    "train.steps": 4,
+    "train.batch_size": 2,
+    "data.0.holdout": 1,
+    "sample.prompts": ["a red circle"],
+    "sample.steps": 2,
+}
+
+
+def makes_sense(case):
+    _, strategy, memory, adapter, optimizer = case
+    offloads = memory == "state" or (adapter == "none" and memory in ("pinned", "mapped"))
+    return not (
+        (strategy == "cuda-graph" and memory in ("inputs", "pinned", "mapped", "state"))
+        or (adapter == "none" and memory == "int8")
+        or (optimizer == "prodigy" and offloads)
+    )
+
+
+def chosen_cases():
+    """A seeded order of all that make sense. The first few have every value of every axis, and are the default."""
+    cases = list(filter(makes_sense, itertools.product(*AXES.values())))
+    random.Random(0).shuffle(cases)
+    first, seen = [], set()
+    while new := max((case for case in cases if set(case) - seen), key=lambda case: len(set(case) - seen), default=()):
+        first.append(new)
+        seen |= set(new)
+    wanted = os.environ.get("GESSO_MOCK_CASES", len(first))
+    return (first + [case for case in cases if case not in first])[: None if wanted == "all" else int(wanted)]
+
+
+def apart(name):
+    return {"output.dir": name, "cache.dir": f"cache-{name}"}
+
+
+@pytest.mark.parametrize("case", chosen_cases(), ids="-".join)
+def test_it_trains_as_on_the_cpu_whenever_the_queued_work_runs(standin, tmp_path, case):
+    family, strategy, memory, _, optimizer = case
+    project = Project(tmp_path, standin(family))
+    settings = RUN | ({} if family == "sdxl-base" else {"model.max_tokens": 16})
+    for axis, value in zip(AXES.values(), case, strict=True):
+        settings |= axis[value]
+    expected = project.train(settings | apart("cpu") | {"compile.name": "eager", "train.device": "cpu"})
+
+    for order in ["late", "now"] + ["early"] * (memory in ("pinned", "mapped")):
+        result = on_mock(project, settings | apart(order), order=order)
+        assert_trains_as(result.metrics, expected)
+        assert result.metrics[-1]["holdout_loss"] == pytest.approx(expected[-1]["holdout_loss"], rel=1e-4)
+        assert difference(*(Image.open(tmp_path / run / "samples/cat-000004-1.png") for run in (order, "cpu"))).max() <= 1
+        assert ("group_norm" in result.taken) == (strategy != "eager")
+        assert (result.record["calls of row kernel"] > 0) == (strategy != "eager")
+        assert (result.record["replays"] > result.record["captures"] > 0) == (strategy == "cuda-graph")
+        assert ("the optimizer" in result.taken) == optimizer.startswith(("adamw", "lion"))
+
+
+@pytest.mark.parametrize(
+    ("card", "more", "paths"),
+    [
+        ("H100", {"train.precision": "bf16"}, ["cuDNN kernel for attention"]),
+        (4090, {"train.precision": "bf16", "compile.matmul": "fp8"}, ["flash kernel", "8-bit kernel for linear"]),
+        ("T4", {"train.precision": "fp16", "compile.matmul": "int8"}, ["memory-efficient", "8-bit kernel for linear"]),
+    ],
+)
+def test_each_card_takes_its_fastest_path_in_16_bits(project, card, more, paths):
+    """Rounding to 16 or 8 bits hides little from the CPU's run in fp32, so the two orders must agree to the bit."""
+    settings = {"train.steps": 4, "train.batch_size": 2}
+    expected = project.train(settings | apart("cpu") | {"train.device": "cpu", "memory.quantize": more.get("compile.matmul", "none")})
+    late, now = (on_mock(project, settings | more | apart(order), card=card, order=order) for order in ("late", "now"))
+    assert results(late.metrics) == results(now.metrics)
+    assert_trains_as(late.metrics, expected, within=0.15 if "compile.matmul" in more else 0.05)
+    for path in [*paths, "CUDA graphs"]:
+        assert path in late.taken
+    assert not late.warnings

@@ -1,0 +1,94 @@
+"""The plan against LibTorch's real allocator, with full-size hollow models on the mock GPU.
+
+With GESSO_MOCK_ROWS set, every row of "What fits" in docs/memory.md is run and printed. That writes up to 50 GB at a time.
+"""
+
+import json
+import os
+import shutil
+
+import pytest
+from on_mock import SIZES, hollow_project, needs_mock, on_mock
+
+from tools import mock_gpu
+from tools.programs import read_metrics
+
+pytestmark = needs_mock
+GIB = 2**30
+FULL = {"adapter.name": "none", "optimizer.name": "adafactor", "train.weights": "bf16"}
+FUSED = {"compile.name": "fused"}
+QUANTIZE = {"memory.quantize": "auto"}
+# The release, the card's GiB, and more settings. The first six are the manual's table. On the largest card the allocator
+# never comes near its cap, at which it would tidy up.
+ROWS = {
+    "klein-9b": ("flux2-klein-9b", 6, QUANTIZE),
+    "sdxl": ("sdxl-base", 8, {"train.batch_size": 3, "memory.pass_size": 3, "data.0.repeats": 3}),
+    "flux1": ("flux1-dev", 6, QUANTIZE),
+    "flux2": ("flux2-dev", 12, QUANTIZE),
+    "sdxl-full": ("sdxl-base", 10, FULL),
+    "klein-9b-full": ("flux2-klein-9b", 16, FULL | {"memory.host_budget": "64GiB"}),
+    "sd3-graphs": ("sd3.5-medium", 24, {"compile.name": "cuda-graph"}),
+    "flux1-24": ("flux1-dev", 24, {}),
+    "free-flux1": ("flux1-dev", 80, {"memory.recompute": "all", "memory.stream": "all", "memory.offload_inputs": True}),
+    "free-sdxl": ("sdxl-base", 80, {"memory.recompute": 60, "train.batch_size": 3, "data.0.repeats": 3} | FUSED),
+    "free-sd3-full": ("sd3.5-medium", 80, FULL | FUSED | {"train.accumulation": 2, "data.0.repeats": 2}),
+    "free-klein-4b": ("flux2-klein-4b", 80, {"memory.quantize": "nf4", "memory.recompute": 20, "adapter.name": "dora"} | FUSED),
+    "free-deterministic": ("flux2-klein-4b", 80, {"train.deterministic": True, "memory.recompute": "all"} | FUSED),
+    "free-eager": ("flux2-klein-4b", 80, {"compile.name": "eager", "memory.recompute": "all", "memory.stream": 9}),
+}
+BASE = {
+    "memory.host_budget": "32GiB",
+    "memory.save_in_background": False,
+    "train.steps": 100,
+    "output.export_every": 100,
+    "output.keep": 1,
+    "sample.prompts": ["a cat"],
+    "sample.steps": 2,
+}
+
+
+@pytest.fixture(autouse=True)
+def no_large_files_left(tmp_path):
+    yield
+    shutil.rmtree(tmp_path)
+
+
+def train_until(project, settings, step, **card):
+    """All gradients are zero here, so the run is stopped before the last step would refuse to export."""
+    process = project.start(settings | {"train.device": "cuda"}, mock_gpu.environment(project.folder, hollow=1, **card))
+    project.wait_for_step(process, step)
+    process.terminate()
+    printed = project.folder / "printed"
+    assert process.wait() == 143, printed.read_text()
+    assert "mock GPU: " not in printed.read_text()
+    return printed.read_text(), mock_gpu.read_record(project.folder)
+
+
+@pytest.mark.parametrize("row", ROWS if os.environ.get("GESSO_MOCK_ROWS") else ["klein-9b"])
+def test_a_plan_that_fits_the_card_holds_through_six_buckets_a_sample_and_a_save(tmp_path, row):
+    release, gibibytes, more = ROWS[row]
+    project = hollow_project(tmp_path, release)
+    settings, card = BASE | {"sample.every": len(SIZES)} | more, {"card": 4090, "mib": 1024 * gibibytes}
+    encoding = on_mock(project, settings, command="cache", hollow=1, **card).record["peak_bytes"]
+    printed, record = train_until(project, settings, len(SIZES) + 1, **card)
+
+    plan = json.loads((project.run / "plan.json").read_text())
+    planned = {name: phase["device"]["total"] for name, phase in plan["phases"].items()}
+    updates = max(update["reserved_bytes"] for update in read_metrics(project.run))
+    pairs = {
+        "encoding": (planned["encoding"], encoding),
+        "update": (planned["update"], updates),
+        "run": (max(planned.values()), max(encoding, record["peak_bytes"])),
+    }
+    figures = [f"{name} {ours / GIB:.2f} for {held / GIB:.2f} ({ours / held - 1:+.1%})" for name, (ours, held) in pairs.items()]
+    host = max(phase["host"]["total"] for phase in plan["phases"].values())
+    print(f"\n{row}: budget {plan['budget_bytes'] / GIB:.2f}; {'; '.join(figures)}; host {host / GIB:.1f}; {plan['levers_text']}")
+
+    assert "warning" not in printed, printed
+    assert len(plan["buckets"]) == len(SIZES)
+    assert project.names("samples")
+    assert project.names("checkpoints")
+    for name, (ours, held) in pairs.items():
+        assert held <= ours, name
+    for ours, held in (pairs["update"], pairs["run"]):
+        assert ours <= 1.08 * held

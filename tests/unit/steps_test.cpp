@@ -1,0 +1,72 @@
+#include <gesso/optimizer.h>
+#include <gesso/runtime/on_host.h>
+
+#include "support.h"
+
+using namespace gesso;
+
+namespace {
+
+constexpr double rate = 0.05;
+
+/// LibTorch's own AdamW, and Lion as its paper has it. Both have the bundled plugin's default options.
+struct PlainStep {
+  explicit PlainStep(const Tensor& start)
+      : value(start.to(at::kFloat, false, /*copy=*/true)), mean(at::zeros_like(value)), square(mean.clone()) {}
+
+  void apply(const std::string& name, const Tensor& gradient, int64_t number) const {
+    if (name.starts_with("adamw")) {
+      return at::_fused_adamw_({value}, {gradient}, {mean}, {square}, {}, {at::scalar_tensor(number)}, rate, 0.9, 0.999,
+                               0.01, 1e-8, false, false);
+    }
+    value.sub_(mean.lerp(gradient, 0.1).sign(), rate);
+    mean.lerp_(gradient, 0.01);
+  }
+
+  Tensor value, mean, square;
+};
+
+/// How far three steps on tensors of awkward sizes are from the plain ones, as a share of their length.
+double error_of(const std::string& name, at::ScalarType type, at::Device device) {
+  static Catalog catalog({}, {});
+  const auto& optimizer = dynamic_cast<const Optimizer&>(catalog.get(kind::optimizer, name));
+  const Options options = default_options(optimizer);
+  at::manual_seed(0);
+  std::vector<Parameter> parameters;
+  std::vector<PlainStep> plain;
+  for (const int64_t size : {1, 31, 33, 255, 256, 257, 2049, 700}) {
+    const Tensor value = (0.01 * at::randn({size})).to(device, type);
+    parameters.push_back(
+        {.value = value, .state = optimizer.initial_state(value, options), .rate = rate, .rows = size});
+    plain.emplace_back(value.cpu());
+  }
+  std::map<std::string, double> numbers;
+  for (int64_t number = 1; number <= 3; ++number) {
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      // They keep their signs, so that rounding the state never turns one of Lion's steps around.
+      const Tensor gradient = (plain[i].value.sign() * -(0.5 + at::rand_like(plain[i].value))).to(type);
+      parameters[i].gradient = gradient.to(device);
+      plain[i].apply(name, gradient.to(at::kFloat), number);
+    }
+    optimizer.step({.parameters = parameters, .number = number, .numbers = numbers}, options);
+    for (size_t i = 0; i < parameters.size() && number == 1 && name.ends_with("8bit"); ++i) {
+      const Tensor blocks = at::constant_pad_nd(plain[i].mean, {0, -plain[i].mean.numel() & 255}).view({-1, 256});
+      CHECK(test::relative_error(parameters[i].state.at("mean.scale").cpu(), blocks.abs().amax(1)) < 1e-6);
+    }
+  }
+  double worst = 0;
+  for (size_t i = 0; i < parameters.size(); ++i)
+    worst = std::max(worst, test::relative_error(parameters[i].value.to(at::kCPU, at::kFloat), plain[i].value));
+  return worst;
+}
+
+}  // namespace
+
+TEST_CASE("own kernels: each for optimizers agrees with the plain step" * doctest::test_suite("ops")) {
+  const at::Device device = test::device().get();
+  const OnHost outside_the_pool;  // where a sanitizer sees the end of each tensor
+  for (const std::string name : {"adamw", "lion", "adamw8bit", "lion8bit"}) {
+    CHECK_MESSAGE(error_of(name, at::kFloat, device) < (name.ends_with("8bit") ? 1e-2 : 1e-5), name);
+    CHECK_MESSAGE(error_of(name, at::kBFloat16, device) < 1e-2, name);
+  }
+}
