@@ -59,7 +59,7 @@ def hollow_project(folder, release, sizes=SIZES):
     project = Project(folder, model)
     shutil.rmtree(project.photos)
     for number, size in enumerate(sizes):
-        project.add_picture(f"{number}.png", Image.new("RGB", size, (number, 90, 200)))
+        project.add_picture(f"{number}.png", Image.new("RGB", size, (number, 90, 200)), b"wall %d" % number)
     project.config.write_text(
         project.config.read_text().replace("resolution = 64", "resolution = 1024").replace('"fp32"', '"bf16"')
     )

@@ -9,9 +9,10 @@ import shutil
 
 import pytest
 from on_mock import SIZES, hollow_project, needs_mock, on_mock
+from support import Project, call, release_data
 
 from tools import mock_gpu
-from tools.programs import read_metrics
+from tools.programs import BUILD, read_metrics
 
 pytestmark = needs_mock
 GIB = 2**30
@@ -42,7 +43,7 @@ BASE = {
     "train.steps": 100,
     "output.export_every": 100,
     "output.keep": 1,
-    "sample.prompts": ["a cat"],
+    "sample.prompts": ["a cat", "a dog"],
     "sample.steps": 2,
 }
 
@@ -89,6 +90,46 @@ def test_a_plan_that_fits_the_card_holds_through_six_buckets_a_sample_and_a_save
     assert project.names("samples")
     assert project.names("checkpoints")
     for name, (ours, held) in pairs.items():
-        assert held <= ours, name
-    for ours, held in (pairs["update"], pairs["run"]):
-        assert ours <= 1.08 * held
+        assert held <= ours <= 1.08 * held, name
+
+
+@pytest.mark.parametrize("expandable", [True, False])
+def test_the_model_of_the_allocator_holds_what_libtorchs_does(tmp_path, expandable):
+    own = {"GESSO_TEST_DEVICE": "cuda", "PYTORCH_ALLOC_CONF": f"expandable_segments:{expandable}"}
+    command = [BUILD / "bin/gesso-unit-tests", "--test-suite=allocator", "--no-skip"]
+    assert "1 passed" in call(*command, env=os.environ | mock_gpu.environment(tmp_path, hollow=1) | own).stdout
+
+
+def test_the_levers_follow_the_measured_rate_of_uploads(tmp_path):
+    project = Project(tmp_path, release_data("releases/flux2-klein-4b"))
+    settings = {"data.0.resolution": 1024, "train.precision": "bf16", "memory.host_budget": "32GiB"}
+
+    def levers(bus):
+        printed = on_mock(project, settings, "--json", command="plan", card=4090, mib=14 << 10, bus=bus, hollow=1).printed
+        return json.loads(printed)["levers"]
+
+    fast, slow = levers(50 * 10**9), levers(3 * 10**9)
+    assert fast["stream"] > slow["stream"] == 0
+    assert fast["recompute"] < slow["recompute"]
+
+
+@pytest.mark.parametrize(("card", "warns"), [("H100", True), (4090, False)])
+def test_8_bit_products_that_are_slower_get_a_warning(tmp_path, card, warns):
+    project = hollow_project(tmp_path, "sd3.5-medium", SIZES[:1])
+    settings = {"compile.matmul": "int8", "train.device": "cuda"}
+    process = project.start(settings, mock_gpu.environment(tmp_path, hollow=1, card=card))
+    project.wait_for_words(process, "Encoding pictures")
+    process.kill()
+    process.wait()
+    assert ("a product in int8 takes 1.17 times as long as one in bf16" in (tmp_path / "printed").read_text()) == warns
+
+
+@pytest.mark.falls_back
+def test_under_a_limit_on_pinning_the_passes_keep_their_buffers_and_new_buckets_are_not_called_slow(tmp_path):
+    project = hollow_project(tmp_path, "sd3.5-medium", SIZES[:3])
+    settings = BASE | {"memory.stream": 6, "memory.pin": True, "sample.prompts": []}
+    printed, record = train_until(project, settings, 3, pinned_mib=500, fault="slow-plans")
+    [warning] = [line for line in printed.splitlines() if line.startswith("warning")]
+    assert "refuses to pin" in warning
+    assert record["faults"] >= 3
+    assert record["largest_refused_buffer"] <= 2**20

@@ -189,7 +189,7 @@ def test_a_run_that_cannot_fit_is_told_the_least_it_needs_and_what_would_fit(pro
     project.refuses(
         "Encoding",
         "memory.vae_tile = 512",
-        settings={"data.0.resolution": 2048, "memory.budget": "1000MiB", "train.device": "cuda"},
+        settings={"data.0.resolution": 2048, "memory.budget": "1500MiB", "train.device": "cuda", "train.precision": "fp16"},
         words=["plan"],
     )
     assert not project.run.exists()

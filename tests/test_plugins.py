@@ -108,6 +108,7 @@ def test_the_hosts_names_are_not_for_plugins(project):
         refusal(result, f"an option {name}, a name that is the host's")
 
 
+@pytest.mark.falls_back
 def test_kernels_that_fail_or_disagree_give_way_to_the_plain_ones(project):
     expected = project.train({"compile.name": "eager", "output.dir": "eager"})
     assert column(project.train({"compile.name": "faulty"}, "--plugin", TEST_PLUGINS / "faulty.so"), "loss") == column(

@@ -41,6 +41,8 @@ def test_sdxls_vae_as_a_folder_and_as_its_original_file(standin, tmp_path):
     with torch.no_grad():
         expected = their_picture(load_reference(model))
     assert_same(our_picture(model, tmp_path), expected)
-    assert_same(
-        our_picture(standin("sdxl-base"), tmp_path, settings={"model.vae": f"{vae}/sdxl_vae.safetensors"}), expected
-    )
+    # A file replaces only the weights of a folder's part, whose config stays.
+    (model / "vae").unlink()
+    (model / "vae").mkdir()
+    shutil.copy(f"{vae}/config.json", model / "vae")
+    assert_same(our_picture(model, tmp_path, settings={"model.vae": f"{vae}/sdxl_vae.safetensors"}), expected)

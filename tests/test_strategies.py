@@ -23,15 +23,14 @@ def eager(project):
     return project.train(RUN | {"compile.name": "eager", "output.dir": "eager"})
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize("recompute", ["none", "all"])
 @pytest.mark.parametrize("during", ["forward", "backward"])
 def test_attention_that_fails_in_the_middle_of_a_run_gives_way(project, eager, during, recompute):
     settings = {"compile.name": "flaky", "compile.during": during, "compile.after": 21, "memory.recompute": recompute}
-    [line] = [
-        line
-        for line in project.gesso("train", *FLAKY, settings=RUN | settings).stderr.splitlines()
-        if "flaky kernel" in line
-    ]
+    printed = project.gesso("train", *FLAKY, settings=RUN | settings).stderr
+    [line] = [line for line in printed.splitlines() if line.startswith("warning: The flaky kernel")]
+    assert "flaky kernel for attention: it failed" in printed.partition("Not taken:")[2]
     assert "No execution plans" in line
     assert_same_run(project, eager)
 
@@ -42,6 +41,7 @@ def test_after_a_fatal_error_the_run_exits_and_its_resume_avoids_the_kernel(proj
         "compile.fault": "fatal",
         "compile.during": "backward",
         "compile.after": 22,
+        "train.device": "cpu",  # where every call is awaited; test_gpu_faults.py has the GPU's way
     }
     assert (
         "continues without the flaky kernel for attention"
@@ -58,7 +58,7 @@ def test_a_pass_runner_may_rehearse_passes_and_have_an_update_repeated(project, 
     assert_same_run(project, eager)
 
 
-@pytest.mark.skipif(DEVICE == "cpu", reason="CUDA graphs need a GPU")
+@pytest.mark.skipif(DEVICE == "cpu", reason="it is for a real GPU; test_gpu_matrix.py replays graphs on the mock")
 @pytest.mark.parametrize("more", [{}, {"memory.recompute": "all"}, {"adapter.text_encoders": True}])
 def test_replayed_graphs_train_as_plain_passes_do(project, more):
     settings = RUN | more | {"train.steps": 12}

@@ -153,7 +153,8 @@ class Tracer {
   }
 
   /// A run, too, empties the allocator's cache between its phases.
-  void restart() {
+  void restart(int64_t margin_percent = 3) {
+    margin_percent_ = margin_percent;
     trace_.restart();
     if (!allocator_) return;
     allocator_->release_unused();
@@ -212,11 +213,12 @@ class Tracer {
     return phase;
   }
 
-  /// Other buckets, and the scratch space inside ops, leave other gaps than the trace's. So what comes and goes in a
-  /// phase gets a share on top, and the pages at the ends of the pools get two more.
+  /// The scratch space inside ops leaves other gaps than the trace's, and in an update so does each bucket. So what
+  /// comes and goes in a phase gets a share on top, and the pools' ends get two pages.
   int64_t overhead(const Split& tensors, int64_t held) const {
     constexpr int64_t two_pages = 40 << 20;
-    return held - (tensors.total() - tensors.overhead) + (held - held_at_start_) / 25 + two_pages + cublas_bytes(plan_);
+    const int64_t margin = (held - held_at_start_) * margin_percent_ / 100 + two_pages;
+    return held - (tensors.total() - tensors.overhead) + margin + cublas_bytes(plan_);
   }
 
   /// All of the peak that `known` does not explain is activations.
@@ -256,7 +258,7 @@ class Tracer {
     const bool accumulates = plan_.pictures_per_rank() > plan_.levers.pass_size ||
                              (plan_.buckets().size() > 1 && plan_.pictures_per_rank() > 1);
     if (accumulates) learner.updater().pretend_gradients();
-    restart();
+    restart(/*margin_percent=*/6);
     learner.find_gradients(
         1, [&] { learner.accumulate(make_batch(plan_.work, bucket, latents, pictures), 1, {.last = true}); });
     result.flops = trace_.flops() * static_cast<double>(std::min(plan_.global_batch, plan_.order.samples())) /
@@ -305,7 +307,7 @@ class Tracer {
   MetaTrace trace_;
   int64_t weight_bytes_ = 0;  ///< of the encoder that ran last
   int64_t largest_trained_ = 0;
-  int64_t held_at_start_ = 0;  ///< of the phase
+  int64_t held_at_start_ = 0, margin_percent_ = 0;  ///< of the phase
 };
 
 }  // namespace

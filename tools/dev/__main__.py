@@ -1,6 +1,7 @@
 """Sets up, builds, tests and benchmarks Gesso. Every command first installs what is missing, and builds."""
 
 import argparse
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -20,6 +21,14 @@ PROGRAMS: dict[str, tuple[str, list[str | Path]]] = {
     "kills": (
         "kill runs at 200 random moments, and compare each with the unbroken one",
         ["env", "GESSO_KILLS=200", "OMP_NUM_THREADS=1", PYTHON, "-m", "pytest", "-s", "tests/test_kills.py"],
+    ),
+    "mock": (
+        "run every combination of settings, and the full-size hollow models, on the mock GPU",
+        [
+            *("env", f"GESSO_MOCK_CASES={os.environ.get('GESSO_MOCK_CASES', 'all')}", "GESSO_MOCK_ROWS=1"),
+            *("OMP_NUM_THREADS=1", PYTHON, "-m", "pytest", "-rPsf", "--numprocesses=logical"),
+            *("tests/test_gpu_plan.py", "tests/test_gpu_matrix.py"),
+        ],
     ),
     "bench": ("time Gesso beside diffusers + PEFT", [PYTHON, "-m", "bench"]),
 }

@@ -14,6 +14,7 @@ PURE_WHEELS = [
     *("diffusers", "importlib_metadata", "zipp", "requests", "urllib3", "charset-normalizer"),
     *("pytest", "pluggy", "iniconfig", "lion-pytorch", "prodigyopt", "schedulefree"),
 ]
+WITHOUT_A_GPU = ("gpu", "mock-plugins", "warps-plugins")  # the folders of what stands in for one
 PILLOW_FOR = {"3.12", f"{sys.version_info.major}.{sys.version_info.minor}"}
 
 # The libraries are for Gesso's programs alone. In Python's search path they would replace its own zlib or OpenSSL.
@@ -26,14 +27,15 @@ LD_LIBRARY_PATH="$top/lib:$top/lib/system:$GESSO_TORCH/lib${LD_LIBRARY_PATH:+:$L
 
 def add_programs(top: Path) -> None:
     shutil.copytree(BUILD / "bin", top / "libexec", ignore=shutil.ignore_patterns("gesso-describe"))
-    shutil.copytree(BUILD / "lib", top / "lib")
+    shutil.copytree(BUILD / "lib", top / "lib", ignore=shutil.ignore_patterns(*WITHOUT_A_GPU))
     run("strip", *top.glob("libexec/*"), *top.glob("lib/**/*.so"))
     (top / "bin").mkdir()
     (top / "lib/system").mkdir()
     for program in (top / "libexec").iterdir():
         (top / "bin" / program.name).write_text(LAUNCHER)
         (top / "bin" / program.name).chmod(0o755)
-    for library in libraries.from_system([*BUILD.glob("bin/*"), *BUILD.glob("lib/**/*.so")]):
+    built = [BUILD / file.relative_to(top) for file in top.glob("lib/**/*.so")]
+    for library in libraries.from_system([*BUILD.glob("bin/*"), *built]):
         shutil.copy(library, top / "lib/system")
 
 

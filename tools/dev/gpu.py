@@ -15,6 +15,7 @@ PYTEST = ["{python}", "-m", "pytest"]
 BENCH = ["{python}", "-m", "bench", "--device", "{device}", "--turns", "1"]
 PARTS = {
     "ops": ["build/bin/gesso-unit-tests", "--test-suite=ops"],
+    "allocator": ["build/bin/gesso-unit-tests", "--test-suite=allocator", "--no-skip"],
     "doctor": ["build/bin/gesso", "doctor", "--device", "{device}"],
     "parity": [*PYTEST, "tests/test_parity.py"],
     "sampling": [*PYTEST, "tests/test_sample.py"],
@@ -23,6 +24,7 @@ PARTS = {
     "memory": [*PYTEST, "tests/test_memory.py"],
     "plugins": [*PYTEST, "tests/test_conformance.py"],
     "distributed": [*PYTEST, "tests/test_distributed.py"],
+    "demo": ["env", "GESSO_NO_FALLBACK=1", "{python}", "-m", "demo.run", "--device", "{device}"],
     **{f"bench-{part}": [*BENCH, part] for part in ("sdxl", "sd3", "flux1", "flux2", "job", "optimizer", "fsdp")},
 }
 

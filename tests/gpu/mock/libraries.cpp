@@ -4,6 +4,8 @@
 #include <cudnn_graph.h>
 #include <dlfcn.h>
 
+#include <thread>
+
 #include "mock.h"
 
 namespace mock {
@@ -126,7 +128,10 @@ STANDS_IN(cudnnGetStream, const Handle* handle, Stream* stream) {
   return 0;
 }
 STANDS_IN(cudnnGetLastErrorString, char* text) { return *text = 0; }
-STANDS_IN(cudnnBackendCreateDescriptor, int /*kind*/, char** descriptor) {
+STANDS_IN(cudnnBackendCreateDescriptor, int kind, char** descriptor) {
+  if (kind == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR && Operation::current()->name.ends_with("attention_backward") &&
+      fault("slow-plans"))
+    std::this_thread::sleep_for(std::chrono::seconds(1));
   *descriptor = new char();
   return 0;
 }

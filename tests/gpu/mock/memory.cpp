@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "mock.h"
@@ -62,10 +63,8 @@ bool take(int64_t bytes) {
 
 int pin(char* start, int64_t bytes) {
   const auto held = lock();
-  if (memory().pinned_bytes + bytes > settings().most_pinned_bytes) {
-    count("refused_pins");
-    return cudaErrorMemoryAllocation;
-  }
+  if (memory().pinned_bytes + bytes > settings().most_pinned_bytes) return cudaErrorMemoryAllocation;
+  if (is_skipped(bytes)) madvise(start, bytes, MADV_DONTNEED);  // nothing will fill it, so it must read as zeros
   memory().pinned[start] = bytes;
   count_at_least("peak_pinned_bytes", memory().pinned_bytes += bytes);
   return cudaSuccess;
@@ -86,7 +85,6 @@ int copy(char* to, const char* from, int64_t bytes, Stream stream) {
   const bool pageable = (down && !is_pinned(to)) || (up && !is_pinned(from));
   if (pageable && is_capturing(stream)) return forbid_in_capture("a copy of pageable memory");
   if (down && Operation::current() != nullptr) complain("host code reads values that are not computed yet");
-  if (pageable && up) count("pageable_uploads");
 
   Work work = [=] { std::memmove(to, from, bytes); };
   if (is_skipped(bytes)) {
@@ -127,7 +125,9 @@ int cudaMalloc(char** start, int64_t bytes) {
   const auto held = lock();
   bytes = whole_granules(bytes);
   if (!take(bytes)) return fail(cudaErrorMemoryAllocation);
-  memory().device[*start = map_for_use(nullptr, bytes)] = bytes;
+  // The allocator takes the lower of two equal gaps, so it is repeatable only if addresses rise.
+  static char* next = map(nullptr, int64_t{1} << 42, PROT_NONE);
+  memory().device[*start = map_for_use(std::exchange(next, next + bytes + granule), bytes)] = bytes;
   return cudaSuccess;
 }
 int cudaFree(char* start) {
@@ -169,6 +169,7 @@ int cuMemSetAccess() { return cudaSuccess; }
 int cudaHostAlloc(char** start, int64_t bytes) {
   char* mapping = map(nullptr, bytes, PROT_READ | PROT_WRITE);
   const int error = pin(mapping, bytes);
+  if (error != cudaSuccess) count_at_least("largest_refused_buffer", bytes);
   error == cudaSuccess ? void(*start = mapping) : void(munmap(mapping, bytes));
   return fail(error);
 }

@@ -1,0 +1,34 @@
+#include <ATen/DeviceAccelerator.h>
+
+#include <random>
+
+#include "memory/gpu_allocator.h"
+#include "plan/allocator_model.h"
+#include "support.h"
+
+using namespace gesso;
+
+// It needs a GPU, and a process of its own.
+TEST_CASE("the model of the allocator holds what a GPU's does" * doctest::test_suite("allocator") * doctest::skip()) {
+  const at::Device gpu = test::device().get();
+  const auto reserved = [&] { return at::accelerator::getDeviceStats(gpu.index()).reserved_bytes[0].current; };
+  AllocatorModel model(gpu_allocator::expands());
+  std::vector<std::pair<Tensor, AllocatorModel::Block>> live;
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed)
+  for (int turn = 0; turn < 3000; ++turn) {
+    if (live.empty() || random() % 100 < (turn < 1500 ? 58 : 45)) {
+      const auto bytes = static_cast<int64_t>(1 + random() % (uint64_t{1} << (12 + random() % 16)));
+      live.emplace_back(at::empty({bytes}, at::device(gpu).dtype(at::kByte)), model.take(bytes));
+    } else {
+      std::swap(live[random() % live.size()], live.back());
+      model.give_back(live.back().second);
+      live.pop_back();
+    }
+    REQUIRE(model.held_bytes() == reserved());
+  }
+  const int64_t before = reserved();
+  model.release_unused();
+  at::accelerator::emptyCache();
+  CHECK(model.held_bytes() == reserved());
+  CHECK(reserved() < before);
+}
