@@ -11,7 +11,7 @@ from typing import Any
 
 from bench.processes import gib, run
 from bench.workload import SIZES, Workload
-from tools.programs import GESSO, read_metrics, set_flags
+from tools.programs import GESSO, held_bytes, read_metrics, set_flags
 
 LEVERS: dict[str, list[Any]] = {
     "memory.recompute": ["none", 1, "all"],
@@ -54,7 +54,7 @@ def forecasts(args: argparse.Namespace) -> None:
                     "memory.offload_optimizer": levers["memory.offload_optimizer"] or levers["memory.stream"] != "none"
                 }
             planned = workload.plan(settings)["peak_bytes"]
-            errors.append(workload.gesso(settings).updates[0]["peak_bytes"] / planned - 1)
+            errors.append(held_bytes(workload.gesso(settings).updates[0]) / planned - 1)
             print(
                 f"  {family:6}{planned / 2**20:8.0f} MiB {errors[-1]:+7.2%}  "
                 f"{settings.get('adapter.name', 'lora')} {list(levers.values())}",
@@ -97,7 +97,7 @@ def large_models(args: argparse.Namespace) -> None:
         }
         run([GESSO, "train", folder / "gesso.toml", *set_flags(settings | more)])
         plan, updates = json.loads((folder / "run/plan.json").read_text()), read_metrics(folder / "run")
-        peak = max(update["peak_bytes"] for update in updates)
+        peak = max(map(held_bytes, updates))
         levers = {name: value for name, value in plan["levers"].items() if value}
         print(
             f"  {release}, depth {depth or 'all'}, {plan['adapter']['name']}: {gib(peak)} of {budget}, "

@@ -30,7 +30,11 @@ def count_bytes(update: Callable[[], Any], weights: list[Any], device: str) -> t
     with profile, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         loss = update()
     if device != "cpu":
-        return loss, {"saved_bytes": sum(saved.values()), "peak_bytes": torch.cuda.max_memory_allocated(device)}
+        return loss, {
+            "saved_bytes": sum(saved.values()),
+            "peak_bytes": torch.cuda.max_memory_allocated(device),
+            "reserved_bytes": torch.cuda.max_memory_reserved(device),
+        }
     events = sorted(
         (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"),
         key=lambda event: event.start_ns(),

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from bench.processes import gib, run_peer, spread
 from bench.workload import Turn, Workload
+from tools.programs import held_bytes
 from tools.reference.dumps import read_updates
 from tools.reference.families import load_reference
 
@@ -75,7 +76,7 @@ def benchmark(args: argparse.Namespace) -> None:
             "data.0.resolution": 128,
             "memory.budget": "64GiB",
         }
-        plan, peak = workload.plan(settings), workload.gesso(settings).updates[0]["peak_bytes"]
+        plan, peak = workload.plan(settings), held_bytes(workload.gesso(settings).updates[0])
         parts = plan["phases"]["update"]["device"]
         sharded = parts["weights"] + parts["gradients"] + parts["optimizer"]
         print(

@@ -12,7 +12,7 @@ import torch
 
 from bench.processes import gib, run, spread
 from bench.workload import Turn, Workload
-from tools.programs import PROBE
+from tools.programs import PROBE, held_bytes
 
 
 def gemm_rate(workload: Workload) -> float:
@@ -72,8 +72,9 @@ def compare(args: argparse.Namespace, family: str) -> None:
     saved, counted = int(run([PROBE, "saved", "plan", *workload.config(settings)]).printed), sides["peer"][0].updates[0]
     print(f"  Saved for backward: {saved / 2**20:.0f} MiB, {saved / counted['saved_bytes']:.1%} of the peer's")
     peak = max(update["peak_bytes"] for update in sides["Gesso"][0].updates)
+    planned = plan["phases"]["update"]["device"]
     print(
-        f"  Tensors at the peak: {gib(peak)} (planned {gib(plan['peak_bytes'])}), "
+        f"  Tensors at the peak: {gib(peak)} (planned {gib(planned['total'] - planned['overhead'])}), "
         f"the peer's {gib(counted['peak_bytes'])}"
     )
 
@@ -85,7 +86,7 @@ def compare_in_equal_memory(args: argparse.Namespace) -> None:
     sides: dict[str, list[Turn]] = {"Gesso": [], "peer": []}
     for _ in range(args.turns):
         sides["peer"].append(workload.peer("--checkpointing", "--count"))
-        budget = sides["peer"][0].updates[0]["peak_bytes"]
+        budget = held_bytes(sides["peer"][0].updates[0])
         settings = {"memory.budget": f"{budget}B"}
         sides["Gesso"].append(workload.gesso(settings))
     workload.require_same_work(sides["Gesso"][0], sides["peer"][0])

@@ -162,7 +162,11 @@ def test_encoding_that_runs_out_of_memory_is_tried_again(project, expected):
 
 def test_autotune_keeps_no_choice_that_a_lack_of_memory_has_made(project):
     def choices(name, **card):
-        settings = RUN | BF16 | {"compile.name": "autotune", "train.steps": 1, "output.dir": name, "cache.dir": f"{name}-cache"}
+        settings = (
+            RUN
+            | BF16
+            | {"compile.name": "autotune", "train.steps": 1, "output.dir": name, "cache.dir": f"{name}-cache"}
+        )
         result = on_mock(project, settings, **card)
         [file] = project.folder.glob(f"{name}-cache/autotune/*.tsv")
         return {line.split("\t")[0] for line in file.read_text().splitlines()}, result.record["faults"]

@@ -13,6 +13,8 @@ from parity import difference
 from PIL import Image
 from support import Project, results
 
+from tools.programs import BUILD
+
 pytestmark = needs_mock
 
 AXES = {
@@ -82,7 +84,9 @@ def test_it_trains_as_on_the_cpu_whenever_the_queued_work_runs(standin, tmp_path
         result = on_mock(project, settings | apart(order), order=order)
         assert_trains_as(result.metrics, expected)
         assert result.metrics[-1]["holdout_loss"] == pytest.approx(expected[-1]["holdout_loss"], rel=1e-4)
-        assert difference(*(Image.open(tmp_path / run / "samples/cat-000004-1.png") for run in (order, "cpu"))).max() <= 1
+        assert (
+            difference(*(Image.open(tmp_path / run / "samples/cat-000004-1.png") for run in (order, "cpu"))).max() <= 1
+        )
         assert ("group_norm" in result.taken) == (strategy != "eager")
         assert (result.record["calls of row kernel"] > 0) == (strategy != "eager")
         assert (result.record["replays"] > result.record["captures"] > 0) == (strategy == "cuda-graph")
@@ -100,10 +104,17 @@ def test_it_trains_as_on_the_cpu_whenever_the_queued_work_runs(standin, tmp_path
 def test_each_card_takes_its_fastest_path_in_16_bits(project, card, more, paths):
     """Rounding to 16 or 8 bits hides little from the CPU's run in fp32, so the two orders must agree to the bit."""
     settings = {"train.steps": 4, "train.batch_size": 2}
-    expected = project.train(settings | apart("cpu") | {"train.device": "cpu", "memory.quantize": more.get("compile.matmul", "none")})
+    expected = project.train(
+        settings | apart("cpu") | {"train.device": "cpu", "memory.quantize": more.get("compile.matmul", "none")}
+    )
     late, now = (on_mock(project, settings | more | apart(order), card=card, order=order) for order in ("late", "now"))
     assert results(late.metrics) == results(now.metrics)
     assert_trains_as(late.metrics, expected, within=0.15 if "compile.matmul" in more else 0.05)
     for path in [*paths, "CUDA graphs"]:
         assert path in late.taken
     assert not late.warnings
+
+
+@pytest.mark.parametrize("plugin", ["mocks/mock-plugins/compile", "mocks/mock-plugins/optimizers", "gesso/plugins/sd3"])
+def test_the_conformance_suite_passes(project, plugin):
+    assert " passed " in on_mock(project, {}, BUILD / f"lib/{plugin}.so", command="check-plugin").printed

@@ -1,6 +1,6 @@
 """The plan against LibTorch's real allocator, with full-size hollow models on the mock GPU.
 
-With GESSO_MOCK_ROWS set, every row of "What fits" in docs/memory.md is run and printed. That writes up to 50 GB at a time.
+With GESSO_MOCK_ROWS set, every row of "What fits" in docs/memory.md is run and printed. One writes up to 50 GB.
 """
 
 import json
@@ -19,8 +19,8 @@ GIB = 2**30
 FULL = {"adapter.name": "none", "optimizer.name": "adafactor", "train.weights": "bf16"}
 FUSED = {"compile.name": "fused"}
 QUANTIZE = {"memory.quantize": "auto"}
-# The release, the card's GiB, and more settings. The first six are the manual's table. On the largest card the allocator
-# never comes near its cap, at which it would tidy up.
+# The release, the card's GiB, and more settings. The first six are the manual's table. On the largest card the
+# allocator never comes near its cap, at which it would tidy up.
 ROWS = {
     "klein-9b": ("flux2-klein-9b", 6, QUANTIZE),
     "sdxl": ("sdxl-base", 8, {"train.batch_size": 3, "memory.pass_size": 3, "data.0.repeats": 3}),
@@ -33,7 +33,11 @@ ROWS = {
     "free-flux1": ("flux1-dev", 80, {"memory.recompute": "all", "memory.stream": "all", "memory.offload_inputs": True}),
     "free-sdxl": ("sdxl-base", 80, {"memory.recompute": 60, "train.batch_size": 3, "data.0.repeats": 3} | FUSED),
     "free-sd3-full": ("sd3.5-medium", 80, FULL | FUSED | {"train.accumulation": 2, "data.0.repeats": 2}),
-    "free-klein-4b": ("flux2-klein-4b", 80, {"memory.quantize": "nf4", "memory.recompute": 20, "adapter.name": "dora"} | FUSED),
+    "free-klein-4b": (
+        "flux2-klein-4b",
+        80,
+        {"memory.quantize": "nf4", "memory.recompute": 20, "adapter.name": "dora"} | FUSED,
+    ),
     "free-deterministic": ("flux2-klein-4b", 80, {"train.deterministic": True, "memory.recompute": "all"} | FUSED),
     "free-eager": ("flux2-klein-4b", 80, {"compile.name": "eager", "memory.recompute": "all", "memory.stream": 9}),
 }
@@ -81,9 +85,12 @@ def test_a_plan_that_fits_the_card_holds_through_six_buckets_a_sample_and_a_save
         "update": (planned["update"], updates),
         "run": (max(planned.values()), max(encoding, record["peak_bytes"])),
     }
-    figures = [f"{name} {ours / GIB:.2f} for {held / GIB:.2f} ({ours / held - 1:+.1%})" for name, (ours, held) in pairs.items()]
+    figures = [
+        f"{name} {ours / GIB:.2f} for {held / GIB:.2f} ({ours / held - 1:+.1%})" for name, (ours, held) in pairs.items()
+    ]
     host = max(phase["host"]["total"] for phase in plan["phases"].values())
-    print(f"\n{row}: budget {plan['budget_bytes'] / GIB:.2f}; {'; '.join(figures)}; host {host / GIB:.1f}; {plan['levers_text']}")
+    print(f"\n{row}: budget {plan['budget_bytes'] / GIB:.2f}", *figures, f"host {host / GIB:.1f}", sep="; ")
+    print(plan["levers_text"])
 
     assert "warning" not in printed, printed
     assert len(plan["buckets"]) == len(SIZES)
@@ -105,7 +112,9 @@ def test_the_levers_follow_the_measured_rate_of_uploads(tmp_path):
     settings = {"data.0.resolution": 1024, "train.precision": "bf16", "memory.host_budget": "32GiB"}
 
     def levers(bus):
-        printed = on_mock(project, settings, "--json", command="plan", card=4090, mib=14 << 10, bus=bus, hollow=1).printed
+        printed = on_mock(
+            project, settings, "--json", command="plan", card=4090, mib=14 << 10, bus=bus, hollow=1
+        ).printed
         return json.loads(printed)["levers"]
 
     fast, slow = levers(50 * 10**9), levers(3 * 10**9)

@@ -30,7 +30,8 @@ def test_every_kernel_agrees_with_its_plain_version():
 
 
 @pytest.mark.parametrize(
-    ("fault", "cases"), [("wrong-lane", "each for rows*"), ("wrong-lane", "each for opt*"), ("no-barrier", "each for rows*")]
+    ("fault", "cases"),
+    [("wrong-lane", "each for rows*"), ("wrong-lane", "each for opt*"), ("no-barrier", "each for rows*")],
 )
 def test_a_planted_fault_shows(fault, cases):
     status, printed = run_kernels(cases, fault)

@@ -28,6 +28,8 @@ LOSSLESS = [
     {"pass_size": 1, "recompute": "all", "offload_inputs": True, "stream": "all", "offload_optimizer": True},
 ]
 LARGE = {"data.0.resolution": 192, "train.batch_size": 4, "data.0.repeats": 4, "train.steps": 3, "memory.vae_tile": 64}
+# A GPU's pages and workspaces dwarf the miniature model. test_gpu_plan.py holds its forecast, at full size.
+ON_CPU = {"train.device": "cpu"}
 
 
 @pytest.fixture(autouse=True)
@@ -153,7 +155,7 @@ def test_quantised_weights_are_cached_repaired_and_kept_on_resume(project):
 )
 @pytest.mark.parametrize("values", [{}, *LOSSLESS[2:]])
 def test_the_forecast_is_close_to_the_measured_peak(project, more, values):
-    settings = LARGE | {"compile.name": "fused"} | more | levers(values)
+    settings = LARGE | ON_CPU | {"compile.name": "fused"} | more | levers(values)
     project.with_one_picture()
     assert project.plan(settings)["peak_bytes"] == pytest.approx(
         max(column(project.train(settings), "peak_bytes")), rel=0.1
@@ -161,7 +163,7 @@ def test_the_forecast_is_close_to_the_measured_peak(project, more, values):
 
 
 def test_a_tighter_budget_takes_more_levers_and_is_never_exceeded(project):
-    settings = LARGE | {"adapter.name": "none", "compile.name": "fused"}
+    settings = LARGE | ON_CPU | {"adapter.name": "none", "compile.name": "fused"}
     plain, chosen = project.with_one_picture().train(settings | {"output.dir": "plain"}), []
     for share in (0.8, 0.5, 0.3, 0.17):
         budget = int(share * plain[-1]["peak_bytes"])
@@ -178,7 +180,7 @@ def test_a_tighter_budget_takes_more_levers_and_is_never_exceeded(project):
 
 
 def test_a_run_that_cannot_fit_is_told_the_least_it_needs_and_what_would_fit(project):
-    settings = LARGE | {"compile.name": "fused"}
+    settings = LARGE | ON_CPU | {"compile.name": "fused"}
     held = settings | levers({"pass_size": 4})
     needed = project.plan(held)["peak_bytes"]
     project.refuses(
@@ -189,7 +191,12 @@ def test_a_run_that_cannot_fit_is_told_the_least_it_needs_and_what_would_fit(pro
     project.refuses(
         "Encoding",
         "memory.vae_tile = 512",
-        settings={"data.0.resolution": 2048, "memory.budget": "1500MiB", "train.device": "cuda", "train.precision": "fp16"},
+        settings={
+            "data.0.resolution": 2048,
+            "memory.budget": "1000MiB",
+            "train.device": "cuda",
+            "train.precision": "fp16",
+        },
         words=["plan"],
     )
     assert not project.run.exists()
@@ -238,6 +245,7 @@ def test_tiles_stay_close_to_the_whole_picture(project):
     assert 0 < difference(whole, tiled).mean() < 8
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's workspaces are larger than the miniature model")
 def test_sample_streams_a_model_that_is_larger_than_the_budget(project):
     assert_same(
         our_picture(project.model, project.folder, settings={"memory.budget": "7MiB"}),

@@ -86,6 +86,14 @@ def test_two_ranks_fsdp_and_autotune_on_mixed_buckets_and_two_runs_on_one_chart(
     page.until(lambda: len(page.all("#comparison figure:first-child polyline")) == 2)
 
 
+def test_a_run_on_a_gpu_shows_all_that_the_allocator_holds(project, page):
+    lines = [json.dumps(line | {"reserved_bytes": 3 << 30}, separators=(",", ":")) for line in project.train()]
+    (project.run / "metrics.jsonl").write_text("\n".join([*lines, ""]))
+    page.press("Runs")
+    page.press("run")
+    page.find("main", "3.0 GiB")
+
+
 def test_a_refused_setting_and_a_path_outside_show_at_their_fields(page, tmp_path_factory):
     page.fill(CHOSEN | {"adapter.rank": 0})
     page.find("[id='adapter.rank-error']", "from 1 to 4096")

@@ -103,7 +103,9 @@ def test_remaking_changes_no_bit_and_saves_memory(project):
         project.train(settings | {"compile.remake": False, "output.dir": "keeping"}),
     )
     assert column(lean, "loss") == pytest.approx(column(keeping, "loss"), rel=0 if DEVICE == "cpu" else 1e-5)
-    assert lean[0]["peak_bytes"] < 0.9 * keeping[0]["peak_bytes"]
+    if DEVICE == "cpu":  # a GPU's workspaces dwarf the miniature model
+        assert lean[0]["peak_bytes"] < 0.9 * keeping[0]["peak_bytes"]
+    assert lean[0]["peak_bytes"] < keeping[0]["peak_bytes"]
 
 
 def test_auto_takes_graphs_on_a_gpu_only_where_they_suit(project):

@@ -26,3 +26,8 @@ def set_flags(settings: dict[str, Any]) -> list[str]:
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def held_bytes(update: dict[str, Any]) -> int:
+    """What a line of the metrics has to set against the plan and the budget."""
+    return int(update.get("reserved_bytes", update["peak_bytes"]))

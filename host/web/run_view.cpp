@@ -53,7 +53,7 @@ Json thinned(const std::vector<std::pair<double, double>>& points) {
 }
 
 Json curves(const fs::path& folder) {
-  constexpr std::array names{"loss", "holdout_loss", "lr", "seconds", "peak_bytes"};
+  constexpr std::array names{"loss", "holdout_loss", "lr", "seconds", "peak_bytes", "reserved_bytes"};
   std::array<std::vector<std::pair<double, double>>, names.size()> points;
   std::array<std::string, names.size()> keys;
   std::ranges::transform(names, keys.begin(), key_text);

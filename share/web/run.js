@@ -6,10 +6,13 @@ import { button, facts, h, notify, show, showChanged } from "./dom.js";
 import { baseName, bytes, duration, number } from "./format.js";
 import { progressText, stateTag } from "./runs.js";
 
+// On a GPU, the budget counts all that the allocator holds.
+const memory = (curves) => (curves.reserved_bytes.length > 0 ? curves.reserved_bytes : curves.peak_bytes);
+
 function figures(run) {
   const recent = run.curves.seconds.slice(-10);
   const seconds = recent.reduce((sum, [, value]) => sum + value, 0) / recent.length;
-  const peak = run.curves.peak_bytes.at(-1)?.[1];
+  const peak = memory(run.curves).at(-1)?.[1];
   return [
     h("progress", { max: run.updates ?? 1, value: run.step, "aria-label": "Progress" }),
     facts([
@@ -22,14 +25,15 @@ function figures(run) {
   ];
 }
 
-function charts({ loss, holdout_loss, lr, seconds, peak_bytes }) {
+function charts(curves) {
+  const { loss, holdout_loss, lr, seconds } = curves;
   const binary = (most) => 1024 ** Math.floor(Math.log2(most) / 10);
   return [
     chart("Loss", [{ points: loss, faint: true }, { points: smoothed(loss), label: "smoothed" }]),
     holdout_loss.length > 0 && chart("Held-out loss", [{ points: holdout_loss, colour: 1, dots: true }]),
     chart("Learning rate", [{ points: lr, colour: 2 }], { fromZero: true }),
     chart("Seconds an update", [{ points: seconds, colour: 3 }], { fromZero: true }),
-    chart("Memory", [{ points: peak_bytes, colour: 4 }], { fromZero: true, format: bytes, unit: binary }),
+    chart("Memory", [{ points: memory(curves), colour: 4 }], { fromZero: true, format: bytes, unit: binary }),
   ].map((one) => one && h("div", { class: "card" }, one));
 }
 

@@ -20,7 +20,15 @@ BUILD_PACKAGES = [
         "python3-venv",
         "xz-utils",
     ),
-    *("doctest-dev", "libboost-context-dev", "libboost-dev", "libboost-filesystem-dev", "libcli11-dev", "libpcre2-dev", "libspdlog-dev"),
+    *(
+        "doctest-dev",
+        "libboost-context-dev",
+        "libboost-dev",
+        "libboost-filesystem-dev",
+        "libcli11-dev",
+        "libpcre2-dev",
+        "libspdlog-dev",
+    ),
     *(
         "libcurl4-openssl-dev",
         "libcpp-httplib-dev",

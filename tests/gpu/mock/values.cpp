@@ -19,9 +19,8 @@ using gesso::Tensors;
 using Stack = std::vector<IValue>;
 
 /// These launch nothing themselves.
-const std::set<std::string> only_host_code{
-    "_local_scalar_dense", "_fused_sdp_choice", "empty",   "empty_strided", "equal",
-    "is_set_to",           "record_stream",     "resize_", "set_"};
+const std::set<std::string> only_host_code{"_local_scalar_dense", "_fused_sdp_choice", "empty",   "empty_strided",
+                                           "is_set_to",           "record_stream",     "resize_", "set_"};
 
 /// A GPU does these in fp32, which a CPU does not, or only slowly.
 const std::set<std::string> in_fp32{"addmm",
@@ -160,6 +159,15 @@ class SkippingCopy final : public c10::OperatorKernel {
   c10::SafeKernelFunction copy_;
 };
 
+/// CUDA's version reads the result of a kernel that it calls past the dispatcher.
+struct Equal final : c10::OperatorKernel {
+  void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/, Stack* stack) const {
+    const Tensor other = torch::jit::pop(*stack).toTensor();
+    const Tensor self = torch::jit::pop(*stack).toTensor();
+    stack->emplace_back(self.sizes() == other.sizes() && self.eq(other).all().item<bool>());
+  }
+};
+
 struct Quiet final : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
@@ -186,8 +194,11 @@ bool wrap_every_op() {
     if (!op || !full.name.starts_with("aten::") || only_host_code.contains(name) || returns_a_view(op->schema()))
       continue;
     const bool is_copy = name == "copy_" && full.overload_name.empty();
-    if (is_copy || op->hasKernelForDispatchKey(c10::DispatchKey::CUDA))
+    if (name == "equal") {
+      replace(full, c10::DispatchKey::CUDA, std::make_unique<Equal>());
+    } else if (is_copy || op->hasKernelForDispatchKey(c10::DispatchKey::CUDA)) {
       replace(full, c10::DispatchKey::CUDA, std::make_unique<WithValues>(*op, name));
+    }
     if (is_copy && settings().hollow) replace(full, c10::DispatchKey::CPU, std::make_unique<SkippingCopy>(*op));
   }
   return true;
