@@ -65,8 +65,10 @@ void AllocatorModel::release_unused() {
   for (Pool& pool : pools_) {
     std::erase_if(pool.segments, [&](const auto& segment) {
       const auto [start, size] = segment;
-      auto gap = pool.gaps.upper_bound(start);
-      if (gap == pool.gaps.begin() || (--gap, gap->first + gap->second < start + size)) return false;
+      const auto after = pool.gaps.upper_bound(start);
+      if (after == pool.gaps.begin()) return false;
+      const auto [gap_start, gap_size] = *std::prev(after);
+      if (gap_start + gap_size < start + size) return false;
       if (!expands_) pool.remove_gap(start);
       held_ -= size;
       return true;
