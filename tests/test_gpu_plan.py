@@ -16,6 +16,7 @@ from tools.programs import BUILD, read_metrics
 
 pytestmark = needs_mock
 GIB = 2**30
+PROBE = 2**25 + 4096  # what measuring the rate of uploads pins for a moment, whatever the plan
 FULL = {"adapter.name": "none", "optimizer.name": "adafactor", "train.weights": "bf16"}
 FUSED = {"compile.name": "fused"}
 QUANTIZE = {"memory.quantize": "auto"}
@@ -89,7 +90,8 @@ def test_a_plan_that_fits_the_card_holds_through_six_buckets_a_sample_and_a_save
         f"{name} {ours / GIB:.2f} for {held / GIB:.2f} ({ours / held - 1:+.1%})" for name, (ours, held) in pairs.items()
     ]
     host = max(phase["host"]["total"] for phase in plan["phases"].values())
-    print(f"\n{row}: budget {plan['budget_bytes'] / GIB:.2f}", *figures, f"host {host / GIB:.1f}", sep="; ")
+    print(f"\n{row}: budget {plan['budget_bytes'] / GIB:.2f}", *figures, sep="; ")
+    print(f"host {host / GIB:.2f}, of which pinned {record['peak_pinned_bytes'] / GIB:.2f}")
     print(plan["levers_text"])
 
     assert "warning" not in printed, printed
@@ -98,6 +100,15 @@ def test_a_plan_that_fits_the_card_holds_through_six_buckets_a_sample_and_a_save
     assert project.names("checkpoints")
     for name, (ours, held) in pairs.items():
         assert held <= ours <= 1.08 * held, name
+    assert record["peak_pinned_bytes"] <= max(host, PROBE)
+
+
+def test_offloaded_inputs_pin_what_was_planned_and_the_batches(tmp_path):
+    project = hollow_project(tmp_path, "flux2-klein-4b", SIZES[:1])
+    settings = {"memory.recompute": "all", "memory.offload_inputs": True, "sample.prompts": []}
+    _, record = train_until(project, BASE | settings, 2)
+    planned = json.loads((project.run / "plan.json").read_text())["phases"]["update"]["host"]["total"]
+    assert record["peak_pinned_bytes"] == pytest.approx(planned, rel=0.05)
 
 
 @pytest.mark.parametrize("expandable", [True, False])

@@ -6,6 +6,7 @@
 #include <gesso/error.h>
 #include <gesso/fast_path.h>
 
+#include <bit>
 #include <future>
 
 #include "memory/driver.h"
@@ -13,6 +14,10 @@
 
 namespace gesso {
 namespace {
+
+constexpr int64_t page = 4096, own_pages_from = 1 << 20;
+
+int64_t power_of_two_for(int64_t size) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(size))); }
 
 void note_refusal() {
   fast_path::failed("pinned memory",
@@ -34,10 +39,13 @@ Tensor briefly_pinned(at::IntArrayRef shape, at::ScalarType type, at::Device dev
 }  // namespace
 
 // LibTorch rounds pinned buffers up to a power of two, which would waste a third of a model's worth of memory.
+int64_t pinned_size(int64_t bytes) {
+  return bytes < own_pages_from ? power_of_two_for(bytes) : (bytes + page - 1) / page * page;
+}
+
 Tensor host_empty(at::IntArrayRef shape, at::ScalarType type, at::Device device) {
-  constexpr size_t page = 4096;
-  const size_t bytes = (c10::multiply_integers(shape) * at::elementSize(type) + page - 1) / page * page;
-  if (!device.is_cuda() || bytes < (1 << 20)) return briefly_pinned(shape, type, device);
+  const int64_t bytes = pinned_size(c10::multiply_integers(shape) * static_cast<int64_t>(at::elementSize(type)));
+  if (!device.is_cuda() || bytes < own_pages_from) return briefly_pinned(shape, type, device);
   void* data = std::aligned_alloc(page, bytes);
   if (data == nullptr) throw std::bad_alloc();
   const bool pinned = driver::pin(data, bytes);
@@ -49,8 +57,20 @@ Tensor host_empty(at::IntArrayRef shape, at::ScalarType type, at::Device device)
   return at::from_blob(data, shape, release, type);
 }
 
-Tensor to_host(const Tensor& x) {
-  return briefly_pinned(x.sizes(), x.scalar_type(), x.device()).copy_(x, /*non_blocking=*/true);
+// LibTorch also reuses a pinned buffer only for the same power of two. Pieces of one size serve every bucket.
+std::function<Tensor()> park_on_host(const Tensor& x) {
+  const int64_t length = std::min((4 << 20) / x.element_size(), power_of_two_for(x.numel()));
+  std::vector<Tensor> pieces;
+  for (const Tensor& part : x.reshape(-1).split(length)) {
+    const Tensor room = briefly_pinned({length}, x.scalar_type(), x.device());
+    pieces.push_back(room.slice(0, 0, part.numel()).copy_(part, /*non_blocking=*/true));
+  }
+  return [pieces, length, shape = x.sizes().vec(), options = x.options()] {
+    Tensor back = at::empty(shape, options);
+    const std::vector<Tensor> parts = back.view(-1).split(length);
+    for (size_t i = 0; i < parts.size(); ++i) parts[i].copy_(pieces[i], /*non_blocking=*/true);
+    return back;
+  };
 }
 
 Tensor moved_to_host(const Tensor& x) { return host_empty(x.sizes(), x.scalar_type(), x.device()).copy_(x); }

@@ -210,7 +210,23 @@ class Tracer {
     }
     phase.device.weights = trace_.live_bytes() - phase.device.total();
     phase.host.weights = trace_.live_host_bytes() - phase.host.total();
+    if (allocator_ && keeps_state_on_host(plan_)) phase.host.overhead = pinned_overhead(learner);
     return phase;
+  }
+
+  int64_t pinned_overhead(const Learner& learner) const {
+    const auto rounding = [](const Tensor& x) {
+      const auto bytes = static_cast<int64_t>(x.nbytes());
+      return pinned_size(bytes) - bytes;
+    };
+    int64_t total = pinned_for_passes;
+    for (const Trained& one : learner.updater().trained()) {
+      if (one.average.defined() && one.average_on_host) total += rounding(one.average);
+      if (!plan_.levers.optimizer_on_host) continue;
+      total += rounding(one.gradient);
+      for (const auto& [name, tensor] : one.state) total += rounding(tensor);
+    }
+    return total;
   }
 
   /// The scratch space inside ops leaves other gaps than the trace's, and in an update so does each bucket. So what
@@ -224,7 +240,7 @@ class Tracer {
   /// All of the peak that `known` does not explain is activations.
   Phase peak(Phase known) const {
     known.device.activations = trace_.peak_bytes() - known.device.total();
-    known.host.activations = trace_.peak_host_bytes() - known.host.total();
+    known.host.activations = trace_.peak_host_bytes() - (known.host.total() - known.host.overhead);
     if (allocator_) known.device.overhead = overhead(known.device, allocator_->held_bytes());
     return known;
   }

@@ -15,7 +15,7 @@ namespace gesso {
 struct Split {
   int64_t weights = 0, adapters = 0, gradients = 0, optimizer = 0;
   int64_t activations = 0;  ///< and all else that is there only in passing
-  int64_t overhead = 0;     ///< what a GPU's allocator holds beyond all that
+  int64_t overhead = 0;     ///< what the allocators of VRAM and of pinned memory hold beyond all that
 
   int64_t total() const { return weights + adapters + gradients + optimizer + activations + overhead; }
 };

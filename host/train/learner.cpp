@@ -9,18 +9,17 @@
 namespace gesso {
 namespace {
 
-std::function<Tensor()> park_on_host(const Tensor& input) {
-  return [parked = to_host(input), device = input.device()] { return to_device(parked, device); };
-}
-
 /// The driver may pin only so much, as under WSL2. Holding this while weights and state take theirs leaves room for the
 /// batches and the staging buffers, which every pass uses.
 Tensor room_for_passes(const Plan& plan, at::Device device) {
-  const bool pins = plan.levers.streamed > 0 || plan.levers.optimizer_on_host || plan.config.train.ema_on_host;
-  return device.is_cuda() && pins ? host_empty({128 << 20}, at::kByte, device) : Tensor();
+  return device.is_cuda() && keeps_state_on_host(plan) ? host_empty({pinned_for_passes}, at::kByte, device) : Tensor();
 }
 
 }  // namespace
+
+bool keeps_state_on_host(const Plan& plan) {
+  return plan.levers.streamed > 0 || plan.levers.optimizer_on_host || plan.config.train.ema_on_host;
+}
 
 Learner::Learner(const Plan& plan, const Pipeline& pipeline, at::Device device)
     : plan_(plan),

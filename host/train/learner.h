@@ -11,6 +11,9 @@
 
 namespace gesso {
 
+/// Whether weights, the optimizer's state or the EMA stay there.
+bool keeps_state_on_host(const Plan& plan);
+
 /// The networks in training, with their adapters, under the plan's levers. The planner runs the same code on the meta
 /// device.
 class Learner {

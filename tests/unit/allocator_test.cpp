@@ -3,10 +3,18 @@
 #include <random>
 
 #include "memory/gpu_allocator.h"
+#include "memory/transfer.h"
 #include "plan/allocator_model.h"
 #include "support.h"
 
 using namespace gesso;
+
+TEST_CASE("a tensor comes back whole from the host, in however many pieces it waits there") {
+  for (const int64_t rows : {1, 1024, 2500}) {
+    const Tensor x = at::randn({1024, rows}).to(test::device().get()).t();
+    CHECK(park_on_host(x)().equal(x));
+  }
+}
 
 // It needs a GPU, and a process of its own.
 TEST_CASE("the model of the allocator holds what a GPU's does" * doctest::test_suite("allocator") * doctest::skip()) {
