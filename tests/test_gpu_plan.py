@@ -16,7 +16,7 @@ from tools.programs import BUILD, read_metrics
 
 pytestmark = needs_mock
 GIB = 2**30
-PROBE = 2**25 + 4096  # what measuring the rate of uploads pins for a moment, whatever the plan
+TIMED_UPLOAD = 2**25 + 4096  # what measuring the rate of uploads pins for a moment, whatever the plan
 FULL = {"adapter.name": "none", "optimizer.name": "adafactor", "train.weights": "bf16"}
 FUSED = {"compile.name": "fused"}
 QUANTIZE = {"memory.quantize": "auto"}
@@ -100,7 +100,7 @@ def test_a_plan_that_fits_the_card_holds_through_six_buckets_a_sample_and_a_save
     assert project.names("checkpoints")
     for name, (ours, held) in pairs.items():
         assert held <= ours <= 1.08 * held, name
-    assert record["peak_pinned_bytes"] <= max(host, PROBE)
+    assert record["peak_pinned_bytes"] <= max(host, TIMED_UPLOAD)
 
 
 def test_offloaded_inputs_pin_what_was_planned_and_the_batches(tmp_path):

@@ -1,5 +1,6 @@
 #include "memory/transfer.h"
 
+#include <ATen/ceil_div.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -40,7 +41,7 @@ Tensor briefly_pinned(at::IntArrayRef shape, at::ScalarType type, at::Device dev
 
 // LibTorch rounds pinned buffers up to a power of two, which would waste a third of a model's worth of memory.
 int64_t pinned_size(int64_t bytes) {
-  return bytes < own_pages_from ? power_of_two_for(bytes) : (bytes + page - 1) / page * page;
+  return bytes < own_pages_from ? power_of_two_for(bytes) : at::round_up(bytes, page);
 }
 
 Tensor host_empty(at::IntArrayRef shape, at::ScalarType type, at::Device device) {

@@ -198,49 +198,39 @@ class Tracer {
   /// What stays between updates, with the gradients that an update adds to it.
   Phase resident_split(const Learner& learner) {
     Phase phase;
-    for (const Trained& one : learner.updater().trained()) {
-      const auto bytes = static_cast<int64_t>(one.value.nbytes());
-      largest_trained_ = std::max(largest_trained_, bytes);
-      Split& with_optimizer = plan_.levers.optimizer_on_host ? phase.host : phase.device;
-      with_optimizer.optimizer += bytes_of_all(one.state);
-      if (one.average.defined())
-        (one.average_on_host ? phase.host : phase.device).optimizer += static_cast<int64_t>(one.average.nbytes());
-      if (plan_.config.adapter) phase.device.adapters += bytes;
-      if (one.gradient.defined() || one.leaf.grad().defined()) with_optimizer.gradients += bytes;
-    }
-    phase.device.weights = trace_.live_bytes() - phase.device.total();
-    phase.host.weights = trace_.live_host_bytes() - phase.host.total();
-    if (allocator_ && keeps_state_on_host(plan_)) phase.host.overhead = pinned_overhead(learner);
-    return phase;
-  }
-
-  int64_t pinned_overhead(const Learner& learner) const {
-    const auto rounding = [](const Tensor& x) {
-      const auto bytes = static_cast<int64_t>(x.nbytes());
-      return pinned_size(bytes) - bytes;
+    int64_t rounding = 0;  // of pinned buffers
+    const auto add = [&](int64_t Split::* part, bool on_host, const Tensor& tensor) {
+      const auto bytes = static_cast<int64_t>(tensor.nbytes());
+      Split& place = on_host ? phase.host : phase.device;
+      place.*part += bytes;
+      if (on_host) rounding += pinned_size(bytes) - bytes;
     };
-    int64_t total = pinned_for_passes;
+    const bool offloaded = plan_.levers.optimizer_on_host;
     for (const Trained& one : learner.updater().trained()) {
-      if (one.average.defined() && one.average_on_host) total += rounding(one.average);
-      if (!plan_.levers.optimizer_on_host) continue;
-      total += rounding(one.gradient);
-      for (const auto& [name, tensor] : one.state) total += rounding(tensor);
+      largest_trained_ = std::max(largest_trained_, static_cast<int64_t>(one.value.nbytes()));
+      for (const auto& [name, tensor] : one.state) add(&Split::optimizer, offloaded, tensor);
+      if (one.average.defined()) add(&Split::optimizer, one.average_on_host, one.average);
+      if (plan_.config.adapter) add(&Split::adapters, /*on_host=*/false, one.value);
+      if (one.gradient.defined() || one.leaf.grad().defined()) add(&Split::gradients, offloaded, one.value);
     }
-    return total;
+    phase.device.weights = trace_.live_bytes() - phase.device.tensors();
+    phase.host.weights = trace_.live_host_bytes() - phase.host.tensors();
+    if (allocator_ && keeps_state_on_host(plan_)) phase.host.overhead = pinned_for_passes + rounding;
+    return phase;
   }
 
   /// The scratch space inside ops leaves other gaps than the trace's, and in an update so does each bucket. So what
   /// comes and goes in a phase gets a share on top, and the pools' ends get two pages.
-  int64_t overhead(const Split& tensors, int64_t held) const {
+  int64_t overhead(const Split& split, int64_t held) const {
     constexpr int64_t two_pages = 40 << 20;
     const int64_t margin = (held - held_at_start_) * margin_percent_ / 100 + two_pages;
-    return held - (tensors.total() - tensors.overhead) + margin + cublas_bytes(plan_);
+    return held - split.tensors() + margin + cublas_bytes(plan_);
   }
 
   /// All of the peak that `known` does not explain is activations.
   Phase peak(Phase known) const {
-    known.device.activations = trace_.peak_bytes() - known.device.total();
-    known.host.activations = trace_.peak_host_bytes() - (known.host.total() - known.host.overhead);
+    known.device.activations = trace_.peak_bytes() - known.device.tensors();
+    known.host.activations = trace_.peak_host_bytes() - known.host.tensors();
     if (allocator_) known.device.overhead = overhead(known.device, allocator_->held_bytes());
     return known;
   }

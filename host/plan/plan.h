@@ -17,7 +17,8 @@ struct Split {
   int64_t activations = 0;  ///< and all else that is there only in passing
   int64_t overhead = 0;     ///< what the allocators of VRAM and of pinned memory hold beyond all that
 
-  int64_t total() const { return weights + adapters + gradients + optimizer + activations + overhead; }
+  int64_t tensors() const { return weights + adapters + gradients + optimizer + activations; }
+  int64_t total() const { return tensors() + overhead; }
 };
 
 struct Phase {
