@@ -13,25 +13,28 @@ add_library(gesso_host_basics OBJECT
   data/manifest.cpp data/order.cpp data/picture_codec.cpp data/variants.cpp
   files/atomic_write.cpp files/descriptor.cpp files/digest.cpp files/disk_space.cpp files/mapped_file.cpp
   files/paths.cpp files/safetensors_header.cpp files/text_file.cpp
-  hub/http.cpp hub/repository.cpp
+  hub/http.cpp hub/repository.cpp 
   import/import.cpp import/kohya.cpp import/kohya_datasets.cpp import/kohya_objective.cpp import/kohya_samples.cpp
   import/onetrainer.cpp import/onetrainer_concepts.cpp import/reading.cpp import/result.cpp import/shell_words.cpp
   import/simpletuner.cpp import/simpletuner_datasets.cpp import/source.cpp import/trainers.cpp
   memory/arena.cpp memory/driver.cpp
+  
   parallel/launcher.cpp parallel/place.cpp
   plan/allocator_model.cpp plan/levers.cpp
   plugins/catalog.cpp plugins/note.cpp plugins/shared_library.cpp
   report/pace.cpp report/plan_text.cpp report/progress.cpp report/run_status.cpp report/tensorboard.cpp
   report/trackers.cpp report/watchdog.cpp report/webhook.cpp
   util/child.cpp util/signals.cpp util/system.cpp util/text.cpp
-  web/api.cpp web/form.cpp web/roots.cpp web/run_view.cpp web/runs.cpp web/server.cpp
+  web/api.cpp web/form.cpp web/listener.cpp web/roots.cpp web/run_view.cpp web/runs.cpp web/server.cpp
   "${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")
 target_link_libraries(gesso_host_basics
-  PRIVATE gesso_host_headers Boost::filesystem PkgConfig::curl PkgConfig::httplib PkgConfig::tomlplusplus
-  PkgConfig::utf8proc PkgConfig::xxhash ${CMAKE_DL_LIBS})
+  PRIVATE gesso_host_headers Boost::filesystem OpenSSL::Crypto PkgConfig::curl PkgConfig::utf8proc PkgConfig::xxhash
+  ZLIB::ZLIB ${CMAKE_DL_LIBS})
+target_include_directories(gesso_host_basics SYSTEM PRIVATE "${GESSO_TOML_INCLUDE}")
 
 add_library(gesso_host STATIC
-  adapters/adapter.cpp adapters/adapter_files.cpp adapters/attach.cpp adapters/lokr.cpp adapters/lora.cpp
+  adapters/adapter.cpp adapters/adapter_files.cpp 
+  adapters/attach.cpp adapters/lokr.cpp adapters/lora.cpp
   checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/export.cpp checkpoint/model_export.cpp
   checkpoint/pieces.cpp checkpoint/resume.cpp
   cli/check_plugin.cpp cli/doctor.cpp cli/init.cpp cli/plugins.cpp cli/ranks.cpp cli/sample.cpp cli/train.cpp
@@ -43,6 +46,7 @@ add_library(gesso_host STATIC
   files/safetensors.cpp
   memory/device.cpp memory/gpu_allocator.cpp memory/loaded.cpp memory/pool.cpp memory/quantized_file.cpp
   memory/streamer.cpp memory/tiles.cpp memory/transfer.cpp memory/units.cpp
+  
   model/layouts.cpp model/model_source.cpp model/pipeline.cpp model/weight_files.cpp
   parallel/backends.cpp parallel/group.cpp parallel/heartbeat.cpp parallel/nccl.cpp parallel/sharder.cpp
   parallel/sharding.cpp parallel/unit_traffic.cpp parallel/world.cpp
@@ -59,11 +63,11 @@ gesso_use_torch(gesso_host)
 # LibTorch has Gloo inside it, but not its headers. Those of Debian's libgloo-dev serve; its library is not linked.
 set_source_files_properties(parallel/backends.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_GLOO)
 find_path(GESSO_NCCL_INCLUDE nccl.h HINTS "${GESSO_TORCH}/../nvidia/nccl/include")
-if(GESSO_CUDA_KERNELS)
+if(GESSO_CUDA_HEADERS)
   set_source_files_properties(memory/gpu_allocator.cpp PROPERTIES COMPILE_DEFINITIONS GESSO_CUDA_HEADERS)
   target_include_directories(gesso_host SYSTEM PRIVATE ${GESSO_CUDA_INCLUDES})
 endif()
-if(GESSO_CUDA_KERNELS AND GESSO_NCCL_INCLUDE)
+if(GESSO_CUDA_HEADERS AND GESSO_NCCL_INCLUDE)
   set_source_files_properties(parallel/nccl.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_NCCL)
   target_include_directories(gesso_host SYSTEM PRIVATE "${GESSO_NCCL_INCLUDE}")
 endif()

@@ -5,10 +5,11 @@ import hashlib
 import io
 import json
 import tarfile
+from types import SimpleNamespace
 
 import pytest
 
-from tools.dev import nvcc, tidy, toolchain
+from tools.dev import build, conda_forge, nvcc, tidy, toolchain
 from tools.dev.shell import DevError
 
 CODES = {
@@ -64,7 +65,7 @@ def machine(tmp_path, monkeypatch):
 def test_the_build_suits_the_driver_and_the_cards(machine, rows, build, architectures):
     chosen = machine(*rows)
     assert (chosen.torch.name, chosen.architectures) == (build, architectures)
-    assert chosen.install_nvcc == bool(rows)
+    assert chosen.nvcc == (toolchain.own_nvcc(chosen.torch) if rows else None)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_an_installed_nvcc_is_used_if_it_matches(machine, tmp_path, place, rows,
     file = fake_nvcc(tmp_path / place, release)
     chosen = machine(*rows)
     assert (chosen.nvcc == file) == used
-    assert chosen.install_nvcc == (bool(rows) and not used)
+    assert (chosen.nvcc == toolchain.own_nvcc(chosen.torch)) == (bool(rows) and not used)
 
 
 def test_nvcc_12_is_installed_once_from_checked_archives(machine, tmp_path):
@@ -126,6 +127,62 @@ def test_nvcc_12_is_installed_once_from_checked_archives(machine, tmp_path):
             nvcc.install(chosen.torch, folder, mirror.as_uri())
     assert (folder / "lib64/libcudart_static.a").exists()
     assert machine("550.54.15, 8.9") == toolchain.Toolchain(chosen.torch, (89,), chosen.nvcc)
+
+
+TOO_NEW = "#error -- unsupported GNU version! gcc versions later than 13 are not supported!"
+CLASH = 'error: exception specification is incompatible with that of previous function "cospi"'
+
+
+@pytest.mark.parametrize(
+    ("installed", "own", "expected"),
+    [
+        ("true", None, ("bin/nvcc", None)),
+        (f"[ $2 = g++-12 ] || fail '{TOO_NEW}'", None, ("bin/nvcc", "g++-12")),
+        (f"fail '{CLASH}'", "true", ("home/nvcc-cu126/bin/nvcc", None)),
+        (f"fail '{TOO_NEW}'", f"[ $2 = g++-12 ] || fail '{TOO_NEW}'", ("home/nvcc-cu126/bin/nvcc", "g++-12")),
+        (f"fail '{CLASH}'", f"fail '{CLASH}'", None),
+    ],
+)
+def test_an_nvcc_is_tried_on_a_kernel(machine, tmp_path, monkeypatch, capsys, installed, own, expected):
+    """The messages are those of CUDA 12's crt/host_config.h, and of its clash with glibc 2.41."""
+
+    def compiler(file, trial):
+        return script(file, f'fail() {{ echo "$1" >&2; exit 1; }}\n{trial}')
+
+    fake_nvcc(tmp_path / "bin/nvcc", "12.4")
+    chosen = machine("550.54.15, 8.9")
+    compiler(chosen.nvcc, installed)
+    script(tmp_path / "bin/g++-12", "")
+    monkeypatch.setattr(nvcc, "install", lambda _, folder: compiler(folder / "bin/nvcc", own))
+    assert nvcc.find_working(chosen) == (expected and nvcc.Compiler(tmp_path / expected[0], expected[1]))
+    assert ("without its kernels" in capsys.readouterr().err) == (expected is None)
+
+
+def test_pip_is_upgraded_before_it_meets_pytorchs_index(tmp_path, monkeypatch):
+    for name in ("HOME", "ROOT"):
+        monkeypatch.setattr(build, name, tmp_path)
+    (tmp_path / "requirements.txt").touch()
+    script(tmp_path / "env-cu126/bin/python", f'echo "$@" >> {tmp_path}/calls; echo pip 23.0.1')
+    build.python_environment(toolchain.CUDA_12)
+    _, upgrade, torch, rest = (tmp_path / "calls").read_text().splitlines()
+    assert upgrade.endswith("--upgrade pip")
+    assert torch.endswith("/cu126")
+    assert "cuda-toolkit[nvcc,cccl]==12.6.3" in rest
+
+
+def test_an_old_python_is_replaced_from_conda_forge_with_a_checked_micromamba(tmp_path, monkeypatch):
+    published = script(tmp_path / "published", f'echo "$@" >> {tmp_path}/calls; /bin/mkdir -p "$7"')
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr(conda_forge, "HOME", tmp_path)
+    monkeypatch.setattr(conda_forge, "MICROMAMBA", published.as_uri())
+    monkeypatch.setattr(build, "sys", SimpleNamespace(version_info=(3, 10, 12)))
+    with pytest.raises(DevError, match="damaged"):
+        build.base_python()
+    assert not (tmp_path / "micromamba").exists()
+    monkeypatch.setattr(conda_forge, "MICROMAMBA_SHA256", hashlib.sha256(published.read_bytes()).hexdigest())
+    assert build.base_python() == build.base_python() == tmp_path / "conda-forge/python-3.11/bin/python3"
+    [call] = (tmp_path / "calls").read_text().splitlines()
+    assert call.endswith("--override-channels --channel conda-forge python=3.11")
 
 
 def test_clang_tidy_runs_again_only_when_something_that_a_file_includes_changed(tmp_path, monkeypatch):

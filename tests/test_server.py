@@ -1,6 +1,8 @@
 """The API of `gesso serve`, and what it keeps out."""
 
 import contextlib
+import gzip
+import http.client
 import os
 import shutil
 import signal
@@ -12,7 +14,7 @@ import pytest
 from support import call, refusal
 
 from tools.page import Server
-from tools.programs import GESSO, read_metrics
+from tools.programs import GESSO, ROOT, read_metrics
 
 
 def settings(name="cat", steps=4, **tables):
@@ -63,6 +65,34 @@ def test_requests_are_bounded(server):
         client.sendall(b"GET / HTTP/1.1\r\n" + b"A: b\r\n" * 20_000)
         assert client.recv(100).startswith(b"HTTP/1.1 400")
     assert server.request("/api/runs")[0] == 200
+
+
+def test_http_as_browsers_and_curl_speak_it(project, server):
+    def ask(method, target, body=None, **headers):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=10)) as connection:
+            named = {name.replace("_", "-"): value for name, value in headers.items()}
+            connection.request(method, target, body, {"authorization": f"Bearer {server.token}"} | named)
+            response = connection.getresponse()
+            return response.status, response.headers, response.read()
+
+    _, headers, packed = ask("GET", "/main.js", Accept_Encoding="br, gzip")
+    assert gzip.decompress(packed) == (ROOT / "share/web/main.js").read_bytes() == ask("GET", "/main.js")[2]
+    for sent in (headers, ask("GET", "/", authorization="")[1]):
+        assert (sent["X-Content-Type-Options"], sent["Connection"]) == ("nosniff", "close")
+    assert ask("PUT", "/api/runs", b"")[0] == 404
+    assert ask("POST", "/api/plan", iter([b"{}"]))[0] == 415
+
+    large = os.urandom(3 << 20)
+    assert ask("POST", "/api/upload?dataset=a+b&name=%C3%A9%2B%26.png", large, Expect="100-continue")[0] == 200
+    assert (project.folder / "uploads/a b/é+&.png").read_bytes() == large
+
+    project.train()
+    target = "/api/run/file?run=run&name=exports/cat-000004.safetensors"
+    whole = (project.run / "exports/cat-000004.safetensors").read_bytes()
+    assert ask("GET", target)[::2] == (200, whole)
+    for asked, part in (("70000-", whole[70000:]), ("5-9", whole[5:10]), ("-7", whole[-7:])):
+        assert ask("GET", target, Range=f"bytes={asked}")[::2] == (206, part)
+    assert ask("GET", target, Range=f"bytes={len(whole)}-")[0] == 416
 
 
 def test_paths_stay_within_the_roots(project, server, tmp_path_factory):

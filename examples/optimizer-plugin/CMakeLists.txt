@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 project(RAdam LANGUAGES CXX)
 
 find_package(Gesso 1.0 REQUIRED)

@@ -4,6 +4,7 @@
 #include <gesso/version.h>
 
 #include <memory>
+#include <set>
 
 #include "util/signals.h"
 #include "util/text.h"
@@ -54,7 +55,11 @@ HttpResponse http(const HttpRequest& request) {
   const auto set = [&](CURLoption option, auto value) { curl_easy_setopt(handle.get(), option, value); };
   const std::string range = std::to_string(request.from_byte) + "-";
   set(CURLOPT_URL, request.url.c_str());
+#if CURL_AT_LEAST_VERSION(7, 85, 0)
   set(CURLOPT_PROTOCOLS_STR, "http,https");
+#else
+  set(CURLOPT_PROTOCOLS, long{CURLPROTO_HTTP | CURLPROTO_HTTPS});
+#endif
   set(CURLOPT_USERAGENT, "gesso/" GESSO_VERSION);
   set(CURLOPT_FOLLOWLOCATION, 1L);
   set(CURLOPT_MAXREDIRS, 10L);
@@ -89,8 +94,17 @@ HttpResponse http(const HttpRequest& request) {
   if (transfer.thrown) std::rethrow_exception(transfer.thrown);
   if (request.body.empty()) stop_if_requested();
   curl_easy_getinfo(handle.get(), CURLINFO_RESPONSE_CODE, &transfer.response.status);
-  if (result != CURLE_OK) transfer.response.failure = curl_easy_strerror(result);
-  return std::move(transfer.response);
+  HttpResponse response = std::move(transfer.response);
+  const char* url = nullptr;
+  curl_easy_getinfo(handle.get(), CURLINFO_EFFECTIVE_URL, &url);
+  response.url = url != nullptr ? url : "";
+  curl_easy_getinfo(handle.get(), CURLINFO_RETRY_AFTER, &response.retry_after);
+  if (result != CURLE_OK) response.failure = curl_easy_strerror(result);
+  response.unreachable = result == CURLE_COULDNT_RESOLVE_HOST || result == CURLE_COULDNT_CONNECT;
+  response.lost = std::set{CURLE_PARTIAL_FILE, CURLE_OPERATION_TIMEDOUT, CURLE_GOT_NOTHING, CURLE_SEND_ERROR,
+                           CURLE_RECV_ERROR,   CURLE_SSL_CONNECT_ERROR,  CURLE_HTTP2,       CURLE_HTTP2_STREAM}
+                      .contains(result);
+  return response;
 }
 
 }  // namespace gesso

@@ -23,8 +23,11 @@ struct HttpRequest {
 struct HttpResponse {
   int64_t status = 0;
   std::map<std::string, std::string> headers;  ///< of all redirects, the last winning; names are in lower case
+  std::string url;                             ///< that answered, after the redirects
   std::string body;
-  std::string failure;  ///< why the transfer broke off; empty if it did not
+  std::string failure;                     ///< why the transfer broke off; empty if it did not
+  bool unreachable = false, lost = false;  ///< whether no connection was made; whether one was cut or fell silent
+  int64_t retry_after = 0;                 ///< in seconds
 };
 
 HttpResponse http(const HttpRequest& request);

@@ -1,95 +1,21 @@
 #include "web/server.h"
 
-#include <fcntl.h>
+#include <arpa/inet.h>
 #include <gesso/log.h>
-#include <httplib.h>
-#include <poll.h>
 
-#include "files/descriptor.h"
-#include "report/progress.h"
-#include "util/json.h"
+#include <algorithm>
+#include <iomanip>
+#include <iostream>
+#include <random>
+
 #include "util/text.h"
+#include "web/listener.h"
 
 namespace gesso::web {
 namespace {
 
-constexpr size_t largest_head = 32 << 10;
 constexpr size_t largest_json = 2 << 20;
 constexpr size_t largest_upload = 128 << 20;
-constexpr double seconds_for_head = 10;
-constexpr int patience = 30'000;  // milliseconds
-constexpr size_t threads = 16;
-
-/// cpp-httplib reads a request's head without any limit, so it gets a stream that ends.
-class BoundedStream final : public httplib::Stream {
- public:
-  explicit BoundedStream(int socket) : socket_(socket) {}
-
-  void allow_body(size_t bytes) {
-    left_ = bytes;
-    in_head_ = false;
-  }
-
-  bool is_readable() const override {
-    return ready(POLLIN, in_head_ ? static_cast<int>(1000 * (seconds_for_head - age_.seconds())) : patience);
-  }
-  bool is_writable() const override { return ready(POLLOUT, patience); }
-
-  ssize_t read(char* bytes, size_t size) override {
-    const ssize_t count = left_ > 0 && is_readable() ? recv(socket_, bytes, std::min(size, left_), 0) : -1;
-    left_ -= std::max<ssize_t>(count, 0);
-    return count;
-  }
-
-  ssize_t write(const char* bytes, size_t size) override {
-    return is_writable() ? send(socket_, bytes, size, MSG_NOSIGNAL | MSG_DONTWAIT) : -1;
-  }
-  void get_remote_ip_and_port(std::string& /*ip*/, int& /*port*/) const override {}
-  void get_local_ip_and_port(std::string& /*ip*/, int& /*port*/) const override {}
-  int socket() const override { return socket_; }
-
-  /// Closing with bytes unread would reset the connection, and the client might never see the answer.
-  void drain() const {
-    shutdown(socket_, SHUT_WR);
-    std::array<char, 1 << 16> bytes;
-    for (const Stopwatch watch; watch.seconds() < 1 && ready(POLLIN, 100);) {
-      if (recv(socket_, bytes.data(), bytes.size(), 0) <= 0) return;
-    }
-  }
-
- private:
-  bool ready(short event, int milliseconds) const {
-    pollfd wanted{.fd = socket_, .events = event};
-    return milliseconds > 0 && poll(&wanted, 1, milliseconds) > 0;
-  }
-
-  int socket_;
-  size_t left_ = largest_head;
-  bool in_head_ = true;
-  Stopwatch age_;
-};
-
-size_t largest_body(const httplib::Request& request) {
-  return request.path == "/api/upload" ? largest_upload : largest_json;
-}
-
-/// One request a connection, so a refused body is never read as the next request.
-class BoundedServer final : public httplib::Server {
-  bool process_and_close_socket(int socket) override {
-    BoundedStream stream(socket);
-    bool closed = false;
-    const bool answered = process_request(stream, /*close_connection=*/true, closed, [&](httplib::Request& request) {
-      stream.allow_body(largest_body(request));
-      // The library would choose Brotli at its slowest, which takes seconds for a large dataset's list.
-      const bool takes_gzip = request.get_header_value("Accept-Encoding").find("gzip") != std::string::npos;
-      request.headers.erase("Accept-Encoding");
-      if (takes_gzip) request.set_header("Accept-Encoding", "gzip");
-    });
-    stream.drain();
-    close(socket);
-    return answered;
-  }
-};
 
 std::string new_token() {
   std::random_device source("/dev/urandom");
@@ -116,27 +42,27 @@ class Guard {
   /// Browsers send cookies to every port of a host, so each server has a name of its own.
   std::string cookie() const { return concat("gesso-", door_.port, "=", token_); }
 
-  void check(const httplib::Request& request) const {
-    const std::vector<std::string> cookies = split(request.get_header_value("Cookie"), ";");
-    if (!is_same(request.get_param_value("token"), token_) &&
-        !is_same(request.get_header_value("Authorization"), "Bearer " + token_) &&
+  void check(const Head& head) const {
+    const std::vector<std::string> cookies = split(head.header("cookie"), ";");
+    if (!is_same(head.query.contains("token") ? head.query.at("token") : "", token_) &&
+        !is_same(head.header("authorization"), "Bearer " + token_) &&
         std::ranges::none_of(cookies, [&](const std::string& one) { return is_same(one, cookie()); }))
       throw Refusal(401, "The token is missing or wrong. Open the address that `gesso serve` printed.");
 
-    const std::string host = request.get_header_value("Host");
+    const std::string host = head.header("host");
     if (!is_own(without_port(host)) && !is_proxy(without_port(host)))
       throw Refusal(403,
                     "This server does not go by that name. Start it with --allow-host " + without_port(host) + ".");
-    const std::string origin = request.get_header_value("Origin");
+    const std::string origin = head.header("origin");
     const std::string from = origin.substr(origin.find("://") == std::string::npos ? 0 : origin.find("://") + 3);
-    if (request.has_header("Origin") && from != host && !is_proxy(without_port(from)))
+    if (head.headers.contains("origin") && from != host && !is_proxy(without_port(from)))
       throw Refusal(403, "The request comes from another site. For a proxy, start the server with --allow-host.");
 
-    if (request.has_header("Transfer-Encoding") || request.has_header("Content-Encoding") ||
-        request.is_multipart_form_data())
+    if (head.headers.contains("transfer-encoding") || head.headers.contains("content-encoding") ||
+        head.header("content-type").starts_with("multipart/form-data"))
       throw Refusal(415, "Send the body as it is, with a Content-Length.");
-    if (request.get_header_value<uint64_t>("Content-Length") > largest_body(request))
-      throw Refusal(413, concat("The request is larger than ", largest_body(request) >> 20, " MiB."));
+    if (const size_t largest = head.path == "/api/upload" ? largest_upload : largest_json; head.body_size > largest)
+      throw Refusal(413, concat("The request is larger than ", largest >> 20, " MiB."));
   }
 
  private:
@@ -158,73 +84,26 @@ class Guard {
   std::string token_;
 };
 
-void send_file(const Reply& reply, httplib::Response& response) {
-  const auto file = std::make_shared<Descriptor>(reply.file, O_RDONLY);
-  if (!reply.type.starts_with("image/")) response.set_header("Content-Disposition", "attachment");
-  response.set_content_provider(
-      fs::file_size(reply.file), reply.type, [file](size_t offset, size_t length, httplib::DataSink& sink) {
-        std::string bytes(std::min<size_t>(length, 1 << 20), '\0');
-        const ssize_t count = pread(file->number(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
-        return count > 0 && sink.write(bytes.data(), count);
-      });
-}
-
-/// Returns whether `work` threw.
-bool answer_errors(httplib::Response& response, const std::function<void()>& work) {
-  const auto refuse = [&](int status, const char* message) {
-    response.status = status;
-    response.set_content(to_text({{"error", message}}), "application/json");
-  };
-  try {
-    work();
-    return false;
-  } catch (const Refusal& refusal) {
-    refuse(refusal.status, refusal.what());
-  } catch (const std::exception& error) {
-    refuse(400, error.what());
-  }
-  return true;
+Response answer_guarded(const Guard& guard, const std::function<Reply(const Request&)>& answer, const Head& head,
+                        const ReadBody& read_body) {
+  guard.check(head);
+  const std::string body = read_body();
+  Response response{.reply = answer({.method = head.method, .path = head.path, .query = head.query, .body = body})};
+  const Reply& reply = response.reply;
+  response.headers["Cache-Control"] = reply.type == "image/png" ? "private, max-age=3600" : "no-store";
+  if (head.path == "/") response.headers["Set-Cookie"] = guard.cookie() + "; HttpOnly; SameSite=Lax";
+  if (!reply.file.empty() && !reply.type.starts_with("image/")) response.headers["Content-Disposition"] = "attachment";
+  return response;
 }
 
 }  // namespace
 
 void serve(const Door& door, const std::function<Reply(const Request&)>& answer) {
-  BoundedServer server;
-  server.new_task_queue = [] { return new httplib::ThreadPool(threads); };
-  server.set_socket_options([](int socket) {  // the library's own would let two servers share a port
-    const int yes = 1;
-    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
-  });
+  const Listener listener(door.host, door.port);
   Door bound = door;
-  bound.port = door.port == 0 ? server.bind_to_any_port(door.host)
-                              : (server.bind_to_port(door.host, door.port) ? door.port : -1);
-  if (bound.port < 0)
-    fail("Cannot listen on ", door.host, " at port ", door.port, ". Choose another with --port, or check --host.");
+  bound.port = listener.port();
   const std::string token = new_token();
   const Guard guard(bound, token);
-
-  server.set_default_headers(
-      {{"Content-Security-Policy", "default-src 'self'; frame-ancestors 'none'; base-uri 'none'"},
-       {"Cross-Origin-Resource-Policy", "same-origin"},
-       {"X-Content-Type-Options", "nosniff"},
-       {"Referrer-Policy", "same-origin"}});
-  server.set_pre_routing_handler([&](const httplib::Request& request, httplib::Response& response) {
-    using enum httplib::Server::HandlerResponse;
-    return answer_errors(response, [&] { guard.check(request); }) ? Handled : Unhandled;
-  });
-  const auto handle = [&](const httplib::Request& request, httplib::Response& response) {
-    answer_errors(response, [&] {
-      const Reply reply = answer({.method = request.method,
-                                  .path = request.path,
-                                  .query = {request.params.begin(), request.params.end()},
-                                  .body = request.body});
-      if (reply.status != 200) response.status = reply.status;
-      response.set_header("Cache-Control", reply.type == "image/png" ? "private, max-age=3600" : "no-store");
-      if (request.path == "/") response.set_header("Set-Cookie", guard.cookie() + "; HttpOnly; SameSite=Lax");
-      reply.file.empty() ? response.set_content(reply.body, reply.type) : send_file(reply, response);
-    });
-  };
-  server.Get(".*", handle).Post(".*", handle);
 
   const bool on_all = door.host == "0.0.0.0" || door.host == "::";
   const std::string shown =
@@ -235,7 +114,11 @@ void serve(const Door& door, const std::function<Reply(const Request&)>& answer)
     log::warn(
         "Other machines can reach this server, and it does not encrypt. Put it behind a proxy with HTTPS, or an SSH "
         "tunnel.");
-  server.listen_after_bind();
+  listener.serve({{"Content-Security-Policy", "default-src 'self'; frame-ancestors 'none'; base-uri 'none'"},
+                  {"Cross-Origin-Resource-Policy", "same-origin"},
+                  {"X-Content-Type-Options", "nosniff"},
+                  {"Referrer-Policy", "same-origin"}},
+                 [&](const Head& head, const ReadBody& read) { return answer_guarded(guard, answer, head, read); });
 }
 
 }  // namespace gesso::web

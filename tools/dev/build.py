@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from tools.dev import nvcc, system, toolchain
+from tools.dev import conda_forge, nvcc, system, toolchain
 from tools.dev.shell import BUILD, CORES, HOME, ROOT, DevError, is_current, output, run, say
 
 USUAL_CARDS = (75, 80, 90)  # for a machine without any
@@ -21,22 +21,36 @@ CCACHE = {
 }
 
 
+def base_python() -> Path:
+    """The reference packages need 3.11 or later."""
+    if sys.version_info >= (3, 11):  # noqa: UP036
+        return Path(sys.executable)
+    return conda_forge.install("python", "3.11") / "bin/python3"
+
+
+def toml_headers() -> Path | None:
+    """Nothing where the system has them."""
+    if system.install_where_offered(["libtomlplusplus-dev"]) or Path("/usr/include/toml++").exists():
+        return None
+    return conda_forge.install("tomlplusplus", "3.3") / "include"
+
+
 def python_environment(build: toolchain.TorchBuild) -> Path:
     """Makes the environment that holds LibTorch and the references, and links .venv to it."""
     folder = HOME / f"env-{build.name}"
     python = folder / "bin/python"
     requirements = ROOT / "requirements.txt"
-    wanted = f"torch=={toolchain.TORCH_VERSION}\n{requirements.read_text()}"
+    torch = f"torch=={toolchain.TORCH_VERSION}"
+    wanted = f"{torch}\n{build.headers}\n{requirements.read_text()}"
     if not (python.exists() and is_current(folder / "installed.txt", wanted)):
-        if sys.version_info < (3, 11):  # noqa: UP036
-            raise DevError("The reference packages need Python 3.11 or later, as in Debian 12 and Ubuntu 24.04.")
         say(f"Installing PyTorch {toolchain.TORCH_VERSION} ({build.name}) and the references into {folder}")
         if not output(python, "-m", "pip", "--version"):
-            run(sys.executable, "-m", "venv", "--clear", folder)
-        install: list[str | Path] = [python, "-m", "pip", "install", "-q", f"torch=={toolchain.TORCH_VERSION}"]
+            run(base_python(), "-m", "venv", "--clear", folder)
+        install: list[str | Path] = [python, "-m", "pip", "install", "-q"]
+        run(*install, "--upgrade", "pip")  # an old one discards some wheels of PyTorch's index over their spelling
         if build != toolchain.CUDA_13:  # only PyTorch's makers publish the other builds
-            run(*install, "--index-url", f"https://download.pytorch.org/whl/{build.name}")
-        run(*install, "-r", requirements)
+            run(*install, torch, "--index-url", f"https://download.pytorch.org/whl/{build.name}")
+        run(*install, torch, build.headers, "-r", requirements)
         (folder / "installed.txt").write_text(wanted)
 
     link = ROOT / ".venv"
@@ -47,21 +61,12 @@ def python_environment(build: toolchain.TorchBuild) -> Path:
     return folder
 
 
-def cuda_compiler(chosen: toolchain.Toolchain) -> Path | None:
-    if chosen.nvcc and chosen.install_nvcc:
-        say(f"Installing nvcc {chosen.torch.toolkit[0]}.{chosen.torch.toolkit[1]}")
-        try:
-            nvcc.install(chosen.torch, chosen.nvcc.parents[1])
-        except (DevError, OSError) as error:
-            say(f"That failed ({error}), so the GPU will run plain ATen in place of Gesso's kernels.")
-            return None
-    return chosen.nvcc
-
-
-def configure(torch: Path, compiler: Path | None, architectures: tuple[int, ...]) -> None:
+def configure(torch: Path, toml: Path | None, compiler: nvcc.Compiler | None, architectures: tuple[int, ...]) -> None:
     settings = {
         "GESSO_TORCH": torch,
-        "GESSO_NVCC": compiler or "OFF",
+        "GESSO_TOML_INCLUDE": toml,
+        "GESSO_NVCC": compiler.nvcc if compiler else "OFF",
+        "CMAKE_CUDA_HOST_COMPILER": compiler and compiler.host and shutil.which(compiler.host),
         "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
         "CMAKE_CUDA_COMPILER_LAUNCHER": "ccache",
     }
@@ -87,8 +92,9 @@ def build(architectures: tuple[int, ...] = ()) -> None:
         system.install(system.BUILD_PACKAGES)
         chosen = toolchain.choose(architectures)
         environment = python_environment(chosen.torch)
-        compiler = cuda_compiler(chosen)
+        toml = toml_headers()
+        compiler = nvcc.find_working(chosen)
     torch = os.environ.get("GESSO_TORCH") or next(environment.glob("lib/python*/site-packages/torch"))
-    configure(Path(torch).resolve(), compiler, chosen.architectures)
+    configure(Path(torch).resolve(), toml, compiler, chosen.architectures)
     gibibytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") >> 30  # a compiler takes up to two
     run("cmake", "--build", BUILD, "--parallel", str(max(1, min(CORES, gibibytes // 2))), env=CCACHE)

@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
+import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -37,6 +38,11 @@ def output(*command: str | Path) -> str:
         return subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT).stdout
     except (OSError, subprocess.CalledProcessError):
         return ""
+
+
+def download(url: str) -> bytes:
+    with urllib.request.urlopen(url, timeout=60) as response:
+        return bytes(response.read())
 
 
 def is_current(stamp: Path, contents: str) -> bool:

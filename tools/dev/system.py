@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tools.dev.shell import DevError, output, run, say
 
+AS_ROOT = [] if os.geteuid() == 0 else ["sudo"]
 BUILD_PACKAGES = [
     *(
         "ca-certificates",
@@ -31,16 +32,20 @@ BUILD_PACKAGES = [
     ),
     *(
         "libcurl4-openssl-dev",
-        "libcpp-httplib-dev",
         "libgloo-dev",
         "libprotozero-dev",
-        "libtomlplusplus-dev",
+        "libssl-dev",
         "libutf8proc-dev",
         "libvips-dev",
         "libxxhash-dev",
         "nlohmann-json3-dev",
+        "zlib1g-dev",
     ),
 ]
+
+
+# While apt offers this one it has its lists, and a package that it lacks costs no update, and no sudo, at each build.
+IN_EVERY_DISTRIBUTION = "hello"
 
 
 def not_installed(packages: Sequence[str]) -> list[str]:
@@ -54,8 +59,7 @@ def not_installed(packages: Sequence[str]) -> list[str]:
 
 
 def apt(*arguments: str) -> None:
-    as_root = [] if os.geteuid() == 0 else ["sudo"]
-    run(*as_root, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-o", "Dpkg::Use-Pty=0", *arguments)
+    run(*AS_ROOT, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-o", "Dpkg::Use-Pty=0", *arguments)
 
 
 def install(packages: Sequence[str]) -> None:
@@ -67,12 +71,19 @@ def install(packages: Sequence[str]) -> None:
         apt("install", "-y", "--no-install-recommends", *missing)
 
 
-def install_where_offered(packages: Sequence[str]) -> None:
-    """Ubuntu has Chromium only as a snap, and the tests that need it say that they are skipped."""
-    if shutil.which("dpkg-query") and not_installed(packages):
+def is_offered(package: str) -> bool:
+    return "Version:" in output("apt-cache", "show", package)
+
+
+def install_where_offered(packages: Sequence[str]) -> bool:
+    """Returns whether they are now installed."""
+    if not shutil.which("dpkg-query"):
+        return False
+    if not_installed(packages) and not is_offered(IN_EVERY_DISTRIBUTION):
         apt("update")
-        if all(output("apt-cache", "show", package) for package in packages):
-            install(packages)
+    if all(map(is_offered, packages)):
+        install(packages)
+    return not not_installed(packages)
 
 
 def first_available(programs: Sequence[str]) -> str:
@@ -82,7 +93,7 @@ def first_available(programs: Sequence[str]) -> str:
     if shutil.which("apt-get"):
         apt("update")
     for program in programs:
-        if output("apt-cache", "show", program):
+        if is_offered(program):
             install([program])
             return program
     raise DevError(f"None of {', '.join(programs)} is installed or offered by apt. Install one.")

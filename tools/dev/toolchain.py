@@ -19,6 +19,11 @@ class TorchBuild:
     toolkit: tuple[int, int, int]
     oldest_driver: int
 
+    @property
+    def headers(self) -> str:
+        """The wheels with the CUDA headers that PyTorch's own lack, and that NCCL needs where there is no nvcc."""
+        return f"cuda-toolkit[{'crt' if self.toolkit[0] >= 13 else 'nvcc'},cccl]=={'.'.join(map(str, self.toolkit))}"
+
 
 CUDA_13 = TorchBuild("cu130", (13, 0, 2), 580)
 CUDA_12 = TorchBuild("cu126", (12, 6, 3), 525)
@@ -29,8 +34,7 @@ CUDA_12_BLACKWELL = TorchBuild("cu128", (12, 8, 1), 570)
 class Toolchain:
     torch: TorchBuild
     architectures: tuple[int, ...]
-    nvcc: Path | None
-    install_nvcc: bool = False
+    nvcc: Path | None  # the first to try; Gesso's own may not be installed yet
 
 
 def find_cards() -> tuple[int, tuple[int, ...]]:
@@ -64,14 +68,18 @@ def suits(nvcc: Path, build: TorchBuild, cards: tuple[int, ...]) -> bool:
     return f"release {build.toolkit[0]}." in output(nvcc, "--version") and all(f"sm_{card}" in known for card in cards)
 
 
+def own_nvcc(build: TorchBuild) -> Path:
+    return HOME / f"nvcc-{build.name}/bin/nvcc"
+
+
 def choose(architectures: tuple[int, ...] = ()) -> Toolchain:
     """The kernels are for `architectures`, as far as the chosen toolkit knows them, or else for the cards present."""
     driver, cards = find_cards()
     build = choose_torch(driver, cards)
     cards = tuple(card for card in architectures if card < BLACKWELL or build != CUDA_12) or cards
-    own = HOME / f"nvcc-{build.name}/bin/nvcc"
+    own = own_nvcc(build)
     places = [shutil.which("nvcc"), Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin/nvcc", own]
     for place in places:
         if place and suits(Path(place), build, cards):
             return Toolchain(build, cards, Path(place))
-    return Toolchain(build, cards, own, install_nvcc=True) if cards else Toolchain(build, cards, None)
+    return Toolchain(build, cards, own if cards else None)
