@@ -13,7 +13,7 @@ add_library(gesso_host_basics OBJECT
   data/manifest.cpp data/order.cpp data/picture_codec.cpp data/variants.cpp
   files/atomic_write.cpp files/descriptor.cpp files/digest.cpp files/disk_space.cpp files/mapped_file.cpp
   files/paths.cpp files/safetensors_header.cpp files/text_file.cpp
-  hub/http.cpp hub/repository.cpp 
+  hub/blob.cpp hub/http.cpp hub/repository.cpp hub/retry.cpp
   import/import.cpp import/kohya.cpp import/kohya_datasets.cpp import/kohya_objective.cpp import/kohya_samples.cpp
   import/onetrainer.cpp import/onetrainer_concepts.cpp import/reading.cpp import/result.cpp import/shell_words.cpp
   import/simpletuner.cpp import/simpletuner_datasets.cpp import/source.cpp import/trainers.cpp

@@ -1,14 +1,13 @@
 #include "hub/repository.h"
 
-#include <fcntl.h>
 #include <gesso/error.h>
 #include <gesso/log.h>
-#include <sys/file.h>
 
 #include <algorithm>
 #include <fstream>
 
 #include "files/atomic_write.h"
+#include "hub/retry.h"
 #include "report/progress.h"
 #include "util/json.h"
 #include "util/system.h"
@@ -36,7 +35,10 @@ std::string endpoint() {
   return url.substr(0, url.find_last_not_of('/') + 1);
 }
 
-std::string token() { return std::string(trim(variable("HF_TOKEN", first_word(hub_home() / "token")))); }
+std::string token() {
+  const fs::path file = resolve(fs::current_path(), variable("HF_TOKEN_PATH", hub_home() / "token"));
+  return std::string(trim(variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN", first_word(file)))));
+}
 
 bool offline() {
   return std::set<std::string>{"1", "on", "yes", "true"}.contains(ascii_lowercase(variable("HF_HUB_OFFLINE")));
@@ -55,12 +57,14 @@ fs::path listing_file(const std::string& commit) { return user_cache_folder() / 
 
 }  // namespace
 
-fs::path hub_cache_folder() { return resolve(fs::current_path(), variable("HF_HUB_CACHE", hub_home() / "hub")); }
+fs::path hub_cache_folder() {
+  return resolve(fs::current_path(), variable("HF_HUB_CACHE", variable("HUGGINGFACE_HUB_CACHE", hub_home() / "hub")));
+}
 
 bool is_hub_id(const std::string& text) {
   const size_t slash = text.find('/');
   return slash != std::string::npos && is_plain_name(text.substr(0, slash)) && is_plain_name(text.substr(slash + 1)) &&
-         !text.ends_with(".safetensors") && !text.ends_with(".sft");
+         !text.ends_with(".safetensors") && !text.ends_with(".sft") && !text.ends_with(".gguf");
 }
 
 fs::path Repository::cached(const std::string& id) {
@@ -80,21 +84,28 @@ HttpResponse Repository::ask(const HttpRequest& request, const std::string& what
   if (offline())
     fail(what, " is not in the cache at ", repository_folder(id_).string(),
          ", and HF_HUB_OFFLINE is set. Unset it to download.");
-  HttpResponse response = http(request);
+  for (Retry retry(what);;) {
+    HttpResponse response = http(request);
+    if (retry.after(response)) continue;
+    require_success(response, what);
+    return response;
+  }
+}
+
+void Repository::require_success(const HttpResponse& response, const std::string& what) const {
   const int64_t status = response.status;
   if (status == 401 || status == 403) {
     fail("The hub refuses ", what, " (status ", status,
          "), so the model is gated, private or misspelt. For access, accept its terms at ", endpoint(), "/", id_,
-         request.token.empty() ? ", and set HF_TOKEN to a token of that account."
-                               : " with the account that your token is of.");
+         token().empty() ? ", and set HF_TOKEN to a token of that account."
+                         : " with the account that your token is of.");
   }
   if (status == 404) fail(what, " is not on the hub at ", endpoint(), ", nor is it a local path. Check the spelling.");
-  if (status / 100 != 2 || (!response.failure.empty() && !request.receive)) {
+  if (status / 100 != 2 || !response.failure.empty()) {
     fail("Cannot get ", what, " from ", endpoint(), ": ",
          response.failure.empty() ? concat("status ", status) : response.failure,
          ". Check the connection and try again, or give a local folder.");
   }
-  return response;
 }
 
 std::string Repository::list(const std::string& revision) {
@@ -126,58 +137,78 @@ bool Repository::has(const std::string& name) {
   return files_->contains(name);
 }
 
-fs::path Repository::fetch(const std::string& name) {
-  if (Store::has(name)) return path(name);
-  const std::string url = concat(endpoint(), "/", id_, "/resolve/", revision_, "/", name);
-  auto headers = ask({.url = url, .token = token(), .head_only = true}, concat(id_, "/", name)).headers;
-  std::string tag = headers[headers.contains("x-linked-etag") ? "x-linked-etag" : "etag"];
+// Large files are redirected to a storage server, whose own ETag is no checksum.
+Blob Repository::describe(const std::string& url, const std::string& name) const {
+  HttpResponse response = ask({.url = url, .token = token(), .head_only = true}, concat(id_, "/", name));
+  auto& headers = response.headers;
+  const bool linked = headers.contains("x-linked-etag");
+  std::string tag = headers[linked ? "x-linked-etag" : "etag"];
   if (tag.starts_with("W/")) tag.erase(0, 2);
   std::erase(tag, '"');
   const std::string size = headers[headers.contains("x-linked-size") ? "x-linked-size" : "content-length"];
   if (!is_plain_name(tag) || size.empty()) fail(endpoint(), " gives ", name, " no ETag or size. Check HF_ENDPOINT.");
+  const bool from_hub =
+      linked || response.url.starts_with(endpoint() + "/") || response.url.ends_with(url.substr(endpoint().size()));
+  return {.file = repository_folder(id_) / "blobs" / tag,
+          .size = std::strtoll(size.c_str(), nullptr, 10),
+          .hash = from_hub && is_hub_hash(tag) ? tag : ""};
+}
 
-  const fs::path folder = repository_folder(id_);
-  const fs::path blob = folder / "blobs" / tag;
-  const fs::path lock_file = folder.parent_path() / ".locks" / folder.filename() / (tag + ".lock");
-  for (const fs::path& file : {blob, lock_file, path(name)}) make_folder(file.parent_path());
-  const Descriptor lock(lock_file, O_RDWR | O_CREAT);
-  flock(lock.number(), LOCK_EX);
-  if (!fs::exists(blob)) download(url, name, blob, std::strtoll(size.c_str(), nullptr, 10));
-  if (!Store::has(name)) {
-    fs::remove(path(name));  // a link whose blob had been deleted
-    fs::create_symlink(blob.lexically_relative(path(name).parent_path()), path(name));
-  }
+fs::path Repository::fetch(const std::string& name) {
+  if (Store::has(name)) return path(name);
+  const std::string url = concat(endpoint(), "/", id_, "/resolve/", revision_, "/", name);
+  const Blob blob = describe(url, name);
+  const BlobLock lock(blob, name);
+  if (Store::has(name)) return path(name);
+  if (!is_whole(blob)) download(url, name, blob);
+
+  const Draft link(path(name));  // it replaces a link whose blob had been deleted, or that another machine has made
+  fs::create_symlink(blob.file.lexically_relative(path(name).parent_path()), link.path());
+  link.publish();
   return path(name);
 }
 
-void Repository::download(const std::string& url, const std::string& name, const fs::path& blob, int64_t size) const {
-  constexpr int attempts = 4;
-  constexpr int mebibyte_bits = 20;
-  const fs::path partial = blob.string() + ".incomplete";
-  const Descriptor output(partial, O_WRONLY | O_CREAT | O_APPEND);
-  if (static_cast<int64_t>(fs::file_size(partial)) > size) fs::resize_file(partial, 0);
-  auto have = static_cast<int64_t>(fs::file_size(partial));
-  int64_t shown = have >> mebibyte_bits;
-  Progress progress("Downloading " + name + " (MiB)", shown, size >> mebibyte_bits);
+void Repository::download(const std::string& url, const std::string& name, const Blob& blob) const {
+  if (blob.hash.empty()) log::warn(concat(endpoint(), " gives no hash for ", name, ", so only its size is checked."));
+  for (const bool resumes : {true, false}) {
+    PartialBlob partial(blob, resumes);
+    fill(partial, url, name, blob.size);
+    if (partial.publish()) return;
+    if (resumes) log::warn(concat("The download of ", name, " does not match its hash, so it starts afresh."));
+  }
+  fail("The download of ", id_, "/", name, " from ", endpoint(), " does not match its hash, twice, and nothing of it ",
+       "was kept. Check any proxy or mirror on the way, and try again later.");
+}
 
-  std::string failure;
-  for (int attempt = 0; attempt < attempts && have < size; ++attempt) {
+void Repository::fill(PartialBlob& partial, const std::string& url, const std::string& name, int64_t size) const {
+  struct TooLong : std::exception {};
+  constexpr int mebibyte_bits = 20;
+  int64_t shown = partial.size() >> mebibyte_bits;
+  Progress progress("Downloading " + name + " (MiB)", shown, size >> mebibyte_bits);
+  Retry retry(concat(id_, "/", name));
+  for (int64_t furthest = partial.size(); partial.size() < size;) {
     bool starting = true;
     const auto receive = [&](int64_t status, std::string_view piece) {
-      if (std::exchange(starting, false) && status != 206)
-        fs::resize_file(partial, have = 0);  // it sends the whole file
-      output.write(piece);
-      for (have += std::ssize(piece); shown < have >> mebibyte_bits; ++shown) progress.advance();
+      if (std::exchange(starting, false) && status != 206) partial.clear();  // it sends the whole file
+      partial.add(piece);
+      if (partial.size() > size) throw TooLong();
+      for (; shown < partial.size() >> mebibyte_bits; ++shown) progress.advance();
     };
-    failure =
-        ask({.url = url, .token = token(), .from_byte = have, .receive = receive}, concat(id_, "/", name)).failure;
-  }
-  if (have != size) {
-    fail("The download of ", id_, "/", name, " stopped at ", have, " of ", size, " bytes (", failure,
+    HttpResponse response;
+    try {
+      response = http({.url = url, .token = token(), .from_byte = partial.size(), .receive = receive});
+    } catch (const TooLong&) {
+      return;
+    }
+    if (partial.size() == size || (response.status / 100 == 2 && response.failure.empty())) return;
+    if (partial.size() > furthest) retry.forgive();
+    furthest = std::max(furthest, partial.size());
+    if (retry.after(response)) continue;
+    if (partial.size() == 0 || response.status / 100 == 4) require_success(response, concat(id_, "/", name));
+    fail("The download of ", id_, "/", name, " stopped at ", partial.size(), " of ", size, " bytes (",
+         response.failure.empty() ? concat("status ", response.status) : response.failure,
          "). Run the command again to continue it.");
   }
-  output.sync();
-  fs::rename(partial, blob);
 }
 
 }  // namespace gesso
