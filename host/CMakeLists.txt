@@ -12,13 +12,13 @@ add_library(gesso_host_basics OBJECT
   data/buckets.cpp data/caption_sources.cpp data/caption_table.cpp data/inspection.cpp data/listing.cpp
   data/manifest.cpp data/order.cpp data/picture_codec.cpp data/variants.cpp
   files/atomic_write.cpp files/descriptor.cpp files/digest.cpp files/disk_space.cpp files/mapped_file.cpp
-  files/paths.cpp files/safetensors_header.cpp files/text_file.cpp
+  files/gguf_header.cpp files/paths.cpp files/safetensors_header.cpp files/text_file.cpp
   hub/blob.cpp hub/http.cpp hub/repository.cpp hub/retry.cpp
   import/import.cpp import/kohya.cpp import/kohya_datasets.cpp import/kohya_objective.cpp import/kohya_samples.cpp
   import/onetrainer.cpp import/onetrainer_concepts.cpp import/reading.cpp import/result.cpp import/shell_words.cpp
   import/simpletuner.cpp import/simpletuner_datasets.cpp import/source.cpp import/trainers.cpp
   memory/arena.cpp memory/driver.cpp
-  
+  model/tekken.cpp
   parallel/launcher.cpp parallel/place.cpp
   plan/allocator_model.cpp plan/levers.cpp
   plugins/catalog.cpp plugins/note.cpp plugins/shared_library.cpp
@@ -33,8 +33,8 @@ target_link_libraries(gesso_host_basics
 target_include_directories(gesso_host_basics SYSTEM PRIVATE "${GESSO_TOML_INCLUDE}")
 
 add_library(gesso_host STATIC
-  adapters/adapter.cpp adapters/adapter_files.cpp 
-  adapters/attach.cpp adapters/lokr.cpp adapters/lora.cpp
+  adapters/adapter.cpp adapters/adapter_files.cpp adapters/adapter_keys.cpp adapters/adapter_reader.cpp
+  adapters/attach.cpp adapters/column_dora.cpp adapters/lokr.cpp adapters/lora.cpp
   checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/export.cpp checkpoint/model_export.cpp
   checkpoint/pieces.cpp checkpoint/resume.cpp
   cli/check_plugin.cpp cli/doctor.cpp cli/init.cpp cli/plugins.cpp cli/ranks.cpp cli/sample.cpp cli/train.cpp
@@ -46,7 +46,7 @@ add_library(gesso_host STATIC
   files/safetensors.cpp
   memory/device.cpp memory/gpu_allocator.cpp memory/loaded.cpp memory/pool.cpp memory/quantized_file.cpp
   memory/streamer.cpp memory/tiles.cpp memory/transfer.cpp memory/units.cpp
-  
+  model/comfy_layers.cpp model/comfy_packings.cpp model/file_tensor.cpp model/gguf_blocks.cpp model/gguf_file.cpp
   model/layouts.cpp model/model_source.cpp model/pipeline.cpp model/weight_files.cpp
   parallel/backends.cpp parallel/group.cpp parallel/heartbeat.cpp parallel/nccl.cpp parallel/sharder.cpp
   parallel/sharding.cpp parallel/unit_traffic.cpp parallel/world.cpp

@@ -242,7 +242,11 @@ def test_text_encoders_have_their_own_rate(project):
 def test_an_adapter_that_does_not_fit_is_refused(standin, tmp_path):
     exports, _ = train(tmp_path, standin("flux1-dev"))
     layer, file = "lora_unet_single_blocks_0_linear1", tmp_path / "other.safetensors"
-    for name, words in (("hada_w1_a", "hada_w1_a"), ("dora_scale", "input axis"), ("lora_down.weight", "does not fit")):
+    for name, words in (
+        ("oft_blocks", "oft_blocks"),
+        ("dora_scale", "does not fit"),
+        ("lora_down.weight", "does not fit"),
+    ):
         save_file(load_file(exports / KOHYA) | {f"{layer}.{name}": torch.ones(4, 5)}, file)
         refusal(gesso_sample(standin("flux1-dev"), tmp_path / "out.png", "--adapter", file, status=2), words)
     assert not (tmp_path / "out.png").exists()

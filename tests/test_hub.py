@@ -1,66 +1,52 @@
 """Hub ids, against a server on loopback that answers as the hub does."""
 
-import hashlib
 import json
 import shutil
+import signal
+import subprocess
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+import torch
+from huggingface_hub import hf_hub_download, snapshot_download
+from mock_hub import serve, tag_of
+from safetensors.torch import load_file, save_file
 from support import MINIATURE, Project, column
 
-COMMIT = "1234567890" * 4
+from tools.programs import BUILD, set_flags
+
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 ID = {"model.path": "acme/tiny"}
-
-
-class Hub(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def answer(self, status, body=b"", **headers):
-        self.send_response(status)
-        for name, value in ({"Content-Length": len(body), "X-Repo-Commit": COMMIT} | headers).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[: self.server.cut_at if len(body) > 100_000 else None])
-
-    def do_GET(self):
-        server, words = self.server, self.path.split("?")[0].split("/")
-        folder = server.models.get("/".join(words[3:5] if words[1] == "api" else words[1:3]))
-        if folder is None:
-            return self.answer(404)
-        if server.token and self.headers["Authorization"] != f"Bearer {server.token}":
-            return self.answer(401)
-        if words[1] == "api":
-            names = [{"rfilename": str(file.relative_to(folder))} for file in folder.rglob("*") if file.is_file()]
-            return self.answer(200, json.dumps({"sha": COMMIT, "siblings": names}).encode())
-        name = "/".join(words[5:])
-        if not (folder / name).is_file():
-            return self.answer(404)
-        data, start = (folder / name).read_bytes(), int(self.headers.get("Range", "bytes=0-")[6:-1])
-        if self.command == "GET":
-            server.sent.append((name, start))
-        return self.answer(206 if start else 200, data[start:], ETag=f'"{hashlib.sha256(data).hexdigest()}"')
-
-    do_HEAD = do_GET
+RIGHT = (MINIATURE / WEIGHTS).read_bytes()
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.models, server.sent, server.token, server.cut_at = {"acme/tiny": MINIATURE}, [], None, None
-        for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"):
+    with serve({"acme/tiny": MINIATURE}) as server:
+        for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
             monkeypatch.delenv(name, raising=False)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
         yield server
-        server.shutdown()
+    for blob in tmp_path.glob("**/blobs/*"):
+        assert blob.suffix == ".incomplete" or blob.name == tag_of(blob.read_bytes())
+
+
+def blob_of(project, data=RIGHT):
+    folder = project.folder / "hf/hub/models--acme--tiny/blobs"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / tag_of(data)
+
+
+def starts(hub, wanted=WEIGHTS):
+    return [start for name, start in hub.sent if name == wanted]
+
+
+def flipped(data):
+    return data[:-1] + bytes([data[-1] ^ 1])
 
 
 def test_only_the_needed_files_are_fetched_into_the_standard_cache(project, hub, monkeypatch):
@@ -81,13 +67,144 @@ def test_only_the_needed_files_are_fetched_into_the_standard_cache(project, hub,
     assert column(project.train(ID | {"output.dir": "offline"}), "loss") == expected
 
 
-def test_a_broken_download_continues_where_it_stopped(project, hub):
-    hub.cut_at = 1000
-    project.refuses("Run the command again", settings=ID)
-    [partial] = project.folder.glob("hf/**/*.incomplete")
-    kept, hub.cut_at, hub.sent = partial.stat().st_size, None, []
-    assert "Downloading" in project.gesso("train", settings=ID).stderr
-    assert hub.sent[0][1] == kept > 0
+def test_the_mock_is_a_hub_to_huggingface_hub_and_its_blobs_serve(project, hub):
+    for name in (WEIGHTS, "model_index.json"):
+        file = hf_hub_download("acme/tiny", name, cache_dir=project.folder / "hf/hub", endpoint=hub.url)
+        assert Path(file).resolve() == blob_of(project, (MINIATURE / name).read_bytes())
+    project.train(ID)
+    assert starts(hub) == starts(hub, "model_index.json") == [0]
+
+
+def test_a_lost_connection_is_continued_where_it_stopped(project, hub):
+    hub.plan("GET", WEIGHTS, {"cut": 1000}, {"cut": 2000}, {"ignores_range": True})
+    assert "Trying again in 1 s (1 of 5)" in project.gesso("train", settings=ID).stderr
+    assert starts(hub) == [0, 1000, 3000]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_pause_can_be_ended_and_the_next_run_takes_over(project, hub, number):
+    hub.plan("GET", WEIGHTS, {"cut": 1000}, {"status": 429, "Retry-After": 600})
+    with project.start(ID) as process:
+        project.wait_for_words(process, "Trying again in 600 s")
+        process.send_signal(number)
+        assert process.wait(10) in (128 + number, -number)
+    project.train(ID)
+    assert starts(hub) == [0, 1000]
+    assert not list(project.folder.glob("hf/**/*.incomplete"))
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "transformer/config.json"])
+@pytest.mark.parametrize("damage", [flipped, lambda data: data + b" ", lambda data: data[:-1]])
+def test_wrong_bytes_are_fetched_afresh_once_and_never_kept(project, hub, name, damage):
+    hub.plan("GET", name, *[{"damage": damage}] * 3)
+    project.refuses(name, "does not match its hash", settings=ID)
+    assert not list(project.folder.glob(f"hf/**/{tag_of((MINIATURE / name).read_bytes())}*.incomplete"))
+    assert "starts afresh" in project.gesso("train", settings=ID).stderr
+    assert starts(hub, name) == [0] * 4
+
+
+@pytest.mark.parametrize(
+    ("suffix", "left", "expected"),
+    [
+        (".incomplete", RIGHT[:500], [500]),
+        (".incomplete", RIGHT, []),
+        (".incomplete", flipped(RIGHT[:500]), [500, 0]),
+        (".incomplete", RIGHT + b"more", [0]),
+        (".another-machine.incomplete", RIGHT[:500], [0]),
+        ("", flipped(RIGHT), [0]),
+    ],
+    ids=range(6),
+)
+def test_what_an_earlier_download_left_is_hashed_too(project, hub, suffix, left, expected):
+    blob_of(project).with_suffix(suffix).write_bytes(left)
+    project.train(ID)
+    assert starts(hub) == expected
+
+
+def test_a_writer_that_only_seemed_dead_cannot_reach_the_blob(project, hub):
+    with blob_of(project).with_suffix(".incomplete").open("ab", buffering=0) as other:
+        other.write(RIGHT[:500])
+        project.train(ID)
+        other.write(b"late")
+    assert (starts(hub), blob_of(project).read_bytes()) == ([500], RIGHT)
+
+
+def test_two_machines_whose_locks_both_succeed(project, hub, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", str(BUILD / "lib/mocks/libmock_disk.so"))
+    monkeypatch.setenv("MOCK_DISK_PATH", ".locks")
+    monkeypatch.setenv("MOCK_DISK_UNLOCKED", "1")
+    hub.plan("GET", WEIGHTS, *[{"halfway": threading.Barrier(2, timeout=60).wait}] * 2)
+    commands = ([project.program, "train", *set_flags(ID | {"output.dir": name})] for name in "ab")
+    runs = [subprocess.Popen(command, cwd=project.folder) for command in commands]
+    assert [run.wait(120) for run in runs] == [0, 0]
+    assert (starts(hub), blob_of(project).read_bytes()) == ([0, 0], RIGHT)
+
+
+def test_each_kind_of_request_is_repeated_as_the_server_asks(project, hub):
+    hub.plan("GET", "listing", {"status": 503}, {"status": 408})
+    hub.plan("HEAD", WEIGHTS, {"status": 429, "RateLimit": '"api";r=0;t=1'})
+    hub.plan("GET", WEIGHTS, {"status": 502, "Retry-After": 2})
+    began = time.monotonic()
+    printed = project.gesso("train", settings=ID).stderr
+    assert [line.split("again in ")[1][0] for line in printed.splitlines() if "again in" in line] == list("1222")
+    assert time.monotonic() - began > 7
+
+
+def test_the_pauses_double_and_end(project, hub):
+    hub.plan("GET", "listing", *[{"status": 500}] * 6)
+    result = project.gesso("plan", settings=ID, status=2)
+    assert [line.split("again in ")[1][0] for line in result.stderr.splitlines()[:5]] == list("12488")
+    assert "error: Cannot get acme/tiny" in result.stderr
+    hub.plan("GET", "listing", {"status": 429, "Retry-After": 7200})
+    project.refuses("asks for a wait", settings=ID)
+
+
+def test_the_token_and_the_cache_are_found_in_huggingface_hubs_order(project, hub):
+    hub.token = "right"
+    for word in ("right", "wrong"):
+        (project.folder / word).write_text(word + "\n")
+    cases = (
+        {"HF_TOKEN_PATH": project.folder / "right"},
+        {"HF_TOKEN_PATH": project.folder / "wrong", "HUGGING_FACE_HUB_TOKEN": "right"},
+        {"HUGGING_FACE_HUB_TOKEN": "wrong", "HF_TOKEN": "right"},
+    )
+    for index, variables in enumerate(cases):
+        project.gesso("plan", settings=ID, env=variables | {"HUGGINGFACE_HUB_CACHE": project.folder / f"old-{index}"})
+        assert (project.folder / f"old-{index}/models--acme--tiny").exists()
+
+
+@pytest.fixture
+def variants(project, hub):
+    """Each part also has an fp16 variant, whose transformer is another."""
+    model = hub.models["acme/tiny"] = shutil.copytree(MINIATURE, project.folder / "published")
+    for file in model.glob("*/*.safetensors"):
+        factor = 0.5 if file.parent.name == "transformer" else 1
+        halves = {name: (factor * tensor).to(torch.float16) for name, tensor in load_file(file).items()}
+        save_file(halves, file.with_suffix(".fp16.safetensors"))
+    return lambda: {name.split("/")[0] for name, _ in hub.sent if name.endswith(".fp16.safetensors")}
+
+
+@pytest.mark.parametrize(
+    ("settings", "parts"),
+    [
+        ({}, set()),
+        ({"train.precision": "bf16"}, {"transformer", "text_encoder", "text_encoder_2", "vae"}),
+        ({"train.precision": "bf16", "adapter.name": "none", "adapter.text_encoders": True}, {"text_encoder_2", "vae"}),
+    ],
+)
+def test_frozen_parts_come_in_16_bits_for_16_bit_compute(project, hub, variants, settings, parts):
+    project.train(ID | settings | {"train.steps": 1})
+    assert variants() == parts
+    assert len([name for name, _ in hub.sent if name.endswith(".safetensors")]) == 4
+
+
+def test_cached_files_win_but_a_run_keeps_its_variant(project, hub, variants):
+    half = ID | {"train.precision": "bf16", "scheduler.name": "constant"}
+    unbroken = column(project.train(half | {"output.dir": "unbroken"}), "loss")
+    project.train(half | {"train.steps": 2})
+    hf_hub_download("acme/tiny", WEIGHTS, cache_dir=project.folder / "hf/hub", endpoint=hub.url)
+    assert column(project.train(half), "loss") == unbroken
+    assert column(project.train(half | {"output.dir": "new"}), "loss") != unbroken
 
 
 def test_a_gated_model_says_how_to_get_access(project, hub, monkeypatch):

@@ -9,15 +9,11 @@ from diffusers.loaders import single_file_utils as converters
 from parity import PICTURE, PROMPT, assert_same, difference, our_picture, their_picture
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import Project
+from support import Project, read_tensors
 
 from tools.reference.families import load_reference
 from tools.standin import sizes
 from tools.standin.releases import RELEASES, write_standin
-
-
-def read(file):
-    return {name: tensor.clone() for name, tensor in load_file(file).items()}
 
 
 def weights_file(folder):
@@ -38,12 +34,12 @@ def config_of(folder):
 def test_diffusers_converts_our_sdxl_file_to_the_folder(standin, tmp_path):
     model = standin("sdxl-base", "SINGLE_FILE")
     file, _ = Project(tmp_path, model).single_file()
-    assert_equal(converters.convert_ldm_unet_checkpoint(read(file), config_of(model / "unet")), model / "unet")
-    assert_equal(converters.convert_ldm_vae_checkpoint(read(file), config_of(model / "vae")), model / "vae")
-    assert_equal(converters.convert_ldm_clip_checkpoint(read(file)), model / "text_encoder")
+    assert_equal(converters.convert_ldm_unet_checkpoint(read_tensors(file), config_of(model / "unet")), model / "unet")
+    assert_equal(converters.convert_ldm_vae_checkpoint(read_tensors(file), config_of(model / "vae")), model / "vae")
+    assert_equal(converters.convert_ldm_clip_checkpoint(read_tensors(file)), model / "text_encoder")
     encoder = load_reference(model).pipeline.text_encoder_2
     assert_equal(
-        converters.convert_open_clip_checkpoint(encoder, read(file), "conditioner.embedders.1.model."),
+        converters.convert_open_clip_checkpoint(encoder, read_tensors(file), "conditioner.embedders.1.model."),
         model / "text_encoder_2",
     )
 
@@ -94,7 +90,8 @@ def test_an_all_in_one_file_of_flux1(standin, tmp_path):
         "text_encoders.t5xxl.transformer.": weights_file(model / "text_encoder_2"),
     }
     save_file(
-        {prefix + name: tensor for prefix, source in sources.items() for name, tensor in read(source).items()}, file
+        {prefix + name: tensor for prefix, source in sources.items() for name, tensor in read_tensors(source).items()},
+        file,
     )
     assert_same(our_picture(file, tmp_path, settings={"model.tokenizers": model}), our_picture(model, tmp_path))
 
@@ -102,7 +99,7 @@ def test_an_all_in_one_file_of_flux1(standin, tmp_path):
 @pytest.mark.parametrize("scale_name", [None, "scale_weight", "weight_scale"])
 def test_fp8_gives_the_picture_of_the_widened_weights(standin, tmp_path, scale_name):
     file, parts = Project(tmp_path, standin("flux1-dev", "SINGLE_FILE")).single_file()
-    small, wide = read(file), read(file)
+    small, wide = read_tensors(file), read_tensors(file)
     for name in [name for name, tensor in wide.items() if tensor.dim() == 2]:
         scale = wide[name].abs().max() / 448 if scale_name else 1
         small[name] = (wide[name] / scale).to(torch.float8_e4m3fn)
@@ -140,7 +137,7 @@ def test_a_replacement_vae_is_used_and_exported(standin, tmp_path):
     project = Project(tmp_path, standin("sd3-medium"))
     other = shutil.copytree(project.model, tmp_path / "other")
     vae = weights_file(other / "vae")
-    save_file({name: tensor * 1.1 for name, tensor in read(vae).items()}, vae)
+    save_file({name: tensor * 1.1 for name, tensor in read_tensors(vae).items()}, vae)
     settings = PICTURE | {"adapter.name": "none", "train.steps": 1}
     stock = project.train(settings | {"output.dir": "stock"})[0]["loss"]
     expected = project.train(settings | {"output.dir": "expected", "model.path": other})[0]["loss"]
@@ -158,7 +155,7 @@ SDXL = UNET | {"model.diffusion_model.label_emb.0.0.weight": (8, 2816)}
 @pytest.mark.parametrize(
     ("contents", "words"),
     [
-        (b"GGUF\x03\0\0\0" + bytes(64), "GGUF"),
+        (b"GGUF\x01\0\0\0" + bytes(64), "GGUF of version 1"),
         (None, "pickle"),
         ({"distilled_guidance_layer.in_proj.weight": (2, 2)}, "Chroma"),
         (UNET, "Stable Diffusion 1 or 2"),

@@ -1,10 +1,12 @@
 #include "adapters/attach.h"
 
 #include <fnmatch.h>
+#include <gesso/log.h>
 
 #include <set>
 
-#include "adapters/adapter_files.h"
+#include "adapters/adapter_keys.h"
+#include "adapters/adapter_reader.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -48,17 +50,19 @@ std::set<const LinearSite*> targets_in(const Network& network, std::vector<std::
 void check_initial_adapters(const Pipeline& pipeline, const std::vector<Network*>& trained,
                             const AdapterSettings& settings) {
   for (const auto& network : pipeline.networks()) {
+    bool changed = !network->offset_sources.empty();
     for (const auto& layer : network->linears) {
       if (!layer->adapter) continue;
+      changed = true;
       const std::string kind = dynamic_cast<const HostAdapter&>(*layer->adapter).kind();
       if (kind != settings.name) {
         fail("adapter.init_from (", settings.init_from.string(), ") is a ", kind, ", but adapter.name is \"",
              settings.name, "\". Make them agree.");
       }
-      if (std::ranges::count(trained, network.get()) == 0) {
-        fail("adapter.init_from (", settings.init_from.string(), ") has layers in ", network->spec.folder,
-             ", which this run does not train. Set adapter.text_encoders = true, or use another file.");
-      }
+    }
+    if (changed && std::ranges::count(trained, network.get()) == 0) {
+      fail("adapter.init_from (", settings.init_from.string(), ") has layers in ", network->spec.folder,
+           ", which this run does not train. Set adapter.text_encoders = true, or use another file.");
     }
   }
 }
@@ -71,6 +75,11 @@ void attach_adapters(const Pipeline& pipeline, const std::vector<Network*>& trai
   if (!settings.init_from.empty()) {
     attach_file(pipeline, settings.init_from, 1, device);
     check_initial_adapters(pipeline, trained, settings);
+    if (!device.is_meta() &&
+        std::ranges::any_of(trained, [](const Network* one) { return !one->offset_sources.empty(); }))
+      log::warn(
+          "adapter.init_from also changes biases, norms or embeddings. Those changes are kept but not trained, "
+          "and only the export in kohya's form has them.");
   }
   int64_t position = 0;
   for (const Network* network : trained) {
@@ -92,6 +101,8 @@ void attach_adapters(const Pipeline& pipeline, const std::vector<Network*>& trai
 void detach_adapters(const Pipeline& pipeline) {
   for (const auto& network : pipeline.networks()) {
     for (const auto& layer : network->linears) layer->adapter.reset();
+    for (const auto& weight : network->weights) weight->offset.reset();
+    network->offset_sources.clear();
   }
 }
 

@@ -32,10 +32,11 @@ class Lora : public HostAdapter {
     return ops::run(base);
   }
 
-  TensorMap to_kohya(const LinearSite& /*layer*/) const override {
-    return {{"lora_down.weight", update_.down},
-            {"lora_up.weight", in_original_order(update_.up)},
-            {"alpha", at::scalar_tensor(update_.scale * static_cast<double>(update_.down.size(0)))}};
+  KohyaTensors to_kohya(const LinearSite& /*layer*/) const override {
+    const TensorMap whole{{"lora_down.weight", update_.down},
+                          {"lora_up.weight", in_original_order(update_.up)},
+                          {"alpha", at::scalar_tensor(update_.scale * static_cast<double>(update_.down.size(0)))}};
+    return {{"", whole}};
   }
 
  protected:
@@ -54,8 +55,11 @@ class Lora : public HostAdapter {
 /// the lengths of the rows without the update, so they are converted on the way in and out.
 class Dora final : public Lora {
  public:
-  Dora(const Lora& lora, Tensor magnitude_in_file, double strength)
-      : Lora(lora), magnitude_(std::move(magnitude_in_file)), strength_(strength) {}
+  enum class Over : bool { plain_lengths, updated_lengths };
+
+  /// A magnitude of NaN stands for a row that the file leaves alone.
+  Dora(const Lora& lora, Tensor magnitude, Over over, double strength)
+      : Lora(lora), magnitude_(std::move(magnitude)), over_(over), strength_(strength) {}
 
   std::string kind() const override { return "dora"; }
   std::optional<ops::Lora> low_rank() const override { return std::nullopt; }
@@ -67,22 +71,27 @@ class Dora final : public Lora {
   }
 
   void start_training(const LinearSite& layer) override {
-    magnitude_ = magnitude_ * (updated_lengths(layer.weight) / plain_lengths(layer.weight));
+    const Tensor updated = updated_lengths(layer.weight);
+    if (over_ == Over::plain_lengths) magnitude_ = magnitude_ * (updated / plain_lengths(layer.weight));
+    magnitude_ = at::where(rows_left_alone(), updated, magnitude_);
+    over_ = Over::updated_lengths;
     training_ = true;
   }
 
   Tensor apply(ops::Linear base) const override {
     const Weight bias = std::exchange(base.bias, {});
-    const Tensor factor = magnitude_ / (training_ ? updated_lengths(base.weight) : plain_lengths(base.weight));
+    Tensor factor =
+        magnitude_ / (over_ == Over::plain_lengths ? plain_lengths(base.weight) : updated_lengths(base.weight));
+    if (!training_) factor = factor.masked_fill(rows_left_alone(), 1);
     Tensor y = Lora::apply(base);
     y = y + y * (factor - 1).to(y.scalar_type());  // bf16 would round a factor near 1 to 1
     if (strength_ != 1) y = at::lerp(ops::run(base), y, strength_);
     return bias ? y + bias.get() : y;
   }
 
-  TensorMap to_kohya(const LinearSite& layer) const override {
-    TensorMap all = Lora::to_kohya(layer);
-    all["dora_scale"] =
+  KohyaTensors to_kohya(const LinearSite& layer) const override {
+    KohyaTensors all = Lora::to_kohya(layer);
+    all[""]["dora_scale"] =
         in_original_order(magnitude_ * plain_lengths(layer.weight) / updated_lengths(layer.weight)).unsqueeze(1);
     return all;
   }
@@ -93,21 +102,35 @@ class Dora final : public Lora {
 
   static Tensor plain_lengths(const Weight& weight) { return row_lengths(weight).clamp_min(shortest); }
 
-  /// |W + sBA|^2 = |W|^2 + 2s B.(WA') + s^2 B.(BAA'), by rows, which never forms a matrix of W's size.
-  Tensor updated_lengths(const Weight& weight) const {
-    const at::NoGradGuard no_grad;
-    const Tensor up = update().up * update().scale;
-    const Tensor& down = update().down;
-    const Tensor cross = at::linear(weight.get(), down.to(weight.type())).to(at::kFloat);
-    return (row_lengths(weight).square() + (up * (2 * cross + up.mm(down.mm(down.t())))).sum(1))
-        .clamp_min(shortest * shortest)
-        .sqrt();
-  }
+  /// A trace has no isnan.
+  Tensor rows_left_alone() const { return magnitude_.ne(magnitude_); }
+
+  Tensor updated_lengths(const Weight& weight) const { return updated_row_lengths(weight.get(), update()); }
 
   Tensor magnitude_;
+  Over over_;
   double strength_;
   bool training_ = false;
 };
+
+/// The updates of a fused matrix's parts, as one pair. Parts with different down matrices add up their ranks.
+ops::Lora joined(const LinearSite& layer, FileUpdates updates) {
+  Tensors downs;
+  Tensors ups;
+  for (AdapterTensors& update : updates) {
+    const ops::Lora part = update.take_lora(layer);
+    const RowSpan& rows = update.rows;
+    const Tensor up =
+        at::constant_pad_nd(part.up * part.scale, {0, 0, rows.first, layer.out - rows.first - rows.count});
+    if (!downs.empty() && downs.back().equal(part.down)) {
+      ups.back() += up;
+    } else {
+      downs.push_back(part.down);
+      ups.push_back(up);
+    }
+  }
+  return {.down = at::cat(downs), .up = at::cat(ups, 1), .scale = 1};
+}
 
 }  // namespace
 
@@ -117,26 +140,29 @@ std::shared_ptr<HostAdapter> new_lora(const Target& target, const AdapterSetting
                    .up = at::zeros({target.layer.out, settings.rank}, at::device(device)),
                    .scale = settings.alpha / static_cast<double>(settings.rank)},
                   target.halves_swapped);
-  if (settings.name == "dora") return std::make_shared<Dora>(lora, row_lengths(target.layer.weight), 1);
+  if (settings.name == "dora")
+    return std::make_shared<Dora>(lora, row_lengths(target.layer.weight), Dora::Over::plain_lengths, 1);
   return std::make_shared<Lora>(lora);
 }
 
-std::shared_ptr<HostAdapter> read_lora(const Target& target, AdapterTensors& file) {
+std::shared_ptr<HostAdapter> read_lora(const Target& target, FileUpdates updates, bool keeps_alpha, at::Device device) {
   const LinearSite& layer = target.layer;
-  const auto declared_order = [&](const Tensor& rows) { return target.halves_swapped ? swap_halves(rows) : rows; };
-  const Tensor down = file.take("lora_down.weight");
-  const Tensor up = file.take("lora_up.weight");
-  const Tensor magnitude = file.take("dora_scale");
-  if (!up.defined() || down.dim() != 2 || down.size(1) != layer.in ||
-      up.sizes() != at::IntArrayRef{layer.out, down.size(0)})
-    file.does_not_fit(layer);
-  if (magnitude.defined() && (magnitude.numel() != layer.out || magnitude.size(0) != layer.out)) {
-    fail(file.name, " is a DoRA along the input axis, which Gesso does not read. Use one along the output axis.");
+  ops::Lora update = keeps_alpha ? updates[0].take_lora(layer) : joined(layer, updates);
+  update.down = update.down.to(device);
+  update.up = update.up.to(device);
+  const bool as_peft = updates[0].tensors.contains("magnitude");
+  if (!as_peft && !updates[0].tensors.contains("dora_scale")) {
+    update.scale *= updates[0].strength;
+    return std::make_shared<Lora>(update, target.halves_swapped);
   }
-  const double scale = file.take_scale(down.size(0)) * (magnitude.defined() ? 1 : file.strength);
-  const Lora lora({.down = down, .up = declared_order(up), .scale = scale}, target.halves_swapped);
-  if (magnitude.defined()) return std::make_shared<Dora>(lora, declared_order(magnitude.flatten()), file.strength);
-  return std::make_shared<Lora>(lora);
+  const Tensor magnitude = at::full({layer.out}, NAN);
+  for (AdapterTensors& part : updates) {
+    const Tensor own = part.take(as_peft ? "magnitude" : "dora_scale");
+    if (!own.defined() || own.numel() != part.rows.count) part.does_not_fit(layer);
+    magnitude.narrow(0, part.rows.first, part.rows.count).copy_(part.rows.reordered(own.flatten()));
+  }
+  return std::make_shared<Dora>(Lora(update, target.halves_swapped), magnitude.to(device),
+                                as_peft ? Dora::Over::updated_lengths : Dora::Over::plain_lengths, updates[0].strength);
 }
 
 ops::Lora lora_of(const Adapter& adapter) { return dynamic_cast<const Lora&>(adapter).update(); }

@@ -49,11 +49,11 @@ std::optional<Checkpoint> Checkpoint::newest(const fs::path& run_folder, World& 
   return std::nullopt;
 }
 
-void Checkpoint::restore(const Snapshot& live) const {
+void Checkpoint::restore(const Snapshot& live, const std::vector<std::string>& passed_over) const {
   for (const auto& [part, pieces] : snapshot_parts) {
     std::vector<fs::path> files(file_.ranks);
     for (int64_t rank = 0; rank < file_.ranks; ++rank) files[rank] = folder_ / part_file_name(part, rank);
-    read_pieces(files, live.*pieces);
+    read_pieces(files, live.*pieces, passed_over);
   }
 }
 

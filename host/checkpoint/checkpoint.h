@@ -29,8 +29,9 @@ class Checkpoint {
   bool belongs_to(const fs::path& run_folder) const { return is_within(folder_, run_folder / "checkpoints"); }
   const RunState& state() const { return file_.state; }
 
-  /// Copies into the tensors, which must have the saved names and shapes, however they are sharded.
-  void restore(const Snapshot& live) const;
+  /// Copies into the tensors, which must have the saved names and shapes, however they are sharded. Saved ones whose
+  /// names start with one of `passed_over` may be absent.
+  void restore(const Snapshot& live, const std::vector<std::string>& passed_over) const;
 
  private:
   fs::path folder_;

@@ -6,12 +6,12 @@
 namespace gesso {
 namespace {
 
-/// fp8 is widened to `type`, since its scales are not written.
-LazyTensors from_files(const std::map<std::string, FileTensor>& stored, at::ScalarType type) {
+/// Quantised ones are widened to `type`.
+LazyTensors from_files(const FileTensors& stored, at::ScalarType type) {
   LazyTensors tensors;
   for (const auto& entry : stored) {
     const FileTensor& tensor = entry.second;
-    const at::ScalarType kept = at::isFloat8Type(tensor.view.scalar_type()) ? type : tensor.view.scalar_type();
+    const at::ScalarType kept = tensor.quantised.empty() ? tensor.type : type;
     tensors[entry.first] = {.shape = tensor.shape, .type = kept, .make = [tensor, kept] {
                               Tensor value = at::empty(tensor.shape, kept);
                               tensor.copy_to(value);

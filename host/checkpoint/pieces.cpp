@@ -49,14 +49,16 @@ std::string write_pieces(const fs::path& file, const Pieces& pieces) {
   return write_safetensors(file, lazily(tensors), places);
 }
 
-void read_pieces(const std::vector<fs::path>& files, const Pieces& live) {
+void read_pieces(const std::vector<fs::path>& files, const Pieces& live, const std::vector<std::string>& passed_over) {
   const auto mismatch = [&](const auto&... what) {
     fail(files[0].string(), " does not fit this model and config: ", what...,
          ". Use the model and the optimizer's options that it was trained with, or pass --new.");
   };
   const std::multimap<std::string, Piece> saved = open_pieces(files);
-  for (const auto& [name, piece] : saved) {
-    if (!live.contains(name)) mismatch("it has ", name, ", which this run has not");
+  for (const auto& entry : saved) {
+    const auto has_start = [&](const std::string& start) { return entry.first.starts_with(start); };
+    if (!live.contains(entry.first) && std::ranges::none_of(passed_over, has_start))
+      mismatch("it has ", entry.first, ", which this run has not");
   }
   for (const auto& [name, piece] : live) {
     const Piece wanted = as_run(piece);

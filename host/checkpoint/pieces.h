@@ -27,6 +27,6 @@ struct Snapshot {
 std::string write_pieces(const fs::path& file, const Pieces& pieces);
 
 /// Fills the pieces from whichever files have their rows. The files must hold the same tensors, and no others.
-void read_pieces(const std::vector<fs::path>& files, const Pieces& live);
+void read_pieces(const std::vector<fs::path>& files, const Pieces& live, const std::vector<std::string>& passed_over);
 
 }  // namespace gesso

@@ -24,17 +24,12 @@ bool has_possible_numbers(const Json& state) {
 
 std::string state_text(const StateFile& file) {
   const RunState& state = file.state;
-  const Json fields{{"step", state.step},
-                    {"updates", state.updates},
-                    {"ranks", file.ranks},
-                    {"global_batch", state.global_batch},
-                    {"next_rate", state.next_rate},
-                    {"family", state.family},
-                    {"quantize", state.quantize},
-                    {"model", state.model},
-                    {"data", state.data},
-                    {"settings", state.settings},
-                    {"counters", nlohmann::json(state.counters)}};
+  const Json fields{{"step", state.step},           {"updates", state.updates},
+                    {"ranks", file.ranks},          {"global_batch", state.global_batch},
+                    {"next_rate", state.next_rate}, {"family", state.family},
+                    {"quantize", state.quantize},   {"variants", state.variants},
+                    {"model", state.model},         {"data", state.data},
+                    {"settings", state.settings},   {"counters", nlohmann::json(state.counters)}};
   Json sums = file.checksums;
   sums["state"] = digest(to_text(fields));
   return to_text({{"version", format_version}, {"state", fields}, {"checksums", sums}}, 2) + "\n";
@@ -60,6 +55,7 @@ StateFile parse_state(std::string_view text, const std::string& checkpoint) {
                       .next_rate = state.at("next_rate"),
                       .family = state.at("family"),
                       .quantize = state.at("quantize"),
+                      .variants = state.value("variants", Json::object()),
                       .model = state.at("model"),
                       .data = state.at("data"),
                       .settings = state.at("settings"),

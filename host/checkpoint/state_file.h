@@ -12,9 +12,10 @@ struct RunState {
   int64_t global_batch = 1;
   double next_rate = 0;
   std::string family;
-  std::string quantize;  ///< how the frozen weights were stored
-  std::string model;     ///< a digest of some of the denoiser's stored bytes
-  std::string data;      ///< a digest of the pictures, their captions and their buckets
+  std::string quantize;                         ///< how the frozen weights were stored
+  std::map<std::string, std::string> variants;  ///< of the weight files, by their folders; empty in older checkpoints
+  std::string model;                            ///< a digest of some of the denoiser's stored bytes
+  std::string data;                             ///< a digest of the pictures, their captions and their buckets
   Json settings;
   Counters counters;
 };

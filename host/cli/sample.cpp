@@ -2,7 +2,7 @@
 
 #include <iostream>
 
-#include "adapters/adapter_files.h"
+#include "adapters/adapter_reader.h"
 #include "cli/commands.h"
 #include "data/pixels.h"
 #include "files/atomic_write.h"
@@ -51,8 +51,7 @@ class Sampler {
  private:
   Placement placement_of(const Network& network, at::ScalarType type) const {
     int64_t bytes = 0;
-    for (const auto& weight : network.weights)
-      bytes += c10::multiply_integers(weight->shape) * static_cast<int64_t>(at::elementSize(type));
+    for (const auto& weight : network.weights) bytes += frozen_bytes(*weight, type);
     return {.compute = at::device(platform_.device).dtype(type),
             .cache_folder = config_.cache_dir,
             .streamed = bytes > budget_ / 4 * 3 ? all_blocks : 0,

@@ -21,6 +21,10 @@
 namespace gesso {
 namespace {
 
+std::optional<Pipeline::Variants> variants_of(const std::optional<Checkpoint>& checkpoint) {
+  return checkpoint ? std::optional(checkpoint->state().variants) : std::nullopt;
+}
+
 Plan plan_from(const Config& config, const Pipeline& pipeline, const std::optional<Checkpoint>& checkpoint,
                const std::shared_ptr<World>& world) {
   Plan plan = make_plan(
@@ -66,10 +70,10 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   for (const std::string& suspect : suspects) fast_path::unsuited(suspect, "avoid.txt lists it");
   if (config.strategies.size() > 1)
     std::erase_if(config.strategies, [&](const auto& one) { return std::ranges::count(suspects, one.name) > 0; });
-  const Pipeline pipeline(config);
   const auto checkpoint = arguments.from.empty()
                               ? Checkpoint::newest(config.output.dir, *world)
                               : std::optional(Checkpoint(resolve(fs::current_path(), arguments.from), *world));
+  const Pipeline pipeline(config, variants_of(checkpoint));
   prepare_gpu(config, *world);
   Plan plan = plan_from(config, pipeline, checkpoint, world);
   check_ranks_agree(plan);
@@ -116,9 +120,9 @@ void prune(const Plan& plan, const Pipeline& pipeline, const Encoded& encoded, c
 
 void plan_command(const Arguments& arguments, Catalog& catalog) {
   const Config config = config_from(arguments, catalog, Need::training);
-  const Pipeline pipeline(config);
   World alone{Place()};
   const auto checkpoint = Checkpoint::newest(config.output.dir, alone);
+  const Pipeline pipeline(config, variants_of(checkpoint));
   const Plan plan = plan_from(config, pipeline, checkpoint, nullptr);
   const Json report = plan_json(plan, pipeline, catalog, steps_done(checkpoint));
   std::cout << (arguments.json ? to_text(report, 2) + "\n" : plan_text(report)) << std::flush;

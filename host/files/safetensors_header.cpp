@@ -20,7 +20,7 @@ void refuse_other_formats(std::string_view bytes, const std::string& file) {
   if (bytes.starts_with("version https://git-lfs"))
     fail(file, " is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.");
   if (bytes.starts_with("GGUF"))
-    fail(file, " is a GGUF file, which Gesso does not read. Use the model's .safetensors file.");
+    fail(file, " is a GGUF file, which can hold a model or one of its parts, but not this. Use a .safetensors file.");
   if (bytes.starts_with("PK\x03\x04") || (bytes.starts_with("\x80\x02") && bytes.find('{') != sizeof(uint64_t))) {
     fail(file, " is a pickle, which can run code when it is read, so Gesso does not read it. ",
          "Use the model's .safetensors file.");
@@ -39,7 +39,8 @@ SafetensorsHeader::Entry parse_entry(const nlohmann::json& json, std::string_vie
   };
   SafetensorsHeader::Entry entry{.type = json.at("dtype")};
   if (!widths.contains(entry.type))
-    fail(file, ": ", name, " has the type ", json["dtype"], ", which Gesso cannot read.");
+    fail(file, ": ", name, " has the type ", json["dtype"], ", which Gesso cannot read",
+         entry.type == "F8_E8M0" ? ", as the scales of mxfp8 have" : "", ". Use another file of this model.");
 
   // Strides leave out the empty axes, so their product must fit too.
   int64_t size = widths.at(entry.type);

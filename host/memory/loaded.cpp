@@ -10,6 +10,11 @@
 namespace gesso {
 namespace {
 
+Format format_in(const WeightState& weight, const Placement& placement) {
+  if (is_quantized_in(weight, placement.format)) return placement.format;
+  return weight.packing && !placement.trained_type ? Format::packed : Format::plain;
+}
+
 /// Gives each weight its values, one at a time.
 class Filler {
  public:
@@ -23,7 +28,7 @@ class Filler {
       quantized_ = open_quantized(pipeline, network, placement.format, placement.cache_folder);
   }
 
-  std::map<std::string, FileTensor> files() && { return std::move(files_); }
+  FileTensors files() && { return std::move(files_); }
 
   /// Makes the members rows of one matrix, ready to be filled.
   void join(const Joined& joined) const {
@@ -40,9 +45,12 @@ class Filler {
     const auto shard = placement_.shards.find(&weight);
     const bool sharded = shard != placement_.shards.end();
     const bool stays_in_file = streamed && placement_.mapped && !placement_.trained_type && !sharded;
+    weight.format = format_in(weight, placement_);
     if (is_quantized_in(weight, placement_.format))
       return fill_quantized(weight, sharded ? &shard->second : nullptr, streamed, stays_in_file);
     if (stays_in_file) return;
+    if (weight.format == Format::packed)
+      return fill_packed(weight, sharded ? shard->second : Rows{.count = weight.shape[0]}, streamed);
 
     sharded ? read_rows(weight, shard->second, streamed) : read_whole(weight, streamed);
     if (!placement_.trained_type || weight.is_buffer) return;
@@ -68,17 +76,36 @@ class Filler {
     Shape shape = weight.shape;
     shape[0] = rows.count;
     weight.value = room(shape, type_, streamed);
+    for_pieces(weight, rows, [&](const FileTensor& piece, int64_t row) {
+      piece.copy_to(weight.value.narrow(0, row, piece.shape[0]));
+    });
+  }
+
+  void fill_packed(WeightState& weight, const Rows& rows, bool streamed) const {
+    const Packing& packing = *weight.packing;
+    weight.value = room({rows.count, packing.row_bytes}, at::kByte, streamed);
+    if (packing.scale_bytes > 0) weight.scales = room({rows.count, packing.scale_bytes}, at::kByte, streamed);
+    for_pieces(weight, rows, [&](const FileTensor& piece, int64_t row) {
+      const OnHost host;
+      const Stored in_file = piece.read();
+      weight.value.narrow(0, row, piece.shape[0]).copy_(in_file.values);
+      if (packing.scale_bytes > 0) weight.scales.narrow(0, row, piece.shape[0]).copy_(in_file.scales);
+      piece.release();
+    });
+  }
+
+  /// What the files have of those rows, each piece with its place among them.
+  void for_pieces(const WeightState& weight, const Rows& rows,
+                  const std::function<void(const FileTensor&, int64_t)>& visit) const {
     for (int64_t start = 0; const WeightState::InFiles& part : weight.stored) {
       const int64_t first = std::max(start, rows.first);
       const int64_t count = std::min(start + part.shape[0], rows.first + rows.count) - first;
-      if (count > 0 && !device_.is_meta())
-        files_.at(part.name).copy_to(weight.value.narrow(0, first - rows.first, count), first - start);
+      if (count > 0 && !device_.is_meta()) visit(files_.at(part.name).narrow(first - start, count), first - rows.first);
       start += part.shape[0];
     }
   }
 
   void fill_quantized(WeightState& weight, const Rows* rows, bool streamed, bool stays_in_file) const {
-    weight.format = placement_.format;
     const auto placed = [&](const Tensor& in_file) {
       if (stays_in_file) return in_file;
       const Tensor own = rows != nullptr ? in_file.slice(0, rows->first, rows->first + rows->count) : in_file;
@@ -101,7 +128,7 @@ class Filler {
   const Placement& placement_;
   at::Device device_;
   at::ScalarType type_;
-  std::map<std::string, FileTensor> files_;
+  FileTensors files_;
   std::map<std::string, Stored> quantized_;
 };
 
@@ -136,6 +163,11 @@ std::vector<BlockState*> streamed_blocks(const Network& network, int64_t count) 
   return chosen;
 }
 
+int64_t frozen_bytes(const WeightState& weight, at::ScalarType type) {
+  return weight.packing ? weight.shape[0] * (weight.packing->row_bytes + weight.packing->scale_bytes)
+                        : c10::multiply_integers(weight.shape) * static_cast<int64_t>(at::elementSize(type));
+}
+
 Loaded::Loaded(const Pipeline& pipeline, Network& network, const Placement& placement) : network_(&network, &unload) {
   std::vector<Units::Unit> units;
   const auto& shards = placement.shards;
@@ -149,8 +181,9 @@ Loaded::Loaded(const Pipeline& pipeline, Network& network, const Placement& plac
   Filler filler(pipeline, network, placement);
   for (const Joined& joined : network.joined) {
     const WeightState& first = *joined.members[0];
+    const auto is_plain = [&](const auto& member) { return format_in(*member, placement) == Format::plain; };
     if (!placement.trained_type && !on_host(first) && !shards.contains(&first) &&
-        !is_quantized_in(first, placement.format))
+        std::ranges::all_of(joined.members, is_plain))
       filler.join(joined);
   }
   for (const auto& weight : network.weights) {

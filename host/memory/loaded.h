@@ -14,10 +14,10 @@ inline constexpr int64_t all_blocks = std::numeric_limits<int64_t>::max();
 struct Placement {
   at::TensorOptions compute;                   ///< the device and the compute type. On the meta device no file is read
   std::optional<at::ScalarType> trained_type;  ///< set if they take gradients
-  Format format = Format::plain;
-  fs::path cache_folder;  ///< for quantised weights
-  int64_t streamed = 0;   ///< how many of the outermost blocks
-  bool mapped = true;     ///< whether frozen ones stream from their files, and not from a pinned copy
+  Format format = Format::plain;  ///< with plain, the frozen block matrices of a quantised file stay as it has them
+  fs::path cache_folder;          ///< for quantised weights
+  int64_t streamed = 0;           ///< how many of the outermost blocks
+  bool mapped = true;             ///< whether frozen ones stream from their files, and not from a pinned copy
   bool channels_last = false;
   /// Under FSDP, the weights of which this rank holds only some rows. Their residence is the caller's to give.
   std::map<const WeightState*, Rows> shards;
@@ -28,6 +28,9 @@ std::vector<BlockState*> outermost_blocks(const Network& network);
 
 /// `count` of them, spread evenly so that each has time to arrive. A larger count only adds to a smaller one's.
 std::vector<BlockState*> streamed_blocks(const Network& network, int64_t count);
+
+/// What it takes without `memory.quantize`.
+int64_t frozen_bytes(const WeightState& weight, at::ScalarType type);
 
 /// A network's weights, ready for use until this ends.
 class Loaded {

@@ -14,8 +14,8 @@ namespace {
 constexpr std::array format_names{"none", "int8", "fp8", "nf4"};
 
 /// A matrix is one run of bytes, the scales and then the codes, so that it is quantised once as the file is written.
-struct Packing {
-  Packing(const Shape& shape, Format format) : like(empty_quantized(shape, format, at::kMeta)) {}
+struct Run {
+  Run(const Shape& shape, Format format) : like(empty_quantized(shape, format, at::kMeta)) {}
 
   int64_t scale_bytes() const { return static_cast<int64_t>(like.scales.nbytes()); }
   int64_t bytes() const { return (scale_bytes() + like.values.numel() + 7) / 8 * 8; }
@@ -30,6 +30,12 @@ struct Packing {
   Stored like;
 };
 
+void quantize_from(const FileTensor& tensor, Format format, const Stored& into) {
+  tensor.for_rows([&](int64_t row, const Tensor& values) {
+    quantize(values, format, {into.values.narrow(0, row, values.size(0)), into.scales.narrow(0, row, values.size(0))});
+  });
+}
+
 void write_quantized(const fs::path& file, const Pipeline& pipeline, const Network& network, Format format) {
   const auto files = open_weights(network, pipeline.source().weights(network.spec));
   Progress progress(
@@ -38,15 +44,14 @@ void write_quantized(const fs::path& file, const Pipeline& pipeline, const Netwo
   LazyTensors tensors;
   for (const auto& weight : network.weights) {
     if (!is_quantized_in(*weight, format)) continue;
-    const Packing packing(weight->shape, format);
-    tensors[weight->stored[0].name] = {.shape = {packing.bytes()}, .type = at::kByte, .make = [&, packing, weight] {
+    const Run run(weight->shape, format);
+    tensors[weight->stored[0].name] = {.shape = {run.bytes()}, .type = at::kByte, .make = [&, run, weight] {
                                          stop_if_requested();
-                                         Tensor packed = at::zeros({packing.bytes()}, at::kByte);
-                                         const Stored whole = packing.views(packed);
+                                         Tensor packed = at::zeros({run.bytes()}, at::kByte);
+                                         const Stored whole = run.views(packed);
                                          const TensorMap scales = parts_of(*weight, whole.scales);
                                          for (const auto& [name, codes] : parts_of(*weight, whole.values)) {
-                                           quantize(files.at(name).value(), format, {codes, scales.at(name)});
-                                           MappedFile::release(bytes_of(files.at(name).view));
+                                           quantize_from(files.at(name), format, {codes, scales.at(name)});
                                          }
                                          progress.advance();
                                          return packed;
@@ -70,7 +75,7 @@ std::map<std::string, Stored> open_quantized(const Pipeline& pipeline, const Net
   std::map<std::string, Stored> found;
   for (const auto& weight : network.weights) {
     if (is_quantized_in(*weight, format))
-      found[weight->stored[0].name] = Packing(weight->shape, format).views(packed.at(weight->stored[0].name));
+      found[weight->stored[0].name] = Run(weight->shape, format).views(packed.at(weight->stored[0].name));
   }
   return found;
 }

@@ -10,13 +10,13 @@ namespace gesso {
 class Streamer final : public Units {
  public:
   /// A weight without a value is read from `files` each time, by its declared names.
-  Streamer(std::vector<Unit> units, std::map<std::string, FileTensor> files, at::Device device)
+  Streamer(std::vector<Unit> units, FileTensors files, at::Device device)
       : Units(std::move(units)), files_(std::move(files)), device_(device), uploader_(device) {}
 
  private:
   Arrival bring(const Unit& unit) override;
 
-  std::map<std::string, FileTensor> files_;
+  FileTensors files_;
   at::Device device_;
   Uploader uploader_;
 };

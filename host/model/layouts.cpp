@@ -1,8 +1,10 @@
 #include "model/layouts.h"
 
+#include <ATen/ceil_div.h>
 #include <gesso/error.h>
-#include <gesso/runtime/on_host.h>
 
+#include "files/gguf_header.h"
+#include "model/weight_files.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -42,35 +44,31 @@ std::map<std::string, Group> groups_of(const Network& network, Names names) {
   return groups;
 }
 
-/// What ComfyUI's fp8 files have beside the weights.
-bool is_about_fp8(const std::string& name) {
-  return std::ranges::any_of(
-      std::array{".scale_weight", ".weight_scale", ".scale_input", ".input_scale", ".comfy_quant", "scaled_fp8"},
-      [&](const char* suffix) { return name.ends_with(suffix); });
+/// Undoes what a format does to shapes: one pads the sides, and ggml adds or drops sides of one.
+std::optional<FileTensor> in_shape(const FileTensor& tensor, const Shape& shape, bool from_gguf) {
+  if (tensor.shape == shape) return tensor;
+  const auto without_ones = [](Shape sides) { return std::erase(sides, 1), sides; };
+  if (from_gguf && without_ones(tensor.shape) == without_ones(shape))
+    return tensor.with_values(shape, [shape](const Tensor& x) { return x.reshape(shape); });
+  const auto padded = [&](size_t axis) { return at::round_up(shape[axis], tensor.padded_to); };
+  if (shape.size() != 2 || tensor.shape != Shape{padded(0), padded(1)}) return std::nullopt;
+  const FileTensor rows = tensor.narrow(0, shape[0]);
+  if (rows.shape == shape) return rows;
+  return rows.with_values(shape, [shape](const Tensor& x) { return x.narrow(1, 0, shape[1]); });
 }
 
-void add_members(std::map<std::string, FileTensor>& found, const Group& group, const FileTensor& whole) {
-  int64_t row = 0;
-  for (const auto& [name, shape] : group.members) {
-    const Tensor view = group.members.size() == 1 ? whole.view : whole.view.narrow(0, row, shape[0]);
-    found.emplace(name, FileTensor{.view = view, .scale = whole.scale, .form = group.form, .shape = shape});
-    row += shape[0];
+void add_members(FileTensors& found, const Group& group, const FileTensor& whole) {
+  for (int64_t row = 0; const WeightState::InFiles& member : group.members) {
+    const Shape& shape = member.shape;
+    FileTensor part = group.members.size() == 1 ? whole : whole.narrow(std::exchange(row, row + shape[0]), shape[0]);
+    if (group.form == Form::halves_swapped) part = part.with_rows([](const Tensor& x) { return swap_halves(x); });
+    if (group.form == Form::transposed) part = part.with_values(shape, [](const Tensor& x) { return x.t(); });
+    if (part.shape != shape) part = part.with_values(shape, [shape](const Tensor& x) { return x.reshape(shape); });
+    found.emplace(member.name, std::move(part));
   }
 }
 
 }  // namespace
-
-Tensor FileTensor::value() const {
-  const OnHost host;
-  Tensor result = scale.defined() ? view.to(at::kFloat).mul_(scale.to(at::kFloat).reshape({})) : view;
-  if (form == Form::halves_swapped) result = swap_halves(result.to(at::kFloat));
-  return (form == Form::transposed ? result.t() : result).reshape(shape);
-}
-
-void FileTensor::copy_to(const Tensor& destination, int64_t first_row) const {
-  destination.detach().copy_(destination.dim() == 0 ? value() : value().narrow(0, first_row, destination.size(0)));
-  MappedFile::release(bytes_of(view));
-}
 
 TensorMap parts_of(const WeightState& weight, const Tensor& whole) {
   TensorMap views;
@@ -82,29 +80,14 @@ TensorMap parts_of(const WeightState& weight, const Tensor& whole) {
   return views;
 }
 
-std::map<std::string, FileTensor> open_stored(const StoredTensors& stored) {
-  TensorMap all;
-  for (const fs::path& file : stored.files) all.merge(TensorMap(Safetensors(file).tensors()));
-  std::map<std::string, FileTensor> found;
-  for (const auto& [name, shape] : stored.shapes) {
-    if (is_about_fp8(name)) continue;
-    FileTensor& tensor = found[name] = {.view = all.at(stored.prefix + name), .shape = shape};
-    if (!name.ends_with(".weight")) continue;
-    for (const char* suffix : {"scale_weight", "weight_scale"}) {
-      const auto scale = all.find(concat(stored.prefix, name.substr(0, name.rfind('.') + 1), suffix));
-      if (scale != all.end()) tensor.scale = scale->second;
-    }
-  }
-  return found;
-}
-
-std::map<std::string, FileTensor> open_weights(const Network& network, const StoredTensors& stored) {
+FileTensors open_weights(const Network& network, const StoredTensors& stored) {
   const std::string where = (stored.files.size() == 1 ? stored.files[0] : stored.files.at(0).parent_path()).string();
   const auto declared = groups_of(network, Names::declared);
   auto known = declared;
   known.merge(groups_of(network, Names::original));
 
-  std::map<std::string, FileTensor> found;
+  const bool from_gguf = is_gguf(MappedFile(stored.files[0]).bytes());
+  FileTensors found;
   std::vector<std::string> unexpected;
   for (const auto& [name_in_file, tensor] : open_stored(stored)) {
     const auto name = network.spec.known_name ? network.spec.known_name(name_in_file) : name_in_file;
@@ -112,14 +95,14 @@ std::map<std::string, FileTensor> open_weights(const Network& network, const Sto
     const auto group = known.find(*name);
     if (group == known.end()) {
       unexpected.push_back(stored.prefix + name_in_file);
-    } else if (!tensor.view.is_floating_point()) {
-      fail(where, ": ", name_in_file, " is quantised (", tensor.view.scalar_type(),
-           "). Use the model's fp32, fp16, bf16 or fp8 weights.");
-    } else if (tensor.shape != group->second.shape()) {
-      fail(where, ": ", name_in_file, " has the shape ", tensor.view.sizes(), ", but should have ",
-           at::IntArrayRef(group->second.shape()), ". ", way_out);
+    } else if (!at::isFloatingType(tensor.type)) {
+      fail(where, ": ", name_in_file, " is quantised (", tensor.type, ") in a way that the file does not describe. ",
+           "Use the model's fp32, fp16, bf16 or fp8 file, a GGUF, or ComfyUI's NVFP4 or int8 file.");
+    } else if (const auto fitted = in_shape(tensor, group->second.shape(), from_gguf)) {
+      add_members(found, group->second, *fitted);
     } else {
-      add_members(found, group->second, tensor);
+      fail(where, ": ", name_in_file, " has the shape ", at::IntArrayRef(tensor.shape), ", but should have ",
+           at::IntArrayRef(group->second.shape()), ". ", way_out);
     }
   }
 

@@ -3,9 +3,9 @@
 #include <gesso/error.h>
 #include <gesso/scope.h>
 
-#include "files/mapped_file.h"
+#include "files/safetensors.h"
 #include "hub/repository.h"
-#include "model/weight_files.h"
+#include "model/tekken.h"
 
 namespace gesso {
 namespace {
@@ -48,6 +48,15 @@ fs::path tokenizer_from_hub(const std::vector<std::string>& places) {
   }
 }
 
+/// ComfyUI's Mistral files hold their tokenizer, as a tensor of bytes.
+std::optional<fs::path> tokenizer_within(const std::vector<fs::path>& files) {
+  if (files.empty()) return std::nullopt;
+  for (const auto& [name, tensor] : open_stored(read_headers(files))) {
+    if (name.ends_with("tekken_model")) return tekken_folder(bytes_of(tensor.value()), files[0]);
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 ModelSource::ModelSource(const std::string& location, fs::path tokenizers)
@@ -76,12 +85,19 @@ ConfigFile ModelSource::config(const std::string& name) const {
 StoredTensors ModelSource::read_header(const fs::path& path) const {
   if (!fs::is_directory(path)) return read_headers({path});
   Store folder(path);
-  return read_headers(find_weight_files(folder, "", [](const std::string&) { return true; }));
+  return read_headers(find_weight_files(folder, "", [](const std::string&) { return true; }).paths);
 }
 
 std::function<fs::path()> ModelSource::tokenizer(const std::string& folder, const std::vector<std::string>& on_hub) {
-  return tokenizers_[folder] = [folder, on_hub, chosen = tokenizers_folder_, store = store_] {
-    if (chosen.empty()) return store ? fetch_tokenizer(*store, folder) : tokenizer_from_hub(on_hub);
+  const std::string encoder = "text_encoder" + folder.substr(std::min(folder.find('_'), folder.size()));
+  const auto files = is_located(encoder) ? located_.at(encoder).files : std::vector<fs::path>();
+  return tokenizers_[folder] = [folder, on_hub, files, chosen = tokenizers_folder_, store = store_] {
+    if (chosen.empty() && store && (files.empty() || has_vocabulary(*store, folder)))
+      return fetch_tokenizer(*store, folder);
+    if (chosen.empty()) {
+      const auto own = tokenizer_within(files);
+      return own ? *own : (store ? store->path(folder) : tokenizer_from_hub(on_hub));
+    }
     if (!fs::is_directory(chosen / folder)) {
       fail("model.tokenizers (", chosen.string(), ") has no folder ", folder,
            ". Set it to the folder that holds the tokenizer folders.");
@@ -90,12 +106,37 @@ std::function<fs::path()> ModelSource::tokenizer(const std::string& folder, cons
   };
 }
 
-StoredTensors ModelSource::weights(const NetworkSpec& network, bool whole) const {
-  if (is_located(network.folder)) return located_.at(network.folder);
+void ModelSource::assume_identity(const std::string& folder, const std::string& layer, int64_t features) {
+  identities_[folder] = {layer, features};
+}
+
+std::map<std::string, std::string> ModelSource::variants() const {
+  std::map<std::string, std::string> chosen;
+  for (const auto& [folder, wish] : wishes_) {
+    if (wish.kept) chosen[folder] = *wish.kept;
+  }
+  return chosen;
+}
+
+StoredTensors ModelSource::in_folder(const NetworkSpec& network, bool whole) const {
   if (!store_) fail("The family does not say where ", network.folder, " is in ", location_, ". Check model.family.");
   const auto wanted = [&](const std::string& name) { return whole || !network.known_name || network.known_name(name); };
-  return read_headers(find_weight_files(*store_, network.folder, wanted));
+  VariantWish& wish = wishes_[network.folder];
+  const WeightFiles files = find_weight_files(*store_, network.folder, wanted, wish);
+  wish.kept = files.variant;
+  return read_headers(files.paths);
 }
+
+StoredTensors ModelSource::weights(const NetworkSpec& network, bool whole) const {
+  StoredTensors stored = is_located(network.folder) ? located_.at(network.folder) : in_folder(network, whole);
+  if (const auto assumed = identities_.find(network.folder); assumed != identities_.end()) {
+    const auto& [layer, features] = assumed->second;
+    if (!stored.has_under(layer)) add_identity(stored, layer + ".weight", features);
+  }
+  return stored;
+}
+
+bool ModelSource::is_local(const std::string& folder) const { return is_located(folder) || !is_hub_id(location_); }
 
 std::map<std::string, std::string> ModelSource::configs() const {
   std::map<std::string, std::string> contents = described_;

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "files/store.h"
+#include "model/weight_files.h"
 
 namespace gesso {
 
@@ -23,11 +23,20 @@ class ModelSource final : public ModelFiles {
   void describe(const std::string& name, const std::string& json) override { described_[name] = json; }
   void locate(const std::string& folder, StoredTensors tensors) override { located_[folder] = std::move(tensors); }
   std::function<fs::path()> tokenizer(const std::string& folder, const std::vector<std::string>& on_hub) override;
+  void assume_identity(const std::string& folder, const std::string& layer, int64_t features) override;
+
+  /// Call it before the first `weights` of that folder, whose choice then stands.
+  void wish(const std::string& folder, VariantWish variant) { wishes_[folder] = std::move(variant); }
+  /// Those that have been chosen, by their folders.
+  std::map<std::string, std::string> variants() const;
 
   /// The tensors of a network, fetched if need be. `whole` includes shards that it does not use.
   StoredTensors weights(const NetworkSpec& network, bool whole = false) const;
   /// Whether they are somewhere else than in the model's own folder.
   bool is_located(const std::string& folder) const { return located_.contains(folder); }
+
+  /// Whether they can be read without a download, on every machine of a run.
+  bool is_local(const std::string& folder) const;
 
   /// The contents of the index, and of every config that the family read or supplied.
   std::map<std::string, std::string> configs() const;
@@ -35,13 +44,17 @@ class ModelSource final : public ModelFiles {
   std::map<std::string, fs::path> tokenizer_files() const;
 
  private:
+  StoredTensors in_folder(const NetworkSpec& network, bool whole) const;
+
   std::string location_;
   fs::path tokenizers_folder_;
   std::shared_ptr<Store> store_;  ///< null for a single file
   std::optional<StoredTensors> single_file_;
   std::map<std::string, std::string> described_;
   std::map<std::string, StoredTensors> located_;
+  std::map<std::string, std::pair<std::string, int64_t>> identities_;  ///< by folder: a layer, and its features
   std::map<std::string, std::function<fs::path()>> tokenizers_;
+  mutable std::map<std::string, VariantWish> wishes_;
   mutable std::set<std::string> read_;
 };
 

@@ -1,13 +1,56 @@
 #include "model/pipeline.h"
 
+#include "hub/repository.h"
+#include "memory/device.h"
 #include "model/layouts.h"
 
 namespace gesso {
 
-Pipeline::Pipeline(const Config& config)
+Pipeline::Pipeline(const Config& config, const std::optional<Variants>& kept)
     : source_(config.model, config.tokenizers),
       model_(config.family.component->open(source_, config.family.options, *this)),
-      info_(model_->info()) {}
+      info_(model_->info()) {
+  wish_variants(config, kept);
+  for (const auto& network : networks_) {
+    if (source_.is_local(network->spec.folder)) note_quantised(*network);
+  }
+}
+
+// A frozen part is rounded to 16 bits anyway, so half the download serves. A run without a record of its variants began
+// with the plain files.
+void Pipeline::wish_variants(const Config& config, const std::optional<Variants>& kept) {
+  const bool downloads = !kept && is_hub_id(config.model);
+  const at::ScalarType type = downloads ? Device(config.train.device).compute_type(config.train.precision) : at::kFloat;
+  for (const auto& network : networks_) {
+    const NetworkSpec& spec = network->spec;
+    source_.wish(spec.folder,
+                 {.kept = kept && kept->contains(spec.folder) ? std::optional(kept->at(spec.folder)) : std::nullopt,
+                  .to_download = trains_weights_of(*network, config) || type == at::kFloat ? "" : "." + name_of(type)});
+  }
+}
+
+void Pipeline::note_quantised(const Network& network) {
+  FileTensors files;
+  try {
+    files = open_weights(network, source_.weights(network.spec));
+  } catch (const Error&) {
+    return;  // a plan needs no weights, and `check_files` reports this to the commands that do
+  }
+  std::map<std::string, int64_t> values;
+  for (const auto& [name, tensor] : files) {
+    if (!tensor.quantised.empty()) values[tensor.quantised] += c10::multiply_integers(tensor.shape);
+  }
+  if (values.empty()) return;
+  std::vector<std::string>& formats = quantised_[network.spec.folder] = {};
+  for (const auto& [format, count] : values) formats.push_back(format);
+  std::ranges::stable_sort(formats, std::greater(), [&](const std::string& format) { return values.at(format); });
+
+  for (const auto& weight : network.weights) {
+    const auto packing = files.at(weight->stored[0].name).packing;
+    const auto alike = [&](const WeightState::InFiles& part) { return files.at(part.name).packing == packing; };
+    if (weight->is_block_matrix && std::ranges::all_of(weight->stored, alike)) weight->packing = packing;
+  }
+}
 
 Scope Pipeline::add(NetworkSpec spec) {
   networks_.push_back(std::make_shared<Network>(Network{.spec = std::move(spec)}));
@@ -26,6 +69,11 @@ Network& Pipeline::network(const TextEncoder& encoder) const {
     if (network->spec.role == Role::text_encoder && network->spec.folder == encoder.folder()) return *network;
   }
   fail("The family of ", info_.name, " declares no text encoder network in ", encoder.folder(), ".");
+}
+
+bool Pipeline::trains_weights_of(const Network& part, const Config& config) const {
+  const auto is_this = [&](const TextEncoder* one) { return is_trained(*one, config) && &network(*one) == &part; };
+  return !config.adapter && (part.spec.role == Role::denoiser || std::ranges::any_of(model_->text_encoders(), is_this));
 }
 
 void Pipeline::check_files() const {

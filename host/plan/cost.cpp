@@ -21,7 +21,8 @@ double update_seconds(const Plan& plan, const Network& denoiser, const Levers& l
       static_cast<double>(at::elementSize(plan.config.adapter ? plan.type : type_named(plan.config.train.weights)));
   const Format format = format_named(levers.quantize);
 
-  const double stored = work.block_values * (format == Format::plain ? element : (format == Format::nf4 ? 0.5625 : 1));
+  const double stored = format == Format::plain ? (work.block_values - work.packed_values) * element + work.packed_bytes
+                                                : work.block_values * (format == Format::nf4 ? 0.5625 : 1);
   const double streamed = stored * static_cast<double>(levers.streamed) / blocks;
   const bool from_disk = levers.mapped && plan.config.adapter;
   const double own = 1 / static_cast<double>(plan.sharding.ranks);
@@ -30,8 +31,8 @@ double update_seconds(const Plan& plan, const Network& denoiser, const Levers& l
       2 * passes * own * streamed / (from_disk ? speeds.disk_bytes : speeds.bus_bytes) + exchanged / speeds.bus_bytes;
 
   // Each pass reads every weight two or three times, and widening a quantised one touches it three times more.
-  const double weight_traffic =
-      passes * (2 + recomputed) * work.block_values * element * (format == Format::plain ? 1 : 4);
+  const double widened = format == Format::plain ? work.packed_values : work.block_values;
+  const double weight_traffic = passes * (2 + recomputed) * (work.block_values + 3 * widened) * element;
   const double computing = pictures * (work.flops + recomputed * work.forward_flops) / speeds.flops +
                            weight_traffic / speeds.memory_bytes +
                            passes * blocks * (1 + recomputed / 2) / speeds.blocks;

@@ -183,8 +183,13 @@ class Tracer {
     work.optimizer_bytes = static_cast<double>(bytes_of_all(learner.updater().state()));
     for (const auto& [name, tensor] : learner.updater().values()) work.parameters += tensor.numel();
     for (const BlockState* block : outermost_blocks(pipeline_.network(Role::denoiser))) {
-      for (const auto& weight : block->weights)
-        work.block_values += static_cast<double>(c10::multiply_integers(weight->shape));
+      for (const auto& weight : block->weights) {
+        const auto values = static_cast<double>(c10::multiply_integers(weight->shape));
+        work.block_values += values;
+        if (!weight->packing || !plan_.config.adapter) continue;
+        work.packed_values += values;
+        work.packed_bytes += static_cast<double>(frozen_bytes(*weight, plan_.type));
+      }
     }
     for (const auto& network : pipeline_.networks()) {
       for (const auto& weight : network->weights) {

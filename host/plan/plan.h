@@ -39,8 +39,9 @@ struct Work {
   std::map<std::string, std::pair<Shape, at::ScalarType>> text;  ///< what a caption becomes
   double flops = 0, forward_flops = 0, input_bytes = 0;          ///< for one picture; the last is of all blocks' inputs
   double block_values = 0, trained_bytes = 0, optimizer_bytes = 0;
-  int64_t parameters = 0;     ///< the number of trained values
-  int64_t encoder_bytes = 0;  ///< the weights of the networks that are not in training
+  double packed_values = 0, packed_bytes = 0;  ///< of the block values, those that can stay as their file has them
+  int64_t parameters = 0;                      ///< the number of trained values
+  int64_t encoder_bytes = 0;                   ///< the weights of the networks that are not in training
 };
 
 /// What a device gets done in a second.

@@ -87,6 +87,22 @@ Json ranks_json(const Plan& plan) {
           {"exclusions", exclusions}};
 }
 
+Json quantised_json(const Plan& plan, const Pipeline& pipeline) {
+  Json parts = Json::object();
+  for (const auto& network : pipeline.networks()) {
+    const NetworkSpec& spec = network->spec;
+    if (!pipeline.quantised_parts().contains(spec.folder)) continue;
+    const bool is_denoiser = spec.role == Role::denoiser;
+    std::string held = name_of(is_denoiser ? plan.type : plan.encoder_type());
+    if (std::ranges::any_of(network->weights, [](const auto& weight) { return weight->packing != nullptr; }))
+      held = "stored";
+    if (is_denoiser && plan.levers.quantize != "none") held = plan.levers.quantize;
+    if (pipeline.trains_weights_of(*network, plan.config)) held = plan.config.train.weights;
+    parts[spec.folder] = {{"stored_as", pipeline.quantised_parts().at(spec.folder)}, {"held_as", held}};
+  }
+  return parts;
+}
+
 Json split_json(const Split& split) {
   return {{"weights", split.weights},     {"adapters", split.adapters},       {"gradients", split.gradients},
           {"optimizer", split.optimizer}, {"activations", split.activations}, {"overhead", split.overhead},
@@ -151,6 +167,7 @@ Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int
 
   Json report{{"family", config.family.name},
               {"model", pipeline.info().name},
+              {"quantised_parts", quantised_json(plan, pipeline)},
               {"device", plan.device.get().str()},
               {"precision", name_of(plan.type)},
               {"compile", plan.strategy.name},

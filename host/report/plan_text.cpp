@@ -70,6 +70,16 @@ std::string memory_text(const Json& plan) {
   return out.str();
 }
 
+std::string files_text(const Json& plan) {
+  std::vector<std::string> lines;
+  for (const auto& [folder, part] : plan["quantised_parts"].items()) {
+    const std::string held = part["held_as"];
+    lines.push_back(concat(folder, " is stored as ", join(part["stored_as"]), ", and ",
+                           held == "stored" ? "its blocks stay so in memory" : "is converted to " + held));
+  }
+  return join(lines, "\n");
+}
+
 std::string disk_text(const Json& plan) {
   std::vector<std::string> parts;
   for (const auto& [name, bytes] : plan["disk"].items()) {
@@ -119,6 +129,7 @@ std::string plan_text(const Json& plan) {
   const Json& lr = plan["lr"];
 
   row("Model", word("model"), " on ", word("device"), " in ", word("precision"), ", ", word("compile"));
+  row("Files", files_text(plan));
   row("Trains",
       adapter.contains("rank") ? concat("a ", adapter.value("name", ""), " of rank ", adapter["rank"], ", alpha ",
                                         adapter["alpha"].get<double>())

@@ -29,6 +29,15 @@ std::optional<double> predicted_seconds(const Plan& plan, const Pipeline& pipeli
   return update_seconds(plan, pipeline.network(Role::denoiser), plan.levers, measure_speeds(plan));
 }
 
+/// Earlier releases trained, and so saved, layers that are never run.
+std::vector<std::string> unused_names(const Pipeline& pipeline) {
+  std::vector<std::string> starts;
+  for (const auto& network : pipeline.networks()) {
+    for (const std::string& path : network->unused) starts.push_back(concat(network->spec.folder, ".", path, "."));
+  }
+  return starts;
+}
+
 }  // namespace
 
 Trainer::Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& encoded, RunFolder* folder,
@@ -44,10 +53,11 @@ Trainer::Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& enco
       updates_(plan, pipeline.model(), encoded, learner_, state_.counters),
       pace_(predicted_seconds(plan, pipeline)) {
   state_.model = sampled_digest(pipeline.source().weights(pipeline.network(Role::denoiser).spec).files);
+  state_.variants = pipeline.source().variants();
   if (!from) return;
   if (plan.config.adapter && from->state().model != state_.model && world_.leads())
     log::warn("The model's files have changed since the checkpoint. The adapter goes on training on the new ones.");
-  world_.together([&] { from->restore(learner_.updater().snapshot()); });
+  world_.together([&] { from->restore(learner_.updater().snapshot(), unused_names(pipeline)); });
   state_.counters = from->state().counters;
   state_.step = from->state().step;
   if (from->belongs_to(plan.config.output.dir)) saved_step_ = state_.step;
@@ -296,7 +306,8 @@ void Trainer::save(Timing timing) {
   state_.next_rate = plan_.rate(std::min(state_.step, plan_.updates) + 1);
   writer_ = std::make_unique<CheckpointWriter>(plan_.config.output.dir, state_, learner_.updater().snapshot(), world_,
                                                learner_.mesh(), timing);
-  if (timing == Timing::at_commit) finish_saving();
+  if (timing != Timing::at_commit) return;
+  finish_saving();
 }
 
 void Trainer::finish_saving() {

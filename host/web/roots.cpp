@@ -66,7 +66,7 @@ Json Roots::list(const std::string& folder) const {
     if (entry.path().filename().string().starts_with('.') || folders.size() + files.size() >= most_listed) continue;
     if (entry.is_directory(unreadable)) {
       folders.insert(entry.path());
-    } else if (has_extension(entry, ".safetensors .sft .toml .json .jsonl .csv .tsv .sh .bat .ps1")) {
+    } else if (has_extension(entry, ".safetensors .sft .gguf .toml .json .jsonl .csv .tsv .sh .bat .ps1")) {
       files.insert(entry.path());
     }
   }

@@ -34,9 +34,11 @@ std::string qwen_chat(const std::string& prompt) {
 }
 
 parts::LanguageModelPart encoder_part(bool dev, const Options& options) {
-  parts::LanguageModelPart part{.source = {"text_encoder", "llm", {}},
+  parts::LanguageModelPart part{.source = {"text_encoder", "llm"},
                                 .mistral = dev,
                                 .length = parts::token_count(options, most_tokens, most_tokens)};
+  for (const char* name : {"qwen3_4b", "qwen3_8b", "mistral3_24b"})
+    part.source.prefixes.push_back(concat("text_encoders.", name, ".transformer."));
   part.taps = dev ? Shape{10, 20, 30} : Shape{9, 18, 27};
   part.chat_template = dev ? mistral_chat : qwen_chat;
   part.tokenizer_on_hub = {dev ? "black-forest-labs/FLUX.2-dev/tokenizer"

@@ -35,7 +35,7 @@ class Sdxl final : public Model {
       : sizes_(files.config("unet/config.json")),
         zeros_for_no_negative_(files.config("model_index.json").flag("force_zeros_for_empty_prompt", true)),
         process_(files.config("scheduler/scheduler_config.json")),
-        clip_l_(parts::clip_encoder(clip_part(true, options), files, options, networks)),
+        clip_l_(parts::clip_encoder_without_pooling(clip_part(true, options), files, options, networks)),
         clip_g_(parts::clip_encoder(clip_part(false, options), files, options, networks)),
         vae_({.scaling = 0.13025, .single_file_prefix = "first_stage_model."}, files, options, networks),
         unet_(networks.add(denoiser_spec(sizes_)), sizes_) {
@@ -64,6 +64,7 @@ class Sdxl final : public Model {
                                 {"modelspec.prediction_type", v ? "v" : "epsilon"},
                                 {"ss_base_model_version", "sdxl_base_v1-0"},
                                 {"ss_network_module", "networks.lora"}}};
+    info.encoding_revision = "2";
     if (!zeros_for_no_negative_) info.default_negative_prompt = "";
     if (v) info.single_file_markers.emplace_back("v_pred");
     if (v && process_.zero_terminal_snr()) info.single_file_markers.emplace_back("ztsnr");

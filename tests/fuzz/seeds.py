@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import gguf
 import numpy as np
 import sentencepiece
 from safetensors.numpy import save
@@ -47,11 +48,27 @@ def tokenizers(folder):
     ]
 
 
+def gguf_file(file):
+    writer = gguf.GGUFWriter(file, "llama")
+    writer.add_head_count(2)
+    writer.add_custom_alignment(8)
+    writer.add_token_list(["a", "b"])
+    writer.add_array("comfy.gguf.orig_shape.a", [4, 16])
+    writer.add_tensor("a", np.ones((2, 34), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+    writer.add_tensor("b", np.ones(3, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return file.read_bytes()
+
+
 def write_seeds(folder):
     table = 'Title\r\nFile Name;text;note\r\n"a;b.png";"a ""red""\ncafé";x\r\n'
     run = ROOT / "tests/stored/v1/run"
     seeds = {
         "safetensors": [save({"a": np.ones((2, 3), np.float16), "b": np.zeros((0,), np.int64)}, {"format": "pt"})],
+        "gguf": [gguf_file(folder / "seed.gguf")],
         "plugin_note": [(BUILD / "lib/test-plugins/witness.so").read_bytes()],
         "caption_table": [table.encode(), table.encode("utf-16"), b'{"file_name": "a.png", "text": ["a", "b"]}\n'],
         "checkpoint": [file.read_bytes() for file in (run / "ledger.jsonl", *run.glob("checkpoints/*/state.json"))],

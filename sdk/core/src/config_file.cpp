@@ -50,6 +50,12 @@ void ConfigFile::require(const std::string& key, int64_t value, int64_t needed, 
   if (value != needed) reject(key, concat(needed, " to match ", other));
 }
 
+std::string ConfigFile::dump(const std::string& changes) const {
+  json object = state_->object;
+  object.update(json::parse(changes));
+  return object.dump(2) + "\n";
+}
+
 bool ConfigFile::flag(const std::string& key, bool fallback) const {
   if (!has(key)) return fallback;
   if (!state_->object[key].is_boolean()) reject(key, "true or false");

@@ -23,6 +23,7 @@ Linear::Linear(const Scope& scope, int64_t in, const std::vector<Part>& parts, B
   offsets.shape = {site_->out};
 
   site_->in = in;
+  site_->unused = place.unused;
   matrix.is_block_matrix = site_->in_block = !place.enclosing.empty();
   site_->weight = place.declare(std::move(matrix));
   if (bias == Bias::yes) site_->bias = place.declare(std::move(offsets));

@@ -8,6 +8,13 @@ Scope Scope::operator/(const std::string& name) const {
   return Scope(std::move(child));
 }
 
+Scope Scope::unused() const {
+  auto same = std::make_shared<ScopeState>(*state_);
+  same->unused = true;
+  state_->network->unused.push_back(state_->path);
+  return Scope(std::move(same));
+}
+
 Weight Scope::weight(const std::string& name, const Shape& shape) const {
   return state_->declare({.stored = {{state_->path_of(name), shape}}, .shape = shape});
 }

@@ -18,7 +18,12 @@ Stored on_device(const WeightState& weight) {
 
 Tensor Weight::get() const {
   if (!state_) return {};
-  const auto fetch = [&] { return widened(on_device(*state_), state_->format, state_->compute_type); };
+  const auto fetch = [&] {
+    const at::ScalarType type = state_->compute_type;
+    const Tensor values = state_->format == Format::packed ? state_->packing->widen(on_device(*state_), type)
+                                                           : widened(on_device(*state_), state_->format, type);
+    return state_->offset.defined() ? (values + state_->offset).to(type) : values;
+  };
   if (state_->residence == nullptr) return fetch();
   return with_backward({state_->leaf}, [&] {
     return Forward{.outputs = {fetch().detach()}, .backward = [](const Backward& pass) { return pass.gradients; }};

@@ -12,6 +12,7 @@ constexpr double epsilon = 1e-6;
 struct Sizes {
   explicit Sizes(const ConfigFile& config)
       : levels(config.sizes("block_out_channels")),
+        decoder_levels(config.sizes("decoder_block_out_channels", levels)),
         depth(config.size("layers_per_block", 1)),
         groups(config.size("norm_num_groups", 32)),
         latent(config.size("latent_channels", 4)),
@@ -19,12 +20,15 @@ struct Sizes {
         quant(config.flag("use_quant_conv", true)),
         post_quant(config.flag("use_post_quant_conv", true)) {
     if (config.text("act_fn", "silu") != "silu") config.reject("act_fn", "silu");
-    if (std::ranges::any_of(levels, [&](int64_t width) { return width % groups != 0; })) {
-      config.reject("norm_num_groups", "a divisor of every block_out_channels");
+    if (decoder_levels.size() != levels.size())
+      config.reject("decoder_block_out_channels", "as many widths as in block_out_channels");
+    for (const Shape& widths : {levels, decoder_levels}) {
+      if (std::ranges::any_of(widths, [&](int64_t width) { return width % groups != 0; }))
+        config.reject("norm_num_groups", "a divisor of every block_out_channels");
     }
   }
 
-  Shape levels;
+  Shape levels, decoder_levels;
   int64_t depth, groups, latent;
   bool attention, quant, post_quant;
 };
@@ -66,8 +70,7 @@ Stage self_attention(const Scope& scope, int64_t width, const Sizes& sizes) {
   };
 }
 
-void add_middle(Stages& stages, const Scope& scope, const Sizes& sizes) {
-  const int64_t width = sizes.levels.back();
+void add_middle(Stages& stages, const Scope& scope, int64_t width, const Sizes& sizes) {
   stages.push_back(resnet(scope / "resnets.0", width, width, sizes));
   if (sizes.attention) stages.push_back(self_attention(scope / "attentions.0", width, sizes));
   stages.push_back(resnet(scope / "resnets.1", width, width, sizes));
@@ -87,7 +90,7 @@ Stages encoder(const Scope& root, const Sizes& sizes) {
     stages.emplace_back([](const Tensor& x) { return at::constant_pad_nd(x, {0, 1, 0, 1}); });
     stages.emplace_back(Conv2d(block / "downsamplers.0.conv", width, width, {.stride = 2, .padding = 0}));
   }
-  add_middle(stages, scope / "mid_block", sizes);
+  add_middle(stages, scope / "mid_block", width, sizes);
   stages.push_back(norm_silu_conv({scope / "conv_norm_out", sizes.groups, width, epsilon},
                                   {scope / "conv_out", width, 2 * sizes.latent}));
   if (sizes.quant) stages.emplace_back(Conv2d(root / "quant_conv", 2 * sizes.latent, 2 * sizes.latent, {.size = 1}));
@@ -96,12 +99,12 @@ Stages encoder(const Scope& root, const Sizes& sizes) {
 
 Stages decoder(const Scope& root, const Sizes& sizes) {
   const Scope scope = root / "decoder";
-  const Shape levels(sizes.levels.rbegin(), sizes.levels.rend());
+  const Shape levels(sizes.decoder_levels.rbegin(), sizes.decoder_levels.rend());
   int64_t width = levels.front();
   Stages stages;
   if (sizes.post_quant) stages.emplace_back(Conv2d(root / "post_quant_conv", sizes.latent, sizes.latent, {.size = 1}));
   stages.emplace_back(Conv2d(scope / "conv_in", sizes.latent, width));
-  add_middle(stages, scope / "mid_block", sizes);
+  add_middle(stages, scope / "mid_block", width, sizes);
   for (int64_t level = 0; level < std::ssize(levels); ++level) {
     const Scope block = scope / "up_blocks" / level;
     for (int64_t i = 0; i <= sizes.depth; ++i) {

@@ -3,28 +3,45 @@
 #include <gesso/parts/layout.h>
 #include <gesso/parts/single_file.h>
 
+#include "part_tensors.h"
+
 namespace gesso::parts {
 namespace {
 
-std::string infer_config(const StoredTensors& stored, const VaePart& part) {
-  const bool original = stored.has_under("encoder.down.");
-  const std::string down = original ? "encoder.down." : "encoder.down_blocks.";
-  const std::string resnets = original ? ".block." : ".resnets.";
-  const int64_t latent = stored.size("decoder.conv_in.weight", 1);
-  Shape widths;
-  for (int64_t i = 0; i < stored.count(down); ++i)
-    widths.push_back(stored.size(concat(down, i, resnets, "0.conv1.weight")));
+constexpr const char* decoder_key = "decoder_block_out_channels";
 
+struct Widths {
+  explicit Widths(const StoredTensors& stored) {
+    const bool original = stored.has_under("encoder.down.");
+    const std::string down = original ? "encoder.down." : "encoder.down_blocks.";
+    const std::string up = original ? "decoder.up." : "decoder.up_blocks.";
+    const std::string resnets = original ? ".block." : ".resnets.";
+    const int64_t levels = stored.count(down);
+    for (int64_t i = 0; i < levels; ++i) {
+      encoder.push_back(stored.size(concat(down, i, resnets, "0.conv1.weight")));
+      decoder.push_back(stored.size(concat(up, original ? i : levels - 1 - i, resnets, "0.conv1.weight")));
+    }
+    depth = stored.count(concat(down, 0, resnets));
+  }
+
+  Shape encoder, decoder;
+  int64_t depth;
+};
+
+std::string infer_config(const StoredTensors& stored, const VaePart& part) {
+  const int64_t latent = stored.size("decoder.conv_in.weight", 1);
+  const auto [widths, decoder_widths, depth] = Widths(stored);
   std::vector<std::pair<std::string, Value>> fields{
       {"_class_name", part.folds ? "AutoencoderKLFlux2" : "AutoencoderKL"},
       {"block_out_channels", json_list(widths)},
       {"down_block_types", json_list(std::vector<std::string>(widths.size(), "DownEncoderBlock2D"))},
       {"up_block_types", json_list(std::vector<std::string>(widths.size(), "UpDecoderBlock2D"))},
-      {"layers_per_block", stored.count(concat(down, 0, resnets))},
+      {"layers_per_block", depth},
       {"latent_channels", latent},
       {"sample_size", 1024},
       {"use_quant_conv", stored.has("quant_conv.weight") || stored.has("encoder.quant_conv.weight")},
       {"use_post_quant_conv", stored.has("post_quant_conv.weight") || stored.has("decoder.post_quant_conv.weight")}};
+  if (decoder_widths != widths) fields.emplace_back(decoder_key, json_list(decoder_widths));
   if (!part.folds) fields.emplace_back("scaling_factor", part.scaling);
   if (part.shift != 0) fields.emplace_back("shift_factor", part.shift);
   return json_object(fields);
@@ -73,8 +90,15 @@ std::optional<std::string> usual_name(std::string name) {
 }  // namespace
 
 ConfigFile locate_vae(const VaePart& part, ModelFiles& files, const Options& options) {
-  return locate_part({.folder = "vae", .option = "vae", .prefixes = {"first_stage_model.", "vae."}}, files, options,
-                     [&](const StoredTensors& stored) { return infer_config(stored, part); });
+  const PartSource source{.folder = "vae", .option = "vae", .prefixes = {"first_stage_model.", "vae."}};
+  ConfigFile config =
+      locate_part(source, files, options, [&](const StoredTensors& stored) { return infer_config(stored, part); });
+  // A bare file takes the config of the VAE that it replaces, but its decoder may be smaller or larger.
+  const std::optional<StoredTensors> stored = part_tensors(source, files, options);
+  const Shape widths = stored ? Widths(*stored).decoder : Shape();
+  if (widths.empty() || widths == config.sizes(decoder_key, config.sizes("block_out_channels"))) return config;
+  files.describe("vae/config.json", config.dump(json_object({{decoder_key, json_list(widths)}})));
+  return files.config("vae/config.json");
 }
 
 NetworkSpec vae_half(Role role, const VaePart& part, int64_t levels) {

@@ -54,7 +54,10 @@ struct EncoderLayer {
 
 /// The releases have the prefix "text_model.", and today's transformers leaves it out.
 std::optional<std::string> known_name(const std::string& stored, bool projects) {
-  if (stored.ends_with("position_ids") || stored == "logit_scale") return std::nullopt;
+  if (stored.ends_with("position_ids")) return std::nullopt;
+  for (const char* of_a_whole_clip : {"logit_", "vision_model.", "visual_projection", "visual."}) {
+    if (stored.starts_with(of_a_whole_clip)) return std::nullopt;
+  }
   if (stored.starts_with("text_projection") && !projects) return std::nullopt;
   for (const char* start : {"embeddings.", "encoder.", "final_layer_norm."}) {
     if (stored.starts_with(start)) return "text_model." + stored;
@@ -82,6 +85,10 @@ Layout open_clip_layout() {
   return Layout(std::move(rules));
 }
 
+const char* architectures(const ClipPart& part) {
+  return part.projects ? R"(["CLIPTextModelWithProjection"])" : R"(["CLIPTextModel"])";
+}
+
 /// No file states the heads or the activation. Heads are 64 wide, and only OpenAI's CLIP-L has the quick GELU.
 std::string infer_config(const StoredTensors& stored, const ClipPart& part) {
   const bool open_clip = stored.has("ln_final.weight");
@@ -90,7 +97,7 @@ std::string infer_config(const StoredTensors& stored, const ClipPart& part) {
   const std::string layers = open_clip ? "transformer.resblocks." : "encoder.layers.";
   const int64_t width = tensors.size(tokens, 1);
   return json_object(
-      {{"architectures", part.projects ? R"(["CLIPTextModelWithProjection"])" : R"(["CLIPTextModel"])"},
+      {{"architectures", architectures(part)},
        {"model_type", "clip_text_model"},
        {"vocab_size", tensors.size(tokens)},
        {"hidden_size", width},
@@ -103,22 +110,44 @@ std::string infer_config(const StoredTensors& stored, const ClipPart& part) {
        {"eos_token_id", 2}});
 }
 
+/// A whole CLIP's config has the text half's sizes in a section, and its projection's beside that.
+ConfigFile locate_text_half(const ClipPart& part, ModelFiles& files, const Options& options) {
+  ConfigFile config =
+      locate_part(part.source, files, options, [&](const StoredTensors& stored) { return infer_config(stored, part); });
+  if (!config.has("text_config")) return config;
+  const std::string name = part.source.folder + "/config.json";
+  const ConfigFile half(name, config.section("text_config").dump(config.section("text_config_dict").dump()));
+  files.describe(name, half.dump(json_object({{"architectures", architectures(part)},
+                                              {"model_type", "clip_text_model"},
+                                              {"projection_dim", config.size("projection_dim", 512)}})));
+  return files.config(name);
+}
+
+enum class Pools : bool { no, yes };
+
 class Clip final : public TextEncoder {
  public:
-  Clip(ClipPart part, Tokenizer tokenizer, const Scope& root, const ConfigFile& config)
+  Clip(ClipPart part, Pools pools, Tokenizer tokenizer, const Scope& root, const ConfigFile& config)
       : part_(std::move(part)),
+        pools_(pools),
         tokenizer_(std::move(tokenizer)),
         sizes_(config),
         positions_count_(config.size("max_position_embeddings", 77)),
         end_token_(config.integer("eos_token_id", 49407)),
         tokens_(root / "text_model.embeddings.token_embedding", config.size("vocab_size", 49408), sizes_.width),
         positions_(root / "text_model.embeddings.position_embedding", positions_count_, sizes_.width),
-        final_norm_(root / "text_model.final_layer_norm", sizes_.width, sizes_.epsilon) {
-    for (int64_t i = 0; i < config.size("num_hidden_layers", 12); ++i) {
-      blocks_.push_back((root / "text_model.encoder.layers" / i).block<EncoderLayer>("CLIPEncoderLayer", sizes_));
+        final_norm_(for_pooling(root / "text_model.final_layer_norm"), sizes_.width, sizes_.epsilon) {
+    const Scope layers = root / "text_model.encoder.layers";
+    const int64_t depth = config.size("num_hidden_layers", 12);
+    const int64_t run = pools == Pools::yes ? depth : depth - 1;
+    for (int64_t i = 0; i < run; ++i) blocks_.push_back((layers / i).block<EncoderLayer>("CLIPEncoderLayer", sizes_));
+    if (run < depth) {
+      const EncoderLayer only_declared((layers / run).unused(), sizes_);
     }
-    if (part_.projects)
-      projection_.emplace(root / "text_projection", sizes_.width, config.size("projection_dim", 512), Bias::no);
+    if (part_.projects) {
+      projection_.emplace(for_pooling(root / "text_projection"), sizes_.width, config.size("projection_dim", 512),
+                          Bias::no);
+    }
   }
 
   std::string folder() const override { return part_.source.folder; }
@@ -134,6 +163,7 @@ class Clip final : public TextEncoder {
       penultimate = x;
       x = block({x})[0];
     }
+    if (pools_ == Pools::no) return {{folder() + ".hidden", x.view({-1, length(), sizes_.width})}};
     // The published configs give the end token as 2, which is wrong. transformers then takes the first largest id.
     const Tensor end = (end_token_ == 2 ? ids : ids.eq(end_token_).to(at::kInt)).argmax(1);
     const Tensor end_rows = x.gather(1, end.view({-1, 1, 1}).expand({-1, 1, sizes_.width}));
@@ -143,7 +173,10 @@ class Clip final : public TextEncoder {
   }
 
  private:
+  Scope for_pooling(const Scope& scope) const { return pools_ == Pools::yes ? scope : scope.unused(); }
+
   ClipPart part_;
+  Pools pools_;
   Tokenizer tokenizer_;
   Sizes sizes_;
   int64_t positions_count_, end_token_;
@@ -153,12 +186,9 @@ class Clip final : public TextEncoder {
   std::optional<Linear> projection_;
 };
 
-}  // namespace
-
-std::unique_ptr<TextEncoder> clip_encoder(const ClipPart& part, ModelFiles& files, const Options& options,
-                                          Networks& networks) {
-  const ConfigFile config =
-      locate_part(part.source, files, options, [&](const StoredTensors& stored) { return infer_config(stored, part); });
+std::unique_ptr<TextEncoder> make_clip(const ClipPart& part, Pools pools, ModelFiles& files, const Options& options,
+                                       Networks& networks) {
+  const ConfigFile config = locate_text_half(part, files, options);
   NetworkSpec spec{
       .role = Role::text_encoder,
       .folder = part.source.folder,
@@ -168,10 +198,25 @@ std::unique_ptr<TextEncoder> clip_encoder(const ClipPart& part, ModelFiles& file
       .known_name = [projects = part.projects](const std::string& stored) { return known_name(stored, projects); }};
   if (part.open_clip) spec.original = open_clip_layout();
   const bool large = part.source.option == "clip_l";
+  // SD3's published CLIP-L has no projection, and its pipelines take the identity.
+  if (large && part.projects)
+    files.assume_identity(part.source.folder, "text_projection", config.size("hidden_size", 512));
   const auto folder =
       files.tokenizer(tokenizer_folder(part.source.folder),
                       {concat("stabilityai/stable-diffusion-xl-base-1.0/", large ? "tokenizer" : "tokenizer_2")});
-  return std::make_unique<Clip>(part, Tokenizer::clip(folder), networks.add(std::move(spec)), config);
+  return std::make_unique<Clip>(part, pools, Tokenizer::clip(folder), networks.add(std::move(spec)), config);
+}
+
+}  // namespace
+
+std::unique_ptr<TextEncoder> clip_encoder(const ClipPart& part, ModelFiles& files, const Options& options,
+                                          Networks& networks) {
+  return make_clip(part, Pools::yes, files, options, networks);
+}
+
+std::unique_ptr<TextEncoder> clip_encoder_without_pooling(const ClipPart& part, ModelFiles& files,
+                                                          const Options& options, Networks& networks) {
+  return make_clip(part, Pools::no, files, options, networks);
 }
 
 }  // namespace gesso::parts

@@ -182,9 +182,11 @@ std::unique_ptr<TextEncoder> language_model_encoder(const LanguageModelPart& par
       {.role = Role::text_encoder, .folder = part.source.folder, .known_name = [part](const std::string& stored) {
          return known_name(stored, part);
        }});
-  return std::make_unique<LanguageModel>(
-      part, Tokenizer::byte_level(files.tokenizer(tokenizer_folder(part.source.folder), part.tokenizer_on_hub)),
-      root / declared_prefix(part), config.has("text_config") ? config.section("text_config") : config);
+  const auto tokenizer =
+      Tokenizer::byte_level(files.tokenizer(tokenizer_folder(part.source.folder), part.tokenizer_on_hub));
+  return std::make_unique<LanguageModel>(part, part.mistral ? tokenizer.padding_left() : tokenizer,
+                                         root / declared_prefix(part),
+                                         config.has("text_config") ? config.section("text_config") : config);
 }
 
 }  // namespace gesso::parts

@@ -4,6 +4,8 @@
 
 #include <fstream>
 
+#include "part_tensors.h"
+
 namespace gesso::parts {
 namespace {
 
@@ -26,19 +28,23 @@ bool has_part(const PartSource& source, const ModelFiles& files, const Options& 
   return files.has(source.folder + "/config.json");
 }
 
+std::optional<StoredTensors> part_tensors(const PartSource& source, const ModelFiles& files, const Options& options) {
+  if (const auto* path = options.find<std::string>(source.option)) {
+    const StoredTensors file = files.read_header(*path);
+    return inside(file, source).value_or(file);
+  }
+  const StoredTensors* file = files.single_file();
+  if (file == nullptr) return std::nullopt;
+  if (auto tensors = inside(*file, source)) return tensors;
+  fail(file->files[0].string(), " has no ", source.option, ". Set model.", source.option, " to that part's own file.");
+}
+
 ConfigFile locate_part(const PartSource& source, ModelFiles& files, const Options& options,
                        const std::function<std::string(const StoredTensors&)>& infer) {
   const std::string config = source.folder + "/config.json";
-  std::optional<StoredTensors> tensors;
+  std::optional<StoredTensors> tensors = part_tensors(source, files, options);
   if (const auto* path = options.find<std::string>(source.option)) {
-    const StoredTensors file = files.read_header(*path);
-    tensors = inside(file, source).value_or(file);
     if (const std::ifstream own(*path + "/config.json"); own) files.describe(config, concat(own.rdbuf()));
-  } else if (const StoredTensors* file = files.single_file()) {
-    tensors = inside(*file, source);
-    if (!tensors)
-      fail(file->files[0].string(), " has no ", source.option, ". Set model.", source.option,
-           " to that part's own file.");
   }
   if (tensors) {
     if (!files.has(config)) files.describe(config, infer(*tensors));

@@ -38,6 +38,9 @@ class GESSO_API ConfigFile {
   /// The object under `key`, which is empty if the key is absent.
   ConfigFile section(const std::string& key) const;
 
+  /// This object as JSON, with the keys of the JSON object `changes` in place of its own. Since SDK 1.1.
+  std::string dump(const std::string& changes = "{}") const;
+
   /// Rejects `key` unless its `value` is what another part of the model, `other`, needs.
   void require(const std::string& key, int64_t value, int64_t needed, const std::string& other) const;
 
@@ -51,7 +54,8 @@ class GESSO_API ConfigFile {
   std::shared_ptr<const State> state_;
 };
 
-/// The tensors that safetensors files hold under one prefix, from their headers alone.
+/// The tensors that safetensors or GGUF files hold under one prefix, from their headers alone. Quantised ones have the
+/// names and shapes of their decoded values.
 struct GESSO_API StoredTensors {
   std::vector<std::filesystem::path> files;
   std::string prefix;
@@ -81,7 +85,7 @@ class GESSO_API ModelFiles {
 
   /// Null for a folder.
   virtual const StoredTensors* single_file() const = 0;
-  /// A safetensors file, or the folder of one part.
+  /// A weight file, or the folder of one part.
   virtual StoredTensors read_header(const std::filesystem::path& path) const = 0;
 
   /// Supplies a config file, in place of any that is there.
@@ -91,9 +95,12 @@ class GESSO_API ModelFiles {
 
   /// Gives the local folder of a tokenizer when it is called, which may be at any later time and on any thread. Where
   /// neither `model.tokenizers` nor the model has `folder`, it is the first of `on_hub` ("owner/name", or
-  /// "owner/name/folder") that is in the cache, or else the last, downloaded.
+  /// "owner/name/folder") that is in the cache, or else the last, downloaded; unless the encoder's file holds one.
   virtual std::function<std::filesystem::path()> tokenizer(const std::string& folder,
                                                            const std::vector<std::string>& on_hub) = 0;
+
+  /// Where the weights of `folder` have nothing for `layer`, its matrix is the identity. Since SDK 1.1.
+  virtual void assume_identity(const std::string& folder, const std::string& layer, int64_t features) = 0;
 };
 
 }  // namespace gesso

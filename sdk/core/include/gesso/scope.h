@@ -60,6 +60,10 @@ class GESSO_API Scope {
   /// A weight that is read from the files and never trained.
   Weight buffer(const std::string& name, const Shape& shape) const;
 
+  /// This place, for layers that the files have and the model never runs. They are exported and may be named by an
+  /// adapter's file, but are not trained, and may hold any values. Since SDK 1.1.
+  Scope unused() const;
+
   /// Declares a block here, whose body is `Body(scope, args...)`. `class_name` is what FSDP's settings refer to.
   template <class Body, class... Args>
   Block block(const std::string& class_name, const Args&... args) const {

@@ -32,6 +32,8 @@ class GESSO_API Tokenizer {
 
   /// A tokenizer of its own that first makes each text lower case.
   Tokenizer lowercasing() const;
+  /// One of its own that pads on the left, unless its files name a side. Since SDK 1.1.
+  Tokenizer padding_left() const;
 
   /// UTF-8 text as `chunks` runs of exactly `length` ids, each with its own start and end token and its own padding.
   Tokens operator()(const std::string& text, int64_t length, int64_t chunks = 1) const;

@@ -29,7 +29,7 @@ struct Rules {
   std::function<void(std::string_view, Ids&)> split;
   std::optional<int64_t> start, end;
   int64_t pad = 0;
-  bool pads_left = false;
+  std::optional<bool> pads_left;  ///< unset if the files name no side
 };
 
 Rules byte_level_rules(const std::filesystem::path& folder);

@@ -34,7 +34,7 @@ void cut_out_added(const Rules& rules, bool normalised, std::string_view text, I
 struct Tokenizer::State {
   Folder find;
   Rules (*read)(const std::filesystem::path&);
-  bool lowercases = false;
+  bool lowercases = false, pads_left = false;
   std::optional<Rules> loaded;
 
   const Rules& rules() {
@@ -61,7 +61,15 @@ Tokenizer Tokenizer::byte_level(Folder folder) {
 }
 
 Tokenizer Tokenizer::lowercasing() const {
-  return Tokenizer(std::make_shared<State>(State{.find = state_->find, .read = state_->read, .lowercases = true}));
+  auto state = std::make_shared<State>(*state_);
+  state->lowercases = true;
+  return Tokenizer(std::move(state));
+}
+
+Tokenizer Tokenizer::padding_left() const {
+  auto state = std::make_shared<State>(*state_);
+  state->pads_left = true;
+  return Tokenizer(std::move(state));
 }
 
 Tokens Tokenizer::operator()(const std::string& text, int64_t length, int64_t chunks) const {
@@ -79,7 +87,7 @@ Tokens Tokenizer::operator()(const std::string& text, int64_t length, int64_t ch
     Ids ids(at(chunk), at(chunk + 1));
     if (rules.start) ids.insert(ids.begin(), *rules.start);
     if (rules.end) ids.push_back(*rules.end);
-    ids.insert(rules.pads_left ? ids.begin() : ids.end(), length - ids.size(), rules.pad);
+    ids.insert(rules.pads_left.value_or(state_->pads_left) ? ids.begin() : ids.end(), length - ids.size(), rules.pad);
     tokens.ids.insert(tokens.ids.end(), ids.begin(), ids.end());
   }
   return tokens;

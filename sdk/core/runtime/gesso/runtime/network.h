@@ -37,6 +37,10 @@ struct WeightState {
   Tensor scales;
   /// Whether it is the matrix of a linear layer in a block. Only those are ever quantised.
   bool is_block_matrix = false;
+  /// Set if it is such a matrix and its file is quantised, so that it can be held as the file has it.
+  std::shared_ptr<const Packing> packing;
+  /// What an adapter's file adds to a bias, a norm or an embedding, in fp32 on the device. It is never trained.
+  Tensor offset;
 };
 
 /// Matrices that take the same input. While they are frozen and plain, the host may load them as rows of `whole`.
@@ -60,7 +64,7 @@ class GESSO_API Adapter {
 struct LinearSite {
   std::vector<Linear::Part> parts;  ///< named by their whole paths
   int64_t in = 0, out = 0;
-  bool in_block = false;
+  bool in_block = false, unused = false;
   Weight weight, bias;
   std::shared_ptr<Adapter> adapter;
 };
@@ -82,16 +86,20 @@ struct Network {
   std::vector<std::shared_ptr<LinearSite>> linears;
   std::vector<std::shared_ptr<BlockState>> blocks;
   std::vector<Joined> joined;
+  std::vector<std::string> unused;  ///< the paths below which nothing is run
+  TensorMap offset_sources;         ///< the tensors that its weights' offsets came from, by their keys in the file
 };
 
 struct ScopeState {
   std::shared_ptr<Network> network;
   std::string path;
   std::vector<std::shared_ptr<BlockState>> enclosing;
+  bool unused = false;
 
   std::string path_of(const std::string& name) const { return path + (path.empty() || name.empty() ? "" : ".") + name; }
 
   Weight declare(WeightState weight) const {
+    weight.is_buffer |= unused;
     const auto& state = network->weights.emplace_back(std::make_shared<WeightState>(std::move(weight)));
     for (const auto& block : enclosing) block->weights.push_back(state);
     return Weight(state);

@@ -3,15 +3,25 @@
 #include <gesso/api.h>
 #include <gesso/tensor.h>
 
+#include <functional>
+
 namespace gesso {
 
 /// How a weight's values are stored. int8 and fp8 (e4m3) have a scale for each row. NF4 (Dettmers et al., 2023) has
-/// two codes in a byte, the first in the high half, and a scale for every 64 values.
-enum class Format : uint8_t { plain, int8, fp8, nf4 };
+/// two codes in a byte, the first in the high half, and a scale for every 64 values. A packed one has a `Packing`.
+enum class Format : uint8_t { plain, int8, fp8, nf4, packed };
 
 struct Stored {
   Tensor values;
-  Tensor scales;  ///< fp32; undefined if plain
+  Tensor scales;  ///< fp32, unless packed; undefined if there are none
+};
+
+/// How a quantised file holds a matrix. Each of its rows is a row of bytes, and perhaps a row of scales.
+struct Packing {
+  std::string name;  ///< as its users know it
+  int64_t row_bytes = 0, scale_bytes = 0;
+  /// From any rows, on any device.
+  std::function<Tensor(const Stored&, at::ScalarType)> widen;
 };
 
 GESSO_API bool can_quantize(const Shape& shape, Format format);

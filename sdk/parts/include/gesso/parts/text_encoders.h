@@ -21,6 +21,10 @@ struct ClipPart {
 std::unique_ptr<TextEncoder> clip_encoder(const ClipPart& part, ModelFiles& files, const Options& options,
                                           Networks& networks);
 
+/// Gives only FOLDER.hidden, so the last layer is never run. Since SDK 1.1.
+std::unique_ptr<TextEncoder> clip_encoder_without_pooling(const ClipPart& part, ModelFiles& files,
+                                                          const Options& options, Networks& networks);
+
 PartSource t5_source(const std::string& folder);
 
 struct T5Part {

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "adapters/adapter.h"
+#include "model/pipeline.h"
+
+/// The names under which trainers save adapters.
+namespace gesso {
+
+Target target_of(const Network& network, const LinearSite& layer);
+
+/// For the original layout's whole matrix; or for one declared `part` of it, as OneTrainer names those.
+std::string kohya_key(const Network& network, const LinearSite& layer, const std::string& part = "");
+
+struct AdapterKey {
+  std::string stem;    ///< as in the file
+  std::string suffix;  ///< as kohya or ComfyUI would have it; empty if it is not known
+};
+
+AdapterKey split_key(const std::string& key);
+
+/// Some rows of a weight.
+struct KeyPlace {
+  Network* network = nullptr;
+  WeightState* weight = nullptr;
+  LinearSite* layer = nullptr;  ///< if it is that layer's matrix
+  RowSpan rows;
+};
+
+/// Knows each weight of a model by all its names: declared or original, with dots or underscores, after any prefix.
+class KeyIndex {
+ public:
+  explicit KeyIndex(const Pipeline& pipeline);
+
+  /// What a stem may mean, if `tensor` is "weight" or "bias". There are several if a fused matrix has its part's name.
+  std::vector<KeyPlace> find(const std::string& stem, const std::string& tensor) const;
+
+ private:
+  struct Names {
+    std::vector<std::string> prefixes;
+    std::multimap<std::string, KeyPlace> places;
+  };
+
+  static Names names_in(Network& network);
+  std::vector<KeyPlace> find_exactly(std::string_view name) const;
+
+  std::vector<Names> networks_;
+};
+
+}  // namespace gesso

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <gesso/parts/single_file.h>
+
+namespace gesso::parts {
+
+/// Those in the file that the part's option names, or in the all-in-one file. Nothing if it is in the model's folder.
+std::optional<StoredTensors> part_tensors(const PartSource& source, const ModelFiles& files, const Options& options);
+
+}  // namespace gesso::parts
