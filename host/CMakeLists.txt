@@ -24,6 +24,7 @@ add_library(gesso_host_basics OBJECT
   plugins/catalog.cpp plugins/note.cpp plugins/shared_library.cpp
   report/pace.cpp report/plan_text.cpp report/progress.cpp report/run_status.cpp report/tensorboard.cpp
   report/trackers.cpp report/watchdog.cpp report/webhook.cpp
+  train/time_limit.cpp
   util/child.cpp util/signals.cpp util/system.cpp util/text.cpp
   web/api.cpp web/form.cpp web/listener.cpp web/roots.cpp web/run_view.cpp web/runs.cpp web/server.cpp
   "${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")

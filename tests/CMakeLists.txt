@@ -1,6 +1,7 @@
 find_package(doctest REQUIRED)
 
-add_library(gesso_test_main OBJECT unit/main.cpp unit/data_test.cpp unit/migration_test.cpp unit/planner_test.cpp)
+add_library(gesso_test_main OBJECT 
+  unit/main.cpp unit/cgroup_test.cpp unit/data_test.cpp unit/migration_test.cpp unit/planner_test.cpp)
 target_link_libraries(gesso_test_main PUBLIC doctest::doctest gesso_host_headers)
 
 add_executable(gesso-unit-tests unit/allocator_test.cpp unit/ops_test.cpp unit/steps_test.cpp)

@@ -1,13 +1,15 @@
 """Two ranks on mock GPUs, through LibTorch's real process group for NCCL."""
 
 import json
+import socket
 
 import pytest
 from on_mock import assert_trains_as, needs_mock, on_mock
 from ranks import RUN
 from support import TEST_PLUGINS
 
-from tools.mock_gpu import read_record
+from tools.mock_gpu import environment, read_record
+from tools.programs import read_metrics
 
 pytestmark = needs_mock
 
@@ -32,6 +34,29 @@ def test_two_gpus_train_as_one_cpu(project, more, order):
 def test_a_failure_to_connect_comes_before_the_plan_and_names_its_cause(project, card, advice):
     assert advice in on_mock(project, TWO | {"memory.budget": "190MiB"}, status=2, count=2, **card).printed
     assert not project.run.exists()
+
+
+@pytest.mark.parametrize("visible", ["01", "00"])
+def test_slurms_tasks_that_each_see_one_gpu(project, visible):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        step = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_TASKS_PER_NODE": 2, "SLURM_STEP_NODELIST": "127.0.0.1"}
+        step |= environment(project.folder, count=1) | {"MASTER_PORT": probe.getsockname()[1]}
+    tasks = [
+        project.start(
+            TWO | {"train.device": "cuda"},
+            step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "CUDA_VISIBLE_DEVICES": gpu},
+        )
+        for rank, gpu in enumerate(visible)
+    ]
+    statuses, printed = [task.wait(120) for task in tasks], (project.folder / "printed").read_text()
+    if visible == "00":
+        assert statuses == [2, 2]
+        assert "Ranks 0 and 1 have the same GPU" in printed
+    else:
+        assert statuses == [0, 0], printed
+        alone = {"distributed.nproc": 1, "compile.name": "eager", "output.dir": "cpu", "train.device": "cpu"}
+        assert_trains_as(read_metrics(project.run), project.train(TWO | alone))
 
 
 def test_an_error_of_nccl_ends_the_run_with_advice_and_an_abort(project):

@@ -37,7 +37,14 @@ def start(project):
         command = [*before, GESSO, "train", *words, *set_flags(settings)]
         variables = os.environ | {name: str(value) for name, value in (environment or {}).items()}
         started.append(
-            subprocess.Popen([*map(str, command)], cwd=project.folder, env=variables, stderr=subprocess.PIPE, text=True)
+            subprocess.Popen(
+                [*map(str, command)],
+                cwd=project.folder,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
         )
         return started[-1]
 
@@ -119,6 +126,37 @@ def test_a_batch_script_is_one_process(project, start):
     assert "Ranks" not in ended(start({}, {"SLURM_NTASKS": 8, "SLURM_PROCID": 0}), 0, 120)
 
 
+PTY_STEP = {"SLURM_STEP_NUM_TASKS": 4, "SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_PTY_PORT": 1}
+
+
+def test_the_shell_of_srun_pty_is_one_process(project):
+    own, terminal = os.openpty()
+    variables = os.environ | {name: str(value) for name, value in PTY_STEP.items()}
+    assert "Ranks" not in call(GESSO, "train", cwd=project.folder, env=variables, stdin=terminal).stderr
+    os.close(own)
+    os.close(terminal)
+
+
+def test_an_srun_within_that_shell_has_ranks_and_each_says_for_whom_it_waits(start):
+    step = PTY_STEP | {"SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": free_port()}
+    first = start({"distributed.timeout": 7}, step, before=["setsid"])
+    stray = start({}, step | {"SLURM_PROCID": 1, "MASTER_PORT": free_port()}, before=["setsid"])
+    assert "Rank 0 of 4 is waiting for rank 1, rank 2, rank 3" in ended(first, 2)
+    assert "Rank 1 of 4 is waiting for rank 0 at 127.0.0.1:" in stray.stderr.readline()
+
+
+@pytest.mark.parametrize("warning", ["signal", "end"])
+def test_a_job_saves_before_its_time_is_up(project, start, warning):
+    end = int(time.time()) + 12
+    run = start({"train.steps": 10**6, "output.save_every": 5}, {"SLURM_JOB_END_TIME": end} if warning == "end" else {})
+    wait_for_checkpoint(project)
+    if warning == "signal":
+        run.send_signal(signal.SIGUSR1)
+    printed = ended(run, 128 + (signal.SIGUSR1 if warning == "signal" else signal.SIGTERM))
+    assert ("time limit is near" in printed) == (warning == "end")
+    assert project.names("checkpoints")[-1] == f"step-{len(read_metrics(project.run)):06}"
+
+
 def test_the_launcher_listens_on_loopback_only_and_takes_its_ranks_with_it(project, start):
     launcher = start(LONG | on(2, "fsdp"))
     wait_for_checkpoint(project)
@@ -180,6 +218,16 @@ def two_machines():
     finally:
         for name in names:
             subprocess.run(["ip", "netns", "delete", name], capture_output=True, check=False)
+
+
+def test_rank_0_whose_own_name_is_a_loopback_address_offers_the_one_that_others_reached(project, start, two_machines):
+    first, second = by_hand(2, "192.0.2.1")
+    ranks = [
+        start(SHARDED, variables, before=["ip", "netns", "exec", name])
+        for name, variables in zip(two_machines, [first | {"MASTER_ADDR": "127.0.1.1"}, second], strict=True)
+    ]
+    assert "2 under FSDP" in "".join(ended(rank, 0, 120) for rank in ranks)
+    assert_as_alone(project)
 
 
 def test_a_cut_link_ends_the_run_on_both_machines_and_it_resumes(project, start, two_machines):

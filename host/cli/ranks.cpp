@@ -30,6 +30,18 @@ namespace {
   exit_with(outcome);
 }
 
+void require_own_gpus(const Config& config, World& world) {
+  std::string own;
+  world.together([&] { own = Device(config.train.device, world.place()).doubtful_uuid(); });
+  const std::vector<std::string> all = world.all().exchange(own);
+  for (auto one = all.begin(); one != all.end(); ++one) {
+    const auto other = one->empty() ? all.end() : std::find(one + 1, all.end(), *one);
+    if (other == all.end()) continue;
+    fail("Ranks ", one - all.begin(), " and ", other - all.begin(), " have the same GPU. Ask for a GPU for each rank, ",
+         "as in srun --ntasks-per-node 8 --gpus-per-node 8.");
+  }
+}
+
 }  // namespace
 
 Trackers trackers_for(const Config& config, Catalog& catalog) {
@@ -55,6 +67,7 @@ void on_all_ranks(const Arguments& arguments, Catalog& catalog, const RankWork& 
   note_activity("waiting for the other ranks");
   World::run(*meeting, std::chrono::seconds(config.distributed.timeout), [&](const std::shared_ptr<World>& world) {
     note_activity("planning");
+    require_own_gpus(config, *world);
     work(config, world);
   });
 }

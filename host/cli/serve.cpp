@@ -8,6 +8,7 @@
 namespace gesso {
 
 void serve_command(const Arguments& arguments, Catalog& catalog) {
+  unsetenv("SLURM_STEP_NUM_TASKS");  // in a shell of `srun --pty`, a run would wait for the other tasks
   std::vector<std::string> flags;
   for (const fs::path& file : arguments.plugins) flags.insert(flags.end(), {"--plugin", file});
   for (const fs::path& folder : arguments.plugin_folders) flags.insert(flags.end(), {"--plugin-dir", folder});

@@ -13,6 +13,7 @@
 #include "memory/gpu_allocator.h"
 #include "memory/pool.h"
 #include "report/progress.h"
+#include "util/system.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -47,9 +48,7 @@ int64_t usable_host_bytes() {
   for (std::string word; meminfo >> word;) {
     if (word == "MemAvailable:" && meminfo >> available) available *= 1024;
   }
-  for (const char* file : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (int64_t limit = 0; std::ifstream(file) >> limit) available = std::min(available, limit);
-  }
+  available = std::min(available, cgroup_memory_limit().value_or(available));
   return available - std::max(margin, available / 20);
 }
 
@@ -64,10 +63,18 @@ Device::Device(const std::string& name, const Place& place) : place_(place) {
     fail("train.device is \"", name, "\", but this machine has ", place.local_ranks,
          " ranks, which each need a GPU. Use \"cuda\", and choose the GPUs with CUDA_VISIBLE_DEVICES.");
   }
-  const bool sees_only_its_own = gpu_count() == 1 && std::getenv("SLURM_GPUS_PER_TASK") != nullptr;
-  device_ =
-      at::Device(at::kCUDA, static_cast<at::DeviceIndex>(
-                                std::stoi(index) + (sees_only_its_own ? 0 : std::min<int64_t>(place.local_rank, 99))));
+  const int64_t own = may_see_only_its_own() ? place.local_rank % gpu_count() : std::min<int64_t>(place.local_rank, 99);
+  device_ = at::Device(at::kCUDA, static_cast<at::DeviceIndex>(std::stoi(index) + own));
+}
+
+// Slurm hides the other tasks' GPUs under --gpus-per-task and --gpu-bind, and no variable says so in every version.
+bool Device::may_see_only_its_own() const {
+  const bool under_slurm = !variable("SLURM_LOCALID").empty() || !variable("SLURM_GPUS_PER_TASK").empty();
+  return under_slurm && gpu_count() > 0 && gpu_count() < place_.local_ranks;
+}
+
+std::string Device::doubtful_uuid() const {
+  return device_.is_cuda() && may_see_only_its_own() ? driver::uuid(device_.index()) : "";
 }
 
 bool Device::present() const { return device_.is_cpu() || device_.index() < gpu_count(); }

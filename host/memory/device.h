@@ -16,6 +16,8 @@ class Device {
   at::Device get() const { return device_; }
   bool present() const;
   void require_present() const;
+  /// The GPU's UUID, if its machine has more ranks than this one sees GPUs, so that another rank may have it too.
+  std::string doubtful_uuid() const;
 
   /// The type for `train.precision`: a type's name, or nothing for the best that the device has.
   at::ScalarType compute_type(const std::optional<std::string>& precision) const;
@@ -40,6 +42,8 @@ class Device {
   void release_unused() const;
 
  private:
+  bool may_see_only_its_own() const;
+
   at::Device device_ = at::kCPU;
   Place place_;
 };
@@ -47,7 +51,7 @@ class Device {
 /// Those that LibTorch can use.
 int64_t gpu_count();
 
-/// What the system could give without swapping, within the container's limit, less a margin.
+/// What the system could give without swapping, within the limit of the container or the job, less a margin.
 int64_t usable_host_bytes();
 
 /// From now on LibTorch takes only kernels that give the same bits each time, and throws where it has none.

@@ -110,6 +110,12 @@ Gpu describe(int gpu) {
   return {.name = name.data(), .capability = 10 * major + minor, .driver_version = version};
 }
 
+std::string uuid(int gpu) {
+  std::string bytes(16, '\0');
+  require("cuDeviceGetUuid_v2", bytes.data(), handle_of(gpu));
+  return bytes;
+}
+
 Memory memory(int gpu) {
   void* context = nullptr;
   size_t free = 0;

@@ -14,6 +14,8 @@ struct Gpu {
 };
 
 Gpu describe(int gpu);
+/// As 16 bytes. Each MIG instance has its own.
+std::string uuid(int gpu);
 
 /// Why LibTorch finds no GPU although the machine has one, and the fix. Empty if it has none, or the user hides them.
 std::string why_unusable();

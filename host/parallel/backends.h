@@ -17,8 +17,11 @@ inline constexpr std::chrono::hours collective_timeout{24 * 7};
 /// Returns once every rank has come. An `Error` that names those which have not, after `timeout`.
 StorePointer meet(const Meeting& meeting, std::chrono::seconds timeout);
 
+/// The address that this rank offers to the others, once all have come.
+std::string own_address(const StorePointer& store, const Meeting& meeting);
+
 /// The members of a group call these together, with a part of the store that is the group's own.
-BackendPointer connect_gloo(const StorePointer& store, int rank, int ranks, const Meeting& meeting);
+BackendPointer connect_gloo(const StorePointer& store, int rank, int ranks, const std::string& address);
 /// It returns once NCCL has connected the GPUs and taken its memory.
 BackendPointer connect_nccl(const StorePointer& store, int rank, int ranks, at::Device device);
 

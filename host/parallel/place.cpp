@@ -1,5 +1,6 @@
 #include "parallel/place.h"
 
+#include <fcntl.h>
 #include <gesso/error.h>
 #include <netdb.h>
 #include <unistd.h>
@@ -76,41 +77,57 @@ Meeting as_slurm_says() {
   return meeting;
 }
 
+/// `srun --pty` gives its terminal to task 0 alone, and sets the step's size all the same. The tasks of an srun within
+/// that shell inherit the variable, but have no terminal.
+bool in_interactive_step() {
+  if (variable("SLURM_PTY_PORT").empty()) return false;
+  const int terminal = open("/dev/tty", O_RDONLY | O_CLOEXEC);  // nohup takes it from stdin
+  if (terminal >= 0) close(terminal);
+  return terminal >= 0 || isatty(STDIN_FILENO) != 0;
+}
+
+std::string as_number(const sockaddr* address, socklen_t size) {
+  std::array<char, NI_MAXHOST> name{};
+  getnameinfo(address, size, name.data(), name.size(), nullptr, 0, NI_NUMERICHOST);
+  return name.data();
+}
+
 }  // namespace
 
 // A batch script has SLURM_NTASKS and SLURM_PROCID too, though it is one process. Only srun sets the step's size.
 std::optional<Meeting> meeting_from_environment() {
   const auto several = [](const char* name) { return !variable(name).empty() && variable(name) != "1"; };
-  if (!several("WORLD_SIZE") && !several("SLURM_STEP_NUM_TASKS")) return std::nullopt;
-  Meeting meeting = several("WORLD_SIZE") && (!variable("RANK").empty() || !several("SLURM_STEP_NUM_TASKS"))
-                        ? as_torchrun_says()
-                        : as_slurm_says();
+  const bool by_srun = several("SLURM_STEP_NUM_TASKS") && !in_interactive_step();
+  if (!several("WORLD_SIZE") && !by_srun) return std::nullopt;
+  Meeting meeting =
+      several("WORLD_SIZE") && (!variable("RANK").empty() || !by_srun) ? as_torchrun_says() : as_slurm_says();
   if (meeting.address.empty()) fail("MASTER_ADDR is not set. Set it to the address of the machine that has rank 0.");
   return meeting;
 }
 
 // Connecting a datagram socket sends nothing. It only makes the system choose a route.
-std::string own_address(const Meeting& meeting) {
+Route route_to_store(const Meeting& meeting) {
   const addrinfo hints{.ai_socktype = SOCK_DGRAM};
   addrinfo* found = nullptr;
   if (const int error = getaddrinfo(meeting.address.c_str(), "1", &hints, &found))
     fail("Cannot find ", meeting.address, ", where the ranks are to meet: ", gai_strerror(error),
          ". Check MASTER_ADDR.");
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owned(found, freeaddrinfo);
-  std::array<char, NI_MAXHOST> name{};
-  for (; found != nullptr && name[0] == '\0'; found = found->ai_next) {
+  Route route;
+  for (; found != nullptr && route.from.empty(); found = found->ai_next) {
     const int probe = socket(found->ai_family, SOCK_DGRAM, 0);
     if (probe < 0) continue;
     sockaddr_storage own{};
     socklen_t size = sizeof own;
     if (connect(probe, found->ai_addr, found->ai_addrlen) == 0 &&
         getsockname(probe, reinterpret_cast<sockaddr*>(&own), &size) == 0)
-      getnameinfo(reinterpret_cast<sockaddr*>(&own), size, name.data(), name.size(), nullptr, 0, NI_NUMERICHOST);
+      route = {.from = as_number(reinterpret_cast<sockaddr*>(&own), size),
+               .to = as_number(found->ai_addr, found->ai_addrlen)};
     close(probe);
   }
-  if (name[0] == '\0')
+  if (route.from.empty())
     fail("This machine has no route to ", meeting.address, ", where the ranks are to meet. Check MASTER_ADDR.");
-  return name.data();
+  return route;
 }
 
 }  // namespace gesso

@@ -28,7 +28,12 @@ inline constexpr const char* listening_variable = "GESSO_STORE_SOCKET";
 /// From the variables of torchrun, of Gesso's own launcher or of srun. Nothing for a process that none of them started.
 std::optional<Meeting> meeting_from_environment();
 
-/// This machine's address on the way to the store.
-std::string own_address(const Meeting& meeting);
+/// The two ends of this machine's way to the store, as numbers.
+struct Route {
+  std::string from, to;
+  bool is_loopback() const { return from.starts_with("127.") || from.starts_with("::ffff:127.") || from == "::1"; }
+};
+
+Route route_to_store(const Meeting& meeting);
 
 }  // namespace gesso

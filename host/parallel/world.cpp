@@ -51,10 +51,10 @@ std::exception_ptr unpacked(const std::vector<std::string>& failures) {
 
 struct World::Links {
   Links(const Meeting& given, std::chrono::seconds timeout)
-      : meeting(given), store(meet(given, timeout)), heartbeat(store, given, timeout) {}
+      : store(meet(given, timeout)), address(own_address(store, given)), heartbeat(store, given, timeout) {}
 
-  Meeting meeting;
   StorePointer store;
+  std::string address;
   Heartbeat heartbeat;
 };
 
@@ -85,7 +85,7 @@ Group World::connect(const std::string& name, int64_t rank, int64_t size, at::De
     return c10::make_intrusive<c10d::PrefixStore>(name + backend, links_->store);
   };
   const BackendPointer gloo =
-      connect_gloo(part("/gloo"), static_cast<int>(rank), static_cast<int>(size), links_->meeting);
+      connect_gloo(part("/gloo"), static_cast<int>(rank), static_cast<int>(size), links_->address);
   const BackendPointer on_device =
       device.is_cuda() ? connect_nccl(part("/nccl"), static_cast<int>(rank), static_cast<int>(size), device) : gloo;
   if (device.is_cuda()) links_->heartbeat.watch(on_device);

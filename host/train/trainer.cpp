@@ -12,6 +12,7 @@
 #include "files/digest.h"
 #include "memory/tiles.h"
 #include "plan/cost.h"
+#include "plan/disk.h"
 #include "report/progress.h"
 #include "report/run_status.h"
 #include "report/watchdog.h"
@@ -51,7 +52,8 @@ Trainer::Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& enco
       learner_(plan, pipeline, plan.device.get()),
       state_(initial_state(plan)),
       updates_(plan, pipeline.model(), encoded, learner_, state_.counters),
-      pace_(predicted_seconds(plan, pipeline)) {
+      pace_(predicted_seconds(plan, pipeline)),
+      time_limit_(checkpoint_bytes(plan) / plan.sharding.ranks) {
   state_.model = sampled_digest(pipeline.source().weights(pipeline.network(Role::denoiser).spec).files);
   state_.variants = pipeline.source().variants();
   if (!from) return;
@@ -118,6 +120,7 @@ void Trainer::train() {
       recent_loss = std::lerp(recent_loss.value_or(loss), loss, 0.1);
     progress.advance(concat("loss ", with_digits(recent_loss.value_or(NAN), 4), "  ",
                             format_bytes(metrics.value("reserved_bytes", metrics["peak_bytes"]))));
+    time_limit_.note_update(metrics["seconds"]);
     if (world_.leads() && updates_.was_typical()) check_pace(metrics["seconds"]);
 
     write_files();
@@ -127,6 +130,7 @@ void Trainer::train() {
       require_next_entries();
   }
   if (signal == 0) return;
+  if (time_limit_.is_near()) log::info("The job's time limit is near.");
   save();
   log::info(concat("Stopped after step ", state_.step, " of ", plan_.updates, ". To continue: gesso train ",
                    (output.dir / "config.toml").string()));
@@ -302,12 +306,14 @@ void Trainer::save(Timing timing) {
   finish_saving();
   if (state_.step == saved_step_) return;
   note_activity("saving a checkpoint");
+  const Stopwatch watch;
   require_finite_weights();
   state_.next_rate = plan_.rate(std::min(state_.step, plan_.updates) + 1);
   writer_ = std::make_unique<CheckpointWriter>(plan_.config.output.dir, state_, learner_.updater().snapshot(), world_,
                                                learner_.mesh(), timing);
   if (timing != Timing::at_commit) return;
   finish_saving();
+  time_limit_.note_save(watch.seconds());
 }
 
 void Trainer::finish_saving() {

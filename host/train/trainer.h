@@ -3,6 +3,7 @@
 #include "checkpoint/checkpoint_writer.h"
 #include "report/pace.h"
 #include "report/trackers.h"
+#include "train/time_limit.h"
 #include "train/update.h"
 
 namespace gesso {
@@ -68,6 +69,7 @@ class Trainer {
   RunState state_;
   Updates updates_;
   Pace pace_;
+  TimeLimit time_limit_;
   std::unique_ptr<CheckpointWriter> writer_;
   int64_t saved_step_ = 0;
   bool failed_ = false;

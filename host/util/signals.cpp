@@ -9,7 +9,10 @@
 namespace gesso {
 namespace {
 
+using Clock = std::chrono::system_clock;
+
 std::atomic<int> received = 0;
+std::atomic<Clock::time_point> deadline = Clock::time_point::max();
 
 void note_signal(int number) { received = number; }
 
@@ -21,7 +24,7 @@ void leave_signals_to_own_thread() {
   }).detach();
   sigset_t stops;
   sigemptyset(&stops);
-  for (const int number : {SIGINT, SIGTERM, SIGHUP}) sigaddset(&stops, number);
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGUSR1}) sigaddset(&stops, number);
   pthread_sigmask(SIG_BLOCK, &stops, nullptr);
 }
 
@@ -33,6 +36,7 @@ void catch_stop_signals() {
   action.sa_handler = note_signal;
   action.sa_flags = SA_RESTART;
   sigaction(SIGTERM, &action, nullptr);  // job schedulers may send several
+  sigaction(SIGUSR1, &action, nullptr);  // and this one as an early warning
   struct sigaction hangup = {};
   sigaction(SIGHUP, nullptr, &hangup);
   if (hangup.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, nullptr);  // under nohup the run goes on
@@ -44,7 +48,12 @@ void catch_stop_signals() {
   sigaction(SIGPIPE, &action, nullptr);
 }
 
-int stop_signal() { return received; }
+void stop_at(Clock::time_point moment) { deadline = moment; }
+
+int stop_signal() {
+  if (received == 0 && Clock::now() >= deadline.load()) received = SIGTERM;
+  return received;
+}
 
 void stop_if_requested() {
   if (stop_requested()) throw Stopped(received);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <exception>
 
 namespace gesso {
@@ -10,9 +11,12 @@ struct Stopped : std::exception {
   int signal;
 };
 
-/// From now on SIGINT, SIGTERM and SIGHUP only ask the program to stop. A second SIGINT ends it at once.
+/// From now on SIGINT, SIGTERM, SIGHUP and SIGUSR1 only ask the program to stop. A second SIGINT ends it at once.
 /// Call it once, before any thread that computes is started.
 void catch_stop_signals();
+
+/// From that moment it is as if SIGTERM had come. A later call replaces it.
+void stop_at(std::chrono::system_clock::time_point moment);
 
 /// The signal that has come, or 0.
 int stop_signal();

@@ -23,6 +23,28 @@ bool under_wsl() {
   return !variable("WSL_DISTRO_NAME").empty() || ascii_lowercase(system.release).find("microsoft") != std::string::npos;
 }
 
+// A line is "ID:CONTROLLERS:PATH". Version 2's has no controllers. In a container the path may not be mounted, but its
+// root is.
+std::optional<int64_t> cgroup_memory_limit(const std::filesystem::path& root) {
+  std::vector<std::filesystem::path> files;
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string id, controllers, path;
+       std::getline(groups, id, ':') && std::getline(groups, controllers, ':') && std::getline(groups, path);) {
+    const bool unified = controllers.empty();
+    if (!unified && std::ranges::count(split(controllers, ","), "memory") == 0) continue;
+    std::filesystem::path folder = root / (unified ? "sys/fs/cgroup" : "sys/fs/cgroup/memory");
+    for (const std::filesystem::path& part : std::filesystem::path(path)) {
+      folder /= part.relative_path();
+      files.push_back(folder / (unified ? "memory.max" : "memory.limit_in_bytes"));
+    }
+  }
+  std::optional<int64_t> least;
+  for (const std::filesystem::path& file : files) {
+    if (int64_t limit = 0; std::ifstream(file) >> limit) least = std::min(limit, least.value_or(limit));
+  }
+  return least;
+}
+
 std::filesystem::path folder_of_loaded(const std::string& library) {
   const std::string name = "/" + library;
   std::ifstream maps("/proc/self/maps");

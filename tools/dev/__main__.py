@@ -11,6 +11,8 @@ from tools.dev.build import build
 from tools.dev.lint import lint
 from tools.dev.shell import BUILD, PYTHON, DevError, run
 
+# Slurm resolves no IPv4 address on a machine that has none but 127.0.0.1.
+ON_LOOPBACK = 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && exec "$@"'
 # These hand the rest of the command line on.
 PROGRAMS: dict[str, tuple[str, list[str | Path]]] = {
     "demo": ("fine-tune the miniature model, and draw it before and after", [PYTHON, "-m", "demo.run"]),
@@ -28,6 +30,14 @@ PROGRAMS: dict[str, tuple[str, list[str | Path]]] = {
             *("env", f"GESSO_MOCK_CASES={os.environ.get('GESSO_MOCK_CASES', 'all')}", "GESSO_MOCK_ROWS=1"),
             *("OMP_NUM_THREADS=1", PYTHON, "-m", "pytest", "-rPsf", "--numprocesses=logical"),
             *("tests/test_gpu_plan.py", "tests/test_gpu_matrix.py"),
+        ],
+    ),
+    "slurm": (
+        "try srun, srun --pty and sbatch --signal on Slurm's own daemons, in a network of their own",
+        [
+            *system.AS_ROOT,
+            *("unshare", "--net", "sh", "-c", ON_LOOPBACK, "sh"),
+            *("env", "GESSO_SLURM=1", "OMP_NUM_THREADS=1", PYTHON, "-m", "pytest", "tests/test_slurm.py"),
         ],
     ),
     "bench": ("time Gesso beside diffusers + PEFT", [PYTHON, "-m", "bench"]),
@@ -80,9 +90,12 @@ def main() -> None:
         return
     build()
     if args.command in ("test", "bench"):
+        # Ubuntu has Chromium only as a snap, and the tests that need it say that they are skipped.
         system.install_where_offered(["chromium", "chromium-driver"])
     if args.command == "bench":
         system.install(["libtcmalloc-minimal4"])  # for the peer
+    if args.command == "slurm":
+        system.install(["munge", "slurm-client", "slurmctld", "slurmd"])
     if args.command == "lint":
         lint(fix=args.fix)
     elif args.command == "fuzz":

@@ -194,6 +194,10 @@ int cuInit() { return 0; }
 int cuDriverGetVersion(int* version) { return cudaDriverGetVersion(version); }
 int cuDeviceGet(int* device, int index) { return give(device, index); }
 int cuDeviceGetName(char* name, int size) { return std::snprintf(name, size, "%s", properties().name) > 0 ? 0 : 1; }
+int cuDeviceGetUuid_v2(char* bytes, int index) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  return std::snprintf(bytes, 16, "%d of %s", index, visible != nullptr ? visible : "all") > 0 ? 0 : 1;
+}
 int cuDeviceGetAttribute(int* value, int which) { return give(value, attribute(which)); }
 int cuDevicePrimaryCtxRetain(void** context) { return give(context, &lasting_error); }
 int cuDevicePrimaryCtxGetState(int /*device*/, unsigned* /*flags*/, int* active) { return give(active, 1); }
