@@ -28,6 +28,8 @@ include(cmake/Precompiled.cmake)
 
 find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS filesystem)
 find_package(nlohmann_json REQUIRED)
+# Before 3.11 it spells out its defaults, and the precompiled header is refused where they are defined.
+set_target_properties(nlohmann_json::nlohmann_json PROPERTIES INTERFACE_COMPILE_DEFINITIONS "")
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(spdlog REQUIRED)
 find_package(ZLIB REQUIRED)

@@ -35,7 +35,7 @@ target_include_directories(gesso_host_basics SYSTEM PRIVATE "${GESSO_TOML_INCLUD
 
 add_library(gesso_host STATIC
   adapters/adapter.cpp adapters/adapter_files.cpp adapters/adapter_keys.cpp adapters/adapter_reader.cpp
-  adapters/attach.cpp adapters/column_dora.cpp adapters/lokr.cpp adapters/lora.cpp
+  adapters/attach.cpp adapters/column_dora.cpp adapters/lokr.cpp adapters/lora.cpp adapters/peft_config.cpp
   checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/export.cpp checkpoint/model_export.cpp
   checkpoint/pieces.cpp checkpoint/resume.cpp
   cli/check_plugin.cpp cli/doctor.cpp cli/init.cpp cli/plugins.cpp cli/ranks.cpp cli/sample.cpp cli/train.cpp

@@ -1,12 +1,11 @@
 """Adapters in the keys of other trainers. Each must draw what its update draws when it is merged into the weights."""
 
 import functools
-import json
 
 import pytest
 import torch
 from parity import PICTURE, PROMPT, assert_same, difference, gesso_sample, our_picture, their_picture
-from peft import LoraConfig, get_peft_model
+from peft import LoKrConfig, LoraConfig, get_peft_model
 from peft.utils import get_peft_model_state_dict
 from PIL import Image
 from safetensors.torch import save_file
@@ -184,29 +183,36 @@ def test_training_goes_on_from_a_form_that_gesso_does_not_write(case, tmp_path, 
     assert_carries_on(tmp_path, model, saved(tmp_path, in_form(updates, prefix, **options)), kind[:4], expected)
 
 
-@pytest.mark.parametrize("dora", [False, True])
-def test_what_peft_itself_saves(standin, tmp_path, dora):
+LORA = {"r": 4, "lora_alpha": 3, "alpha_pattern": {"^transformer_blocks.0.*_v": 9, "to_v": 1}, "use_rslora": True}
+
+
+@pytest.mark.parametrize(
+    ("config", "saver"),
+    [
+        (LoraConfig(**LORA), "peft"),
+        (LoraConfig(**LORA), "diffusers"),
+        (LoraConfig(**LORA, use_dora=True), "peft"),
+        (LoKrConfig(r=8, alpha=3, rank_pattern={"proj_mlp": 2}), "peft"),
+    ],
+)
+def test_the_scale_is_in_pefts_config(standin, tmp_path, config, saver):
     model = standin("flux1-dev")
-    reference = load_reference(model)
-    config = LoraConfig(
-        r=4,
-        lora_alpha=3,
-        alpha_pattern={"to_v": 9},
-        use_rslora=True,
-        use_dora=dora,
-        target_modules=DECLARED["split"][2],
-    )
+    reference, config.target_modules = load_reference(model), DECLARED["split"][2]
     torch.manual_seed(0)
-    wrapped = get_peft_model(reference.denoiser, config)
-    for name, parameter in wrapped.named_parameters():
-        if "lora_" in name:
+    wrapped = get_peft_model(reference.denoiser, config) if saver == "peft" else reference.denoiser.add_adapter(config)
+    for name, parameter in reference.denoiser.named_parameters():
+        if "lora_" in name or "lokr_" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
-    save_file(get_peft_model_state_dict(wrapped), tmp_path / "adapter_model.safetensors")
-    config.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "adapter_config.json").read_text())["lora_alpha"] == 3
-    assert_same(
-        our_picture(model, tmp_path, "--adapter", tmp_path / "adapter_model.safetensors"), their_picture(reference)
-    )
+    if saver == "peft":
+        save_file(get_peft_model_state_dict(wrapped), tmp_path / "adapter_model.safetensors")
+        config.save_pretrained(tmp_path)
+    else:
+        reference.denoiser.save_lora_adapter(tmp_path)
+    [file] = tmp_path.glob("*.safetensors")
+    assert_same(our_picture(model, tmp_path, "--adapter", file), their_picture(reference))
+    if saver == "peft":
+        (tmp_path / "adapter_config.json").write_text('{"r": ')
+        refusal(gesso_sample(model, tmp_path / "out.png", "--adapter", file, status=2), "PEFT config", "damaged")
 
 
 def test_biases_norms_and_embeddings_as_comfyui_and_lycoris_save_them(standin, tmp_path):
@@ -230,6 +236,8 @@ def test_biases_norms_and_embeddings_as_comfyui_and_lycoris_save_them(standin, t
         weight = clip.get_submodule(path).weight
         own, weight.data = update_of("lora", weight.data)
         tensors |= in_form({path: own}, stem)
+    unread = {"text_projection": update_of("lora", torch.eye(16))[0]}  # ComfyUI gives every CLIP one
+    tensors |= in_form(unread, stem.removesuffix("text_model."))
     file, expected = saved(tmp_path, tensors), their_picture(reference)
     assert "bundle_emb.mochi" in gesso_sample(model, tmp_path / "out.png", "--adapter", file).stderr
     assert_same(our_picture(model, tmp_path, "--adapter", file), expected)

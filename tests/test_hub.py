@@ -1,6 +1,7 @@
 """Hub ids, against a server on loopback that answers as the hub does."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -119,6 +120,18 @@ def test_what_an_earlier_download_left_is_hashed_too(project, hub, suffix, left,
     blob_of(project).with_suffix(suffix).write_bytes(left)
     project.train(ID)
     assert starts(hub) == expected
+
+
+def test_a_download_that_was_killed_on_another_machine_is_taken_over_or_cleared_away(project, hub):
+    config = (MINIATURE / "vae/config.json").read_bytes()
+    blob_of(project, config).write_bytes(config)
+    for data in (RIGHT, config):
+        left = blob_of(project, data).with_suffix(".another-machine.incomplete")
+        left.write_bytes(data[:500])
+        os.utime(left, (time.time() - 600,) * 2)
+    project.train(ID)
+    assert starts(hub) == [500]
+    assert not list(project.folder.glob("hf/**/*.incomplete"))
 
 
 def test_a_writer_that_only_seemed_dead_cannot_reach_the_blob(project, hub):

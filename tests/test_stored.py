@@ -1,12 +1,15 @@
 """Files and plugins of each released version, which every later Gesso must take. Never write tests/stored again."""
 
+import ctypes
 import json
 import re
 import shutil
 import tomllib
 
 import pytest
-from support import TEST_PLUGINS, column
+import torch
+from safetensors.torch import save_file
+from support import TEST_PLUGINS, Project, column, read_tensors
 
 from tools.programs import ROOT, read_metrics
 
@@ -38,6 +41,50 @@ def test_the_export_loads(stored):
     stored.gesso(*words, "--out", "plain.png")
     stored.gesso(*words, "--out", "adapted.png", "--adapter", "run/exports/cat-000002.safetensors")
     assert (stored.folder / "plain.png").read_bytes() != (stored.folder / "adapted.png").read_bytes()
+
+
+def digest(data):
+    class Hash(ctypes.Structure):
+        _fields_ = (("low", ctypes.c_uint64), ("high", ctypes.c_uint64))
+
+    function = ctypes.CDLL("libxxhash.so.0").XXH3_128bits
+    function.restype = Hash
+    result = function(data, ctypes.c_size_t(len(data)))
+    return f"{result.high:016x}{result.low:016x}"
+
+
+@pytest.mark.parametrize("encoders", [True, False])
+def test_an_sdxl_run_that_still_has_the_last_layer_of_clip_l(standin, tmp_path, encoders):
+    """Version 1.0 trained that layer, and cached the pooled vector that it leads to."""
+    project = Project(tmp_path, standin("sdxl-base"))
+    settings = {"adapter.text_encoders": encoders, "scheduler.name": "constant", "train.batch_size": 4}
+    expected = column(project.train(settings | {"output.dir": "unbroken"}), "loss")
+    project.train(settings | {"train.steps": 2})
+    if encoders:
+        folder = project.run / "checkpoints/step-000002"
+        state = json.loads((folder / "state.json").read_text())
+        for file in folder.glob("*.safetensors"):
+            tensors = read_tensors(file)
+            first = [name for name in tensors if name.startswith("text_encoder.text_model.encoder.layers.0.")]
+            save_file(tensors | {name.replace("layers.0", "layers.1"): tensors[name].clone() for name in first}, file)
+            state["checksums"][file.name] = digest(file.read_bytes())
+        (folder / "state.json").write_text(json.dumps(state))
+    else:
+        entries = [
+            file for file in tmp_path.glob("cache/v1/*/*.safetensors") if "text_encoder.hidden" in read_tensors(file)
+        ]
+        assert len(entries) > 2
+        for file in entries[::2]:
+            hidden, pooled = read_tensors(file)["text_encoder.hidden"], torch.ones(1, 16)
+            summed = b"%stext_encoder.hiddenFloat[1, 77, 16]%s" % (file.stem.encode(), hidden.numpy().tobytes())
+            summed += b"text_encoder.pooledFloat[1, 16]" + pooled.numpy().tobytes()
+            save_file(
+                {"text_encoder.hidden": hidden, "text_encoder.pooled": pooled}, file, {"checksum": digest(summed)}
+            )
+    printed = project.gesso("train", settings=settings).stderr
+    assert "Continuing from" in printed
+    assert "damaged" not in printed
+    assert column(read_metrics(project.run), "loss") == expected
 
 
 def declarations(header):

@@ -109,7 +109,7 @@ KeyIndex::KeyIndex(const Pipeline& pipeline) {
 KeyIndex::Names KeyIndex::names_in(Network& network) {
   std::map<std::string, LinearSite*> layers;
   for (const auto& layer : network.linears) layers[layer->parts[0].name + ".weight"] = layer.get();
-  Names names{.prefixes = prefixes_of(network.spec)};
+  Names names{.spec = &network.spec, .prefixes = prefixes_of(network.spec)};
   for (const auto& weight : network.weights) {
     const std::vector<WeightState::InFiles>& parts = weight->stored;
     const auto add = [&](const std::string& name, const RowSpan& rows) {
@@ -146,7 +146,7 @@ std::vector<KeyPlace> KeyIndex::find_exactly(std::string_view name) const {
     if (name.starts_with(wrapper)) name.remove_prefix(wrapper.size());
   }
   std::vector<KeyPlace> found;
-  for (const auto& [prefixes, places] : networks_) {
+  for (const auto& [spec, prefixes, places] : networks_) {
     for (const std::string& prefix : prefixes) {
       if (!name.starts_with(prefix)) continue;
       for (auto [entry, end] = places.equal_range(std::string(name.substr(prefix.size()))); entry != end; ++entry)
@@ -166,6 +166,18 @@ std::vector<KeyPlace> KeyIndex::find(const std::string& stem, const std::string&
     found = find_exactly(concat(std::regex_replace(name, ending, usual), "_", tensor));
   }
   return found;
+}
+
+bool KeyIndex::is_dropped(const std::string& stem) const {
+  const std::string name = underscored(stem);
+  for (const auto& [spec, prefixes, places] : networks_) {
+    for (const std::string& prefix : prefixes) {
+      if (name.starts_with(prefix) && spec->role == Role::text_encoder && spec->known_name &&
+          !spec->known_name(name.substr(prefix.size()) + ".weight"))
+        return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace gesso

@@ -33,9 +33,12 @@ class KeyIndex {
 
   /// What a stem may mean, if `tensor` is "weight" or "bias". There are several if a fused matrix has its part's name.
   std::vector<KeyPlace> find(const std::string& stem, const std::string& tensor) const;
+  /// Whether it is a layer that the model's files may have too, and that is never read.
+  bool is_dropped(const std::string& stem) const;
 
  private:
   struct Names {
+    const NetworkSpec* spec = nullptr;
     std::vector<std::string> prefixes;
     std::multimap<std::string, KeyPlace> places;
   };

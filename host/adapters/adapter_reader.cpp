@@ -3,40 +3,12 @@
 #include <gesso/log.h>
 
 #include "adapters/adapter_keys.h"
+#include "adapters/peft_config.h"
 #include "files/safetensors.h"
 #include "util/text.h"
 
 namespace gesso {
 namespace {
-
-/// PEFT's config holds alpha. diffusers keeps it in the header, with the folder before each key, and PEFT itself in a
-/// file beside the weights.
-class PeftConfig {
- public:
-  PeftConfig(const fs::path& file, const Metadata& metadata) {
-    const fs::path beside = file.parent_path() / "adapter_config.json";
-    const auto in_header = metadata.find("lora_adapter_metadata");
-    by_folder_ = in_header != metadata.end();
-    if (!by_folder_ && (file.stem() != "adapter_model" || !fs::exists(beside))) return;
-    keys_ = Json::parse(within_json_limits(by_folder_ ? in_header->second : read_model_file(beside), file.string()),
-                        nullptr, /*allow_exceptions=*/false);
-  }
-
-  void apply(AdapterTensors& update, const std::string& stem, const std::string& folder) const {
-    const auto key = [&](const char* name) { return by_folder_ ? concat(folder, ".", name) : name; };
-    if (!keys_.contains(key("lora_alpha"))) return;
-    update.peft_alpha = keys_[key("lora_alpha")].get<double>();
-    update.rank_stabilised = keys_.value(key("use_rslora"), false);
-    const Json patterns = keys_.value(key("alpha_pattern"), Json::object());
-    for (const auto& [suffix, value] : patterns.items()) {
-      if (("." + stem).ends_with("." + suffix)) update.peft_alpha = value.get<double>();
-    }
-  }
-
- private:
-  Json keys_;
-  bool by_folder_ = false;
-};
 
 /// The rows of the update that these tensors give, if they say.
 std::optional<int64_t> rows_in(const TensorMap& tensors) {
@@ -115,7 +87,7 @@ class AdapterFile {
 
   void place(const std::string& stem, const std::string& tensor, const TensorMap& tensors) {
     const std::vector<KeyPlace> places = index_.find(stem, tensor);
-    if (places.empty()) return leave(stem, tensors);
+    if (places.empty()) return index_.is_dropped(stem) ? void() : leave(stem, tensors);
     const auto fitting =
         std::ranges::find(places, rows_in(tensors), [](const KeyPlace& one) { return std::optional(one.rows.count); });
     const KeyPlace& place = fitting != places.end() ? *fitting : places[0];
@@ -197,11 +169,7 @@ class AdapterFile {
 }  // namespace
 
 void attach_file(const Pipeline& pipeline, const fs::path& file, double strength, at::Device device) {
-  try {
-    AdapterFile(pipeline, file, strength, device).attach();
-  } catch (const Json::exception& error) {
-    fail("The PEFT config of ", file.string(), " is damaged (", error.what(), "). Download the adapter again.");
-  }
+  AdapterFile(pipeline, file, strength, device).attach();
 }
 
 }  // namespace gesso

@@ -23,6 +23,7 @@ Encoded::Encoded(const Plan& plan, const Pipeline& pipeline) : model_(pipeline.m
   for (const TextEncoder* encoder : model_.text_encoders()) {
     if (!is_trained(*encoder, plan.config)) text_encoders_[encoder] = identity(pipeline.network(*encoder));
   }
+  for (const auto& [name, described] : plan.work.text) text_outputs_.insert(name);
 }
 
 std::string Encoded::key(const Picture& picture, const Framing& framing) const {
@@ -64,7 +65,10 @@ TensorMap Encoded::text(const std::string& words) const {
   for (const TextEncoder* encoder : model_.text_encoders()) {
     const Tokens tokens = tokenize(*encoder, words);
     if (is_cached(*encoder)) {
-      tensors.merge(read(key(*encoder, tokens)));
+      // An earlier release's entry may have an output that the encoder no longer gives.
+      for (auto& [name, tensor] : read(key(*encoder, tokens))) {
+        if (text_outputs_.contains(name)) tensors[name] = std::move(tensor);
+      }
     } else {
       tensors[ids_name(*encoder)] = at::tensor(tokens.ids).unsqueeze(0);
     }

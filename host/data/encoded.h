@@ -38,6 +38,7 @@ class Encoded {
   Cache cache_;
   std::string picture_encoder_;                              ///< its identity
   std::map<const TextEncoder*, std::string> text_encoders_;  ///< the frozen ones'
+  std::set<std::string> text_outputs_;
   mutable std::mutex tokenizing_;
   mutable std::atomic<bool> faulted_ = false;
 };

@@ -92,6 +92,15 @@ std::vector<fs::path> abandoned_downloads(const fs::path& blob) {
   return files;
 }
 
+/// A download that was killed elsewhere counts as abandoned only later, perhaps when another has made its blob.
+void remove_leftovers(const fs::path& folder) {
+  std::error_code gone;
+  for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(folder, gone), {})) {
+    if (file.extension() == partial_suffix && fs::exists(folder / file.stem().stem(), gone) && is_abandoned(file))
+      fs::remove(file, gone);
+  }
+}
+
 }  // namespace
 
 bool is_hub_hash(const std::string& tag) {
@@ -163,6 +172,7 @@ bool PartialBlob::publish() {
   if (!fs::exists(output_.path())) return is_whole(blob_);  // another run took it for abandoned
   // One that another machine has published may be open there, and over NFS replacing it would break that.
   if (!is_whole(blob_)) rename_path(output_.path(), blob_.file);
+  remove_leftovers(blob_.file.parent_path());
   return true;
 }
 

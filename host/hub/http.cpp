@@ -100,8 +100,12 @@ HttpResponse http(const HttpRequest& request) {
   response.url = url != nullptr ? url : "";
   curl_easy_getinfo(handle.get(), CURLINFO_RETRY_AFTER, &response.retry_after);
   if (result != CURLE_OK) response.failure = curl_easy_strerror(result);
-  response.unreachable = result == CURLE_COULDNT_RESOLVE_HOST || result == CURLE_COULDNT_CONNECT;
-  response.lost = std::set{CURLE_PARTIAL_FILE, CURLE_OPERATION_TIMEDOUT, CURLE_GOT_NOTHING, CURLE_SEND_ERROR,
+  curl_off_t connected_after = 0;
+  curl_easy_getinfo(handle.get(), CURLINFO_CONNECT_TIME_T, &connected_after);
+  response.unreachable = result == CURLE_COULDNT_RESOLVE_HOST || result == CURLE_COULDNT_CONNECT ||
+                         (result == CURLE_OPERATION_TIMEDOUT && connected_after == 0);
+  response.lost = !response.unreachable &&
+                  std::set{CURLE_PARTIAL_FILE, CURLE_OPERATION_TIMEDOUT, CURLE_GOT_NOTHING, CURLE_SEND_ERROR,
                            CURLE_RECV_ERROR,   CURLE_SSL_CONNECT_ERROR,  CURLE_HTTP2,       CURLE_HTTP2_STREAM}
                       .contains(result);
   return response;

@@ -16,8 +16,8 @@ Pipeline::Pipeline(const Config& config, const std::optional<Variants>& kept)
   }
 }
 
-// A frozen part is rounded to 16 bits anyway, so half the download serves. A run without a record of its variants began
-// with the plain files.
+// A run in 16 bits rounds what a frozen part gives anyway, so half the download serves. A run without a record of its
+// variants began with the plain files.
 void Pipeline::wish_variants(const Config& config, const std::optional<Variants>& kept) {
   const bool downloads = !kept && is_hub_id(config.model);
   const at::ScalarType type = downloads ? Device(config.train.device).compute_type(config.train.precision) : at::kFloat;

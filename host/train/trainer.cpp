@@ -306,14 +306,12 @@ void Trainer::save(Timing timing) {
   finish_saving();
   if (state_.step == saved_step_) return;
   note_activity("saving a checkpoint");
-  const Stopwatch watch;
+  since_save_began_ = {};
   require_finite_weights();
   state_.next_rate = plan_.rate(std::min(state_.step, plan_.updates) + 1);
   writer_ = std::make_unique<CheckpointWriter>(plan_.config.output.dir, state_, learner_.updater().snapshot(), world_,
                                                learner_.mesh(), timing);
-  if (timing != Timing::at_commit) return;
-  finish_saving();
-  time_limit_.note_save(watch.seconds());
+  if (timing == Timing::at_commit) finish_saving();
 }
 
 void Trainer::finish_saving() {
@@ -322,6 +320,7 @@ void Trainer::finish_saving() {
   note_activity("saving a checkpoint");
   writer->commit(folder_);
   saved_step_ = writer->step();
+  time_limit_.note_save(since_save_began_.seconds());
   trackers_.saved(saved_step_);
   if (!failed_) world_.on_leader([&] { folder_->prune("checkpoints", plan_.config.output.keep); });
 }

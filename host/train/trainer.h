@@ -2,6 +2,7 @@
 
 #include "checkpoint/checkpoint_writer.h"
 #include "report/pace.h"
+#include "report/progress.h"
 #include "report/trackers.h"
 #include "train/time_limit.h"
 #include "train/update.h"
@@ -70,6 +71,7 @@ class Trainer {
   Updates updates_;
   Pace pace_;
   TimeLimit time_limit_;
+  Stopwatch since_save_began_;
   std::unique_ptr<CheckpointWriter> writer_;
   int64_t saved_step_ = 0;
   bool failed_ = false;

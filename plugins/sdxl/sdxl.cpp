@@ -64,7 +64,6 @@ class Sdxl final : public Model {
                                 {"modelspec.prediction_type", v ? "v" : "epsilon"},
                                 {"ss_base_model_version", "sdxl_base_v1-0"},
                                 {"ss_network_module", "networks.lora"}}};
-    info.encoding_revision = "2";
     if (!zeros_for_no_negative_) info.default_negative_prompt = "";
     if (v) info.single_file_markers.emplace_back("v_pred");
     if (v && process_.zero_terminal_snr()) info.single_file_markers.emplace_back("ztsnr");

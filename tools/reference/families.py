@@ -27,6 +27,9 @@ class Reference(ABC):
         parts = self.pipeline.components.items()
         return {name: part for name, part in parts if name.startswith("text_encoder") and part is not None}
 
+    def unread_layers(self) -> list[Any]:
+        return []
+
     def is_default_target(self, path: str) -> bool:
         return "blocks." in path
 
@@ -130,6 +133,10 @@ class Sdxl(Ddpm):
 
     def is_default_target(self, path: str) -> bool:
         return ".attentions." in path
+
+    def unread_layers(self) -> list[Any]:
+        """The pipeline takes CLIP-L's last hidden state but one."""
+        return [self.pipeline.text_encoder.encoder.layers[-1], self.pipeline.text_encoder.final_layer_norm]
 
     def text(self, captions: Sequence[str], tokens: int) -> tuple[Any, Any]:
         text, _, pooled, _ = self.pipeline.encode_prompt(list(captions), do_classifier_free_guidance=False)

@@ -68,6 +68,8 @@ def twins_of(reference: Reference, weights: Tensors) -> Twins:
             twins[name] = [getattr(layer, kind) for layer in layers]
         for part, rows in zip(twins[name], value.split([len(part) for part in twins[name]]), strict=True):
             part.data.copy_(rows)
+    for layer in reference.unread_layers():
+        layer.requires_grad_(False)
     if set(map(id, trained_parameters(reference))) != {id(part) for parts in twins.values() for part in parts}:
         raise ValueError("Gesso and the reference train different tensors")
     return twins
