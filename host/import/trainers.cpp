@@ -16,7 +16,7 @@ namespace {
 bool has_any(const Json& table, const std::string& patterns) {
   if (table.is_array()) return std::ranges::any_of(table, [&](const Json& entry) { return has_any(entry, patterns); });
   const Json flat = dotted(table);
-  const auto entries = flat.items();
+  auto entries = flat.items();  // before nlohmann 3.11, a constant one has no iterators
   return table.is_object() &&
          std::any_of(entries.begin(), entries.end(), [&](const auto& entry) { return matches(patterns, entry.key()); });
 }

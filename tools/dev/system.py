@@ -59,7 +59,9 @@ def not_installed(packages: Sequence[str]) -> list[str]:
 
 
 def apt(*arguments: str) -> None:
-    run(*AS_ROOT, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-o", "Dpkg::Use-Pty=0", *arguments)
+    # A machine that has just started is often still upgrading itself.
+    options = ["-qq", "-o", "Dpkg::Use-Pty=0", "-o", "DPkg::Lock::Timeout=600"]
+    run(*AS_ROOT, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", *options, *arguments)
 
 
 def install(packages: Sequence[str]) -> None:
