@@ -16,6 +16,8 @@ DEVICE = os.environ.get("GESSO_TEST_DEVICE", "cpu")
 MINIATURE = ROOT / "demo/model"
 TEST_PLUGINS = BUILD / "lib/test-plugins"
 
+READS_JPEG_XL = any(Path("/usr/lib").glob("*/vips-modules-*/vips-jxl.so"))  # Ubuntu 22.04's libvips does not
+
 SEPARATE_PARTS = {
     "StableDiffusionXLPipeline": {},
     "StableDiffusion3Pipeline": {"clip_l": "text_encoder", "clip_g": "text_encoder_2", "t5": "text_encoder_3"},

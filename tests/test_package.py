@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import Project, call, refusal
+from support import READS_JPEG_XL, Project, call, refusal
 
 from demo.pictures import NIGHT, PAPER
 from tools.dev.gpu import package_folder
@@ -38,6 +38,7 @@ def test_the_demo_darkens_the_ground(top, tmp_path):
         assert np.abs(np.asarray(Image.open(file), dtype=int)[:6, :6] - ground).mean() < 40
 
 
+@pytest.mark.skipif(not READS_JPEG_XL, reason="this libvips has no modules for HEIF and JPEG XL to pack")
 def test_it_decodes_with_its_own_libraries(top, tmp_path):
     import pillow_jxl  # noqa: F401
 

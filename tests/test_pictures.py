@@ -11,7 +11,7 @@ import pillow_heif
 import pillow_jxl  # noqa: F401 (it registers the format)
 from PIL import Image, ImageCms, ImageOps
 from safetensors.numpy import load_file
-from support import column
+from support import READS_JPEG_XL, column
 
 pillow_heif.register_heif_opener()
 
@@ -86,9 +86,12 @@ def test_every_format_in_every_orientation(project):
             file = project.add_picture(f"{orientation}.{extension}", stored, exif=exif.tobytes(), **options)
             shown = np.asarray(ImageOps.exif_transpose(Image.open(file)), float)
             assert np.abs(shown - np.asarray(upright)).mean() < 2, file
-    project.add_picture("1.jxl", upright, lossless=True)
+    jpeg_xl = project.add_picture("1.jxl", upright, lossless=True)
+    if not READS_JPEG_XL:
+        project.refuses(jpeg_xl, "libvips cannot read")
+        jpeg_xl.unlink()
     seen = {name: value for name, value in pixels(project).items() if name[0].isdigit()}
-    assert len(seen) == 49
+    assert len(seen) == 48 + READS_JPEG_XL
     assert {
         name: error for name, value in seen.items() if (error := np.abs(value - np.asarray(upright)).mean()) > 2
     } == {}

@@ -41,6 +41,8 @@ std::optional<std::string_view> format_of(std::string_view bytes) {
   for (const char* format : formats) {
     if (loader.starts_with(concat("VipsForeignLoad", format))) return format;
   }
+  if (bytes.starts_with("\xff\x0a") || bytes.substr(0, 8).ends_with("JXL "))
+    fail("it is JPEG XL, which this system's libvips cannot read; convert it, or use Gesso's package");
   return std::nullopt;
 }
 

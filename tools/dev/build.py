@@ -90,6 +90,7 @@ def build(architectures: tuple[int, ...] = ()) -> None:
     with (HOME / "setup.lock").open("w") as lock:  # another clone may be setting up too
         fcntl.flock(lock, fcntl.LOCK_EX)
         system.install(system.BUILD_PACKAGES)
+        system.install_where_offered(["libheif-plugin-libde265"])  # from libheif 1.16, phones' HEIC needs it
         chosen = toolchain.choose(architectures)
         environment = python_environment(chosen.torch)
         toml = toml_headers()
