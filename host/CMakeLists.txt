@@ -73,8 +73,8 @@ if(GESSO_CUDA_HEADERS AND GESSO_NCCL_INCLUDE)
   target_include_directories(gesso_host SYSTEM PRIVATE "${GESSO_NCCL_INCLUDE}")
 endif()
 
-add_library(pictures MODULE data/vips_codec.cpp)
-target_link_libraries(pictures PRIVATE gesso_host_headers PkgConfig::vips)
+add_library(pictures MODULE data/exif_chunk.cpp data/vips_codec.cpp)
+target_link_libraries(pictures PRIVATE gesso_host_headers Boost::headers PkgConfig::exif PkgConfig::vips)
 set_target_properties(pictures PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gesso")
 
 add_executable(gesso main.cpp)

@@ -11,6 +11,7 @@
 #include <shared_mutex>
 #include <thread>
 
+#include "data/exif_chunk.h"
 #include "data/picture_codec.h"
 
 namespace gesso {
@@ -47,10 +48,15 @@ std::optional<std::string_view> format_of(std::string_view bytes) {
 }
 
 Image open(std::string_view bytes, const std::string& options = "fail_on=error") {
-  return produce([&](VipsImage** out) {
+  Image image = produce([&](VipsImage** out) {
     *out = vips_image_new_from_buffer(bytes.data(), bytes.size(), options.c_str(), nullptr);
     return 0;
   });
+  if (const auto orientation = orientation_in_chunk(bytes)) {
+    image = produce([&](VipsImage** out) { return vips_copy(image.get(), out, nullptr); });  // to own its metadata
+    vips_image_set_int(image.get(), VIPS_META_ORIENTATION, *orientation);
+  }
+  return image;
 }
 
 Size upright_size(const Image& image) {

@@ -32,6 +32,7 @@ BUILD_PACKAGES = [
     ),
     *(
         "libcurl4-openssl-dev",
+        "libexif-dev",
         "libgloo-dev",
         "libprotozero-dev",
         "libssl-dev",
