@@ -30,6 +30,8 @@ def test_the_config_keeps_every_setting(stored):
 
 
 def test_the_checkpoint_continues_as_the_run_did(stored):
+    """Versions of libvips round differently as they scale, so the photographs come as 8.14's cached latents."""
+    shutil.copytree(ROOT / "tests/latents", stored.folder / "cache")
     assert "Continuing from" in stored.gesso("train").stderr
     expected = json.loads((stored.folder / "unbroken.json").read_text())
     for key in ("loss", "grad_norm", "lr"):
