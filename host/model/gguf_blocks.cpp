@@ -106,9 +106,14 @@ Tensor widen_blocks(const Tensor& rows, const GgufType& stored, at::ScalarType t
                                                                       {"Q6_K", q6_k}};
   Groups groups = readers.at(stored.name)(Fields(rows.reshape({-1, stored.block_bytes})));
   Tensor values = std::exchange(groups.codes, {}).to(type).unflatten(1, {groups.scales.size(1), -1});
-  // One op, so that a 16-bit value is rounded once.
-  groups.offsets.defined() ? at::addcmul_out(values, groups.offsets.unsqueeze(2), values, groups.scales.unsqueeze(2))
-                           : values.mul_(groups.scales.unsqueeze(2));
+  // One op, so that a 16-bit value is rounded once. A CPU does that on copies in fp32, so it takes a part at a time.
+  const int64_t step = values.is_cpu() ? (1 << 18) / stored.block_values : values.size(0);
+  for (int64_t first = 0; first < values.size(0); first += step) {
+    const auto some = [&](const Tensor& x) { return x.slice(0, first, first + step).unsqueeze(2); };
+    Tensor part = values.slice(0, first, first + step);
+    groups.offsets.defined() ? at::addcmul_out(part, some(groups.offsets), part, some(groups.scales))
+                             : part.mul_(some(groups.scales));
+  }
   return values.view({rows.size(0), -1});
 }
 

@@ -64,7 +64,7 @@ FileTensor with_halves_apart(const FileTensor& tensor, const std::string& name, 
   const auto stated = header.texts.find("general.architecture");
   const bool is_query = name.find(".attn_q.") != std::string::npos;
   if (stated == header.texts.end() || (stated->second != "llama" && stated->second != "mistral3") ||
-      !(is_query || name.find(".attn_k.") != std::string::npos))
+      (!is_query && name.find(".attn_k.") == std::string::npos))
     return tensor;
   const std::string key = concat(stated->second, ".attention.head_count", is_query ? "" : "_kv");
   const int64_t heads = header.integers.contains(key) ? header.integers.at(key) : 0;

@@ -52,7 +52,7 @@ std::optional<FileTensor> in_shape(const FileTensor& tensor, const Shape& shape,
     return tensor.with_values(shape, [shape](const Tensor& x) { return x.reshape(shape); });
   const auto padded = [&](size_t axis) { return at::round_up(shape[axis], tensor.padded_to); };
   if (shape.size() != 2 || tensor.shape != Shape{padded(0), padded(1)}) return std::nullopt;
-  const FileTensor rows = tensor.narrow(0, shape[0]);
+  FileTensor rows = tensor.narrow(0, shape[0]);
   if (rows.shape == shape) return rows;
   return rows.with_values(shape, [shape](const Tensor& x) { return x.narrow(1, 0, shape[1]); });
 }
