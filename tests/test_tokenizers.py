@@ -173,3 +173,11 @@ def test_a_small_sentencepiece_model(tmp_path):
     (tmp_path / "spiece.model").write_bytes(model.getvalue())
     check("t5", tmp_path, 1000).save_pretrained(tmp_path / "resaved")
     check("t5", tmp_path / "resaved", 1000)
+
+
+@pytest.mark.parametrize("text", ["not base64!", "====", "A"])
+def test_a_damaged_character_map_is_refused(tmp_path, text):
+    file = {"model": {"vocab": [["<pad>", 0], ["</s>", 0], ["<unk>", 0]]}, "normalizer": {"precompiled_charsmap": text}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(file))
+    message = call(PROBE, "tokenize", "t5", tmp_path, 8, input='["a cat"]', status=1).stderr
+    assert f"The tokenizer in {tmp_path} is damaged (a value is not base64)" in message

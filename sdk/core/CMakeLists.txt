@@ -20,7 +20,7 @@ add_library(gesso_tokenizers OBJECT
   src/tokenizer/t5_tokenizer.cpp src/tokenizer/tokenizer.cpp src/tokenizer/tokenizer_files.cpp src/tokenizer/unicode.cpp
   src/tokenizer/unigram.cpp)
 target_link_libraries(gesso_tokenizers
-  PRIVATE gesso_runtime_headers Boost::headers nlohmann_json::nlohmann_json PkgConfig::pcre2 PkgConfig::utf8proc)
+  PRIVATE gesso_runtime_headers nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::pcre2 PkgConfig::utf8proc)
 
 add_library(gesso_core SHARED
   src/autograd.cpp src/block.cpp src/gpu_faults.cpp src/kept.cpp src/kernel_trial.cpp src/layers.cpp

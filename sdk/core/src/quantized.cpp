@@ -1,3 +1,4 @@
+#include <gesso/runtime/constant.h>
 #include <gesso/runtime/quantized.h>
 
 namespace gesso {
@@ -17,11 +18,9 @@ Tensor nf4_levels() {
 
 /// [256, 2]: the two levels in each byte.
 Tensor nf4_pairs(at::TensorOptions options) {
-  static auto* const known = new std::map<std::string, Tensor>();  // never freed: the device may be gone by then
-  if (options.device().is_meta()) return at::empty({256, 2}, options);
-  Tensor& pairs = (*known)[options.device().str() + c10::toString(options.dtype().toScalarType())];
-  if (!pairs.defined()) pairs = at::cartesian_prod({nf4_levels(), nf4_levels()}).to(options);
-  return pairs;
+  // Never freed: the device may be gone by then.
+  static auto* const pairs = new Constant({256, 2}, [] { return at::cartesian_prod({nf4_levels(), nf4_levels()}); });
+  return pairs->on(options);
 }
 
 void quantize_rows(const Tensor& rows, Format format, const Stored& into) {

@@ -1,5 +1,5 @@
-#include <boost/beast/core/detail/base64.hpp>
 #include <gesso/error.h>
+#include <gesso/runtime/base64.h>
 
 #include <algorithm>
 
@@ -15,12 +15,6 @@ using nlohmann::json;
 
 constexpr int64_t unknown_id = 2;
 const std::string word_start = "\u2581";
-
-std::string from_base64(const std::string& text) {
-  std::string bytes(text.size(), '\0');
-  bytes.resize(boost::beast::detail::base64::decode(bytes.data(), text.data(), text.size()).first);
-  return bytes;
-}
 
 SpieceModel from_combined(const json& file) {
   SpieceModel model;

@@ -40,10 +40,16 @@ struct Tokenizer::State {
   const Rules& rules() {
     if (loaded) return *loaded;
     const std::filesystem::path folder = find();
+    const auto damaged = [&](const std::exception& error) {
+      return Error(concat("The tokenizer in ", folder.string(), " is damaged (", error.what(),
+                          "). Download that folder again."));
+    };
     try {
       return loaded.emplace(read(folder));
     } catch (const nlohmann::json::exception& error) {
-      fail("The tokenizer in ", folder.string(), " is damaged (", error.what(), "). Download that folder again.");
+      throw damaged(error);
+    } catch (const std::invalid_argument& error) {
+      throw damaged(error);
     }
   }
 };
