@@ -154,6 +154,7 @@ def test_a_job_saves_before_its_time_is_up(project, start, warning):
         run.send_signal(signal.SIGUSR1)
     printed = ended(run, 128 + (signal.SIGUSR1 if warning == "signal" else signal.SIGTERM))
     assert ("time limit is near" in printed) == (warning == "end")
+    assert warning == "signal" or time.time() < end
     assert project.names("checkpoints")[-1] == f"step-{len(read_metrics(project.run)):06}"
 
 

@@ -87,9 +87,13 @@ def test_srun_gives_the_run_of_one_process(project):
     [("{}", 1), ("nohup {} < /dev/null 2>&1 | cat", 1), ("{} --nproc 2", 2), ("srun --overlap --ntasks=3 {}", 3)],
 )
 def test_in_the_shell_of_srun_pty(project, command, ranks):
-    printed = in_interactive_shell(project, f'[ "$SLURM_PROCID" != 0 ] || {command.format(train(RUN))}')
+    printed = in_interactive_shell(project, f'[ "$SLURM_PROCID" != 0 ] || {command.format(train(RUN))}; exit')
     assert (f"{ranks} under DDP" in printed) if ranks > 1 else "Ranks" not in printed
     assert len(read_metrics(project.run)) == RUN["train.steps"]
+
+
+def test_srun_pty_without_a_shell_has_ranks(project):
+    assert "3 under DDP" in in_interactive_shell(project, f"exec {train(RUN)}")
 
 
 def run_batch(project, *options):

@@ -12,6 +12,7 @@ from collections import Counter
 from contextlib import suppress
 
 import pytest
+from PIL import Image
 from safetensors.numpy import load_file, save_file
 from support import call, column, results
 
@@ -117,6 +118,20 @@ def test_a_stopped_and_resumed_run_is_the_unbroken_one_bit_for_bit(project, more
     assert results(project.train(settings)) == results(unbroken)
     weights = "checkpoints/step-000060/weights.safetensors"
     assert (project.run / weights).read_bytes() == (project.folder / "unbroken" / weights).read_bytes()
+
+
+def test_a_stop_does_not_wait_for_the_held_out_loss(project):
+    for index in range(100):
+        project.add_picture(f"{index}.png", Image.new("RGB", (64, 64), (index, 0, 0)))
+    with project.start({"data.0.holdout": 100, "train.holdout_every": 2, "train.steps": 1000}) as process:
+        project.wait_for_step(process, 3)
+        time.sleep(0.2)
+        process.send_signal(signal.SIGTERM)
+    assert process.returncode == 143
+    metrics = read_metrics(project.run)
+    assert "holdout_loss" in metrics[1]
+    assert "holdout_loss" not in metrics[-1]
+    assert project.names("checkpoints") == [f"step-{len(metrics):06}"]
 
 
 def test_signals_in_the_middle_of_matrix_products_change_nothing(project):

@@ -4,6 +4,7 @@
 
 #include "files/digest.h"
 #include "files/safetensors.h"
+#include "report/progress.h"
 #include "report/watchdog.h"
 
 namespace gesso {
@@ -60,13 +61,19 @@ std::string write_share(const fs::path& folder, Snapshot own, int64_t rank) {
 CheckpointWriter::CheckpointWriter(const fs::path& run_folder, RunState state, const Snapshot& snapshot, World& world,
                                    const World::Mesh& mesh, Timing timing)
     : state_(std::move(state)), world_(world) {
+  const Stopwatch watch;
   compare_replicas(snapshot.weights, world, mesh);
   world.on_leader([&] { make_folder(draft_.emplace(run_folder / checkpoint_name(step())).path()); });
   const fs::path folder = world.from_leader(draft_ ? draft_->path() : "");
   const bool background = timing == Timing::background;
+  const auto write = [this, watch, folder, rank = mesh.all.rank()](Snapshot own) {
+    std::string sums = write_share(folder, std::move(own), rank);
+    seconds_ = watch.seconds();
+    return sums;
+  };
   world.together([&] {
-    checksums_ = std::async(background ? std::launch::async : std::launch::deferred, write_share, folder,
-                            own_share(snapshot, mesh, background), mesh.all.rank());
+    checksums_ = std::async(background ? std::launch::async : std::launch::deferred, write,
+                            own_share(snapshot, mesh, background));
   });
 }
 

@@ -26,11 +26,14 @@ class CheckpointWriter {
   bool written() const;
   /// Only rank 0 has the folder.
   void commit(RunFolder* folder);
+  /// After `commit`: how long it took until this rank's files were written.
+  double seconds() const { return seconds_; }
 
  private:
   RunState state_;
   World& world_;
   std::optional<Draft> draft_;
+  double seconds_ = 0;
   std::future<std::string> checksums_;  ///< of this rank's files, as JSON
 };
 

@@ -78,9 +78,9 @@ Meeting as_slurm_says() {
 }
 
 /// `srun --pty` gives its terminal to task 0 alone, and sets the step's size all the same. The tasks of an srun within
-/// that shell inherit the variable, but have no terminal.
+/// that shell inherit the variable, but have no terminal. Where this process is the task itself, there is no shell.
 bool in_interactive_step() {
-  if (variable("SLURM_PTY_PORT").empty()) return false;
+  if (variable("SLURM_PTY_PORT").empty() || variable("SLURM_TASK_PID") == std::to_string(getpid())) return false;
   const int terminal = open("/dev/tty", O_RDONLY | O_CLOEXEC);  // nohup takes it from stdin
   if (terminal >= 0) close(terminal);
   return terminal >= 0 || isatty(STDIN_FILENO) != 0;

@@ -5,6 +5,7 @@
 #include "memory/transfer.h"
 #include "report/watchdog.h"
 #include "util/random.h"
+#include "util/signals.h"
 
 namespace gesso {
 namespace {
@@ -112,7 +113,7 @@ Batch draw_batch(const Plan& plan, const Model& model, const Encoded& encoded, c
   return join_batches(batches);
 }
 
-double holdout_loss(const Plan& plan, const Model& model, const Encoded& encoded) {
+std::optional<double> holdout_loss(const Plan& plan, const Model& model, const Encoded& encoded) {
   constexpr int tries = 4;
   const at::NoGradGuard no_grad;
   Tensors losses{at::zeros({}, at::device(plan.device.get()))};
@@ -120,6 +121,7 @@ double holdout_loss(const Plan& plan, const Model& model, const Encoded& encoded
   for (size_t i = 0; i < plan.manifest.pictures.size(); ++i) {
     for (int attempt = 0; plan.manifest.pictures[i].repeats == 0 && attempt < tries; ++attempt, ++number) {
       if (!plan.world->all().takes(number)) continue;
+      if (stop_requested()) return std::nullopt;
       const Batch batch = held_out_batch(plan, model, encoded, i, (attempt + 0.5) / tries, number);
       losses.push_back(predict(model, batch.to(plan.device.get()), "l2").loss);
       note_progress();

@@ -10,7 +10,7 @@ namespace gesso {
 Batch draw_batch(const Plan& plan, const Model& model, const Encoded& encoded, const Draws& pass);
 
 /// This rank's term of the mean l2 loss on the held-out pictures. Each is tried at a few evenly spread timesteps, with
-/// noise that is the same at every step and for every seed.
-double holdout_loss(const Plan& plan, const Model& model, const Encoded& encoded);
+/// noise that is the same at every step and for every seed. Nothing if a stop is requested meanwhile.
+std::optional<double> holdout_loss(const Plan& plan, const Model& model, const Encoded& encoded);
 
 }  // namespace gesso

@@ -148,7 +148,10 @@ void Trainer::write_files() {
   };
   if (wanted(config.output.save_every, "save"))
     save(plan_.save_in_background && state_.step < plan_.updates ? Timing::background : Timing::at_commit);
-  if (wanted(config.output.export_every, "save")) export_weights();
+  if (wanted(config.output.export_every, "save")) {
+    if (world_.agreed_stop_signal() != 0) save();  // a kill may follow, and a resume can make up for an export
+    export_weights();
+  }
   if (!plan_.samples.empty() && wanted(config.sample.every, "sample")) draw_samples();
   if (writer_ && writer_->written()) finish_saving();
 }
@@ -179,17 +182,21 @@ Json Trainer::update() {
   Json metrics = updates_.run(state_.step + 1, [&] { between_updates_ = false; });
   ++state_.step;
   if (plan_.held_out() > 0 &&
-      plan_.due(plan_.config.train.holdout_every.value_or(plan_.config.output.export_every), state_.step)) {
-    note_activity("measuring the held-out loss");
-    double own = 0;
-    learner_.with_weights(Weights::plain, [&] { own = holdout_loss(plan_, pipeline_.model(), encoded_); });
-    metrics["holdout_loss"] = world_.sum(own);
-    log::info(concat("The held-out loss at step ", state_.step, " is ", with_digits(metrics["holdout_loss"], 5)));
-  }
+      plan_.due(plan_.config.train.holdout_every.value_or(plan_.config.output.export_every), state_.step))
+    add_holdout_loss(metrics);
   if (world_.leads()) folder_->add_metrics(metrics);
   trackers_.updated(metrics);
   between_updates_ = true;
   return metrics;
+}
+
+void Trainer::add_holdout_loss(Json& metrics) {
+  note_activity("measuring the held-out loss");
+  std::optional<double> own;
+  learner_.with_weights(Weights::plain, [&] { own = holdout_loss(plan_, pipeline_.model(), encoded_); });
+  if (world_.least(own ? 1 : 0) == 0) return;
+  metrics["holdout_loss"] = world_.sum(own.value_or(0));
+  log::info(concat("The held-out loss at step ", state_.step, " is ", with_digits(metrics["holdout_loss"], 5)));
 }
 
 void Trainer::check_pace(double seconds) {
@@ -306,7 +313,6 @@ void Trainer::save(Timing timing) {
   finish_saving();
   if (state_.step == saved_step_) return;
   note_activity("saving a checkpoint");
-  since_save_began_ = {};
   require_finite_weights();
   state_.next_rate = plan_.rate(std::min(state_.step, plan_.updates) + 1);
   writer_ = std::make_unique<CheckpointWriter>(plan_.config.output.dir, state_, learner_.updater().snapshot(), world_,
@@ -320,7 +326,7 @@ void Trainer::finish_saving() {
   note_activity("saving a checkpoint");
   writer->commit(folder_);
   saved_step_ = writer->step();
-  time_limit_.note_save(since_save_began_.seconds());
+  time_limit_.note_save(writer->seconds());
   trackers_.saved(saved_step_);
   if (!failed_) world_.on_leader([&] { folder_->prune("checkpoints", plan_.config.output.keep); });
 }

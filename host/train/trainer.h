@@ -2,7 +2,6 @@
 
 #include "checkpoint/checkpoint_writer.h"
 #include "report/pace.h"
-#include "report/progress.h"
 #include "report/trackers.h"
 #include "train/time_limit.h"
 #include "train/update.h"
@@ -43,6 +42,7 @@ class Trainer {
   void end_if_fatal(const std::exception& error);
   std::string what_is_safe() const;
   Json update();
+  void add_holdout_loss(Json& metrics);
   /// Saves, exports and samples, as far as that is due or has been asked for.
   void write_files();
   void check_pace(double seconds);
@@ -71,7 +71,6 @@ class Trainer {
   Updates updates_;
   Pace pace_;
   TimeLimit time_limit_;
-  Stopwatch since_save_began_;
   std::unique_ptr<CheckpointWriter> writer_;
   int64_t saved_step_ = 0;
   bool failed_ = false;
