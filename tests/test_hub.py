@@ -142,6 +142,14 @@ def test_a_writer_that_only_seemed_dead_cannot_reach_the_blob(project, hub):
     assert (starts(hub), blob_of(project).read_bytes()) == ([500], RIGHT)
 
 
+def test_taking_over_does_not_need_the_room_twice(project, hub):
+    with blob_of(project).with_suffix(".incomplete").open("wb", buffering=0) as left:
+        left.write(RIGHT[: 20 * 4096])
+        project.train(ID)
+        assert os.fstat(left.fileno()).st_blocks == 0
+    assert starts(hub) == [20 * 4096]
+
+
 def test_two_machines_whose_locks_both_succeed(project, hub, monkeypatch):
     monkeypatch.setenv("LD_PRELOAD", str(BUILD / "lib/mocks/libmock_disk.so"))
     monkeypatch.setenv("MOCK_DISK_PATH", ".locks")
@@ -216,8 +224,17 @@ def test_cached_files_win_but_a_run_keeps_its_variant(project, hub, variants):
     unbroken = column(project.train(half | {"output.dir": "unbroken"}), "loss")
     project.train(half | {"train.steps": 2})
     hf_hub_download("acme/tiny", WEIGHTS, cache_dir=project.folder / "hf/hub", endpoint=hub.url)
+    assert "Deleted 0 files" in project.gesso("cache", "--prune", settings=half).stdout
     assert column(project.train(half), "loss") == unbroken
     assert column(project.train(half | {"output.dir": "new"}), "loss") != unbroken
+
+
+def test_a_command_that_reads_no_weights_needs_no_working_gpu(project, hub, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    (project.folder / "libcuda.so.1").symlink_to(BUILD / "lib/mocks/libmock_driver.so")
+    env = {"LD_LIBRARY_PATH": project.folder, "MOCK_DRIVER": "803 0"}
+    project.gesso("init", "new", "--model", "acme/tiny", "--data", "photos", env=env)
+    assert "acme/tiny" in (project.folder / "new/gesso.toml").read_text()
 
 
 def test_a_gated_model_says_how_to_get_access(project, hub, monkeypatch):

@@ -131,7 +131,7 @@ void plan_command(const Arguments& arguments, Catalog& catalog) {
 
 void cache_command(const Arguments& arguments, Catalog& catalog) {
   on_all_ranks(arguments, catalog, [&](const Config& config, const std::shared_ptr<World>& world) {
-    const Pipeline pipeline(config);
+    const Pipeline pipeline(config, variants_of(Checkpoint::newest(config.output.dir, *world)));
     const Plan plan = make_plan(config, pipeline, {}, world);
     const ActiveKernels kernels = start_device(plan);
     const Encoded encoded(plan, pipeline);

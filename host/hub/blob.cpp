@@ -142,15 +142,21 @@ PartialBlob::~PartialBlob() {
 }
 
 // Renaming decides who gets it. Its bytes are then copied, since a writer that only seemed dead still has it open.
+// A full disk may be why it was left, so each part that has been read gives its room back.
 void PartialBlob::take_over() {
   const fs::path claimed = fs::path(output_.path()).replace_extension() += concat("-taken", partial_suffix);
+  std::error_code gone;
   for (const fs::path& file : abandoned_downloads(blob_.file)) {
-    std::error_code gone;
-    fs::rename(file, claimed, gone);
-    std::ifstream earlier(gone || size_ > 0 ? fs::path() : claimed, std::ios::binary);
-    for (std::string part(1 << 20, '\0'); earlier.read(part.data(), std::ssize(part)).gcount() > 0;)
-      add(std::string_view(part).substr(0, earlier.gcount()));
-    fs::remove(claimed, gone);
+    if (!fs::exists(claimed, gone)) fs::rename(file, claimed, gone);
+    fs::remove(file, gone);
+  }
+  std::ifstream earlier(claimed, std::ios::binary);
+  const std::unique_ptr<FILE, int (*)(FILE*)> writable(std::fopen(claimed.c_str(), "r+e"), std::fclose);
+  fs::remove(claimed, gone);
+  for (std::string part(1 << 20, '\0'); earlier.read(part.data(), std::ssize(part)).gcount() > 0;) {
+    if (writable)
+      fallocate(fileno(writable.get()), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, size_, earlier.gcount());
+    add(std::string_view(part).substr(0, earlier.gcount()));
   }
 }
 

@@ -19,13 +19,17 @@ Pipeline::Pipeline(const Config& config, const std::optional<Variants>& kept)
 // A run in 16 bits rounds what a frozen part gives anyway, so half the download serves. A run without a record of its
 // variants began with the plain files.
 void Pipeline::wish_variants(const Config& config, const std::optional<Variants>& kept) {
-  const bool downloads = !kept && is_hub_id(config.model);
-  const at::ScalarType type = downloads ? Device(config.train.device).compute_type(config.train.precision) : at::kFloat;
+  // The device is asked only for a download, since a command that reads no weights needs no working GPU.
+  const auto by_compute = [device = config.train.device, precision = config.train.precision] {
+    const at::ScalarType type = Device(device).compute_type(precision);
+    return type == at::kFloat ? "" : "." + name_of(type);
+  };
   for (const auto& network : networks_) {
-    const NetworkSpec& spec = network->spec;
-    source_.wish(spec.folder,
-                 {.kept = kept && kept->contains(spec.folder) ? std::optional(kept->at(spec.folder)) : std::nullopt,
-                  .to_download = trains_weights_of(*network, config) || type == at::kFloat ? "" : "." + name_of(type)});
+    const std::string& folder = network->spec.folder;
+    VariantWish wish;
+    if (kept && kept->contains(folder)) wish.kept = kept->at(folder);
+    if (!kept && is_hub_id(config.model) && !trains_weights_of(*network, config)) wish.to_download = by_compute;
+    source_.wish(folder, wish);
   }
 }
 

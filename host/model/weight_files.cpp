@@ -80,7 +80,7 @@ WeightFiles find_weight_files(Store& store, const std::string& folder, const Wan
   if (wish.kept) chosen = first({*wish.kept}, is_local);
   if (!chosen && wish.kept) chosen = first({*wish.kept}, can_be_had);
   if (!chosen) chosen = first({"", ".bf16", ".fp16"}, is_local);
-  if (!chosen) chosen = first({wish.to_download, ".bf16", ".fp16", ""}, can_be_had);
+  if (!chosen) chosen = first({wish.to_download(), ".bf16", ".fp16", ""}, can_be_had);
   if (!chosen && !missing_shard.empty()) {
     fail(store.path(missing_shard).string(), " is missing, though the index beside it names it. Download it again.");
   }

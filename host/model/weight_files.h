@@ -11,7 +11,7 @@ namespace gesso {
 /// A diffusers folder may have its weights in several variants: "", ".bf16" and ".fp16".
 struct VariantWish {
   std::optional<std::string> kept;  ///< taken wherever it can be had; otherwise files that are already local win
-  std::string to_download;          ///< the first choice if none is local
+  std::function<std::string()> to_download = [] { return ""; };  ///< the first choice if none is local
 };
 
 struct WeightFiles {
