@@ -204,3 +204,9 @@ def test_clang_tidy_runs_again_only_when_something_that_a_file_includes_changed(
         with contextlib.nullcontext() if passes else pytest.raises(DevError, match="faults in 1 of 1"):
             tidy.tidy(str(program), [source])
         assert calls.read_text().count("\n") == total
+
+
+@pytest.mark.parametrize(("version", "expected"), [("1.15.1\n", False), ("1.17.6\n", True), ("", False)])
+def test_only_a_libheif_with_plugins_gets_one(monkeypatch, version, expected):
+    monkeypatch.setattr(build, "output", lambda *_: version)
+    assert build.has_heif_plugins() == expected

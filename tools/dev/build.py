@@ -84,13 +84,20 @@ def configure(torch: Path, toml: Path | None, compiler: nvcc.Compiler | None, ar
     stamp.write_text(tools + cards)
 
 
+def has_heif_plugins() -> bool:
+    """An earlier libheif has its decoders built in, and a plugin from backports would replace it."""
+    version = output("pkg-config", "--modversion", "libheif").split(".")[:2]
+    return [int(number) for number in version if number] >= [1, 16]
+
+
 def build(architectures: tuple[int, ...] = ()) -> None:
     """The kernels are for the cards that are present, unless others are named."""
     HOME.mkdir(parents=True, exist_ok=True)
     with (HOME / "setup.lock").open("w") as lock:  # another clone may be setting up too
         fcntl.flock(lock, fcntl.LOCK_EX)
         system.install(system.BUILD_PACKAGES)
-        system.install_where_offered(["libheif-plugin-libde265"])  # from libheif 1.16, phones' HEIC needs it
+        if has_heif_plugins():
+            system.install_where_offered(["libheif-plugin-libde265"])  # for phones' HEIC
         chosen = toolchain.choose(architectures)
         environment = python_environment(chosen.torch)
         toml = toml_headers()
