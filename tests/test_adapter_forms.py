@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from diffusers.utils import convert_state_dict_to_kohya
 from parity import PICTURE, PROMPT, assert_same, difference, gesso_sample, our_picture, their_picture
 from peft import LoKrConfig, LoraConfig, get_peft_model
 from peft.utils import get_peft_model_state_dict
@@ -29,14 +30,19 @@ DECLARED = {
     ),
     "unet": ("sdxl-base", "unet", [f"{ATTENTION}.to_q", f"{ATTENTION}.to_v", f"{ATTENTION}.to_out.0"]),
     "clip": ("sdxl-base", "text_encoder", ["encoder.layers.0.self_attn.v_proj", "encoder.layers.1.self_attn.out_proj"]),
+    "projection": ("sd3-medium", "text_encoder", ["text_projection"]),
     "t5": ("flux1-dev", "text_encoder_2", ["encoder.block.0.layer.0.SelfAttention.v"]),
 }
 FUSED = ["double_blocks.0.img_attn.qkv", "double_blocks.1.txt_attn.proj", "single_blocks.0.linear2"]
-ORIGINAL = {"fused": [*FUSED, "final_layer.adaLN_modulation.1"], "xlabs": [*FUSED, "single_blocks.1.linear1"]}
+ORIGINAL = {
+    "fused": ("flux1-dev", [*FUSED, "final_layer.adaLN_modulation.1"]),
+    "xlabs": ("flux1-dev", [*FUSED, "single_blocks.1.linear1"]),
+    "flux2": ("flux2-klein-base-4b", [*FUSED, "double_blocks.0.img_mlp.0", "final_layer.adaLN_modulation.1"]),
+}
 
 
 def update_of(kind, weight):
-    """Random tensors by kohya's suffixes, and the weight as the trainers that write them merge it."""
+    """Random tensors by kohya's suffixes, and the weight as LyCORIS (LoKr) or ComfyUI merges it."""
     out, size = weight.shape
     if kind == "lokr":
         left, down, up = torch.randn(2, 4), torch.randn(RANK, size // 4) / size**0.5, torch.randn(out // 2, RANK)
@@ -58,7 +64,7 @@ def case(standin, tmp_path_factory):
 
     @functools.cache
     def make(layers, kind):
-        release, folder, updates = DECLARED.get(layers, ["flux1-dev"])[0], tmp_path_factory.mktemp("case"), {}
+        release, folder, updates = (DECLARED | ORIGINAL)[layers][0], tmp_path_factory.mktemp("case"), {}
         model = standin(release, "TINY" if layers in DECLARED else "SINGLE_FILE")
         torch.manual_seed(0)
         if layers in DECLARED:
@@ -71,7 +77,7 @@ def case(standin, tmp_path_factory):
         else:
             file, parts = Project(folder, model).single_file()
             before, weights = their_picture(load_reference(model)), read_tensors(file)
-            for path in ORIGINAL[layers]:
+            for path in ORIGINAL[layers][1]:
                 rows = weights[f"{path}.weight"][: 3 * 256 if path.endswith("linear1") else None]
                 updates[path], rows[:] = update_of(kind, rows)
             save_file(weights, file)
@@ -114,6 +120,7 @@ BARE = {"down": "down.weight", "up": "up.weight", "alpha": False}
 FORMS = {
     "sd-scripts": ("fused", "lora", "lora_unet_", {}),
     "ai-toolkit": ("fused", "lora", "diffusion_model.", PEFT),
+    "ai-toolkit's FLUX.2": ("flux2", "lora", "diffusion_model.", PEFT),
     "for ComfyUI": ("fused", "lora", "diffusion_model.", {}),
     "fal": ("fused", "lora", "base_model.model.", PEFT),
     "Black Forest Labs": ("fused", "lora", "", PEFT),
@@ -129,6 +136,8 @@ FORMS = {
         {"down": "lora_A.default.weight", "up": "lora_B.default.weight", "alpha": False},
     ),
     "kohya's prefix on diffusers' names": ("split", "lora", "lora_unet_", {}),
+    "with a last underscore": ("split", "lora", "lora_unet_", {"path_of": "{}.".format}),
+    "PEFT's wrapper after the prefix": ("split", "lora", "transformer.base_model.model.", PEFT),
     "SimpleTuner's LoKr": ("split", "lokr", "lycoris_", {}),
     "split DoRA by outputs": ("split", "dora_out", "lora_transformer_", {}),
     "OneTrainer's DoRA": ("split", "dora_in", "lora_transformer_", {}),
@@ -139,6 +148,7 @@ FORMS = {
         "unet.",
         {"down": "lora.down.weight", "up": "lora.up.weight", "alpha": False},
     ),
+    "the prefix twice": ("unet", "lora", "unet.unet.", PEFT),
     "diffusers in 2023": ("unet", "lora", "unet.", BARE | {"path_of": processor}),
     "diffusers' CLIP": (
         "clip",
@@ -147,6 +157,7 @@ FORMS = {
         {"down": "lora_linear_layer.down.weight", "up": "lora_linear_layer.up.weight", "alpha": False},
     ),
     "sd-scripts' CLIP": ("clip", "lora", "lora_te1_text_model_", {}),
+    "OneTrainer's projection": ("projection", "lora", "lora_te1_", {}),
     "sd-scripts' T5": ("t5", "lora", "lora_te3_", {}),
     "OneTrainer's T5": ("t5", "lora", "lora_te2_", {}),
     "ComfyUI's T5": ("t5", "lora", "text_encoders.t5xxl.transformer.", {}),
@@ -181,6 +192,25 @@ def test_training_goes_on_from_a_form_that_gesso_does_not_write(case, tmp_path, 
     layers, kind, prefix, options = FORMS[form]
     model, updates, expected = case(layers, kind)
     assert_carries_on(tmp_path, model, saved(tmp_path, in_form(updates, prefix, **options)), kind[:4], expected)
+
+
+def test_training_goes_on_without_the_layers_of_t5_and_says_so(case, tmp_path):
+    model, updates, expected = case("split", "lora")
+    file = saved(tmp_path, in_form(updates, "lora_transformer_") | in_form(case("t5", "lora")[1], "lora_te2_"))
+    assert_carries_on(tmp_path, model, file, "lora", expected)
+    assert "has layers in text_encoder_2, which Gesso does not train" in (tmp_path / "run/train.log").read_text()
+
+
+def test_a_dora_as_diffusers_converts_it_to_kohyas_form(standin, tmp_path):
+    reference = load_reference(standin("sdxl-base"))
+    torch.manual_seed(0)
+    reference.denoiser.add_adapter(LoraConfig(r=4, lora_alpha=4, use_dora=True, target_modules=DECLARED["unet"][2]))
+    for name, parameter in reference.denoiser.named_parameters():
+        if "lora_" in name:
+            parameter.data += 0.5 * torch.randn_like(parameter)
+    tensors = {f"unet.{name}": tensor for name, tensor in get_peft_model_state_dict(reference.denoiser).items()}
+    file = saved(tmp_path, convert_state_dict_to_kohya(tensors))
+    assert_same(our_picture(standin("sdxl-base"), tmp_path, "--adapter", file), their_picture(reference))
 
 
 LORA = {"r": 4, "lora_alpha": 3, "alpha_pattern": {"^transformer_blocks.0.*_v": 9, "to_v": 1}, "use_rslora": True}

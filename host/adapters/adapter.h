@@ -48,6 +48,7 @@ struct RowSpan {
 /// From a file: what it has under one name, in fp32 on the host, by kohya's suffixes.
 struct AdapterTensors {
   TensorMap tensors;
+  std::string stem;  ///< that name, as the file has it
   std::string name;  ///< for messages
   RowSpan rows;
   double strength = 1;

@@ -33,13 +33,19 @@ const Spellings& suffixes() {
   return all;
 }
 
-/// These may stand before any prefix.
-constexpr std::array wrappers{"base_model_model_", "_orig_mod_"};
+/// What PEFT and torch.compile add to a path. It may stand before the prefix or after it.
+std::string_view unwrapped(std::string_view name) {
+  for (const std::string_view wrapper : {"base_model_model_", "_orig_mod_"}) {
+    if (name.starts_with(wrapper)) name.remove_prefix(wrapper.size());
+  }
+  return name;
+}
 
 std::vector<std::string> prefixes_of(const NetworkSpec& network) {
   std::vector<std::string> all{network.adapter_prefix + "_", network.folder + "_", "lora_" + network.folder + "_"};
   if (network.role == Role::denoiser) {
-    all.insert(all.end(), {"diffusion_model_", "model_diffusion_model_", "lycoris_", "lora_unet_", "unet_", ""});
+    all.insert(all.end(),
+               {"diffusion_model_", "model_diffusion_model_", "lycoris_", "lora_unet_", "unet_", "unet_unet_", ""});
     return all;
   }
   // Encoders are counted by their folders, and ComfyUI names them by their kinds. T5's paths tell it from a CLIP.
@@ -51,7 +57,8 @@ std::vector<std::string> prefixes_of(const NetworkSpec& network) {
   return all;
 }
 
-/// Trainers that once put adapters into attention processors: XLabs', and diffusers' of 2023.
+/// Trainers that once put adapters into attention processors: XLabs', and diffusers' of 2023. And converters that
+/// leave the dot before the suffix as an underscore.
 const std::vector<std::pair<std::regex, std::string>>& path_endings() {
   static const std::vector<std::pair<std::regex, std::string>> all{
       {std::regex("processor_(qkv|proj)_lora1$"), "img_attn_$1"},
@@ -60,13 +67,9 @@ const std::vector<std::pair<std::regex, std::string>>& path_endings() {
       {std::regex("processor_proj_lora$"), "linear2"},
       {std::regex("self_attn_to_(q|k|v|out)_lora$"), "self_attn_$1_proj"},
       {std::regex("(?:processor_)?to_(q|k|v)_lora$"), "to_$1"},
-      {std::regex("(?:processor_)?to_out_lora$"), "to_out_0"}};
+      {std::regex("(?:processor_)?to_out_lora$"), "to_out_0"},
+      {std::regex("_$"), ""}};
   return all;
-}
-
-std::string underscored(std::string path) {
-  std::ranges::replace(path, '.', '_');
-  return path;
 }
 
 std::string path_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
@@ -78,6 +81,11 @@ Original original_of(const Network& network, const std::string& name) {
 }
 
 }  // namespace
+
+std::string underscored(std::string path) {
+  std::ranges::replace(path, '.', '_');
+  return path;
+}
 
 Target target_of(const Network& network, const LinearSite& layer) {
   return {
@@ -142,15 +150,13 @@ KeyIndex::Names KeyIndex::names_in(Network& network) {
 }
 
 std::vector<KeyPlace> KeyIndex::find_exactly(std::string_view name) const {
-  for (const std::string_view wrapper : wrappers) {
-    if (name.starts_with(wrapper)) name.remove_prefix(wrapper.size());
-  }
+  name = unwrapped(name);
   std::vector<KeyPlace> found;
   for (const auto& [spec, prefixes, places] : networks_) {
     for (const std::string& prefix : prefixes) {
       if (!name.starts_with(prefix)) continue;
-      for (auto [entry, end] = places.equal_range(std::string(name.substr(prefix.size()))); entry != end; ++entry)
-        found.push_back(entry->second);
+      const std::string path(unwrapped(name.substr(prefix.size())));
+      for (auto [entry, end] = places.equal_range(path); entry != end; ++entry) found.push_back(entry->second);
       if (!found.empty()) return found;
     }
   }

@@ -6,6 +6,8 @@
 /// The names under which trainers save adapters.
 namespace gesso {
 
+std::string underscored(std::string path);
+
 Target target_of(const Network& network, const LinearSite& layer);
 
 /// For the original layout's whole matrix; or for one declared `part` of it, as OneTrainer names those.

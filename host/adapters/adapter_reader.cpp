@@ -33,10 +33,12 @@ class AdapterFile {
         device_(device) {}
 
   void attach() {
+    std::map<std::string, std::string> stems;  // diffusers' export in kohya's form spells one stem in two ways
     std::map<std::string, TensorMap> by_stem;
     for (const auto& [key, tensor] : file_.tensors()) {
       if (is_passed_over(key)) continue;
-      const auto [stem, suffix] = split_key(key);
+      const auto [spelled, suffix] = split_key(key);
+      const std::string& stem = stems.try_emplace(underscored(spelled), spelled).first->second;
       if (suffix.empty() || !by_stem[stem].emplace(suffix, values_of(key, suffix, tensor)).second) left_.push_back(key);
       keys_[{stem, suffix}] = key;
     }
@@ -57,7 +59,6 @@ class AdapterFile {
  private:
   struct Found {
     const Network* network = nullptr;
-    std::vector<std::string> stems;
     std::vector<AdapterTensors> updates;
   };
 
@@ -96,14 +97,13 @@ class AdapterFile {
     if (place.layer != nullptr ? place.layer->unused : place.weight->is_buffer) return;
 
     AdapterTensors update{
-        .tensors = tensors, .name = concat(path_, ": ", stem), .rows = place.rows, .strength = strength_};
-    peft_.apply(update, stem, place.network->spec.folder);
-    if (place.layer == nullptr) return add_offset(stem, place, update);
+        .tensors = tensors, .stem = stem, .name = concat(path_, ": ", stem), .rows = place.rows, .strength = strength_};
+    peft_.apply(update, place.network->spec.folder);
+    if (place.layer == nullptr) return add_offset(place, update);
     Found& found = layers_[place.layer];
     const auto later =
         std::ranges::find_if(found.updates, [&](const auto& one) { return one.rows.first > place.rows.first; });
     found.network = place.network;
-    found.stems.insert(found.stems.begin() + (later - found.updates.begin()), stem);
     found.updates.insert(later, std::move(update));
   }
 
@@ -112,9 +112,9 @@ class AdapterFile {
   }
 
   /// For a bias, a norm or an embedding, which ComfyUI's extraction and LyCORIS's train_norm change.
-  void add_offset(const std::string& stem, const KeyPlace& place, AdapterTensors& update) {
+  void add_offset(const KeyPlace& place, AdapterTensors& update) {
     for (const auto& [suffix, tensor] : update.tensors)
-      place.network->offset_sources[keys_.at({stem, suffix})] = tensor;
+      place.network->offset_sources[keys_.at({update.stem, suffix})] = tensor;
     Shape shape = place.weight->shape;
     Tensor change = update.take(update.tensors.contains("diff") ? "diff" : "diff_b");
     if (!change.defined() && shape.size() == 2) {
@@ -128,28 +128,29 @@ class AdapterFile {
            ". Use the model that it was made for.");
     offset.narrow(0, place.rows.first, place.rows.count).add_(place.rows.reordered(change), strength_);
     update.take("alpha");
-    leave(stem, update.tensors);
+    leave(update.stem, update.tensors);
   }
 
   std::shared_ptr<HostAdapter> read(const LinearSite& layer, Found& found) {
     std::vector<AdapterTensors>& updates = found.updates;
     for (size_t i = 1; i < updates.size(); ++i) {
       if (updates[i].rows.first < updates[i - 1].rows.first + updates[i - 1].rows.count)
-        fail(updates[i].name, " changes the same rows as ", found.stems[i - 1], ". Use a file with one form of keys.");
+        fail(updates[i].name, " changes the same rows as ", updates[i - 1].stem, ". Use a file with one form of keys.");
     }
     const TensorMap& first = updates[0].tensors;
     const auto magnitude = first.find("dora_scale");
     std::shared_ptr<HostAdapter> adapter;
     if (first.contains("lokr_w1") || first.contains("lokr_w1_a")) {
-      if (magnitude != first.end()) refuse("a LoKr with DoRA's magnitudes", found.stems[0]);
+      if (magnitude != first.end()) refuse("a LoKr with DoRA's magnitudes", updates[0].stem);
       adapter = read_lokr(layer, updates, device_);
     } else if (magnitude != first.end() && magnitude->second.sizes() == at::IntArrayRef{1, layer.in}) {
       adapter = read_column_dora(layer, updates, device_);
     } else {
-      const bool as_exported = updates[0].rows.count == layer.out && found.stems[0] == kohya_key(*found.network, layer);
+      const bool as_exported =
+          updates[0].rows.count == layer.out && updates[0].stem == kohya_key(*found.network, layer);
       adapter = read_lora(target_of(*found.network, layer), updates, as_exported, device_);
     }
-    for (size_t i = 0; i < updates.size(); ++i) leave(found.stems[i], updates[i].tensors);
+    for (const AdapterTensors& update : updates) leave(update.stem, update.tensors);
     return adapter;
   }
 

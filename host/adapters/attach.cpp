@@ -47,20 +47,40 @@ std::set<const LinearSite*> targets_in(const Network& network, std::vector<std::
   return found;
 }
 
+bool is_adapted(const Network& network) {
+  return !network.offset_sources.empty() ||
+         std::ranges::any_of(network.linears, [](const auto& layer) { return layer->adapter != nullptr; });
+}
+
+void detach_from(Network& network) {
+  for (const auto& layer : network.linears) layer->adapter.reset();
+  for (const auto& weight : network.weights) weight->offset.reset();
+  network.offset_sources.clear();
+}
+
+/// No setting trains such an encoder, and its cached outputs are those of the base model.
+void leave_out_frozen_encoders(const Pipeline& pipeline, const AdapterSettings& settings, at::Device device) {
+  for (const TextEncoder* encoder : pipeline.model().text_encoders()) {
+    if (encoder->trainable() || !is_adapted(pipeline.network(*encoder))) continue;
+    detach_from(pipeline.network(*encoder));
+    if (device.is_meta()) continue;
+    log::warn(concat("adapter.init_from (", settings.init_from.string(), ") has layers in ", encoder->folder(),
+                     ", which Gesso does not train. The run and its exports are without them."));
+  }
+}
+
 void check_initial_adapters(const Pipeline& pipeline, const std::vector<Network*>& trained,
                             const AdapterSettings& settings) {
   for (const auto& network : pipeline.networks()) {
-    bool changed = !network->offset_sources.empty();
     for (const auto& layer : network->linears) {
       if (!layer->adapter) continue;
-      changed = true;
       const std::string kind = dynamic_cast<const HostAdapter&>(*layer->adapter).kind();
       if (kind != settings.name) {
         fail("adapter.init_from (", settings.init_from.string(), ") is a ", kind, ", but adapter.name is \"",
              settings.name, "\". Make them agree.");
       }
     }
-    if (changed && std::ranges::count(trained, network.get()) == 0) {
+    if (is_adapted(*network) && std::ranges::count(trained, network.get()) == 0) {
       fail("adapter.init_from (", settings.init_from.string(), ") has layers in ", network->spec.folder,
            ", which this run does not train. Set adapter.text_encoders = true, or use another file.");
     }
@@ -74,6 +94,7 @@ void attach_adapters(const Pipeline& pipeline, const std::vector<Network*>& trai
   const at::NoGradGuard no_grad;
   if (!settings.init_from.empty()) {
     attach_file(pipeline, settings.init_from, 1, device);
+    leave_out_frozen_encoders(pipeline, settings, device);
     check_initial_adapters(pipeline, trained, settings);
     if (!device.is_meta() &&
         std::ranges::any_of(trained, [](const Network* one) { return !one->offset_sources.empty(); }))
@@ -99,11 +120,7 @@ void attach_adapters(const Pipeline& pipeline, const std::vector<Network*>& trai
 }
 
 void detach_adapters(const Pipeline& pipeline) {
-  for (const auto& network : pipeline.networks()) {
-    for (const auto& layer : network->linears) layer->adapter.reset();
-    for (const auto& weight : network->weights) weight->offset.reset();
-    network->offset_sources.clear();
-  }
+  for (const auto& network : pipeline.networks()) detach_from(*network);
 }
 
 }  // namespace gesso

@@ -39,12 +39,12 @@ void PeftConfig::damaged(const std::exception& error) const {
 }
 
 // A pipeline saves each network's config with the folder before its keys, and a single network saves them bare.
-void PeftConfig::apply(AdapterTensors& update, const std::string& stem, const std::string& folder) const {
+void PeftConfig::apply(AdapterTensors& update, const std::string& folder) const {
   const auto get = [&](const std::string& name) {
     const std::string key = keys_.contains(name) ? name : concat(folder, ".", name);
     return keys_.contains(key) ? keys_[key] : Json();
   };
-  std::string path = stem;
+  std::string path = update.stem;
   for (const std::string& prefix : {std::string("base_model.model."), folder + "."}) {
     if (path.starts_with(prefix)) path.erase(0, prefix.size());
   }

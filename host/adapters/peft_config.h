@@ -11,8 +11,8 @@ class PeftConfig {
  public:
   PeftConfig(const fs::path& file, const Metadata& metadata);
 
-  /// Gives the update under `stem`, which is for the network in `folder`, its scale. Without a config it does nothing.
-  void apply(AdapterTensors& update, const std::string& stem, const std::string& folder) const;
+  /// Gives an update, which is for the network in `folder`, its scale. Without a config it does nothing.
+  void apply(AdapterTensors& update, const std::string& folder) const;
 
  private:
   [[noreturn]] void damaged(const std::exception& error) const;
