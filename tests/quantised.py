@@ -28,10 +28,16 @@ def random_blocks(values, kind):
     return blocks.reshape(len(values), -1)
 
 
-def write_gguf(file, tensors, kinds, architecture="pig", **integers):
-    """Matrices take the kinds in turn. One whose rows are no whole blocks is reshaped, as ComfyUI-GGUF does."""
+def write_gguf(file, tensors, kinds, architecture="pig", vocabulary=None, **integers):
+    """Matrices take the kinds in turn. One whose rows are no whole blocks is reshaped, as ComfyUI-GGUF does.
+
+    A vocabulary is Mistral's: each token with its type.
+    """
     writer = gguf.GGUFWriter(file, architecture)
-    writer.add_token_list(["a", "b"])
+    writer.add_token_list(list(vocabulary or "ab"))
+    if vocabulary:
+        writer.add_tokenizer_pre("tekken")
+        writer.add_token_types(list(vocabulary.values()))
     for key, value in integers.items():
         writer.add_uint32(key, value)
     for index, (name, tensor) in enumerate(tensors.items()):

@@ -1,6 +1,5 @@
 """Model files as people download them, with their oddities. diffusers and transformers say what they mean."""
 
-import base64
 import json
 import shutil
 
@@ -12,11 +11,10 @@ from parity import PICTURE, PROMPT, UPDATE, assert_same, check_encoders, our_pic
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from support import Project, column, read_tensors
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+from tekken import assert_tokenizes_as, tekken_of
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
 from tools.photographs import CAPTIONS
-from tools.reference.dumps import groups, under
 from tools.reference.families import load_reference
 
 CLIP_L = "text_encoder/model.safetensors"
@@ -82,6 +80,16 @@ def test_a_whole_clip_gives_its_text_half(standin, tmp_path, release):
         assert_same(our_picture(model, tmp_path, settings={"model.clip_l": tmp_path / path}), their_picture(reference))
 
 
+def test_sd3_takes_clip_g_in_openclips_layout(standin, tmp_path):
+    """SDXL's single file has that layout, and is checked against diffusers' converter."""
+    donor = Project(tmp_path, standin("sdxl-base", "SINGLE_FILE"))
+    model = standin("sd3-medium", "SINGLE_FILE")
+    whole, prefix = read_tensors(donor.single_file()[0]), "conditioner.embedders.1.model."
+    save_file({name.removeprefix(prefix): whole[name] for name in whole if prefix in name}, tmp_path / "open_clip")
+    expected = our_picture(model, tmp_path, settings={"model.clip_g": donor.model / "text_encoder_2"})
+    assert_same(our_picture(model, tmp_path, settings={"model.clip_g": tmp_path / "open_clip"}), expected)
+
+
 def test_a_vae_with_a_smaller_decoder(standin, tmp_path):
     stock = standin("flux2-klein-base-4b", "SINGLE_FILE")
     model = shutil.copytree(stock, tmp_path / "small")
@@ -121,23 +129,6 @@ def test_an_all_in_one_file_of_flux2(standin, tmp_path, release, encoder):
     assert_same(picture, their_picture(load_reference(project.model)))
 
 
-def tekken_of(model):
-    """The stand-in's vocabulary as a tekken file has it: it lists more tokens than count, and fewer special ones."""
-    as_byte = {letter: byte for byte, letter in bytes_to_unicode().items()}
-    file = json.loads((model / "tokenizer/tokenizer.json").read_text())
-    special = [token["content"] for token in file["added_tokens"]]
-    tokens = [bytes(map(as_byte.get, token)) for token in file["model"]["vocab"] if token not in special]
-    return {
-        "config": {
-            "pattern": r"[^\r\n\p{L}\p{N}]?\p{Lu}*\p{Ll}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-            "default_vocab_size": len(tokens) - 9,
-            "default_num_special_tokens": len(special) + 2,
-        },
-        "special_tokens": [{"rank": rank, "token_str": token} for rank, token in enumerate(special)][::-1],
-        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(token).decode()} for rank, token in enumerate(tokens)],
-    }
-
-
 def test_mistrals_own_tokenizer_is_used(standin, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     project = Project(tmp_path, standin("flux2-dev", "SINGLE_FILE"))
@@ -151,14 +142,7 @@ def test_mistrals_own_tokenizer_is_used(standin, tmp_path, monkeypatch):
     )
 
     theirs = MistralConverter(str(tmp_path / "tekken.json")).converted()
-    theirs.enable_padding(direction="left", pad_id=theirs.token_to_id("<pad>"), length=200)
-    stand_in = transformers.AutoTokenizer.from_pretrained(project.model / "tokenizer")
-    by_folder = groups(
-        under(read_tensors(project.probe("batches", settings | {"model.tokenizers": project.model})), "pictures")
-    )
-    for name, ours in groups(under(read_tensors(project.probe("batches", settings)), "pictures")).items():
-        chat = stand_in.decode(by_folder[name]["text_encoder"]).replace("<pad>", "")
-        assert ours["text_encoder"].tolist() == theirs.encode(chat).ids != by_folder[name]["text_encoder"].tolist()
+    assert_tokenizes_as(project, settings, theirs)
     [converted] = tmp_path.glob("xdg-cache/gesso/tokenizers/*")
     assert transformers.AutoTokenizer.from_pretrained(converted).encode(captions["odd.png"]) == [
         token for token in theirs.encode(captions["odd.png"]).ids if token != theirs.token_to_id("<pad>")

@@ -13,6 +13,8 @@ from quantised import COMFY_FORMATS, GGML, GGUF_TYPES, SMALL_BLOCKS, write_descr
 from ranks import on
 from safetensors.torch import load_file, save_file
 from support import Project, column, read_tensors, relative_error
+from tekken import assert_tokenizes_as, tekken_of
+from transformers.integrations.mistral.tokenizer import MistralConverter
 from transformers.modeling_gguf_pytorch_utils import LlamaTensorProcessor
 
 from tools.programs import read_metrics
@@ -132,9 +134,30 @@ def test_a_gguf_of_sdxl_with_reshaped_tensors_and_a_prefix(standin, tmp_path):
     assert_trains_as(project.train(shared | parts), project.train(shared | {"model.path": twin, "output.dir": "twin"}))
 
 
+@pytest.mark.parametrize("release", ["sd3-medium", "flux2-klein-base-4b"])
+def test_a_gguf_of_the_other_families_without_leading_sides_of_one(standin, tmp_path, release):
+    project = Project(tmp_path, standin(release, "SINGLE_FILE"))
+    twin, parts = project.single_file()
+    tensors = read_tensors(twin)
+    denoiser = {name: tensor for name, tensor in tensors.items() if not name.startswith("first_stage_model.")}
+    squeezed = {name: tensor.squeeze(0) for name, tensor in denoiser.items()}
+    decoded = write_gguf(tmp_path / "model.gguf", squeezed, [GGML.Q8_0, GGML.Q4_K, GGML.Q5_1])
+    save_file(tensors | {name: decoded[name].view_as(tensor) for name, tensor in denoiser.items()}, twin)
+    shared = SHORT | parts | {"model.vae": project.model / "vae"}
+    expected = project.train(shared | {"model.path": twin, "output.dir": "twin"})
+    assert_trains_as(project.train(shared | {"model.path": "model.gguf"}), expected)
+
+
 ENCODERS = sizes.changed(
     sizes.SINGLE_FILE, t5={"d_model": 64, "d_ff": 96}, llm={"hidden_size": 32, "intermediate_size": 64}
 )
+
+
+def llama_cpp_names(tensors, architecture):
+    """Each with the name that it replaces."""
+    names = gguf.get_tensor_name_map(architecture, 40)
+    renamed = {names.get_name(name.removeprefix("language_model."), [".weight"]): name for name in tensors}
+    return {new: old for new, old in renamed.items() if new}
 
 
 def assert_encodes_as(project, settings, twin):
@@ -154,9 +177,7 @@ def assert_encodes_as(project, settings, twin):
 def test_encoders_as_llama_cpp_converts_them(tmp_path, release, option, folder, architecture):
     project = Project(tmp_path, write_standin(tmp_path / "model", release, ENCODERS))
     tensors = read_tensors(project.model / folder / "model.safetensors")
-    names = gguf.get_tensor_name_map(architecture, 40)
-    renamed = {names.get_name(name.removeprefix("language_model."), [".weight"]): name for name in tensors}
-    renamed.pop(None, None)
+    renamed = llama_cpp_names(tensors, architecture)
     heads = {"attn_q": 4, "attn_k": 2} if architecture == gguf.MODEL_ARCH.LLAMA else {}
     counts = {"llama.attention.head_count": 4, "llama.attention.head_count_kv": 2} if heads else {}
     file, kinds = tmp_path / "encoder.gguf", [*SMALL_BLOCKS, GGML.F16, GGML.BF16]
@@ -171,6 +192,26 @@ def test_encoders_as_llama_cpp_converts_them(tmp_path, release, option, folder, 
     denoiser, parts = project.single_file()
     settings = parts | {"model.path": denoiser, f"model.{option}": file, "memory.stream_encoders": bool(heads)}
     assert_encodes_as(project, settings, {f"model.{option}": twin})
+
+
+def test_a_gguf_of_mistral_brings_its_tokenizer(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    project = Project(tmp_path, write_standin(tmp_path / "model", "flux2-dev", ENCODERS))
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken_of(project.model)))
+    theirs = MistralConverter(str(tmp_path / "tekken.json")).converted()
+    special, kinds = theirs.get_added_tokens_decoder(), gguf.TokenType
+    vocabulary = {
+        theirs.id_to_token(number): kinds.CONTROL if number in special else kinds.NORMAL
+        for number in range(theirs.get_vocab_size())
+    }
+    tensors = read_tensors(project.model / "text_encoder/model.safetensors")
+    renamed = llama_cpp_names(tensors, gguf.MODEL_ARCH.LLAMA)
+    counts = {"mistral3.attention.head_count": 4, "mistral3.attention.head_count_kv": 2}
+    stored = {new: tensors[old] for new, old in renamed.items()}
+    write_gguf(tmp_path / "encoder.gguf", stored, [GGML.Q8_0], "mistral3", vocabulary, **counts)
+    denoiser, parts = project.single_file()
+    settings = parts | {"model.path": denoiser, "model.llm": tmp_path / "encoder.gguf", "model.max_tokens": 200}
+    assert_tokenizes_as(project, {key: settings[key] for key in settings if key != "model.tokenizers"}, theirs)
 
 
 @pytest.mark.parametrize("inferred", [True, False])

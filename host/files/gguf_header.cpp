@@ -13,7 +13,7 @@ namespace {
 
 using Sides = std::vector<int64_t>;
 
-constexpr uint64_t most_entries = 100'000, most_axes = 8;
+constexpr uint64_t most_entries = 100'000, most_axes = 8, most_tokens = 1 << 22;
 constexpr size_t largest_header = 100'000'000;
 constexpr std::string_view shape_key = "comfy.gguf.orig_shape.";
 
@@ -146,12 +146,23 @@ class Parser {
     } else if (of != Kind::array) {
       if (const auto value = integer(of)) header_.integers[key] = *value;
     } else {
-      const Kind inner = kind();
-      const bool is_shape = key.starts_with(shape_key);
-      for (uint64_t left = count(number<uint64_t>(), is_shape ? most_axes : largest_header); left > 0; --left) {
-        const auto value = integer(inner);
-        if (is_shape) shapes_[key.substr(shape_key.size())].push_back(value.value_or(0));
-      }
+      read_array(key);
+    }
+  }
+
+  void read_array(const std::string& key) {
+    const Kind inner = kind();
+    const auto each = [this](uint64_t most, const auto& read) {
+      for (uint64_t left = count(number<uint64_t>(), most); left > 0; --left) read();
+    };
+    if (key.starts_with(shape_key)) {
+      each(most_axes, [&] { shapes_[key.substr(shape_key.size())].push_back(integer(inner).value_or(0)); });
+    } else if (key == "tokenizer.ggml.tokens" && inner == Kind::text) {
+      each(most_tokens, [&] { header_.tokens.push_back(text()); });
+    } else if (key == "tokenizer.ggml.token_type") {
+      each(most_tokens, [&] { header_.token_types.push_back(integer(inner).value_or(0)); });
+    } else {
+      each(largest_header, [&] { integer(inner); });
     }
   }
 

@@ -24,6 +24,8 @@ struct GgufHeader {
   std::map<std::string, Entry> entries;
   std::map<std::string, std::string> texts;
   std::map<std::string, int64_t> integers;
+  std::vector<std::string_view> tokens;  ///< a text model's vocabulary
+  std::vector<int64_t> token_types;
 };
 
 inline bool is_gguf(std::string_view file_bytes) { return file_bytes.starts_with("GGUF"); }

@@ -48,13 +48,14 @@ fs::path tokenizer_from_hub(const std::vector<std::string>& places) {
   }
 }
 
-/// ComfyUI's Mistral files hold their tokenizer, as a tensor of bytes.
+/// ComfyUI's Mistral files hold their tokenizer, as a tensor of bytes, and llama.cpp's in their header.
 std::optional<fs::path> tokenizer_within(const std::vector<fs::path>& files) {
   if (files.empty()) return std::nullopt;
   for (const auto& [name, tensor] : open_stored(read_headers(files))) {
     if (name.ends_with("tekken_model")) return tekken_folder(bytes_of(tensor.value()), files[0]);
   }
-  return std::nullopt;
+  const MappedFile first(files[0]);
+  return is_gguf(first.bytes()) ? tekken_folder(parse_gguf(first.bytes(), files[0]), files[0]) : std::nullopt;
 }
 
 }  // namespace

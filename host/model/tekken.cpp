@@ -3,7 +3,7 @@
 #include "model/tekken.h"
 
 #include <gesso/error.h>
-#include <openssl/evp.h>
+#include <gesso/runtime/base64.h>
 #include <utf8proc.h>
 
 #include <algorithm>
@@ -24,14 +24,11 @@ constexpr const char* usual_pattern = R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p
                                       R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|)"
                                       R"(\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
-std::string from_base64(const std::string& text) {
-  std::string bytes(text.size(), '\0');
-  const int size = EVP_DecodeBlock(reinterpret_cast<unsigned char*>(bytes.data()),
-                                   reinterpret_cast<const unsigned char*>(text.data()), static_cast<int>(text.size()));
-  if (size <= 0 || text.size() > longest_token) throw std::invalid_argument("a token is not base64, or too long");
-  bytes.resize(size - std::min<int64_t>(2, std::ranges::count(text, '=')));
-  return bytes;
-}
+struct Vocabulary {
+  std::vector<std::string> special;
+  std::vector<std::string> tokens;  ///< spelled, in the order of their ranks
+  std::string pattern = usual_pattern;
+};
 
 /// A byte-level vocabulary spells each byte that does not print as a letter from U+0100 on.
 std::string spelled(std::string_view bytes) {
@@ -53,6 +50,26 @@ std::vector<std::string> special_tokens(const json& file) {
   return tokens;
 }
 
+Vocabulary from_tekken(const json& file) {
+  Vocabulary found{.special = special_tokens(file), .pattern = file.at("config").value("pattern", usual_pattern)};
+  const size_t size = file.at("config").at("default_vocab_size");
+  for (const json& token : file.at("vocab")) {
+    if (found.special.size() + found.tokens.size() >= size) break;
+    found.tokens.push_back(spelled(from_base64(token.at("token_bytes"))));
+  }
+  return found;
+}
+
+Vocabulary from_gguf(const GgufHeader& header) {
+  constexpr int64_t ordinary = 1;
+  Vocabulary found;
+  for (size_t id = 0; id < header.tokens.size(); ++id) {
+    const bool is_special = found.tokens.empty() && header.token_types.at(id) != ordinary;
+    (is_special ? found.special : found.tokens).emplace_back(header.tokens[id]);
+  }
+  return found;
+}
+
 /// Every way to make a token of two others, in the order of the tokens, and then of their parts.
 json merges_of(const std::vector<std::string>& tokens) {
   std::unordered_map<std::string_view, size_t> ranks;
@@ -65,15 +82,15 @@ json merges_of(const std::vector<std::string>& tokens) {
         pairs.emplace_back(ranks.at(token.substr(0, cut)), ranks.at(token.substr(cut)));
     }
     std::ranges::sort(pairs);
-    for (const auto& [left, right] : pairs) merges.push_back(spelled(tokens[left]) + " " + spelled(tokens[right]));
+    for (const auto& [left, right] : pairs) merges.push_back(tokens[left] + " " + tokens[right]);
   }
   return merges;
 }
 
-json converted(const json& file) {
+json converted(const Vocabulary& source) {
   json vocabulary;
   json added = json::array();
-  for (const std::string& token : special_tokens(file)) {
+  for (const std::string& token : source.special) {
     vocabulary[token] = added.size();
     added.push_back({{"id", added.size()},
                      {"content", token},
@@ -83,37 +100,31 @@ json converted(const json& file) {
                      {"lstrip", false},
                      {"rstrip", false}});
   }
-  const size_t size = file.at("config").at("default_vocab_size");
-  std::vector<std::string> tokens;
-  for (const json& token : file.at("vocab")) {
-    const size_t id = added.size() + tokens.size();
-    if (id >= size) break;
-    vocabulary.emplace(spelled(tokens.emplace_back(from_base64(token.at("token_bytes")))), id);
+  for (size_t id = added.size(); const std::string& token : source.tokens) {
+    if (token.empty() || token.size() > longest_token) throw std::invalid_argument("a token is empty, or too long");
+    vocabulary.emplace(token, id++);
   }
   const json bytes{{"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", true}, {"use_regex", false}};
-  const json words{{"type", "Split"},
-                   {"pattern", {{"Regex", file.at("config").value("pattern", usual_pattern)}}},
-                   {"behavior", "Isolated"},
-                   {"invert", false}};
+  const json words{
+      {"type", "Split"}, {"pattern", {{"Regex", source.pattern}}}, {"behavior", "Isolated"}, {"invert", false}};
   return {{"version", "1.0"},
           {"added_tokens", added},
           {"normalizer", nullptr},
           {"pre_tokenizer", {{"type", "Sequence"}, {"pretokenizers", {words, bytes}}}},
           {"decoder", bytes},
-          {"model", {{"type", "BPE"}, {"ignore_merges", true}, {"vocab", vocabulary}, {"merges", merges_of(tokens)}}}};
+          {"model",
+           {{"type", "BPE"}, {"ignore_merges", true}, {"vocab", vocabulary}, {"merges", merges_of(source.tokens)}}}};
 }
 
-}  // namespace
-
-fs::path tekken_folder(std::string_view contents, const std::string& name) {
-  fs::path folder = user_cache_folder() / "tokenizers" / digest(contents);
+fs::path cached_folder(const std::string& key, const std::string& name, const std::function<Vocabulary()>& read) {
+  fs::path folder = user_cache_folder() / "tokenizers" / key;
   if (fs::exists(folder / "tokenizer.json")) return folder;
   const auto damaged = [&](const std::exception& error) {
     fail(name, " has a damaged tokenizer (", error.what(), "). Download it again, or set model.tokenizers.");
   };
   std::string text;
   try {
-    text = converted(json::parse(within_json_limits(contents, name))).dump();
+    text = converted(read()).dump();
   } catch (const json::exception& error) {
     damaged(error);
   } catch (const std::logic_error& error) {
@@ -123,6 +134,22 @@ fs::path tekken_folder(std::string_view contents, const std::string& name) {
              R"({"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<pad>", "padding_side": "left"})");
   write_file(folder / "tokenizer.json", text);
   return folder;
+}
+
+}  // namespace
+
+fs::path tekken_folder(std::string_view contents, const std::string& name) {
+  return cached_folder(digest(contents), name,
+                       [&] { return from_tekken(json::parse(within_json_limits(contents, name))); });
+}
+
+std::optional<fs::path> tekken_folder(const GgufHeader& header, const std::string& name) {
+  const auto kind = header.texts.find("tokenizer.ggml.pre");
+  if (kind == header.texts.end() || kind->second != "tekken" || header.tokens.empty()) return std::nullopt;
+  Digest key;
+  for (const std::string_view token : header.tokens) key.add(concat(token.size(), " ", token));
+  for (const int64_t type : header.token_types) key.add(concat(type));
+  return cached_folder(key.hex(), name, [&] { return from_gguf(header); });
 }
 
 }  // namespace gesso

@@ -55,6 +55,8 @@ std::string transformer_config(const StoredTensors& stored) {
   for (int64_t i = 0; i < depth; ++i) {
     if (stored.has_under(concat("joint_blocks.", i, ".x_block.attn2."))) dual.push_back(i);
   }
+  // ggml drops the leading side of one.
+  const int64_t positions = stored.size("pos_embed", stored.size("pos_embed") == 1 ? 1 : 0);
   return json_object({{"_class_name", "SD3Transformer2DModel"},
                       {"attention_head_dim", head_width},
                       {"num_attention_heads", width / head_width},
@@ -66,7 +68,7 @@ std::string transformer_config(const StoredTensors& stored) {
                       {"out_channels", stored.size("x_embedder.proj.weight", 1)},
                       {"joint_attention_dim", stored.size("context_embedder.weight", 1)},
                       {"pooled_projection_dim", stored.size("y_embedder.mlp.0.weight", 1)},
-                      {"pos_embed_max_size", static_cast<int64_t>(std::sqrt(stored.size("pos_embed", 1)))}});
+                      {"pos_embed_max_size", static_cast<int64_t>(std::sqrt(positions))}});
 }
 
 }  // namespace

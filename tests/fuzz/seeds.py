@@ -53,6 +53,7 @@ def gguf_file(file):
     writer.add_head_count(2)
     writer.add_custom_alignment(8)
     writer.add_token_list(["a", "b"])
+    writer.add_token_types([3, 1])
     writer.add_array("comfy.gguf.orig_shape.a", [4, 16])
     writer.add_tensor("a", np.ones((2, 34), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
     writer.add_tensor("b", np.ones(3, np.float32))

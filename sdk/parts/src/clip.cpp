@@ -196,7 +196,8 @@ std::unique_ptr<TextEncoder> make_clip(const ClipPart& part, Pools pools, ModelF
       .omitted_in_adapters = part.projects ? "" : "text_model.",
       .single_file_prefix = part.single_file_prefix,
       .known_name = [projects = part.projects](const std::string& stored) { return known_name(stored, projects); }};
-  if (part.open_clip) spec.original = open_clip_layout();
+  // One that is never written into a single file may come in either layout.
+  if (part.open_clip || !part.single_file_prefix) spec.original = open_clip_layout();
   const bool large = part.source.option == "clip_l";
   // SD3's published CLIP-L has no projection, and its pipelines take the identity.
   if (large && part.projects)
