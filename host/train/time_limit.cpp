@@ -34,8 +34,6 @@ void TimeLimit::note_save(double seconds) {
   stop_at(last_moment());
 }
 
-bool TimeLimit::is_near() const { return Clock::now() >= last_moment(); }
-
 TimeLimit::Clock::time_point TimeLimit::last_moment() const {
   const std::chrono::duration<double> needed(safety_factor * (update_seconds_ + save_seconds_) + seconds_to_exit);
   return end_ ? *end_ - std::chrono::duration_cast<Clock::duration>(needed) : Clock::time_point::max();

@@ -14,7 +14,6 @@ class TimeLimit {
 
   void note_update(double seconds);
   void note_save(double seconds);
-  bool is_near() const;
 
  private:
   using Clock = std::chrono::system_clock;

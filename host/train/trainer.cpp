@@ -130,7 +130,7 @@ void Trainer::train() {
       require_next_entries();
   }
   if (signal == 0) return;
-  if (time_limit_.is_near()) log::info("The job's time limit is near.");
+  if (world_.sum(stopped_by_deadline() ? 1 : 0) > 0) log::info("The job's time limit is near.");
   save();
   log::info(concat("Stopped after step ", state_.step, " of ", plan_.updates, ". To continue: gesso train ",
                    (output.dir / "config.toml").string()));

@@ -13,6 +13,7 @@ using Clock = std::chrono::system_clock;
 
 std::atomic<int> received = 0;
 std::atomic<Clock::time_point> deadline = Clock::time_point::max();
+std::atomic<bool> deadline_met = false;
 
 void note_signal(int number) { received = number; }
 
@@ -50,8 +51,13 @@ void catch_stop_signals() {
 
 void stop_at(Clock::time_point moment) { deadline = moment; }
 
+bool stopped_by_deadline() { return deadline_met; }
+
 int stop_signal() {
-  if (received == 0 && Clock::now() >= deadline.load()) received = SIGTERM;
+  if (received == 0 && Clock::now() >= deadline.load()) {
+    deadline_met = true;
+    received = SIGTERM;
+  }
   return received;
 }
 

@@ -17,6 +17,8 @@ void catch_stop_signals();
 
 /// From that moment it is as if SIGTERM had come. A later call replaces it.
 void stop_at(std::chrono::system_clock::time_point moment);
+/// Whether that is why `stop_signal` gives one.
+bool stopped_by_deadline();
 
 /// The signal that has come, or 0.
 int stop_signal();
