@@ -108,6 +108,20 @@ def test_under_torchrun(project):
     assert_as_alone(project)
 
 
+def by_hand():
+    """The variables of two ranks on one machine, from a launcher that sets no LOCAL_WORLD_SIZE."""
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    return [job | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(2)]
+
+
+def test_ranks_that_are_not_told_how_many_share_their_machine(project, start):
+    first, _ = [start(SHARDED | {"distributed.shard_ranks": "machine"}, variables) for variables in by_hand()]
+    assert "groups of 1 on one rank and of 2 on another" in ended(first, 2)
+    ranks = [start(SHARDED, variables) for variables in by_hand()]
+    assert "2 under FSDP" in "".join(ended(rank, 0, 120) for rank in ranks)
+    assert_as_alone(project)
+
+
 def test_under_srun_on_two_machines_with_caches_of_their_own(project, start):
     step = {
         "SLURM_STEP_NUM_TASKS": 3,
@@ -156,6 +170,12 @@ def test_a_job_saves_before_its_time_is_up(project, start, warning):
     assert ("time limit is near" in printed) == (warning == "end")
     assert warning == "signal" or time.time() < end
     assert project.names("checkpoints")[-1] == f"step-{len(read_metrics(project.run)):06}"
+
+
+def test_rank_0_names_the_time_limit_that_another_rank_met(start):
+    first, second = by_hand()
+    start(LONG, second | {"SLURM_JOB_END_TIME": int(time.time()) + 15})
+    assert "time limit is near" in ended(start(LONG, first), 128 + signal.SIGTERM)
 
 
 def test_the_launcher_listens_on_loopback_only_and_takes_its_ranks_with_it(project, start):

@@ -42,6 +42,13 @@ void require_own_gpus(const Config& config, World& world) {
   }
 }
 
+void require_equal_groups(const Config& config, const World& world) {
+  const auto [least, most] = std::ranges::minmax(world.all().exchange(Shape{config.distributed.shard_ranks}));
+  if (least == most || config.distributed.strategy == "ddp") return;
+  fail("distributed.shard_ranks gives groups of ", least, " on one rank and of ", most, " on another. \"machine\" ",
+       "needs as many ranks on each machine, and LOCAL_WORLD_SIZE outside srun. Choose a number, or \"all\".");
+}
+
 }  // namespace
 
 Trackers trackers_for(const Config& config, Catalog& catalog) {
@@ -68,6 +75,7 @@ void on_all_ranks(const Arguments& arguments, Catalog& catalog, const RankWork& 
   World::run(*meeting, std::chrono::seconds(config.distributed.timeout), [&](const std::shared_ptr<World>& world) {
     note_activity("planning");
     require_own_gpus(config, *world);
+    require_equal_groups(config, *world);
     work(config, world);
   });
 }

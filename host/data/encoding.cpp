@@ -85,7 +85,7 @@ class Filler {
       plan_.device.release_unused();
     };
     plan_.world->together([&] { make_share(place.rank, place.ranks); });
-    if (place.local_ranks == place.ranks) return;
+    if (plan_.world->least(place.local_ranks) == place.ranks) return;
     plan_.world->together([&] {
       std::erase_if(needed, [&](const auto& entry) { return encoded_.cache().has_whole(entry.first); });
       make_share(place.local_rank, place.local_ranks);

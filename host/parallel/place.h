@@ -9,7 +9,7 @@ namespace gesso {
 /// Where a process stands among those of its run.
 struct Place {
   int64_t rank = 0, ranks = 1;
-  int64_t local_rank = 0, local_ranks = 1;  ///< on its machine
+  int64_t local_rank = 0, local_ranks = 1;  ///< on its machine; without LOCAL_WORLD_SIZE, only its last rank knows all
 };
 
 /// How the processes of a run find each other.
