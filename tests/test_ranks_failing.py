@@ -108,17 +108,13 @@ def test_under_torchrun(project):
     assert_as_alone(project)
 
 
-def by_hand():
-    """The variables of two ranks on one machine, from a launcher that sets no LOCAL_WORLD_SIZE."""
-    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    return [job | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(2)]
-
-
 def test_ranks_that_are_not_told_how_many_share_their_machine(project, start):
-    first, _ = [start(SHARDED | {"distributed.shard_ranks": "machine"}, variables) for variables in by_hand()]
+    def two(settings):
+        return [start(settings, one | {"LOCAL_RANK": one["RANK"], "LOCAL_WORLD_SIZE": ""}) for one in by_hand(2)]
+
+    first, _ = two(SHARDED | {"distributed.shard_ranks": "machine"})
     assert "groups of 1 on one rank and of 2 on another" in ended(first, 2)
-    ranks = [start(SHARDED, variables) for variables in by_hand()]
-    assert "2 under FSDP" in "".join(ended(rank, 0, 120) for rank in ranks)
+    assert "2 under FSDP" in "".join(ended(rank, 0, 120) for rank in two(SHARDED))
     assert_as_alone(project)
 
 
@@ -173,7 +169,7 @@ def test_a_job_saves_before_its_time_is_up(project, start, warning):
 
 
 def test_rank_0_names_the_time_limit_that_another_rank_met(start):
-    first, second = by_hand()
+    first, second = by_hand(2)
     start(LONG, second | {"SLURM_JOB_END_TIME": int(time.time()) + 15})
     assert "time limit is near" in ended(start(LONG, first), 128 + signal.SIGTERM)
 
