@@ -4,6 +4,8 @@ target_link_libraries(gesso_host_headers INTERFACE gesso_runtime_headers nlohman
 
 gesso_embed("${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")
 
+file(GLOB importers CONFIGURE_DEPENDS import/*.cpp)
+
 # The files that need no LibTorch.
 add_library(gesso_host_basics OBJECT
   checkpoint/ledger.cpp checkpoint/run_folder.cpp checkpoint/state_file.cpp checkpoint/suspects.cpp
@@ -14,9 +16,7 @@ add_library(gesso_host_basics OBJECT
   files/atomic_write.cpp files/descriptor.cpp files/digest.cpp files/disk_space.cpp files/mapped_file.cpp
   files/gguf_header.cpp files/paths.cpp files/safetensors_header.cpp files/text_file.cpp
   hub/blob.cpp hub/http.cpp hub/repository.cpp hub/retry.cpp
-  import/import.cpp import/kohya.cpp import/kohya_datasets.cpp import/kohya_objective.cpp import/kohya_samples.cpp
-  import/onetrainer.cpp import/onetrainer_concepts.cpp import/reading.cpp import/result.cpp import/shell_words.cpp
-  import/simpletuner.cpp import/simpletuner_datasets.cpp import/source.cpp import/trainers.cpp
+  ${importers}
   memory/arena.cpp memory/driver.cpp
   model/tekken.cpp
   parallel/launcher.cpp parallel/place.cpp
@@ -30,7 +30,7 @@ add_library(gesso_host_basics OBJECT
   "${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")
 target_link_libraries(gesso_host_basics
   PRIVATE gesso_host_headers Boost::filesystem OpenSSL::Crypto PkgConfig::curl PkgConfig::utf8proc PkgConfig::xxhash
-  ZLIB::ZLIB ${CMAKE_DL_LIBS})
+  PkgConfig::yaml ZLIB::ZLIB ${CMAKE_DL_LIBS})
 target_include_directories(gesso_host_basics SYSTEM PRIVATE "${GESSO_TOML_INCLUDE}")
 
 add_library(gesso_host STATIC

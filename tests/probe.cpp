@@ -125,7 +125,7 @@ TensorMap follow_gradients(const Config& config, const fs::path& file) {
   Updater updater(config, trained, {.device = device.get()});
   Counters counters;
   Tensors seconds;
-  for (int64_t step = 0; step < config.train.length.count; ++step) {
+  for (int64_t step = 0; step < config.train.length.steps; ++step) {
     for (const Trained& one : trained) {
       const Tensor& stack = given.at("gradients/" + one.name);
       one.leaf.mutable_grad() = to_device(stack[step % stack.size(0)], device.get());

@@ -18,7 +18,7 @@ std::optional<T> given(const Options& options, const std::string& name) {
 }
 
 std::optional<Interval> interval(const Options& options, const std::string& name) {
-  if (const auto updates = given<int64_t>(options, name)) return Interval{.count = *updates};
+  if (const auto updates = given<int64_t>(options, name)) return Interval{.steps = *updates};
   return parse_interval(given<std::string>(options, name).value_or(""));
 }
 
@@ -102,20 +102,24 @@ class Reader {
                          .rank = rank,
                          .alpha = given<double>(options, "alpha").value_or(rank),
                          .dropout = name == "lokr" ? 0 : options.get<double>("dropout"),
+                         .rank_dropout = name == "lora" ? options.get<double>("rank_dropout") : 0,
+                         .module_dropout = name == "lora" ? options.get<double>("module_dropout") : 0,
+                         .max_norm = name == "lora" ? options.get<double>("max_norm") : 0,
                          .factor = given<int64_t>(options, "factor"),
                          .targets = options.get<std::vector<std::string>>("targets"),
                          .init_from = given<std::string>(options, "init_from").value_or("")};
+      for (const auto& [key, value] : table.values.items()) config_.adapter->stated.push_back(key);
       if (config_.adapter->targets.empty())
         table.reject("targets", "adapter.targets is empty, so nothing would be trained. Remove it.");
     } else if (table.values.contains("init_from")) {
       table.reject("init_from", "adapter.init_from is set, but adapter.name is \"none\". Keep one.");
     }
     // These are passed over, so that trying another kind is a matter of one word.
-    const std::map<std::string, bool> used{{"rank", name != "none"},
-                                           {"alpha", name != "none"},
-                                           {"targets", name != "none"},
-                                           {"factor", name == "lokr"},
-                                           {"dropout", name == "lora" || name == "dora"}};
+    const std::map<std::string, bool> used{
+        {"rank", name != "none"},         {"alpha", name != "none"},
+        {"targets", name != "none"},      {"factor", name == "lokr"},
+        {"rank_dropout", name == "lora"}, {"module_dropout", name == "lora"},
+        {"max_norm", name == "lora"},     {"dropout", name == "lora" || name == "dora"}};
     for (const auto& [key, is_used] : used) {
       if (is_used) continue;
       if (table.values.contains(key))
@@ -186,13 +190,14 @@ class Reader {
       table.reject("global_batch", "train.global_batch (", *global_batch, ") is less than train.batch_size (",
                    batch_size, "), but an update is at least one pass. Lower batch_size or raise global_batch.");
     }
-    config_.train = {.length = {.count = epochs.value_or(steps.value_or(0)), .in_epochs = epochs.has_value()},
+    config_.train = {.length = {.steps = steps.value_or(0), .epochs = epochs.value_or(0)},
                      .batch_size = batch_size,
                      .global_batch = global_batch.value_or(batch_size * accumulation * config_.distributed.place.ranks),
                      .seed = options.get<int64_t>("seed"),
                      .device = options.get<std::string>("device"),
                      .precision = given<std::string>(options, "precision"),
                      .max_grad_norm = options.get<double>("max_grad_norm"),
+                     .max_grad_value = options.get<double>("max_grad_value"),
                      .weights = options.get<std::string>("weights"),
                      .holdout_every = interval(options, "holdout_every"),
                      .ema_decay = options.get<double>("ema.decay"),
@@ -271,6 +276,7 @@ class Reader {
                          .huber_schedule = options.get<std::string>("huber_schedule"),
                          .min_snr = number("min_snr"),
                          .noise_offset = number("noise_offset"),
+                         .adaptive_noise_scale = number("adaptive_noise_scale"),
                          .pyramid_levels = options.get<int64_t>("pyramid_levels"),
                          .pyramid_discount = number("pyramid_discount"),
                          .unmasked_weight = number("unmasked_weight"),
@@ -335,7 +341,10 @@ class Reader {
                                           .value_or(all_exports ? std::numeric_limits<int64_t>::max() : checkpoints),
                       .dtype = given<std::string>(options, "dtype"),
                       .single_file = options.get<bool>("single_file"),
-                      .disk_wait = options.get<int64_t>("disk_wait")};
+                      .disk_wait = options.get<int64_t>("disk_wait"),
+                      .hub = {.repo = given<std::string>(options, "hub.repo").value_or(""),
+                              .folder = given<std::string>(options, "hub.folder").value_or(""),
+                              .is_private = options.get<bool>("hub.private")}};
     if (config_.output.single_file && config_.adapter) {
       root_.child("output").reject("single_file", "output.single_file is for whole models, but adapter.name is \"",
                                    config_.adapter->name, "\". Remove it.");

@@ -37,10 +37,12 @@ struct AdapterSettings {
   std::string name;
   int64_t rank = 0;
   double alpha = 0;
-  double dropout = 0;
+  double dropout = 0, rank_dropout = 0, module_dropout = 0;
+  double max_norm = 0;
   std::optional<int64_t> factor;
   std::vector<std::string> targets;
   fs::path init_from;
+  std::vector<std::string> stated;  ///< the keys that the config sets itself
 };
 
 /// A checked config. An empty optional is "auto", which the plan decides, or a setting that was left out.
@@ -57,7 +59,7 @@ struct Config {
     int64_t batch_size = 1, global_batch = 1, seed = 0;
     std::string device;
     std::optional<std::string> precision;
-    double max_grad_norm = 0;
+    double max_grad_norm = 0, max_grad_value = 0;
     std::string weights;
     std::optional<Interval> holdout_every;
     double ema_decay = 0;
@@ -75,7 +77,7 @@ struct Config {
     std::string loss = "l2";
     double huber_c = 1;
     std::string huber_schedule = "constant";
-    double min_snr = 0, noise_offset = 0;
+    double min_snr = 0, noise_offset = 0, adaptive_noise_scale = 0;
     int64_t pyramid_levels = 0;
     double pyramid_discount = 0, unmasked_weight = 0, prior_weight = 1;
   } objective;
@@ -124,6 +126,10 @@ struct Config {
     std::optional<std::string> dtype;
     bool single_file = false;
     int64_t disk_wait = 0;  ///< in seconds
+    struct Hub {
+      std::string repo, folder;  ///< nothing is pushed without a repository
+      bool is_private = true;
+    } hub;
   } output;
 
   /// Every setting, defaults included, in the form of a config file.

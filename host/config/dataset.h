@@ -10,6 +10,7 @@ namespace gesso {
 /// How a caption becomes the texts that are trained on.
 struct CaptionRules {
   std::string trigger;
+  bool trigger_anywhere = false;
   enum Lines : uint8_t { joined, alternatives, first } lines = joined;
   bool shuffle = false;
   int64_t keep = 0;
@@ -28,6 +29,9 @@ struct Dataset {
   fs::path path;
   std::optional<int64_t> resolution, repeats;
   bool subfolders = true, numbered_folders = true;
+  bool only_numbered = false;  ///< whether the pictures are those directly in its numbered subfolders, as for kohya
+  double min_resolution = 0;
+  int64_t min_side = 0;
   bool upscale = true, random_crop = false, flip = false;
   bool excludes_damaged = false;
   double weight = 1;

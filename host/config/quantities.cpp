@@ -1,8 +1,12 @@
 #include "config/quantities.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <limits>
 #include <map>
+#include <numeric>
+#include <utility>
 
 #include "util/text.h"
 
@@ -21,13 +25,33 @@ std::optional<std::pair<T, std::string>> number_and_unit(std::string_view text, 
 
 }  // namespace
 
+int64_t Interval::next(int64_t step, int64_t per_epoch) const {
+  int64_t first = std::numeric_limits<int64_t>::max();
+  for (const int64_t length : {steps, epochs * per_epoch}) {
+    if (length > 0) first = std::min(first, (step / length + 1) * length);
+  }
+  return first;
+}
+
+int64_t Interval::times(int64_t last, int64_t per_epoch) const {
+  const int64_t other = epochs * per_epoch;
+  if (steps == 0 || other == 0) return last / std::max<int64_t>({steps, other, 1});
+  return last / steps + last / other - last / other / (steps / std::gcd(steps, other));
+}
+
 std::optional<Interval> parse_interval(const std::string& text) {
-  const auto parsed = number_and_unit<int64_t>(text, 1'000'000'000);
-  if (!parsed) return std::nullopt;
-  auto [count, unit] = *parsed;
-  if (unit.size() > 1 && unit.ends_with('s')) unit.pop_back();
-  if (!unit.empty() && unit != "epoch" && unit != "step" && unit != "update") return std::nullopt;
-  return Interval{.count = count, .in_epochs = unit == "epoch"};
+  const std::vector<std::string> parts = split(text, ",");
+  Interval interval;
+  for (const std::string& part : parts) {
+    const auto parsed = number_and_unit<int64_t>(part, 1'000'000'000);
+    if (!parsed) return std::nullopt;
+    auto [count, unit] = *parsed;
+    if (unit.size() > 1 && unit.ends_with('s')) unit.pop_back();
+    // Only a lone number may lack its unit, so that "1,000 epochs" is not read as two.
+    if (unit.empty() ? parts.size() > 1 : unit != "epoch" && unit != "step" && unit != "update") return std::nullopt;
+    if (std::exchange(unit == "epoch" ? interval.epochs : interval.steps, count) != 0) return std::nullopt;
+  }
+  return parts.empty() ? std::nullopt : std::optional(interval);
 }
 
 std::optional<int64_t> parse_bytes(const std::string& text) {

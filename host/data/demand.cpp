@@ -40,8 +40,7 @@ Demand whole_demand(const Plan& plan) {
 }
 
 Demand demand_after(const Plan& plan, int64_t step) {
-  const int64_t interval = plan.config.output.save_every.updates(plan.order.updates_per_epoch());
-  const int64_t last = std::min(plan.updates, (step / interval + 1) * interval);
+  const int64_t last = std::min(plan.updates, plan.config.output.save_every.next(step, plan.order.updates_per_epoch()));
   const int64_t epochs = (last - step) / plan.order.updates_per_epoch();
   // That many epochs use nearly every variant.
   if (!plan.config.cache_on_demand || epochs > 4 * plan.config.cache_variants) return whole_demand(plan);

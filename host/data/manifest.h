@@ -18,6 +18,7 @@ struct Picture {
   Size original, bucket;
   int64_t repeats = 1;            ///< 0 if it is held out
   std::string mask, mask_digest;  ///< of a separate file, if it has one
+  bool masked = false;            ///< whether a mask, of either sort, weights its loss
 };
 
 /// Every file in the datasets, used or excluded with a reason.

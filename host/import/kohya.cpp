@@ -1,10 +1,11 @@
 // kohya's sd-scripts and its GUI: the model, the adapter, the length, the rates and the output.
 
+#include "import/kohya.h"
+
 #include <cmath>
 
 #include "import/reading.h"
 #include "import/shell_words.h"
-#include "import/trainers.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -201,9 +202,42 @@ class Kohya {
   std::optional<Setting> encoder_rate_;
 };
 
+bool looks_like_prompts(const std::string& text, const fs::path& file) {
+  return matches("*prompt* *sample*", file.filename()) ||
+         std::ranges::any_of(std::array{" --w ", " --h ", " --n ", " --d ", " --l ", " --s "},
+                             [&](const char* option) { return text.find(option) != std::string::npos; });
+}
+
+bool is_config(const Json& settings) {
+  return settings.is_object() && has_any(settings,
+                                         "*pretrained_model_name_or_path *network_* *train_data_dir *dataset_config "
+                                         "*optimizer_type *optimizer_args");
+}
+
+/// `config` has a training script's arguments, or the GUI's fields. `command` has those of a command line, which win,
+/// and `launcher` those that it gives to accelerate.
+struct KohyaFiles {
+  Json config, command, launcher, datasets;
+  std::string script;
+  fs::path prompts;  ///< for a file of them that is imported alone
+};
+
+KohyaFiles files_of(const Input& input) {
+  if (!input.script.empty()) return {.command = input.flags, .launcher = input.launcher, .script = input.script};
+  if (input.settings.contains("datasets")) return {.datasets = input.settings};
+  return is_config(input.settings) ? KohyaFiles{.config = input.settings} : KohyaFiles{.prompts = input.file};
+}
+
 }  // namespace
 
-void import_kohya(Import& out, KohyaFiles files) {
+bool is_kohya(const Input& input) {
+  if (!input.script.empty() || input.settings.contains("datasets") || is_config(input.settings)) return true;
+  return input.settings.is_null() ? looks_like_prompts(input.text, input.file)
+                                  : has_any(input.settings, "prompt prompt.subset");
+}
+
+void import_kohya(Import& out, const Input& input) {
+  KohyaFiles files = files_of(input);
   Keys command = out.defaults("").with(
       "", files.command.contains("config_file") ? Json{{"config_file", files.command["config_file"]}} : Json());
   if (const auto file = out.side_file(command["config_file"], "all tables")) files.config = read_settings(*file);

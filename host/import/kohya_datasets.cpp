@@ -3,8 +3,8 @@
 #include <set>
 
 #include "data/manifest.h"
+#include "import/kohya.h"
 #include "import/reading.h"
-#include "import/trainers.h"
 #include "util/text.h"
 
 namespace gesso::import {

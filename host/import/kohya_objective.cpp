@@ -1,6 +1,6 @@
 // kohya's timesteps, noise and loss.
 
-#include "import/trainers.h"
+#include "import/kohya.h"
 
 namespace gesso::import {
 namespace {

@@ -1,8 +1,8 @@
 // kohya's sample prompts: lines with options, TOML or JSON.
 
 #include "files/text_file.h"
+#include "import/kohya.h"
 #include "import/reading.h"
-#include "import/trainers.h"
 #include "util/text.h"
 
 namespace gesso::import {

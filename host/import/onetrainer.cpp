@@ -1,9 +1,10 @@
 // OneTrainer's config, in versions 10 and 11. They differ only in memory switches, which the planner replaces.
 
+#include "import/onetrainer.h"
+
 #include <cmath>
 
 #include "import/reading.h"
-#include "import/trainers.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -243,7 +244,12 @@ void import_samples(Import& out, const Keys& args) {
 
 }  // namespace
 
-void import_onetrainer(Import& out, const Json& config) {
+bool is_onetrainer(const Input& input) {
+  return input.settings.is_object() && has_any(input.settings, "__version training_method base_model_name");
+}
+
+void import_onetrainer(Import& out, const Input& input) {
+  const Json& config = input.settings;
   const Json version = config.value("__version", Json(11));  // its presets have none, and are current
   if (version != 10 && version != 11) {
     fail("It has OneTrainer's version ", version, ", and Gesso reads 10 and 11. ",

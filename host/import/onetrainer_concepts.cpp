@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "files/text_file.h"
-#include "import/trainers.h"
+#include "import/onetrainer.h"
 #include "util/text.h"
 
 namespace gesso::import {

@@ -1,9 +1,10 @@
 // SimpleTuner's config.json.
 
+#include "import/simpletuner.h"
+
 #include <cmath>
 
 #include "import/reading.h"
-#include "import/trainers.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -216,7 +217,14 @@ void import_samples(Import& out, const Keys& args) {
 
 }  // namespace
 
-void import_simpletuner(Import& out, const Json& config, Json backends) {
+bool is_simpletuner(const Input& input) {
+  return has_any(input.settings,
+                 input.settings.is_array() ? "instance_data_dir dataset_type" : "*model_family *data_backend_config");
+}
+
+void import_simpletuner(Import& out, const Input& input) {
+  const Json config = input.settings.is_array() ? Json::object() : input.settings;
+  Json backends = input.settings.is_array() ? input.settings : Json();
   Json stated = Json::object();
   for (const auto& [name, value] : config.items()) stated[name.starts_with("--") ? name.substr(2) : name] = value;
   const Keys args = out.defaults_for_model(stated).with("", stated);

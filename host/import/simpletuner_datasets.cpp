@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "import/reading.h"
-#include "import/trainers.h"
+#include "import/simpletuner.h"
 
 namespace gesso::import {
 namespace {

@@ -13,6 +13,60 @@
 namespace gesso::import {
 namespace {
 
+struct Trainer {
+  const char* rules;
+  bool (*recognises)(const Input&);
+  void (*convert)(Import&, const Input&);
+};
+
+constexpr std::array<Trainer, 6> trainers{{{"ai-toolkit", is_ai_toolkit, import_ai_toolkit},
+                                           {"diffusers", is_diffusers, import_diffusers},
+                                           {"musubi-tuner", is_musubi, import_musubi},
+                                           {"simpletuner", is_simpletuner, import_simpletuner},
+                                           {"onetrainer", is_onetrainer, import_onetrainer},
+                                           {"kohya", is_kohya, import_kohya}}};
+
+void find_command(Input& input) {
+  const std::string text = boost::replace_all_copy(input.text, "\u00a0", " ");
+  const auto is_script = [](const std::string& word) {
+    return matches("*train*.py *fine_tune.py textual_inversion*.py", fs::path(portable_path(word)).filename());
+  };
+  if (std::ranges::none_of(split(text, " \t\n\"'"), is_script)) return;
+  for (const std::vector<std::string>& words : split_commands(text)) {
+    const auto script = std::ranges::find_if(words, is_script);
+    if (script == words.end() || script + 1 == words.end() || !script[1].starts_with("--")) continue;
+    if (!input.script.empty())
+      fail("It has more than one training command. Save the one to import in a file of its own.");
+    input.script = fs::path(portable_path(*script)).filename();
+    input.flags = parse_flags({script + 1, words.end()});
+    input.launcher = parse_flags({words.begin(), script});
+  }
+}
+
+std::unique_ptr<Import> convert(const std::string& text, const Places& places, Catalog& catalog) {
+  Input input{.file = places.file, .text = text};
+  // A log shows the command too, but the config file that it names is long gone.
+  if (text.find("Showing toml") == std::string::npos && !trim(text).starts_with('{')) find_command(input);
+  if (input.script.empty() && looks_like_settings(text)) input.settings = parse_settings(text, input.file.filename());
+  for (const Trainer& trainer : trainers) {
+    if (!trainer.recognises(input)) continue;
+    auto out = std::make_unique<Import>(trainer.rules, places, catalog);
+    trainer.convert(*out, input);
+    out->finish();
+    return out;
+  }
+  if (input.settings.contains("model") && input.settings.contains("data"))
+    fail("It is already a config of Gesso's. Run `gesso train` on it.");
+  if (!input.script.empty()) {
+    fail("It runs ", input.script, ", which is no script of kohya's, musubi-tuner's or diffusers' that Gesso knows. ",
+         "If it is a renamed copy of one, put the original name in the command.");
+  }
+  fail("It is not a config of kohya, musubi-tuner, ai-toolkit, SimpleTuner or OneTrainer, nor a saved command of ",
+       "kohya's, musubi-tuner's or diffusers' scripts. Name the trainer's main config.");
+}
+
+}  // namespace
+
 bool has_any(const Json& table, const std::string& patterns) {
   if (table.is_array()) return std::ranges::any_of(table, [&](const Json& entry) { return has_any(entry, patterns); });
   const Json flat = dotted(table);
@@ -20,68 +74,6 @@ bool has_any(const Json& table, const std::string& patterns) {
   return table.is_object() &&
          std::any_of(entries.begin(), entries.end(), [&](const auto& entry) { return matches(patterns, entry.key()); });
 }
-
-std::optional<KohyaFiles> find_command(const std::string& text) {
-  const auto is_script = [](const std::string& word) {
-    return matches("*train*.py *fine_tune.py", fs::path(portable_path(word)).filename());
-  };
-  if (std::ranges::none_of(split(text, " \t\n\"'"), is_script)) return std::nullopt;
-  std::optional<KohyaFiles> found;
-  for (const std::vector<std::string>& words : split_commands(text)) {
-    const auto script = std::ranges::find_if(words, is_script);
-    if (script == words.end() || script + 1 == words.end() || !script[1].starts_with("--")) continue;
-    if (found) fail("It has more than one training command. Save the one to import in a file of its own.");
-    found = {.command = parse_flags({script + 1, words.end()}),
-             .launcher = parse_flags({words.begin(), script}),
-             .script = fs::path(portable_path(*script)).filename()};
-  }
-  return found;
-}
-
-bool looks_like_prompts(const std::string& text, const fs::path& file) {
-  return matches("*prompt* *sample*", file.filename()) ||
-         std::ranges::any_of(std::array{" --w ", " --h ", " --n ", " --d ", " --l ", " --s "},
-                             [&](const char* option) { return text.find(option) != std::string::npos; });
-}
-
-std::unique_ptr<Import> convert(const std::string& text, const Places& places, Catalog& catalog) {
-  const fs::path& file = places.file;
-  std::unique_ptr<Import> out;
-  const auto from = [&](const char* trainer) -> Import& {
-    return *(out = std::make_unique<Import>(trainer, places, catalog));
-  };
-  // A log shows the command too, but the config file that it names is long gone.
-  const bool shows_config = text.find("Showing toml") != std::string::npos || trim(text).starts_with('{');
-  const auto command = shows_config ? std::nullopt : find_command(boost::replace_all_copy(text, "\u00a0", " "));
-  const Json settings = !command && looks_like_settings(text) ? parse_settings(text, file.filename()) : Json();
-  if (command) {
-    import_kohya(from("kohya"), *command);
-  } else if (settings.is_array() && has_any(settings, "instance_data_dir dataset_type")) {
-    import_simpletuner(from("simpletuner"), Json::object(), settings);
-  } else if (settings.is_object() && has_any(settings, "*model_family *data_backend_config")) {
-    import_simpletuner(from("simpletuner"), settings, {});
-  } else if (settings.is_object() && has_any(settings, "__version training_method base_model_name")) {
-    import_onetrainer(from("onetrainer"), settings);
-  } else if (settings.contains("datasets")) {
-    import_kohya(from("kohya"), {.datasets = settings});
-  } else if (settings.is_object() && has_any(settings,
-                                             "*pretrained_model_name_or_path *network_* *train_data_dir "
-                                             "*dataset_config *optimizer_type *optimizer_args")) {
-    import_kohya(from("kohya"), {.config = settings});
-  } else if (settings.is_null() ? looks_like_prompts(text, file) : has_any(settings, "prompt prompt.subset")) {
-    import_kohya(from("kohya"), {.prompts = file});
-  } else if (settings.contains("model") && settings.contains("data")) {
-    fail("It is already a config of Gesso's. Run `gesso train` on it.");
-  } else {
-    fail(
-        "It is not a config of SimpleTuner, kohya or OneTrainer, nor a saved kohya command. Name the trainer's main "
-        "config.");
-  }
-  out->finish();
-  return out;
-}
-
-}  // namespace
 
 std::unique_ptr<Import> import_text(const std::string& text, const Places& places, Catalog& catalog) {
   try {

@@ -5,24 +5,32 @@
 /// What each trainer's settings mean. docs/migrating.md has them as tables.
 namespace gesso::import {
 
-/// `config` has a training script's arguments, or the GUI's fields. `command` has those of a command line, which win,
-/// and `launcher` those that it gives to accelerate.
-struct KohyaFiles {
-  Json config, command, launcher, datasets;
-  std::string script;
-  fs::path prompts;  ///< for a file of them that is imported alone
+/// The file that is imported, as far as it can be read without knowing its trainer.
+struct Input {
+  fs::path file;
+  std::string text;
+  Json settings;         ///< of a JSON, TOML or YAML file
+  std::string script;    ///< of a command line: the file name of its training script
+  Json flags, launcher;  ///< the arguments of that script, and those of accelerate or torchrun
 };
 
-void import_kohya(Import& out, KohyaFiles files);
-void import_kohya_objective(Import& out, const Keys& args, bool from_gui);
-void import_kohya_datasets(Import& out, const Keys& args, Json datasets);
-void import_kohya_samples(Import& out, const Keys& args, bool from_gui);
+/// Whether a table, or any in a list of them, has a key that matches. Inner tables' keys are dotted.
+bool has_any(const Json& table, const std::string& patterns);
 
-void import_simpletuner(Import& out, const Json& config, Json backends);
-void import_simpletuner_datasets(Import& out, const Keys& args, Json backends);
+/// Each trainer says whether an input is its own. They are asked in this order.
+bool is_ai_toolkit(const Input& input);
+bool is_diffusers(const Input& input);
+bool is_musubi(const Input& input);
+bool is_simpletuner(const Input& input);
+bool is_onetrainer(const Input& input);
+bool is_kohya(const Input& input);
 
-void import_onetrainer(Import& out, const Json& config);
-void import_onetrainer_concepts(Import& out, const Keys& args, const Json& concepts);
+void import_ai_toolkit(Import& out, const Input& input);
+void import_diffusers(Import& out, const Input& input);
+void import_musubi(Import& out, const Input& input);
+void import_simpletuner(Import& out, const Input& input);
+void import_onetrainer(Import& out, const Input& input);
+void import_kohya(Import& out, const Input& input);
 
 inline std::string in_epochs(const Setting& count) {
   return concat(count.integer(), count.integer() == 1 ? " epoch" : " epochs");

@@ -50,7 +50,7 @@ std::string choose_saving(Plan& plan) {
                                  return plan.budgets.hold(with_headroom(plan, phase));
                                });
   };
-  const bool saves_midway = plan.config.output.save_every.updates(plan.order.updates_per_epoch()) < plan.updates;
+  const bool saves_midway = plan.config.output.save_every.next(0, plan.order.updates_per_epoch()) < plan.updates;
   plan.save_in_background = saves_midway && chosen.value_or(fits(2 * copy));
   if (!plan.save_in_background) return "";
   const bool holds = fits(copy);

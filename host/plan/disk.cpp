@@ -16,8 +16,7 @@ namespace {
 int64_t bytes_for(int64_t values, at::ScalarType type) { return values * static_cast<int64_t>(at::elementSize(type)); }
 
 int64_t times(const Plan& plan, const Interval& every) {
-  const int64_t interval = every.updates(plan.order.updates_per_epoch());
-  return (plan.updates + interval - 1) / interval;
+  return every.times(plan.updates - 1, plan.order.updates_per_epoch()) + 1;
 }
 
 /// A new one is whole before an old one is deleted.

@@ -109,7 +109,7 @@ Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherit
             .manifest = std::move(manifest),
             .order = std::move(order),
             .global_batch = global_batch};
-  plan.updates = plan.config.train.length.updates(plan.order.updates_per_epoch());
+  plan.updates = plan.config.train.length.next(0, plan.order.updates_per_epoch());
   plan.warmup = warmup_updates(plan.config.rates, plan.updates);
   plan.caches_text = std::ranges::any_of(
       pipeline.model().text_encoders(), [&](const TextEncoder* encoder) { return !is_trained(*encoder, plan.config); });

@@ -93,7 +93,7 @@ struct Plan {
 
   /// Whether something that recurs is due after this step. Everything is due after the last.
   bool due(const Interval& every, int64_t step) const {
-    return step == updates || step % every.updates(order.updates_per_epoch()) == 0;
+    return step == updates || step == every.next(step - 1, order.updates_per_epoch());
   }
 
   int64_t held_out() const { return std::ranges::count(manifest.pictures, 0, &Picture::repeats); }

@@ -109,8 +109,19 @@ class SdxlFamily final : public Family {
   std::vector<Exclusion> exclusions() const override { return {}; }
 
   std::vector<Option> options() const override {
-    return {parts::part_option("vae", "the VAE"), parts::part_option("clip_l", "CLIP-L"),
-            parts::part_option("clip_g", "CLIP-G")};
+    return {parts::part_option("vae", "the VAE"),
+            parts::part_option("clip_l", "CLIP-L"),
+            parts::part_option("clip_g", "CLIP-G"),
+            {.name = "prediction",
+             .type = OptionType::text,
+             .fallback = "auto",
+             .help = "What the UNet predicts; auto is what the model's files say, or else epsilon",
+             .words = {"auto", "epsilon", "v"}},
+            {.name = "zero_terminal_snr",
+             .type = OptionType::boolean,
+             .fallback = "auto",
+             .help = "Whether the last timestep is pure noise, for v-prediction; auto is what the model's files say",
+             .words = {"auto"}}};
   }
 
   bool recognises(const ModelFiles& files) const override {

@@ -39,6 +39,7 @@ BUILD_PACKAGES = [
         "libutf8proc-dev",
         "libvips-dev",
         "libxxhash-dev",
+        "libyaml-cpp-dev",
         "nlohmann-json3-dev",
         "zlib1g-dev",
     ),
