@@ -79,9 +79,10 @@ class Layers {
 
   /// A header may name its layers with or without the prefix that their tensors have.
   void describe(std::string layer, nlohmann::json description) {
-    if (!find(layer, "weight").defined())
-      layer =
-          layer.starts_with(denoiser_prefix) ? layer.substr(denoiser_prefix.size()) : concat(denoiser_prefix, layer);
+    const std::string bare = layer.starts_with(denoiser_prefix) ? layer.substr(denoiser_prefix.size()) : layer;
+    for (const std::string_view prefix : {std::string_view(), std::string_view("diffusion_model."), denoiser_prefix}) {
+      if (!find(layer, "weight").defined()) layer = concat(prefix, bare);
+    }
     if (description.is_string()) description = {{"format", description}};
     auto keys = description.value("params", nlohmann::json::object());
     keys.update(description);

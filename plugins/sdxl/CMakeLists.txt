@@ -1,1 +1,1 @@
-gesso_add_plugin(sdxl SOURCES files.cpp sdxl.cpp unet.cpp)
+gesso_add_plugin(sdxl SOURCES files.cpp prediction.cpp sdxl.cpp unet.cpp)

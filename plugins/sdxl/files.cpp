@@ -98,18 +98,14 @@ std::string unet_config(const StoredTensors& stored) {
                       {"projection_class_embeddings_input_dim", stored.size("label_emb.0.0.weight", 1)}});
 }
 
-/// Only the presence of the markers counts. With zero terminal SNR, sampling must start at the last timestep.
-std::string scheduler_config(const StoredTensors& file) {
-  const auto stated = file.metadata.find("modelspec.prediction_type");
-  const bool predicts_v = file.has("v_pred") || (stated != file.metadata.end() && stated->second == "v");
-  const bool zero_terminal_snr = predicts_v && file.has("ztsnr");
+std::string scheduler_config() {
   return json_object({{"_class_name", "EulerDiscreteScheduler"},
                       {"beta_schedule", "scaled_linear"},
                       {"beta_start", 0.00085},
                       {"beta_end", 0.012},
-                      {"prediction_type", predicts_v ? "v_prediction" : "epsilon"},
-                      {"rescale_betas_zero_snr", zero_terminal_snr},
-                      {"timestep_spacing", zero_terminal_snr ? "trailing" : "leading"},
+                      {"prediction_type", "epsilon"},
+                      {"rescale_betas_zero_snr", false},
+                      {"timestep_spacing", "leading"},
                       {"steps_offset", 1}});
 }
 
@@ -135,7 +131,7 @@ void describe_single_file(ModelFiles& files) {
   const StoredTensors stored = parts::denoiser_tensors(*files.single_file());
   files.locate("unet", stored);
   files.describe("unet/config.json", unet_config(stored));
-  files.describe("scheduler/scheduler_config.json", scheduler_config(*files.single_file()));
+  files.describe("scheduler/scheduler_config.json", scheduler_config());
   files.describe("model_index.json",
                  json_object({{"_class_name", "StableDiffusionXLPipeline"},
                               {"force_zeros_for_empty_prompt", true},

@@ -5,8 +5,10 @@
 #include <gesso/parts/miniature.h>
 #include <gesso/parts/text_encoders.h>
 #include <gesso/plugin.h>
+#include <gesso/prediction.h>
 
 #include "files.h"
+#include "prediction.h"
 
 namespace sdxl {
 namespace {
@@ -34,6 +36,7 @@ class Sdxl final : public Model {
   Sdxl(ModelFiles& files, const Options& options, Networks& networks)
       : sizes_(files.config("unet/config.json")),
         zeros_for_no_negative_(files.config("model_index.json").flag("force_zeros_for_empty_prompt", true)),
+        prediction_origin_(settle_prediction(files, options)),
         process_(files.config("scheduler/scheduler_config.json")),
         clip_l_(parts::clip_encoder_without_pooling(clip_part(true, options), files, options, networks)),
         clip_g_(parts::clip_encoder(clip_part(false, options), files, options, networks)),
@@ -70,6 +73,10 @@ class Sdxl final : public Model {
     return info;
   }
 
+  const void* extension(std::string_view name) const override {
+    return name == prediction_origin ? prediction_origin_.c_str() : nullptr;
+  }
+
   std::vector<const TextEncoder*> text_encoders() const override { return {clip_l_.get(), clip_g_.get()}; }
 
   Posterior encode(const Tensor& pixels) const override { return vae_.encode(pixels); }
@@ -96,6 +103,7 @@ class Sdxl final : public Model {
  private:
   Sizes sizes_;
   bool zeros_for_no_negative_;
+  std::string prediction_origin_;
   parts::Ddpm process_;
   std::unique_ptr<TextEncoder> clip_l_, clip_g_;
   parts::Autoencoder vae_;
@@ -109,19 +117,10 @@ class SdxlFamily final : public Family {
   std::vector<Exclusion> exclusions() const override { return {}; }
 
   std::vector<Option> options() const override {
-    return {parts::part_option("vae", "the VAE"),
-            parts::part_option("clip_l", "CLIP-L"),
-            parts::part_option("clip_g", "CLIP-G"),
-            {.name = "prediction",
-             .type = OptionType::text,
-             .fallback = "auto",
-             .help = "What the UNet predicts; auto is what the model's files say, or else epsilon",
-             .words = {"auto", "epsilon", "v"}},
-            {.name = "zero_terminal_snr",
-             .type = OptionType::boolean,
-             .fallback = "auto",
-             .help = "Whether the last timestep is pure noise, for v-prediction; auto is what the model's files say",
-             .words = {"auto"}}};
+    std::vector<Option> all{parts::part_option("vae", "the VAE"), parts::part_option("clip_l", "CLIP-L"),
+                            parts::part_option("clip_g", "CLIP-G")};
+    std::ranges::copy(prediction_options(), std::back_inserter(all));
+    return all;
   }
 
   bool recognises(const ModelFiles& files) const override {

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <array>
 
 namespace gesso {
 
@@ -21,6 +22,21 @@ namespace {
 constexpr int64_t largest_size = int64_t{1} << 24;
 
 bool is_size(const json& value) { return value.is_number_integer() && value > 0 && value <= largest_size; }
+
+/// Each layer is declared and traced, which takes time and memory. Real models have under a hundred.
+constexpr int64_t most_layers = 512;
+
+/// By the names that model configs give such counts, so that it holds for any family.
+bool counts_layers(std::string_view key) {
+  const auto ends = [&](const char* end) { return key.ends_with(end); };
+  return std::ranges::any_of(std::array{"layers", "blocks", "depth", "depths", "layers_per_block", "n_layer"}, ends);
+}
+
+void check_count(const ConfigFile& config, const std::string& key, const json& value) {
+  const bool may_be_index = !key.starts_with("n") && !key.ends_with("depth");
+  if (counts_layers(key) && (value > most_layers || (value < 0 && !may_be_index)))
+    config.reject(key, concat("a count from 0 to ", most_layers));
+}
 
 }  // namespace
 
@@ -42,8 +58,8 @@ bool ConfigFile::has(const std::string& key) const {
 }
 
 void ConfigFile::reject(const std::string& key, const std::string& expected) const {
-  fail(state_->file, ": \"", key, "\" is ", has(key) ? state_->object[key].dump() : "missing", ", but Gesso needs ",
-       expected, ". Check that the file is the one published with this model.");
+  fail(state_->file, ": \"", key, "\" is ", has(key) ? state_->object[key].dump().substr(0, 200) : "missing",
+       ", but Gesso needs ", expected, ". Check that the file is the one published with this model.");
 }
 
 void ConfigFile::require(const std::string& key, int64_t value, int64_t needed, const std::string& other) const {
@@ -71,6 +87,7 @@ double ConfigFile::number(const std::string& key, std::optional<double> fallback
 int64_t ConfigFile::integer(const std::string& key, std::optional<int64_t> fallback) const {
   if (!has(key) && fallback) return *fallback;
   if (!has(key) || !state_->object[key].is_number_integer()) reject(key, "a whole number");
+  check_count(*this, key, state_->object[key]);
   return state_->object[key];
 }
 
@@ -86,6 +103,8 @@ std::vector<int64_t> ConfigFile::sizes(const std::string& key, const std::vector
   if (!list.is_array() || list.empty() || !std::ranges::all_of(list, is_size)) {
     reject(key, "a list of positive whole numbers");
   }
+  if (std::ssize(list) > most_layers) reject(key, concat("at most ", most_layers, " numbers"));
+  for (const json& value : list) check_count(*this, key, value);
   return list;
 }
 
@@ -110,6 +129,7 @@ std::vector<std::vector<int64_t>> ConfigFile::integer_rows(const std::string& ke
     rows.emplace_back();
     for (const json& value : row) {
       if (!is_size(value) && value != 0) reject(key, "whole numbers");
+      check_count(*this, key, value);
       rows.back().push_back(value);
     }
   }

@@ -1,8 +1,21 @@
+#include <gesso/error.h>
 #include <gesso/runtime/network.h>
 
 namespace gesso {
+namespace {
+
+/// Counts that are each within their limit may still multiply. The largest real networks have a tenth of these.
+constexpr size_t most_blocks = 2048;
+constexpr size_t most_weights = 32768;
+
+}  // namespace
 
 Scope Scope::operator/(const std::string& name) const {
+  if (const Network& network = *state_->network;
+      network.blocks.size() > most_blocks || network.weights.size() > most_weights) {
+    fail(network.spec.folder, "/config.json asks for more than the limit of ", most_blocks, " blocks and ",
+         most_weights, " weights, which is reached at ", state_->path_of(name), ". Check its counts of layers.");
+  }
   auto child = std::make_shared<ScopeState>(*state_);
   child->path = state_->path_of(name);
   return Scope(std::move(child));

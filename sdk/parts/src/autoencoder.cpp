@@ -20,6 +20,7 @@ struct Sizes {
         quant(config.flag("use_quant_conv", true)),
         post_quant(config.flag("use_post_quant_conv", true)) {
     if (config.text("act_fn", "silu") != "silu") config.reject("act_fn", "silu");
+    if (levels.size() > 8) config.reject("block_out_channels", "at most 8 widths");
     if (decoder_levels.size() != levels.size())
       config.reject("decoder_block_out_channels", "as many widths as in block_out_channels");
     for (const Shape& widths : {levels, decoder_levels}) {

@@ -16,6 +16,15 @@ std::optional<StoredTensors> inside(const StoredTensors& file, const PartSource&
   return std::nullopt;
 }
 
+/// Without the names that a pipeline, a trainer's class, DDP or torch.compile puts before every tensor.
+StoredTensors unwrapped(StoredTensors tensors) {
+  for (const char* wrapper : {"model.", "diffusion_model.", "transformer.", "unet.", "net.", "module.", "_orig_mod."}) {
+    const bool wraps_all = tensors.has_under(wrapper) && tensors.without({wrapper}).shapes.empty();
+    if (wraps_all && tensors.prefix.size() < 128) return unwrapped(tensors.under(wrapper));
+  }
+  return tensors;
+}
+
 }  // namespace
 
 Option part_option(const std::string& option, const std::string& what) {
@@ -54,9 +63,11 @@ ConfigFile locate_part(const PartSource& source, ModelFiles& files, const Option
 }
 
 StoredTensors denoiser_tensors(const StoredTensors& file) {
-  const std::string prefix = "model.diffusion_model.";
-  if (file.has_under(prefix)) return file.under(prefix);
-  return file.without({"first_stage_model.", "vae.", "conditioner.", "text_encoders.", "v_pred", "ztsnr"});
+  const std::vector<std::string> marks{"v_pred", "ztsnr"};
+  for (const char* prefix : {"model.diffusion_model.", "diffusion_model."}) {
+    if (file.has_under(prefix)) return unwrapped(file.under(prefix).without(marks));
+  }
+  return unwrapped(file.without(marks).without({"first_stage_model.", "vae.", "conditioner.", "text_encoders."}));
 }
 
 std::string json_object(const std::vector<std::pair<std::string, Value>>& fields) {

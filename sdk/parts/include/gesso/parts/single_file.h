@@ -24,7 +24,7 @@ bool has_part(const PartSource& source, const ModelFiles& files, const Options& 
 ConfigFile locate_part(const PartSource& source, ModelFiles& files, const Options& options,
                        const std::function<std::string(const StoredTensors&)>& infer);
 
-/// The denoiser's tensors in a single file, with or without its usual prefix.
+/// The denoiser's tensors in a single file, under any of the prefixes that tools give them, or none.
 StoredTensors denoiser_tensors(const StoredTensors& file);
 
 /// A JSON object. Text that starts with a bracket is JSON already.
