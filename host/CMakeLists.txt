@@ -8,13 +8,14 @@ file(GLOB importers CONFIGURE_DEPENDS import/*.cpp)
 
 # The files that need no LibTorch.
 add_library(gesso_host_basics OBJECT
-  checkpoint/ledger.cpp checkpoint/run_folder.cpp checkpoint/state_file.cpp checkpoint/suspects.cpp
+  checkpoint/ledger.cpp checkpoint/moved_run.cpp checkpoint/run_folder.cpp checkpoint/state_file.cpp
+  checkpoint/suspects.cpp
   cli/arguments.cpp cli/config_from.cpp cli/import.cpp cli/serve.cpp
   config/check.cpp config/dataset.cpp config/document.cpp config/migration.cpp config/quantities.cpp config/schema.cpp
   data/buckets.cpp data/caption_sources.cpp data/caption_table.cpp data/inspection.cpp data/listing.cpp
   data/manifest.cpp data/order.cpp data/picture_codec.cpp data/variants.cpp
-  files/atomic_write.cpp files/descriptor.cpp files/digest.cpp files/disk_space.cpp files/mapped_file.cpp
-  files/gguf_header.cpp files/paths.cpp files/safetensors_header.cpp files/text_file.cpp
+  files/atomic_write.cpp files/changes.cpp files/descriptor.cpp files/digest.cpp files/disk_space.cpp
+  files/gguf_header.cpp files/mapped_file.cpp files/paths.cpp files/safetensors_header.cpp files/text_file.cpp
   hub/blob.cpp hub/http.cpp hub/repository.cpp hub/retry.cpp
   ${importers}
   memory/arena.cpp memory/driver.cpp
@@ -36,8 +37,8 @@ target_include_directories(gesso_host_basics SYSTEM PRIVATE "${GESSO_TOML_INCLUD
 add_library(gesso_host STATIC
   adapters/adapter.cpp adapters/adapter_files.cpp adapters/adapter_keys.cpp adapters/adapter_reader.cpp
   adapters/attach.cpp adapters/column_dora.cpp adapters/lokr.cpp adapters/lora.cpp adapters/peft_config.cpp
-  checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/export.cpp checkpoint/model_export.cpp
-  checkpoint/pieces.cpp checkpoint/resume.cpp
+  checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/export.cpp checkpoint/job.cpp
+  checkpoint/model_export.cpp checkpoint/pieces.cpp checkpoint/resume.cpp
   cli/check_plugin.cpp cli/doctor.cpp cli/init.cpp cli/plugins.cpp cli/ranks.cpp cli/sample.cpp cli/train.cpp
   config/components.cpp config/config.cpp
   conformance/component.cpp conformance/family.cpp conformance/miniature.cpp conformance/optimizer.cpp

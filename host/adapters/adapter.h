@@ -5,6 +5,7 @@
 #include <span>
 
 #include "adapters/dropout.h"
+#include "adapters/rank.h"
 #include "config/config.h"
 #include "util/random.h"
 
@@ -18,6 +19,9 @@ class HostAdapter : public Adapter {
  public:
   /// As in `adapter.name`.
   virtual std::string kind() const = 0;
+
+  /// Nothing if it has no factor of low rank.
+  virtual std::optional<RankAndAlpha> rank() const = 0;
 
   /// Readies an adapter from a file for training. The layer's weight is loaded.
   virtual void start_training(const LinearSite& /*layer*/) {}

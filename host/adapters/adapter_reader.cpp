@@ -4,6 +4,7 @@
 
 #include "adapters/adapter_keys.h"
 #include "adapters/peft_config.h"
+#include "files/changes.h"
 #include "files/safetensors.h"
 #include "util/text.h"
 
@@ -170,6 +171,7 @@ class AdapterFile {
 }  // namespace
 
 void attach_file(const Pipeline& pipeline, const fs::path& file, double strength, at::Device device) {
+  watch_same_file(file);
   AdapterFile(pipeline, file, strength, device).attach();
 }
 

@@ -47,6 +47,16 @@ std::set<const LinearSite*> targets_in(const Network& network, std::vector<std::
   return found;
 }
 
+std::vector<const HostAdapter*> adapters_of(const Pipeline& pipeline) {
+  std::vector<const HostAdapter*> all;
+  for (const auto& network : pipeline.networks()) {
+    for (const auto& layer : network->linears) {
+      if (const auto* adapter = dynamic_cast<const HostAdapter*>(layer->adapter.get())) all.push_back(adapter);
+    }
+  }
+  return all;
+}
+
 bool is_adapted(const Network& network) {
   return !network.offset_sources.empty() ||
          std::ranges::any_of(network.linears, [](const auto& layer) { return layer->adapter != nullptr; });
@@ -121,6 +131,31 @@ void attach_adapters(const Pipeline& pipeline, const std::vector<Network*>& trai
 
 void detach_adapters(const Pipeline& pipeline) {
   for (const auto& network : pipeline.networks()) detach_from(*network);
+}
+
+std::vector<RankCount> ranks_of(const Pipeline& pipeline) {
+  std::vector<RankCount> counts;
+  for (const HostAdapter* adapter : adapters_of(pipeline)) {
+    const auto rank = adapter->rank();
+    if (!rank) continue;
+    const auto known = std::ranges::find_if(counts, [&](const RankAndAlpha& one) { return one == *rank; });
+    ++(known != counts.end() ? *known : counts.emplace_back(RankCount{*rank})).layers;
+  }
+  std::ranges::stable_sort(counts, std::greater(), &RankCount::layers);
+  return counts;
+}
+
+// |BA|^2 is the sum of (B'B) * (AA'), so the update is never formed.
+void limit_norms(const Pipeline& pipeline, double most) {
+  const at::NoGradGuard no_grad;
+  for (const HostAdapter* adapter : adapters_of(pipeline)) {
+    const ops::Lora lora = lora_of(*adapter);
+    const Tensor square =
+        (lora.up.t().mm(lora.up) * lora.down.mm(lora.down.t())).sum() * std::pow(lora.scale / most, 2);
+    const Tensor factor = square.clamp_min(1).pow(-0.25);
+    lora.down.mul_(factor);
+    lora.up.mul_(factor);
+  }
 }
 
 }  // namespace gesso

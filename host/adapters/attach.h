@@ -1,6 +1,7 @@
 #pragma once
 
 #include "adapters/dropout.h"
+#include "adapters/rank.h"
 #include "model/pipeline.h"
 
 namespace gesso {
@@ -11,5 +12,11 @@ void attach_adapters(const Pipeline& pipeline, const std::vector<Network*>& trai
                      const Dropout& dropout, int64_t seed, at::Device device);
 
 void detach_adapters(const Pipeline& pipeline);
+
+/// Of the adapters that are attached. The commonest comes first.
+std::vector<RankCount> ranks_of(const Pipeline& pipeline);
+
+/// Scales down each plain LoRA whose update has a larger Frobenius norm, both of its matrices alike.
+void limit_norms(const Pipeline& pipeline, double most);
 
 }  // namespace gesso

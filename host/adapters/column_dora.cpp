@@ -17,6 +17,9 @@ class ColumnDora final : public HostAdapter {
   ColumnDora(std::vector<Term> terms, double strength) : terms_(std::move(terms)), strength_(strength) {}
 
   std::string kind() const override { return "dora"; }
+  std::optional<RankAndAlpha> rank() const override {
+    return RankAndAlpha::from_scale(terms_[0].update.down.size(0), terms_[0].update.scale);
+  }
 
   TensorMap tensors() const override {
     TensorMap all;

@@ -42,6 +42,12 @@ class Lokr final : public HostAdapter {
 
   std::string kind() const override { return "lokr"; }
 
+  std::optional<RankAndAlpha> rank() const override {
+    const Product& first = products_[0];
+    if (!first.is_low_rank()) return std::nullopt;
+    return RankAndAlpha::from_scale(first.matrices.at("lokr_w2_b").size(0), first.scale);
+  }
+
   TensorMap tensors() const override {
     TensorMap all;
     for (const Product& product : products_) {

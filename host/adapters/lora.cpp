@@ -13,6 +13,9 @@ class Lora : public HostAdapter {
   Lora(ops::Lora update, bool halves_swapped) : update_(std::move(update)), halves_swapped_(halves_swapped) {}
 
   std::string kind() const override { return "lora"; }
+  std::optional<RankAndAlpha> rank() const override {
+    return RankAndAlpha::from_scale(update_.down.size(0), update_.scale);
+  }
   const ops::Lora& update() const { return update_; }
   TensorMap tensors() const override { return {{"lora_down", update_.down}, {"lora_up", update_.up}}; }
 

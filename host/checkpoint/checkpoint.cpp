@@ -49,6 +49,16 @@ std::optional<Checkpoint> Checkpoint::newest(const fs::path& run_folder, World& 
   return std::nullopt;
 }
 
+bool Checkpoint::is_there(const fs::path& folder) {
+  try {
+    const StateFile file = parse_state(MappedFile(folder / state_name).bytes(), folder);
+    return std::ranges::all_of(
+        file.checksums, [&](const auto& entry) { return entry.first == "state" || fs::exists(folder / entry.first); });
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
 void Checkpoint::restore(const Snapshot& live, const std::vector<std::string>& passed_over) const {
   for (const auto& [part, pieces] : snapshot_parts) {
     std::vector<fs::path> files(file_.ranks);

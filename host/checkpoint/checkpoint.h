@@ -25,6 +25,9 @@ class Checkpoint {
   /// The newest one that verifies, or nothing if there are none. It is an `Error` if all are damaged.
   static std::optional<Checkpoint> newest(const fs::path& run_folder, World& world);
 
+  /// Whether all the files of one are there. Their checksums are not read.
+  static bool is_there(const fs::path& folder);
+
   const fs::path& folder() const { return folder_; }
   bool belongs_to(const fs::path& run_folder) const { return is_within(folder_, run_folder / "checkpoints"); }
   const RunState& state() const { return file_.state; }

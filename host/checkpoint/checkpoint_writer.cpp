@@ -86,6 +86,13 @@ void CheckpointWriter::commit(RunFolder* folder) {
   world_.together([&] { own = checksums_.get(); });
   const std::vector<std::string> by_rank = world_.all().exchange(own);
   world_.on_leader([&] {
+    folder->require_in_place();
+    for (int64_t rank = 0; rank < std::ssize(by_rank); ++rank) {
+      for (const auto& [part, pieces] : snapshot_parts) {
+        if (const fs::path file = draft_->path() / part_file_name(part, rank); !fs::exists(file))
+          fail(file.string(), " was removed while the checkpoint was being written.");
+      }
+    }
     StateFile file{.state = state_, .ranks = std::ssize(by_rank)};
     for (const std::string& sums : by_rank) file.checksums.merge(Json::parse(sums).get<Metadata>());
     write_file(draft_->path() / state_name, state_text(file));

@@ -1,6 +1,9 @@
 #include "checkpoint/export.h"
 
 #include <gesso/version.h>
+#include <unistd.h>
+
+#include <climits>
 
 #include "adapters/adapter_files.h"
 #include "checkpoint/model_export.h"
@@ -31,8 +34,8 @@ Metadata metadata_for(const Plan& plan, const ModelInfo& info, int64_t step) {
     return metadata;
   }
   metadata["modelspec.architecture"] += "/lora";
-  metadata.insert(
-      {{"ss_network_dim", concat(config.adapter->rank)}, {"ss_network_alpha", concat(config.adapter->alpha)}});
+  if (const auto& ranks = plan.work.ranks; !ranks.empty())
+    metadata.insert({{"ss_network_dim", concat(ranks[0].rank)}, {"ss_network_alpha", concat(ranks[0].alpha)}});
   if (config.adapter->name != "lora") {
     metadata["ss_network_module"] = "lycoris.kohya";
     metadata["ss_network_args"] =
@@ -61,6 +64,30 @@ std::vector<fs::path> export_names(const Config& config, int64_t step) {
   for (const Weights which : exported_weights(config))
     std::ranges::copy(names_for(config, step, which), std::back_inserter(names));
   return names;
+}
+
+void require_possible_names(const Config& config, int64_t last_step) {
+  constexpr int64_t room_for_inner_paths = 128;  // superseded/N/, and the files of a diffusers folder
+  fs::path folder = config.output.dir;
+  for (std::error_code absent; !fs::exists(folder, absent);) folder = folder.parent_path();
+  const int64_t stated = pathconf(folder.c_str(), _PC_NAME_MAX);
+  const int64_t limit = std::min(stated > 0 ? stated : NAME_MAX,
+                                 PATH_MAX - room_for_inner_paths - std::ssize(config.output.dir.native()));
+  std::vector<fs::path> names = export_names(config, last_step);
+  if (!config.sample.prompts.empty()) names.push_back(sample_name(config, last_step, config.sample.prompts.size() - 1));
+  int64_t longest = 0;
+  for (const fs::path& name : names) longest = std::max(longest, std::ssize(name.filename().string()));
+  const int64_t own = std::ssize(config.output.name);
+  if (longest - own >= limit) fail("The path of output.dir is too long for the run's files. Choose a shorter one.");
+  if (longest > limit) {
+    fail("output.name has ", own, " bytes, but the exports' names are ", longest - own,
+         " longer, and the limit in output.dir is ", limit, ". Shorten it to ", limit - (longest - own), " bytes.");
+  }
+  for (const fs::path& part : config.output.dir) {
+    if (std::ssize(part.native()) > NAME_MAX)
+      fail("output.dir has a folder name of ", part.native().size(), " bytes, and the limit is ", NAME_MAX,
+           ". Shorten it.");
+  }
 }
 
 bool has_exports(const Config& config, int64_t step) {

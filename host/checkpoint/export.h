@@ -12,6 +12,9 @@ std::vector<Weights> exported_weights(const Config& config);
 /// diffusers folder, and a single file if that was asked for. The same again for a moving average.
 std::vector<fs::path> export_names(const Config& config, int64_t step);
 
+/// An `Error` if the file system would refuse the name of an export or a sample.
+void require_possible_names(const Config& config, int64_t last_step);
+
 bool has_exports(const Config& config, int64_t step);
 
 /// From the run folder.

@@ -46,7 +46,7 @@ std::string write_pieces(const fs::path& file, const Pieces& pieces) {
     tensors[name] = piece.tensor;
     if (piece.run) places[name] = concat(piece.run->first, ' ', piece.run->whole);
   }
-  return write_safetensors(file, lazily(tensors), places);
+  return write_safetensors(file, lazily(tensors), places, Sources::checked);
 }
 
 void read_pieces(const std::vector<fs::path>& files, const Pieces& live, const std::vector<std::string>& passed_over) {

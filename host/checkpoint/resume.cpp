@@ -1,9 +1,16 @@
 #include "checkpoint/resume.h"
 
 #include <gesso/log.h>
+#include <gesso/optimizer.h>
+#include <gesso/scheduler.h>
+#include <gesso/strategy.h>
 
+#include <regex>
 #include <set>
 
+#include "checkpoint/job.h"
+#include "config/check.h"
+#include "config/schema.h"
 #include "files/digest.h"
 #include "util/text.h"
 
@@ -25,7 +32,7 @@ std::map<std::string, std::string> fixed_settings(const RunState& state) {
   Json adapter = state.settings.at("adapter");
   if (adapter.value("alpha", Json()) == "auto") adapter["alpha"] = adapter["rank"].get<double>();
   adapter.erase("init_from");  // it may have moved, and its shapes are checked with the tensors
-  adapter.erase("dropout");
+  for (const char* key : {"dropout", "rank_dropout", "module_dropout", "max_norm"}) adapter.erase(key);
   flatten(adapter, "adapter", flat);
   flat["train.ema.decay"] = state.settings.at("train").at("ema").at("decay") > 0 ? "on" : "off";
   flatten(state.settings.at("optimizer").at("name"), "optimizer.name", flat);
@@ -49,6 +56,41 @@ std::vector<std::string> differences(const std::map<std::string, std::string>& b
     const auto value = [&](const auto& side) { return side.contains(key) ? side.at(key) : "not set"; };
     if (value(before) != value(now)) lines.push_back(concat(key, " was ", value(before), " and is now ", value(now)));
   }
+  return lines;
+}
+
+/// By dotted keys, for the settings that a run of an earlier release may not have.
+std::map<std::string, std::string> defaults_of(const Config& config) {
+  std::map<std::string, std::string> flat;
+  const auto add = [&](const std::string& table, const std::vector<Option>& options) {
+    for (const Option& option : options) flat[concat(table, ".", option.name)] = to_text(to_json(option.fallback));
+  };
+  for (const TableSchema& table : host_schema()) add(table.name, table.options);
+  for (const Dataset& dataset : config.data) add(dataset.key, host_options("data"));
+  add("model", config.family.component->options());
+  add("optimizer", config.optimizer.component->options());
+  add("scheduler", config.scheduler.component->options());
+  add("compile", config.strategies[0].component->options());
+  return flat;
+}
+
+std::vector<std::string> changed_settings(const RunState& saved, const RunState& now, const Config& config) {
+  std::map<std::string, std::string> before = all_settings(saved);
+  const std::map<std::string, std::string> after = all_settings(now);
+  for (const auto& [key, value] : defaults_of(config)) {
+    if (after.contains(key) && value != "null") before.emplace(key, value);
+  }
+  return differences(before, after);
+}
+
+/// Of those lines, the ones that change what is learned. Files may move, and their contents are compared instead.
+std::vector<std::string> changes_in_learning(std::vector<std::string> lines) {
+  static const std::regex learning(
+      R"(^((adapter|data|objective|optimizer|scheduler)\.|train\.(batch_size|accumulation|global_batch|seed|max_grad_|ema\.decay)|model\.(max_tokens|prediction|zero_terminal_snr)))");
+  static const std::regex file(R"(^\S*\.(path|masks|table|init_from) )");
+  std::erase_if(lines, [](const std::string& line) {
+    return !std::regex_search(line, learning) || std::regex_search(line, file);
+  });
   return lines;
 }
 
@@ -85,6 +127,7 @@ RunState initial_state(const Plan& plan) {
                  .family = plan.config.family.name,
                  .quantize = plan.levers.quantize,
                  .data = data.hex(),
+                 .job = job_of(plan),
                  .settings = plan.config.settings};
   state.settings["output"]["dir"] = ".";  // as the run folder's own config has it, so that the folder can move
   return state;
@@ -103,6 +146,30 @@ void check_ranks_agree(const Plan& plan) {
   });
 }
 
+void require_same_job(const Checkpoint& checkpoint, const Plan& plan, const Pipeline& pipeline) {
+  const RunState& saved = checkpoint.state();
+  const RunState now = initial_state(plan);
+  const Config::Output& output = plan.config.output;
+  std::vector<std::string> changes = changes_in_learning(changed_settings(saved, now, plan.config));
+  if (saved.data != now.data) changes.insert(changes.begin(), "the pictures or captions have changed");
+
+  std::vector<std::string> signs = signs_of_another_job(saved, now.data, plan, pipeline);
+  // The name follows the folder's unless it is set. A new one alone only renames the exports.
+  const std::string name = saved.settings.at("output").value("name", "");
+  if (signs.empty() && !changes.empty() && name != output.name && output.name != output.dir.filename())
+    signs = {concat("it is called ", name, " and not ", output.name), join_some(changes, 3, "; ")};
+  if (!signs.empty()) {
+    fail("output.dir (", output.dir.string(), ") belongs to another job: ", join(signs, "; "),
+         ". Choose another output.dir, or pass --new. To go on from that job's weights, pass --from ",
+         checkpoint.folder().string(), " to gesso train.");
+  }
+  if (saved.step >= plan.updates && !changes.empty()) {
+    fail("output.dir (", output.dir.string(), ") has finished ", counted(saved.step, "update"), ", and since then ",
+         join_some(changes, 3, "; "), ". No update is left to learn that. Raise the length to go on, or start again ",
+         "with --new or another output.dir.");
+  }
+}
+
 void check_resume(const Checkpoint& checkpoint, const Plan& plan) {
   const RunState& saved = checkpoint.state();
   const RunState now = initial_state(plan);
@@ -110,7 +177,7 @@ void check_resume(const Checkpoint& checkpoint, const Plan& plan) {
     fail("Cannot continue from ", checkpoint.folder().string(), ": ", join(fixed, "; "),
          ". Change that back, or start again with --new.");
   }
-  for (const std::string& line : differences(all_settings(saved), all_settings(now)))
+  for (const std::string& line : changed_settings(saved, now, plan.config))
     log::info("Changed since the checkpoint: " + line);
   if (saved.data != now.data)
     log::warn("The pictures or captions have changed since the checkpoint. The run goes on with them as they are now.");

@@ -9,8 +9,10 @@
 #include <fstream>
 #include <iomanip>
 #include <set>
+#include <utility>
 
 #include "files/atomic_write.h"
+#include "files/disk_space.h"
 #include "files/mapped_file.h"
 #include "report/run_status.h"
 
@@ -18,10 +20,11 @@ namespace gesso {
 namespace {
 
 constexpr const char* ledger_name = "ledger.jsonl";
+constexpr const char* lock_name = ".lock";
 constexpr const char* metrics_name = "metrics.jsonl";
 
 /// Refuses a folder where someone else's files have the names that a run writes to.
-fs::path claim(const fs::path& folder) {
+fs::path claim(fs::path folder) {
   make_folder(folder);
   if (RunFolder::exists(folder)) return folder;
   for (const char* name : {"config.toml", "plan.json", metrics_name, "train.log", "doctor.txt", "status.json"}) {
@@ -46,8 +49,11 @@ std::vector<std::string> files_in(const fs::path& folder) {
 
 std::string padded(int64_t step) { return concat(std::setfill('0'), std::setw(6), step); }
 
-RunFolder::RunFolder(fs::path folder) : folder_(std::move(folder)), lock_(claim(folder_) / ".lock", O_RDWR | O_CREAT) {
-  if (flock(lock_.number(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+RunFolder::RunFolder(fs::path folder) : folder_(claim(std::move(folder))) { open(); }
+
+void RunFolder::open() {
+  if (flock(lock_.emplace(folder_ / lock_name, O_RDWR | O_CREAT).number(), LOCK_EX | LOCK_NB) != 0 &&
+      errno == EWOULDBLOCK) {
     fail("Another run is using ", folder_.string(), ". Stop it, choose another output.dir, or pass --new.");
   }
   read_ledger();
@@ -63,6 +69,33 @@ RunFolder::RunFolder(fs::path folder) : folder_(std::move(folder)), lock_(claim(
 }
 
 bool RunFolder::exists(const fs::path& folder) { return fs::exists(folder / ledger_name); }
+
+// The lock's file shows where the folder is. Another run may have taken its old name.
+std::optional<std::string> RunFolder::find_again() {
+  const fs::path held = concat("/proc/self/fd/", lock_->number());
+  std::error_code gone;
+  const auto holds_lock = [&](const fs::path& folder) { return fs::equivalent(held, folder / lock_name, gone); };
+  if (holds_lock(folder_)) return std::nullopt;
+  const fs::path former = folder_;
+  const fs::path renamed = fs::read_symlink(held, gone).parent_path();
+  superseded_.clear();
+  if (holds_lock(renamed)) {
+    folder_ = renamed;
+    return displaced_ =
+               concat("The run folder ", former.string(), " has become ", folder_.string(),
+                      ", so the run stops there. ", "To continue: gesso train ", (folder_ / "config.toml").string());
+  }
+  if (fs::exists(former / lock_name)) folder_ = unused_folder(former);
+  make_folder(folder_);
+  items_.clear();
+  open();
+  return displaced_ = concat("The run folder ", former.string(),
+                             " was deleted, so the run stops, and saves what it has in ", folder_.string(), ".");
+}
+
+void RunFolder::require_in_place() {
+  if (const auto what_happened = find_again()) fail(*what_happened);
+}
 
 void RunFolder::read_ledger() {
   if (!exists(folder_)) return;
@@ -99,9 +132,13 @@ void RunFolder::supersede(const fs::path& name) {
 }
 
 fs::path RunFolder::add(int64_t step, const fs::path& name, const std::function<void(const fs::path&)>& write) {
+  require_in_place();
   supersede(name);
+  for (const auto& [description, contents] : descriptions_) {
+    if (!fs::exists(folder_ / description)) write_file(folder_ / description, contents);
+  }
   // What is saved must never be ahead of the metrics, even after a power cut.
-  if (fs::exists(folder_ / metrics_name)) Descriptor(folder_ / metrics_name, O_RDONLY).sync();
+  if (!metrics_failed_ && fs::exists(folder_ / metrics_name)) Descriptor(folder_ / metrics_name, O_RDONLY).sync();
   fs::path target = folder_ / name;
   append_to_file(folder_ / ledger_name, ledger_line({.step = step, .name = name}));
   write(target);
@@ -110,11 +147,12 @@ fs::path RunFolder::add(int64_t step, const fs::path& name, const std::function<
   return target;
 }
 
-void RunFolder::describe(const std::string& name, const std::string& contents) {
-  if (fs::exists(folder_ / name) && MappedFile(folder_ / name).bytes() != contents) {
+void RunFolder::describe(const std::string& name, const std::string& contents, Former former) {
+  if (former == Former::kept && fs::exists(folder_ / name) && MappedFile(folder_ / name).bytes() != contents) {
     write_file(superseded() / name, MappedFile(folder_ / name).bytes());
   }
   write_file(folder_ / name, contents);
+  descriptions_[name] = contents;
 }
 
 void RunFolder::rewind(int64_t step) {
@@ -165,7 +203,19 @@ void RunFolder::prune(const std::string& subfolder, int64_t keep) {
   write_ledger();
 }
 
-void RunFolder::add_metrics(const Json& line) const { append_to_file(folder_ / metrics_name, to_text(line) + "\n"); }
+void RunFolder::add_metrics(const Json& line) {
+  find_again();
+  try {
+    append_to_file(folder_ / metrics_name, to_text(line) + "\n");
+  } catch (const DiskFull&) {
+    metrics_failed_ = true;
+    throw;
+  } catch (const Error& error) {
+    if (!std::exchange(metrics_failed_, true))
+      log::warn(concat(error.what(), " Training goes on without those lines."));
+  }
+  if (!displaced_.empty()) fail(displaced_);
+}
 
 std::optional<int64_t> checkpoint_step(const fs::path& folder) {
   const std::string name = folder.filename();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 
 #include "checkpoint/ledger.h"
@@ -26,11 +27,18 @@ class RunFolder {
 
   const fs::path& path() const { return folder_; }
 
+  /// Says what has happened, if the folder has been renamed or deleted. `path` is then its new name, or a new folder.
+  std::optional<std::string> find_again();
+  /// The same as an `Error`. Adding a file or a line of metrics checks it too.
+  void require_in_place();
+
   /// Adds a file or folder, such as "exports/cat-000250.safetensors". `write` must make it appear in one step.
   fs::path add(int64_t step, const fs::path& name, const std::function<void(const fs::path&)>& write);
 
-  /// Writes a file that describes the run. If it had other contents, they move to superseded/.
-  void describe(const std::string& name, const std::string& contents);
+  /// What becomes of other contents that a file had. They are kept in superseded/.
+  enum class Former : bool { kept, dropped };
+  /// Writes a file that describes the run, and again at a save if it has gone.
+  void describe(const std::string& name, const std::string& contents, Former former);
 
   /// Moves all that came after `step` to superseded/, so that each step appears once.
   void rewind(int64_t step);
@@ -38,10 +46,11 @@ class RunFolder {
   /// Deletes what Gesso made in a subfolder, but for the newest `keep` steps that are still there.
   void prune(const std::string& subfolder, int64_t keep);
 
-  /// Appends to metrics.jsonl at once.
-  void add_metrics(const Json& line) const;
+  /// Appends to metrics.jsonl at once. A failed write gets a warning, unless the disk stays full.
+  void add_metrics(const Json& line);
 
  private:
+  void open();
   void read_ledger();
   void write_ledger() const;
   fs::path superseded();
@@ -49,7 +58,10 @@ class RunFolder {
   void rewind_metrics(int64_t step);
 
   fs::path folder_;
-  Descriptor lock_;
+  std::optional<Descriptor> lock_;
+  std::map<std::string, std::string> descriptions_;
+  bool metrics_failed_ = false;
+  std::string displaced_;  ///< what has happened to the folder
   std::vector<LedgerItem> items_;
   fs::path superseded_;  ///< made when first needed
 };

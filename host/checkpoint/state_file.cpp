@@ -24,12 +24,20 @@ bool has_possible_numbers(const Json& state) {
 
 std::string state_text(const StateFile& file) {
   const RunState& state = file.state;
-  const Json fields{{"step", state.step},           {"updates", state.updates},
-                    {"ranks", file.ranks},          {"global_batch", state.global_batch},
-                    {"next_rate", state.next_rate}, {"family", state.family},
-                    {"quantize", state.quantize},   {"variants", state.variants},
-                    {"model", state.model},         {"data", state.data},
-                    {"settings", state.settings},   {"counters", nlohmann::json(state.counters)}};
+  const Json job{{"pictures", state.job.pictures}, {"sample", state.job.sample}, {"start", state.job.start}};
+  const Json fields{{"step", state.step},
+                    {"updates", state.updates},
+                    {"ranks", file.ranks},
+                    {"global_batch", state.global_batch},
+                    {"next_rate", state.next_rate},
+                    {"family", state.family},
+                    {"quantize", state.quantize},
+                    {"variants", state.variants},
+                    {"model", state.model},
+                    {"data", state.data},
+                    {"job", job},
+                    {"settings", state.settings},
+                    {"counters", nlohmann::json(state.counters)}};
   Json sums = file.checksums;
   sums["state"] = digest(to_text(fields));
   return to_text({{"version", format_version}, {"state", fields}, {"checksums", sums}}, 2) + "\n";
@@ -49,6 +57,7 @@ StateFile parse_state(std::string_view text, const std::string& checkpoint) {
     if (sums.at("state") != digest(to_text(state))) fail(damaged, "the checksum of state.json does not match.");
     if (!has_possible_numbers(state) || state["ranks"] > sums.size())
       fail(damaged, "state.json has impossible numbers.");
+    const Json job = state.value("job", Json::object());
     return {.state = {.step = state["step"],
                       .updates = state["updates"],
                       .global_batch = state["global_batch"],
@@ -58,6 +67,9 @@ StateFile parse_state(std::string_view text, const std::string& checkpoint) {
                       .variants = state.value("variants", Json::object()),
                       .model = state.at("model"),
                       .data = state.at("data"),
+                      .job = {.pictures = job.value("pictures", int64_t{0}),
+                              .sample = job.value("sample", Json::array()),
+                              .start = job.value("start", "")},
                       .settings = state.at("settings"),
                       .counters = nlohmann::json(state["counters"])},
             .ranks = state["ranks"],

@@ -5,6 +5,13 @@
 
 namespace gesso {
 
+/// What tells one job from another, beside its settings. Older checkpoints have none of it.
+struct Job {
+  int64_t pictures = 0;             ///< how many different ones are to be learned
+  std::vector<std::string> sample;  ///< the lowest of their files' digests
+  std::string start;                ///< a digest of some of the bytes of `adapter.init_from`
+};
+
 /// All that a run needs to continue, apart from tensors. Nothing random is saved: it follows from the seed and the
 /// step.
 struct RunState {
@@ -16,6 +23,7 @@ struct RunState {
   std::map<std::string, std::string> variants;  ///< of the weight files, by their folders; empty in older checkpoints
   std::string model;                            ///< a digest of some of the denoiser's stored bytes
   std::string data;                             ///< a digest of the pictures, their captions and their buckets
+  Job job;
   Json settings;
   Counters counters;
 };

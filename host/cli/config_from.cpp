@@ -1,11 +1,13 @@
 #include <gesso/log.h>
 
+#include "checkpoint/moved_run.h"
 #include "cli/commands.h"
 
 namespace gesso {
 
 Config config_from(const Arguments& arguments, Catalog& catalog, Need need) {
   Document document = arguments.config.empty() ? Document() : Document(arguments.config);
+  if (!arguments.config.empty()) follow_moved_run(document);
   if (!arguments.model.empty()) document.set("model.path", to_text(arguments.model.string()), "--model");
 
   // One way of stating a thing, given on the command line, replaces the file's other way.

@@ -3,6 +3,7 @@
 #include <gesso/runtime/log_sinks.h>
 
 #include "doctor/doctor.h"
+#include "files/changes.h"
 #include "memory/device.h"
 #include "parallel/launcher.h"
 #include "report/run_status.h"
@@ -62,6 +63,7 @@ Trackers trackers_for(const Config& config, Catalog& catalog) {
 
 void on_all_ranks(const Arguments& arguments, Catalog& catalog, const RankWork& work) {
   catch_stop_signals();
+  notice_changed_files();
   // Gesso's own launcher has already said what there is to say about the config.
   const auto meeting = meeting_from_environment();
   if (meeting && (meeting->listening || meeting->place.rank > 0)) log::set_voice(log::Voice::errors);

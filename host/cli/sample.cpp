@@ -6,6 +6,7 @@
 #include "cli/commands.h"
 #include "data/pixels.h"
 #include "files/atomic_write.h"
+#include "files/changes.h"
 #include "memory/loaded.h"
 #include "memory/quantized_file.h"
 #include "memory/tiles.h"
@@ -87,6 +88,7 @@ void sample_command(const Arguments& arguments, Catalog& catalog) {
   if (ascii_lowercase(arguments.out.extension()) != ".png" || fs::is_directory(arguments.out)) {
     fail("--out is ", arguments.out.string(), ", but should be a file that ends in .png.");
   }
+  notice_changed_files();
   const Config config = config_from(arguments, catalog, Need::model);
   const Pipeline pipeline(config);
   Prompt prompt = config.sample.defaults;
@@ -108,7 +110,9 @@ void sample_command(const Arguments& arguments, Catalog& catalog) {
   const Sampler sampler(config, pipeline, platform, strategy.component->traits(platform, strategy.options), *budget);
   const Tensor latents = sampler.denoise(job);
   device.release_unused();
-  write_png(arguments.out, sampler.decode(latents, job));
+  const Tensor pixels = sampler.decode(latents, job);
+  require_intact_mappings();
+  write_png(arguments.out, pixels);
   std::cout << arguments.out.string() << '\n';
 }
 

@@ -26,10 +26,12 @@ std::optional<Pipeline::Variants> variants_of(const std::optional<Checkpoint>& c
 }
 
 Plan plan_from(const Config& config, const Pipeline& pipeline, const std::optional<Checkpoint>& checkpoint,
-               const std::shared_ptr<World>& world) {
+               const Arguments& arguments, const std::shared_ptr<World>& world) {
   Plan plan = make_plan(
       config, pipeline,
       checkpoint ? Inherited{checkpoint->state().global_batch, checkpoint->state().quantize} : Inherited(), world);
+  require_possible_names(config, plan.updates);
+  if (checkpoint && arguments.from.empty()) require_same_job(*checkpoint, plan, pipeline);
   if (checkpoint) check_resume(*checkpoint, plan);
   return plan;
 }
@@ -75,7 +77,7 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
                               : std::optional(Checkpoint(resolve(fs::current_path(), arguments.from), *world));
   const Pipeline pipeline(config, variants_of(checkpoint));
   prepare_gpu(config, *world);
-  Plan plan = plan_from(config, pipeline, checkpoint, world);
+  Plan plan = plan_from(config, pipeline, checkpoint, arguments, world);
   check_ranks_agree(plan);
 
   const int64_t last_step = std::max(plan.updates, steps_done(checkpoint));
@@ -123,7 +125,7 @@ void plan_command(const Arguments& arguments, Catalog& catalog) {
   World alone{Place()};
   const auto checkpoint = Checkpoint::newest(config.output.dir, alone);
   const Pipeline pipeline(config, variants_of(checkpoint));
-  const Plan plan = plan_from(config, pipeline, checkpoint, nullptr);
+  const Plan plan = plan_from(config, pipeline, checkpoint, arguments, nullptr);
   const Json report = plan_json(plan, pipeline, catalog, steps_done(checkpoint));
   std::cout << (arguments.json ? to_text(report, 2) + "\n" : plan_text(report)) << std::flush;
   require_fit(plan);

@@ -190,6 +190,8 @@ class Reader {
       table.reject("global_batch", "train.global_batch (", *global_batch, ") is less than train.batch_size (",
                    batch_size, "), but an update is at least one pass. Lower batch_size or raise global_batch.");
     }
+    if (options.get<double>("max_grad_value") > 0 && !table.values.contains("max_grad_norm"))
+      options.set("max_grad_norm", 0.0);
     config_.train = {.length = {.steps = steps.value_or(0), .epochs = epochs.value_or(0)},
                      .batch_size = batch_size,
                      .global_batch = global_batch.value_or(batch_size * accumulation * config_.distributed.place.ranks),
@@ -226,7 +228,8 @@ class Reader {
       if (rate && !traits.follows_rate) {
         table.reject(key, "optimizer.", key, " is set, but with these options ", name, " sets its own rate. Keep one.");
       }
-      if (rate && (*rate < traits.lowest_rate || *rate > traits.highest_rate)) {
+      const bool frozen = key == "lr" && rate == 0 && given<double>(options, "text_encoder_lr") > 0;
+      if (rate && !frozen && (*rate < traits.lowest_rate || *rate > traits.highest_rate)) {
         log::warn(concat("optimizer.", key, " is ", *rate, ", but ", name, " usually runs from ", traits.lowest_rate,
                          " to ", traits.highest_rate, ". Its default is ", traits.default_rate, "."));
       }
@@ -322,7 +325,7 @@ class Reader {
     const auto dir = given<std::string>(options, "dir");
     const fs::path namesake = dir ? fs::path(*dir) : (config_.data.empty() ? fs::path("run") : config_.data[0].path);
     const std::string name = given<std::string>(options, "name").value_or(namesake.filename());
-    if (name.empty() || name.find('/') != std::string::npos || name == "..") {
+    if (name.empty() || name.find_first_of(std::string_view("/\0", 2)) != std::string::npos || name == "..") {
       root_.child("output").reject("name", "output.name is \"", name,
                                    "\", but should be a file name. Put folders in output.dir.");
     }

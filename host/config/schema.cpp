@@ -204,7 +204,7 @@ const std::vector<TableSchema>& host_schema() {
         choice("ema.place", {"device", "host"}, "Where that average is kept"),
         ranged("max_grad_norm", number, 1.0, 0, unbounded, "Gradients are scaled down to this norm; 0 turns that off"),
         ranged("max_grad_value", number, 0.0, 0, unbounded,
-               "Each gradient value is first clipped to this size; 0 turns that off")}},
+               "Each gradient value is then clipped to this size; it turns max_grad_norm off unless that is set too")}},
       {"objective", objective_options()},
       {"optimizer",
        {plain("name", text, "adamw", "An optimizer plugin's name"),

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "files/changes.h"
 #include "files/descriptor.h"
 
 namespace gesso {
@@ -19,7 +20,11 @@ MappedFile::MappedFile(const fs::path& file) {
   if (size_ == 0) return;
   void* data = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, input.number(), 0);
   if (data == MAP_FAILED) fail("Cannot map ", file.string(), ": ", std::generic_category().message(errno), ".");
-  data_.reset(static_cast<char*>(data), [size = size_](char* start) { munmap(start, size); });
+  data_.reset(static_cast<char*>(data), [size = size_](char* start) {
+    forget_mapping(start);
+    munmap(start, size);
+  });
+  note_mapping(bytes(), file);
 }
 
 void MappedFile::for_each_part(const std::function<void(std::string_view)>& visit) const {

@@ -4,6 +4,7 @@
 #include <gesso/runtime/on_host.h>
 
 #include "files/atomic_write.h"
+#include "files/changes.h"
 #include "files/digest.h"
 #include "report/watchdog.h"
 #include "util/json.h"
@@ -66,7 +67,8 @@ LazyTensors lazily(const TensorMap& tensors, std::optional<at::ScalarType> type)
   return lazy;
 }
 
-std::string write_safetensors(const fs::path& file, const LazyTensors& tensors, const Metadata& metadata) {
+std::string write_safetensors(const fs::path& file, const LazyTensors& tensors, const Metadata& metadata,
+                              Sources sources) {
   // Wider types come first, so that every tensor is aligned.
   std::vector<std::pair<std::string, LazyTensor>> ordered(tensors.begin(), tensors.end());
   std::ranges::stable_sort(ordered, std::greater(),
@@ -98,6 +100,7 @@ std::string write_safetensors(const fs::path& file, const LazyTensors& tensors, 
       write(bytes_of(tensor.make().to(at::kCPU, tensor.type).contiguous()));
       note_progress();
     }
+    if (sources == Sources::to_check) require_intact_mappings();
     if (digest_file(output.path()) != written.hex() || Safetensors(output.path()).tensors().size() != tensors.size()) {
       fail(file.string(), " does not read back as it was written. Check that disk.");
     }

@@ -39,7 +39,11 @@ using LazyTensors = std::map<std::string, LazyTensor>;
 /// With `type`, all but scalars (such as alpha) get that type.
 LazyTensors lazily(const TensorMap& tensors, std::optional<at::ScalarType> type = {});
 
+/// Whether tensors may have been computed from mapped files since those were last checked.
+enum class Sources : bool { to_check, checked };
+
 /// Writes a tensor at a time, and reads the file back before it gets its name. Returns its digest.
-std::string write_safetensors(const fs::path& file, const LazyTensors& tensors, const Metadata& metadata = {});
+std::string write_safetensors(const fs::path& file, const LazyTensors& tensors, const Metadata& metadata = {},
+                              Sources sources = Sources::to_check);
 
 }  // namespace gesso

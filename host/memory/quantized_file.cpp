@@ -4,6 +4,7 @@
 #include <gesso/runtime/on_host.h>
 
 #include "data/cache.h"
+#include "files/changes.h"
 #include "model/layouts.h"
 #include "report/progress.h"
 #include "util/signals.h"
@@ -71,6 +72,7 @@ std::map<std::string, Stored> open_quantized(const Pipeline& pipeline, const Net
     write_quantized(file, pipeline, network, format);
     cache.seal(file);
   }
+  watch_file(file);
   const TensorMap packed = Safetensors(file).tensors();
   std::map<std::string, Stored> found;
   for (const auto& weight : network.weights) {

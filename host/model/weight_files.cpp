@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "files/changes.h"
 #include "files/gguf_header.h"
 #include "files/safetensors.h"
 #include "model/comfy_layers.h"
@@ -53,6 +54,7 @@ std::optional<Variant> first_whole(const std::vector<std::string>& variants, Sto
 
 /// A layer's scales may be in another shard than its weight.
 FileTensors open_files(const std::vector<fs::path>& files, Metadata& metadata) {
+  std::ranges::for_each(files, watch_same_file);
   if (const MappedFile first(files.at(0)); files.size() == 1 && is_gguf(first.bytes()))
     return open_gguf(first, files[0], metadata);
   TensorMap all;

@@ -3,6 +3,7 @@
 #include <gesso/runtime/meta_trace.h>
 #include <gesso/runtime/op_table.h>
 
+#include "adapters/attach.h"
 #include "data/encoding.h"
 #include "memory/gpu_allocator.h"
 #include "memory/tiles.h"
@@ -182,6 +183,7 @@ class Tracer {
     work.trained_bytes = static_cast<double>(bytes_of_all(learner.updater().values()));
     work.optimizer_bytes = static_cast<double>(bytes_of_all(learner.updater().state()));
     for (const auto& [name, tensor] : learner.updater().values()) work.parameters += tensor.numel();
+    work.ranks = ranks_of(pipeline_);
     for (const BlockState* block : outermost_blocks(pipeline_.network(Role::denoiser))) {
       for (const auto& weight : block->weights) {
         const auto values = static_cast<double>(c10::multiply_integers(weight->shape));

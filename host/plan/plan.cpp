@@ -59,6 +59,19 @@ int64_t warmup_updates(const Config::Rates& rates, int64_t updates) {
   return warmup;
 }
 
+void point_out_other_ranks(const AdapterSettings& adapter, const std::vector<RankCount>& ranks) {
+  const auto states = [&](const char* key) { return std::ranges::count(adapter.stated, key) > 0; };
+  const auto other = std::ranges::find_if(ranks, [&](const RankCount& one) {
+    return (states("rank") && one.rank != adapter.rank) ||
+           (states("alpha") && one.alpha != static_cast<float>(adapter.alpha));
+  });
+  if (adapter.init_from.empty() || other == ranks.end()) return;
+  log::warn(concat("The config has rank ", adapter.rank, " and alpha ", adapter.alpha,
+                   ", but adapter.init_from has rank ", other->rank, " and alpha ", other->alpha, " in ",
+                   counted(other->layers, "layer"),
+                   ". The file's layers keep their own, and the config's are for any that it lacks."));
+}
+
 /// The final rate keeps its share of the peak.
 double rate_for(const Plan& plan, int64_t step, double peak) {
   const Config::Rates& rates = plan.config.rates;
@@ -118,7 +131,13 @@ Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherit
   for (const Prompt& prompt : plan.config.sample.prompts) {
     plan.samples.push_back(settle(prompt, info, plan.config.data[0].resolution.value_or(info.resolution)));
   }
+  if (global_batch > plan.order.samples()) {
+    log::warn(concat("The batch of ", counted(global_batch, "picture"),
+                     " is larger than the dataset, so each update holds ", "its ",
+                     counted(plan.order.samples(), "sample"), " and no more. Lower the batch, or raise data.repeats."));
+  }
   choose_memory(plan, pipeline, inherited.quantize);
+  if (plan.config.adapter) point_out_other_ranks(*plan.config.adapter, plan.work.ranks);
   return plan;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "adapters/rank.h"
 #include "data/manifest.h"
 #include "data/order.h"
 #include "memory/device.h"
@@ -41,6 +42,7 @@ struct Work {
   double block_values = 0, trained_bytes = 0, optimizer_bytes = 0;
   double packed_values = 0, packed_bytes = 0;  ///< of the block values, those that can stay as their file has them
   int64_t parameters = 0;                      ///< the number of trained values
+  std::vector<RankCount> ranks;                ///< of the adapter's layers, the commonest first
   int64_t encoder_bytes = 0;                   ///< the weights of the networks that are not in training
 };
 
@@ -79,8 +81,9 @@ struct Plan {
 
   Platform platform() const { return device.platform(type, config.cache_dir); }
   bool sharded() const { return sharding.ranks > 1; }
-  /// At the most, in an update.
-  int64_t pictures_per_rank() const { return (std::min(global_batch, order.samples()) - 1) / world->place().ranks + 1; }
+  /// At the most: an update ends with its epoch.
+  int64_t pictures_per_update() const { return std::min(global_batch, order.samples()); }
+  int64_t pictures_per_rank() const { return (pictures_per_update() - 1) / world->place().ranks + 1; }
   /// Streaming an encoder once for several captions saves time. A CPU's entries must not depend on their neighbours.
   int64_t captions_at_a_time() const { return stream_encoders && device.get().is_cuda() ? 8 : 1; }
   at::TensorOptions compute() const { return at::device(device.get()).dtype(type); }

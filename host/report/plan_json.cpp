@@ -1,7 +1,9 @@
 #include "report/plan_json.h"
 
+#include <gesso/prediction.h>
 #include <gesso/version.h>
 
+#include "data/demand.h"
 #include "plan/disk.h"
 #include "plugins/catalog.h"
 #include "report/plan_text.h"
@@ -18,13 +20,53 @@ Json versions(Catalog& catalog) {
   return {{"gesso", GESSO_VERSION}, {"libtorch", GESSO_LIBTORCH_VERSION}, {"plugins", plugins}};
 }
 
-Json adapter_json(const Config& config) {
+Json adapter_json(const Plan& plan) {
+  const Config& config = plan.config;
   Json adapter{{"name", config.adapter ? config.adapter->name : "none"}};
-  if (config.adapter)
-    adapter.update(
-        {{"rank", config.adapter->rank}, {"alpha", config.adapter->alpha}, {"targets", config.adapter->targets}});
+  if (config.adapter) {
+    Json ranks = Json::array();
+    for (const RankCount& one : plan.work.ranks)
+      ranks.push_back({{"rank", one.rank}, {"alpha", one.alpha}, {"layers", one.layers}});
+    const bool from_file = !config.adapter->init_from.empty();
+    const bool differs = from_file && !ranks.empty();
+    adapter.update({{"rank", differs ? plan.work.ranks[0].rank : config.adapter->rank},
+                    {"alpha", differs ? plan.work.ranks[0].alpha : config.adapter->alpha},
+                    {"ranks", ranks},
+                    {"targets", config.adapter->targets}});
+    if (from_file) adapter["init_from"] = config.adapter->init_from.string();
+  }
   if (config.train_text_encoders) adapter["text_encoder_lr"] = config.rates.text_encoder_peak;
   return adapter;
+}
+
+/// The type is read off the target that training will use.
+Json prediction_json(const Model& model) {
+  const NoiseLevel level = model.noise_level(0.5);
+  const auto aims_at = [&](double signal, double noise) {
+    return level.target_signal == signal && level.target_noise == noise;
+  };
+  const char* type = "another target";
+  if (aims_at(0, 1)) type = "epsilon";
+  if (aims_at(-1, 1)) type = "flow";
+  if (aims_at(-level.noise, level.signal)) type = "v";
+  const auto* origin = static_cast<const char*>(model.extension(prediction_origin));
+  return {{"type", type},
+          {"zero_terminal_snr", !aims_at(-1, 1) && model.noise_level(1).signal == 0},
+          {"from", origin != nullptr ? origin : "the family"}};
+}
+
+/// The first that the run uses, of a picture that is to be learned.
+Json example_caption(const Plan& plan) {
+  constexpr int64_t most_draws = 1000;
+  for (int64_t step = 1; step <= std::min(plan.updates, most_draws); ++step) {
+    for (const Draw& draw : plan.order.update(step)) {
+      const Picture& picture = plan.manifest.pictures[draw.picture];
+      const std::string text = use_of(plan, draw).caption;
+      if (!text.empty() && !picture.dataset->regularize) return {{"picture", picture.path.string()}, {"text", text}};
+      if (draw.position > most_draws) return {};
+    }
+  }
+  return {};
 }
 
 std::string export_forms(const Config& config) {
@@ -62,6 +104,8 @@ Json data_json(const Plan& plan) {
           {"upscaled", count([](const Picture& p) {
              return p.bucket.width > p.original.width || p.bucket.height > p.original.height;
            })},
+          {"masked", count([](const Picture& p) { return p.masked; })},
+          {"example_caption", example_caption(plan)},
           {"empty_captions", count([](const Picture& p) { return p.has_caption && p.caption.empty(); })},
           {"missing_captions", count([](const Picture& p) { return !p.has_caption; })},
           {"joined_captions", with_lines(CaptionRules::joined)},
@@ -171,14 +215,15 @@ Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int
               {"device", plan.device.get().str()},
               {"precision", name_of(plan.type)},
               {"compile", plan.strategy.name},
-              {"adapter", adapter_json(config)},
+              {"adapter", adapter_json(plan)},
+              {"prediction", prediction_json(pipeline.model())},
               {"trained_parameters", plan.work.parameters},
               {"tokens", tokens}};
   report.update(data_json(plan));
   report.update({{"updates", plan.updates},
                  {"updates_per_epoch", plan.order.updates_per_epoch()},
                  {"resumes_at", resumes_at},
-                 {"global_batch", plan.global_batch},
+                 {"global_batch", plan.pictures_per_update()},
                  {"batch_size", config.train.batch_size},
                  {"full_pass", std::min(config.train.batch_size, plan.pictures_per_rank())},
                  {"optimizer", config.optimizer.name},

@@ -1,5 +1,6 @@
 #include "report/plan_text.h"
 
+#include <filesystem>
 #include <iomanip>
 
 #include "util/text.h"
@@ -24,8 +25,35 @@ std::string data_text(const Json& plan) {
   return text + "\nbuckets: " + join_some(buckets, 8);
 }
 
+std::string trained_text(const Json& plan) {
+  const Json& adapter = plan["adapter"];
+  std::vector<std::string> ranks;
+  for (const Json& one : adapter.value("ranks", Json::array()))
+    ranks.push_back(
+        concat("rank ", one["rank"], ", alpha ", one["alpha"].get<double>(), " in ", counted(one["layers"], "layer")));
+  std::string text = "all weights";
+  if (adapter.contains("rank"))
+    text = concat("a ", adapter.value("name", ""), " of ", ranks.empty() ? "full matrices" : join_some(ranks, 3, "; "));
+  text += concat(": ", with_digits(plan["trained_parameters"].get<double>() / 1e6, 5), " million values");
+  if (adapter.contains("init_from")) text += "\nstarting from " + adapter.value("init_from", "");
+  const auto at = [](double rate, const char* otherwise) { return rate > 0 ? concat("at ", rate) : otherwise; };
+  const bool encoders = adapter.value("text_encoder_lr", 0.0) > 0;
+  const char* without_rate = encoders ? "stays as it is" : "has no rate of the config's";
+  return concat(text, "\nthe denoiser ", at(plan["lr"]["peak"], without_rate), "; text encoders ",
+                adapter.contains("text_encoder_lr") ? at(adapter["text_encoder_lr"], "have no rate of the config's")
+                                                    : "stay as they are");
+}
+
+std::string prediction_text(const Json& plan) {
+  const Json& prediction = plan["prediction"];
+  return concat(prediction.value("type", ""), prediction["zero_terminal_snr"] == true ? " with zero terminal SNR" : "",
+                ", from ", prediction.value("from", ""), "; ", plan.value("timesteps", ""), " timesteps");
+}
+
 std::string captions_text(const Json& plan) {
-  std::vector<std::string> parts;
+  const auto count = [&](const char* key) { return plan[key].get<int64_t>(); };
+  std::vector<std::string> parts{concat(count("pictures") - count("missing_captions") - count("empty_captions"), " of ",
+                                        counted(count("pictures"), "picture"))};
   for (const auto& [key, words] : {std::pair("empty_captions", "empty"),
                                    {"missing_captions", "missing"},
                                    {"joined_captions", "with several lines, which are joined"},
@@ -33,7 +61,10 @@ std::string captions_text(const Json& plan) {
                                    {"first_line_captions", "with several lines, of which only the first is read"}}) {
     if (plan[key] > 0) parts.push_back(concat(plan[key], " ", words));
   }
-  return join(parts, "; ");
+  const Json& example = plan["example_caption"];
+  if (example.is_null()) return join(parts, "; ") + "\nthe encoders get no text";
+  return concat(join(parts, "; "), "\nthe encoders get ", to_text(example["text"]), " for ",
+                to_text(std::filesystem::path(example.value("picture", "")).filename().string()));
 }
 
 std::string ranks_text(const Json& plan) {
@@ -125,19 +156,15 @@ std::string plan_text(const Json& plan) {
     excluded.push_back(file["path"].get<std::string>() + ": " + file["reason"].get<std::string>());
   std::vector<std::string> blocks;
   for (const auto& [name, count] : plan["blocks"].items()) blocks.push_back(concat(count, " ", name));
-  const Json& adapter = plan["adapter"];
   const Json& lr = plan["lr"];
 
   row("Model", word("model"), " on ", word("device"), " in ", word("precision"), ", ", word("compile"));
   row("Files", files_text(plan));
-  row("Trains",
-      adapter.contains("rank") ? concat("a ", adapter.value("name", ""), " of rank ", adapter["rank"], ", alpha ",
-                                        adapter["alpha"].get<double>())
-                               : "all weights",
-      adapter.contains("text_encoder_lr") ? ", text encoders included" : "", ": ",
-      with_digits(plan["trained_parameters"].get<double>() / 1e6, 5), " million values");
+  row("Trains", trained_text(plan));
+  row("Predicts", prediction_text(plan));
   row("Data", data_text(plan));
   row("Captions", captions_text(plan));
+  row("Masks", plan["masked"] > 0 ? concat(plan["masked"], " of ", counted(plan["pictures"], "picture")) : "none");
   row("Excluded", join_some(excluded, 10, "\n"));
   row("Steps", counted(plan["updates"], "update"), " of ", counted(plan["global_batch"], "picture"), ", at most ",
       plan["levers"]["pass_size"], " a pass; an epoch is ", counted(plan["updates_per_epoch"], "update"),

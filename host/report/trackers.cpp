@@ -113,6 +113,10 @@ void Trackers::open(int64_t updates, const std::vector<fs::path>& exports) const
   std::thread(watch_for_stop, state_->folder).detach();
 }
 
+void Trackers::moved(const fs::path& folder) const {
+  if (state_) state_->folder = folder;
+}
+
 void Trackers::resumed(int64_t step) const {
   if (!state_) return;
   state_->step = step;

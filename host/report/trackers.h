@@ -21,6 +21,8 @@ class Trackers {
   /// Until the folder is this run's own, only the webhook hears of anything. `exports` are those that mean success.
   void open(int64_t updates, const std::vector<fs::path>& exports) const;
 
+  /// The run folder has a new name, or has been made anew.
+  void moved(const fs::path& folder) const;
   void resumed(int64_t step) const;
   void updated(const Json& metrics) const;
   void saved(int64_t step) const;

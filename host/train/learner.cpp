@@ -15,6 +15,11 @@ Tensor room_for_passes(const Plan& plan, at::Device device) {
   return device.is_cuda() && keeps_state_on_host(plan) ? host_empty({pinned_for_passes}, at::kByte, device) : Tensor();
 }
 
+Dropout dropout_for(const Config& config) {
+  const AdapterSettings adapter = config.adapter.value_or(AdapterSettings());
+  return {.features = adapter.dropout, .ranks = adapter.rank_dropout, .layers = adapter.module_dropout};
+}
+
 }  // namespace
 
 bool keeps_state_on_host(const Plan& plan) {
@@ -26,7 +31,7 @@ Learner::Learner(const Plan& plan, const Pipeline& pipeline, at::Device device)
       pipeline_(pipeline),
       world_(device.is_meta() ? std::make_shared<World>(Place{.ranks = plan.world->place().ranks}) : plan.world),
       mesh_(world_->mesh(plan.sharding.ranks, device)),
-      dropout_{.share = plan.config.adapter ? plan.config.adapter->dropout : 0} {
+      dropout_(dropout_for(plan.config)) {
   const Config& config = plan.config;
   std::vector<Network*> networks{&pipeline.network(Role::denoiser)};
   for (const TextEncoder* encoder : pipeline.model().text_encoders()) {
@@ -63,6 +68,11 @@ Learner::Learner(const Plan& plan, const Pipeline& pipeline, at::Device device)
 void Learner::renew_runner() {
   runner_.reset();
   runner_ = plan_.strategy.component->pass_runner(plan_.platform(), plan_.strategy.options);
+}
+
+void Learner::limit_adapter_norms() const {
+  if (plan_.config.adapter && plan_.config.adapter->max_norm > 0)
+    limit_norms(pipeline_, plan_.config.adapter->max_norm);
 }
 
 Learner::~Learner() { detach_adapters(pipeline_); }
@@ -162,7 +172,7 @@ void Learner::with_weights(Weights which, const std::function<void()>& use) cons
 Tensor Learner::run_pass(TensorMap inputs) {
   const Tensor factor = inputs.extract("factor").mapped();
   const Batch batch = Batch::from_flat(std::move(inputs));
-  if (dropout_.share > 0) dropout_.seeds = batch.seeds;
+  if (dropout_.is_on()) dropout_.seeds = batch.seeds;
   const auto end_dropout = c10::make_scope_exit([&] { dropout_.seeds.reset(); });
   const Tensor loss = predict(pipeline_.model(), batch, plan_.config.objective.loss).loss;
   (loss * factor).backward();

@@ -36,6 +36,9 @@ class Learner {
   /// Runs a pass, and adds the gradients of `factor` times the sum of its pictures' losses. Returns that sum.
   Tensor accumulate(const Batch& batch, double factor, PassKind kind);
 
+  /// After a step, for `adapter.max_norm`.
+  void limit_adapter_norms() const;
+
   /// After a change of kernels, which a runner may have recorded.
   void renew_runner();
 

@@ -37,9 +37,16 @@ Tensor normal(at::IntArrayRef shape, Random& random) {
 
 /// The pyramid is Jonathan Whitaker's, as sd-scripts has it: each layer is 2 to 4 times as coarse, to the power of its
 /// level, and the sum is brought back to unit variance.
-Tensor draw_noise(const Objective& objective, at::IntArrayRef shape, Random random) {
+Tensor draw_noise(const Objective& objective, const Tensor& latents, Random random) {
+  const at::IntArrayRef shape = latents.sizes();
   Tensor noise = normal(shape, random);
-  if (objective.noise_offset > 0) noise += objective.noise_offset * normal({1, shape[1], 1, 1}, random);
+  if (objective.adaptive_noise_scale != 0) {
+    const Tensor means = latents.mean({2, 3}, /*keepdim=*/true).abs();
+    noise +=
+        (objective.noise_offset + objective.adaptive_noise_scale * means).clamp_min(0) * normal(means.sizes(), random);
+  } else if (objective.noise_offset > 0) {
+    noise += objective.noise_offset * normal({1, shape[1], 1, 1}, random);
+  }
   for (int level = 0; level < objective.pyramid_levels; ++level) {
     const double coarseness = std::pow(2 + 2 * random.uniform(), level);
     const auto side = [&](int axis) {
@@ -107,7 +114,7 @@ Batch draw_batch(const Plan& plan, const Model& model, const Encoded& encoded, c
                           min_snr_weight(level, objective.min_snr);
 
     Batch& batch = batches.emplace_back(clean_batch(plan, encoded, draw, random(Purpose::latent)));
-    batch.noise = draw_noise(objective, batch.latents.sizes(), random(Purpose::noise));
+    batch.noise = draw_noise(objective, batch.latents, random(Purpose::noise));
     batch.levels = level_row(level, weight, huber_threshold(objective, level, position));
   }
   return join_batches(batches);

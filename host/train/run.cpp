@@ -100,9 +100,9 @@ class Run {
     note_activity("loading the model");
     Trainer trainer(plan_, pipeline_, encoded_, folder_, trackers_, from_);
     world_.on_leader([&] {
-      folder_->describe("config.toml", to_toml(initial_state(plan_).settings));
-      write_file(folder_->path() / "plan.json",
-                 to_text(plan_json(plan_, pipeline_, catalog_, steps_done(from_)), 2) + "\n");
+      folder_->describe("config.toml", to_toml(initial_state(plan_).settings), RunFolder::Former::kept);
+      folder_->describe("plan.json", to_text(plan_json(plan_, pipeline_, catalog_, steps_done(from_)), 2) + "\n",
+                        RunFolder::Former::dropped);
     });
     has_begun_ = true;
     note_faster_strategies(plan_);

@@ -5,11 +5,12 @@
 #include <gesso/runtime/op_table.h>
 
 #include "checkpoint/export.h"
+#include "checkpoint/job.h"
 #include "checkpoint/resume.h"
 #include "checkpoint/suspects.h"
 #include "data/encoding.h"
 #include "data/pixels.h"
-#include "files/digest.h"
+#include "files/changes.h"
 #include "memory/tiles.h"
 #include "plan/cost.h"
 #include "plan/disk.h"
@@ -54,7 +55,7 @@ Trainer::Trainer(const Plan& plan, const Pipeline& pipeline, const Encoded& enco
       updates_(plan, pipeline.model(), encoded, learner_, state_.counters),
       pace_(predicted_seconds(plan, pipeline)),
       time_limit_(checkpoint_bytes(plan) / plan.sharding.ranks) {
-  state_.model = sampled_digest(pipeline.source().weights(pipeline.network(Role::denoiser).spec).files);
+  state_.model = model_digest(pipeline);
   state_.variants = pipeline.source().variants();
   if (!from) return;
   if (plan.config.adapter && from->state().model != state_.model && world_.leads())
@@ -96,8 +97,11 @@ void Trainer::end_if_fatal(const std::exception& error) {
   world_.all().end_run(RunFailure(concat(place, first_line(error), advice, what_is_safe())));
 }
 
+bool Trainer::last_save_is_there() const { return Checkpoint::is_there(folder_path() / checkpoint_name(saved_step_)); }
+
 std::string Trainer::what_is_safe() const {
-  return saved_step_ > 0 ? concat("\nThe checkpoint of step ", saved_step_, " is safe.") : "";
+  if (saved_step_ == 0) return "";
+  return concat("\nThe checkpoint of step ", saved_step_, last_save_is_there() ? " is safe." : " is no longer there.");
 }
 
 void Trainer::train() {
@@ -184,9 +188,9 @@ Json Trainer::update() {
   if (plan_.held_out() > 0 &&
       plan_.due(plan_.config.train.holdout_every.value_or(plan_.config.output.export_every), state_.step))
     add_holdout_loss(metrics);
-  if (world_.leads()) folder_->add_metrics(metrics);
-  trackers_.updated(metrics);
   between_updates_ = true;
+  world_.on_leader([&] { folder_->add_metrics(metrics); });
+  trackers_.updated(metrics);
   return metrics;
 }
 
@@ -203,7 +207,7 @@ void Trainer::check_pace(double seconds) {
   double pixels = 0;
   const Draws draws = plan_.order.update(state_.step);
   for (const Draw& draw : draws) pixels += static_cast<double>(plan_.manifest.pictures[draw.picture].bucket.area());
-  const auto most = static_cast<double>(std::min(plan_.global_batch, plan_.order.samples()) * plan_.work.bucket.area());
+  const auto most = static_cast<double>(plan_.pictures_per_update() * plan_.work.bucket.area());
   if (const auto warning = pace_.add(seconds, pixels / most)) log::warn(*warning);
 }
 
@@ -218,6 +222,12 @@ void Trainer::rescue(bool device_works) {
     }
   };
   if (writer_) attempt(writer_->step(), [&] { finish_saving(); });
+  if (world_.leads()) {
+    attempt(state_.step, [&] {
+      if (const auto what_happened = folder_->find_again()) log::warn(*what_happened);
+    });
+    trackers_.moved(folder_->path());
+  }
   if (!device_works) return;
   attempt(state_.step, [&] {
     learner_.updater().drop_gradients();
@@ -238,6 +248,7 @@ void Trainer::draw_sample(size_t index, int64_t tile) {
   const Loaded decoder(pipeline_, pipeline_.network(Role::picture_decoder),
                        encoder_placement(plan_, Role::picture_decoder, plan_.device.get()));
   const Tensor pixels = decode_in_tiles(model, latents, job.size.width, tile);
+  require_intact_mappings();
   write_png(plan_.config.output.dir / sample_name(plan_.config, state_.step, index), pixels);
 }
 
@@ -245,6 +256,7 @@ void Trainer::draw_sample(size_t index, int64_t tile) {
 void Trainer::draw_samples() {
   note_activity("drawing samples");
   plan_.device.release_unused();  // the plan counts each phase's memory apart from the others'
+  world_.on_leader([&] { folder_->require_in_place(); });
   try {
     world_.on_leader([&] {
       for (size_t i = 0; i < plan_.samples.size(); ++i)
@@ -311,11 +323,13 @@ void Trainer::export_weights() {
 
 void Trainer::save(Timing timing) {
   finish_saving();
-  if (state_.step == saved_step_) return;
+  if (state_.step == saved_step_ &&
+      (saved_step_ == 0 || world_.least(!world_.leads() || last_save_is_there() ? 1 : 0) == 1))
+    return;
   note_activity("saving a checkpoint");
   require_finite_weights();
   state_.next_rate = plan_.rate(std::min(state_.step, plan_.updates) + 1);
-  writer_ = std::make_unique<CheckpointWriter>(plan_.config.output.dir, state_, learner_.updater().snapshot(), world_,
+  writer_ = std::make_unique<CheckpointWriter>(folder_path(), state_, learner_.updater().snapshot(), world_,
                                                learner_.mesh(), timing);
   if (timing == Timing::at_commit) finish_saving();
 }

@@ -40,6 +40,9 @@ class Trainer {
   void train();
   /// If the error has ended the GPU: notes what a resume should do without, and ends the run.
   void end_if_fatal(const std::exception& error);
+  /// Only rank 0 knows if it has been renamed.
+  const fs::path& folder_path() const { return folder_ != nullptr ? folder_->path() : plan_.config.output.dir; }
+  bool last_save_is_there() const;
   std::string what_is_safe() const;
   Json update();
   void add_holdout_loss(Json& metrics);

@@ -6,6 +6,7 @@
 #include <gesso/runtime/on_host.h>
 #include <gesso/runtime/op_table.h>
 
+#include "files/changes.h"
 #include "files/digest.h"
 #include "files/safetensors.h"
 #include "report/progress.h"
@@ -127,6 +128,7 @@ void Updates::apply(const Gradients& found, Rates rates) {
   const bool watches = !counters_.moved && found.norm > 0;
   const std::string before = watches ? glimpse(learner_.updater()) : "";
   learner_.updater().step((most > 0 ? std::min(1.0, most / (found.norm + 1e-6)) : 1) / found.scale, rates, counters_);
+  learner_.limit_adapter_norms();
   if (watches) {
     plan_.device.synchronize();
     counters_.moved = plan_.world->least(glimpse(learner_.updater()) == before ? 1 : 0) == 0;
@@ -136,6 +138,7 @@ void Updates::apply(const Gradients& found, Rates rates) {
 
 void Updates::skip(int64_t step, const Gradients& found, const std::vector<std::string>& pictures) {
   learner_.updater().drop_gradients();
+  require_intact_mappings();
   const std::string what = concat("Step ", step, " gave a loss of ", found.loss, " and a gradient norm of ", found.norm,
                                   " (on ", join_some(pictures, 3), ")");
   if (counters_.skipped_in_a_row + 1 >= longest_streak) {
@@ -158,8 +161,10 @@ Json Updates::run(int64_t step, const std::function<void()>& about_to_step) {
   const Rates rates{.denoiser = plan_.rate(step), .text_encoders = plan_.text_encoder_rate(step)};
   if (found.finite()) {
     // If the step's memory is not there, that must show while the update can still be repeated.
-    plan_.world->together(
-        [&] { at::empty({plan_.forecast.step_bytes}, at::device(plan_.device.get()).dtype(at::kByte)).reset(); });
+    plan_.world->together([&] {
+      require_intact_mappings();
+      at::empty({plan_.forecast.step_bytes}, at::device(plan_.device.get()).dtype(at::kByte)).reset();
+    });
     about_to_step();
     apply(found, rates);
   } else {

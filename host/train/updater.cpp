@@ -177,6 +177,10 @@ void Updater::step(double factor, Rates rates, Counters& counters) {
       added.seed = random.next();
     }
     if (factor != 1) at::_foreach_mul_(gradients, factor);
+    if (const double most = config_.train.max_grad_value; most > 0) {
+      at::_foreach_clamp_min_(gradients, -most);
+      at::_foreach_clamp_max_(gradients, most);
+    }
     config_.optimizer.component->step(update, config_.optimizer.options);
     for (const Parameter& stepped : update.parameters) finish(*first++, stepped, update.number);
   }

@@ -1,7 +1,8 @@
 # With GESSO_FUZZ, which needs clang, these are libFuzzer programs. Without it they are declared for clang-tidy.
 add_library(gesso_fuzzed STATIC EXCLUDE_FROM_ALL)
 foreach(source IN ITEMS
-    checkpoint/ledger checkpoint/state_file data/caption_table files/atomic_write files/descriptor files/digest
+    checkpoint/ledger checkpoint/state_file data/caption_table files/atomic_write files/changes
+    files/descriptor files/digest
     files/disk_space files/gguf_header files/mapped_file files/safetensors_header files/text_file plugins/note
     report/watchdog util/signals util/text)
   target_sources(gesso_fuzzed PRIVATE "${PROJECT_SOURCE_DIR}/host/${source}.cpp")
