@@ -5,6 +5,7 @@
 #include "config/document.h"
 #include "files/text_file.h"
 #include "import/shell_words.h"
+#include "import/yaml.h"
 #include "util/system.h"
 #include "util/text.h"
 
@@ -63,7 +64,7 @@ bool is_log(const std::string& text) {
   return std::ranges::any_of(split(text, "\n"), [](const std::string& line) { return message_start(line) > 0; });
 }
 
-/// For "C:\pictures" in double quotes, which is valid in neither JSON nor TOML, for no-break spaces, and for Python's
+/// For "C:\pictures" in double quotes, which is not valid in JSON, TOML or YAML, for no-break spaces, and for Python's
 /// Infinity.
 std::string mended(std::string text) {
   for (size_t i = 0; (i = text.find('"', i)) != std::string::npos; ++i) {
@@ -89,6 +90,28 @@ bool is_json(const std::string& text) {
   return !lines.empty() && (lines[0].starts_with('{') || (lines[0].starts_with('[') && !is_section(lines[0])));
 }
 
+/// A prompt or a log can start with "word: " too, so YAML needs its extension, or a key that ai-toolkit's files have.
+bool is_yaml(const std::string& text, const std::string& name) {
+  const std::string plain = boost::replace_all_copy(unfenced(text), "\u00a0", " ");
+  const std::vector<std::string> lines = split(plain, "\n");
+  const auto first = std::ranges::find_if(lines, [](const std::string& line) { return !line.starts_with('#'); });
+  if (first == lines.end() || is_json(text) || (is_log(text) && !from_log(text).empty())) return false;
+  const std::string word = first->substr(0, first->find_first_of(" \t"));
+  const bool is_key = word.ends_with(':') && word.find_first_not_of(concat(name_letters, "\"'")) == word.size() - 1;
+  if (!is_key && word != "---" && word != "%YAML") return false;
+  return name.ends_with(".yaml") || name.ends_with(".yml") ||
+         std::ranges::any_of(split(plain, " \t\n{,"), [](const std::string& key) {
+           return key == "process:" || key == "\"process\":" || key == "name_or_path:";
+         });
+}
+
+/// YAML takes a no-break space for a letter, so lines that a web page has indented with them would be misread.
+Json parse_pasted_yaml(const std::string& text, const std::string& name) {
+  const bool is_pasted = text.find("\n\u00a0") != std::string::npos || text.find(" \u00a0") != std::string::npos ||
+                         text.find(":\u00a0") != std::string::npos;
+  return parse_yaml(is_pasted ? boost::replace_all_copy(text, "\u00a0", " ") : text, name);
+}
+
 Json parse_strictly(const std::string& text, const std::string& name) {
   if (!is_json(text)) return parse_toml(text, name);
   try {
@@ -103,17 +126,20 @@ Json parse_strictly(const std::string& text, const std::string& name) {
 }  // namespace
 
 Json parse_settings(const std::string& text, const std::string& name) {
-  const std::string settings = !is_json(text) && is_log(text) ? from_log(text) : unfenced(text);
+  const bool yaml = is_yaml(text, name);
+  const auto parse = yaml ? parse_pasted_yaml : parse_strictly;
+  const std::string settings = !yaml && !is_json(text) && is_log(text) ? from_log(text) : unfenced(text);
   try {
-    return parse_strictly(settings, name);
+    return parse(settings, name);
   } catch (const Error&) {
-    return parse_strictly(mended(settings), name);
+    return parse(mended(settings), name);
   }
 }
 
 Json read_settings(const fs::path& file) { return parse_settings(read_text(file), file); }
 
 bool looks_like_settings(const std::string& text) {
+  if (is_yaml(text, "")) return true;
   for (const std::string& line : split(is_log(text) ? from_log(text) : unfenced(text), "\n")) {
     if (!line.starts_with('#')) return is_json(text) || is_assignment(line) || is_section(line);
   }
@@ -165,7 +191,7 @@ std::string portable_path(std::string written) {
   if (written.size() > 1 && written.starts_with('"') && written.ends_with('"'))
     written = written.substr(1, written.size() - 2);
   // "C:\training\new" has been read as a tab and a line end.
-  for (const char* escape : {"\t/t", "\n/n", "\r/r", "\b/b", "\f/f", "\\/"})
+  for (const char* escape : {"\t/t", "\n/n", "\r/r", "\b/b", "\f/f", "\a/a", "\v/v", "\x1b/e", "\\/"})
     boost::replace_all(written, std::string(1, escape[0]), escape + 1);
   if (!is_windows_path(written)) return written;
   std::vector<std::string> parts = split(written, "/");

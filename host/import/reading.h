@@ -6,11 +6,12 @@
 /// Files and values as other trainers and their users write them. Nothing here is ever run.
 namespace gesso::import {
 
-/// JSON or TOML, by its contents. The TOML may have been pasted from a log, with its time stamps and wrapped lines.
+/// JSON, TOML or YAML, by its contents. The TOML may have been pasted from a log, with its time stamps and wrapped
+/// lines.
 Json parse_settings(const std::string& text, const std::string& name);
 Json read_settings(const fs::path& file);
 
-/// Whether it starts as JSON or TOML does.
+/// Whether it starts as JSON or TOML does, or is the YAML of a trainer.
 bool looks_like_settings(const std::string& text);
 
 /// From `--name value ...` and `--name=value`. A name alone is true, and several values are a list.

@@ -1,0 +1,339 @@
+"""`gesso import` on ai-toolkit's files. The expected values follow from its meanings and defaults."""
+
+import json
+import time
+
+import pytest
+from importing import Imported, own
+from support import Project
+
+from tools.programs import ROOT
+
+FOLDER = ROOT / "tests/foreign/ai-toolkit"
+FLUX = {"model.arch": "flux", "train.noise_scheduler": "flowmatch"}
+SDXL = {"model.arch": "sdxl", "train.noise_scheduler": "ddpm"}
+KLEIN = FLUX | {"model.arch": "flux2_klein_4b"}
+ONLY, IGNORE = "network.network_kwargs.only_if_contains", "network.network_kwargs.ignore_if_contains"
+
+
+def write_job(project, settings, job="extension"):
+    """The least that ai-toolkit runs, with these dotted keys. Those under `dataset` go into its one dataset."""
+    process = {"type": "sd_trainer", "training_folder": "output", "network": {}, "dataset": {"folder_path": "photos"}}
+    for key, value in ({"model.name_or_path": "some/model"} | FLUX | settings).items():
+        *tables, name = key.split(".")
+        table = process
+        for inner in tables:
+            table = table.setdefault(inner, {})
+        table[name] = value
+    process.setdefault("datasets", [process.pop("dataset")])
+    (project.folder / "job.json").write_text(json.dumps({"job": job, "config": {"name": "kite", "process": [process]}}))
+    return "job.json"
+
+
+def imported(project, settings):
+    return Imported(project, write_job(project, settings))
+
+
+def refused(project, file, *words):
+    project.refuses("nothing was written", *words, words=("import", file, "-o", "new.toml"))
+
+
+def from_yaml(project, *changes):
+    text = (FOLDER / "by-hand.yaml").read_text()
+    for old, new in changes:
+        assert old in text
+        text = text.replace(old, new)
+    (project.folder / "job.yaml").write_text(text)
+    return "job.yaml"
+
+
+def leaves(value, key=""):
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict) or not value:
+        return [key]
+    return [leaf for name, inner in value.items() for leaf in leaves(inner, f"{key}.{name}".strip("."))]
+
+
+def test_yaml_as_written_by_hand(project):
+    result = own(project, "ai-toolkit/by-hand.yaml")
+    result.has({"model.path": "black-forest-labs/FLUX.1-dev", "memory.quantize": "fp8", "train.ema.decay": 0.98})
+    result.has({"adapter.rank": 8, "adapter.alpha": 8, "train.steps": 1200, "objective.prior_weight": 0.5})
+    result.has({"optimizer.name": "adamw8bit", "optimizer.lr": 2e-4, "optimizer.eps": 1e-6})
+    result.has({"objective.timesteps": "logit_normal", "objective.shift": 1, "objective.guidance": 1})
+    result.has({"output.dir": "output/lanterns_v2", "output.name": "lanterns_v2", "output.keep_exports": 2})
+    for index, resolution in enumerate((48, 64)):
+        data = {"resolution": resolution, "trigger": "l4nt", "captions.trigger_anywhere": True, "upscale": False}
+        result.has({f"data.{index}.{key}": value for key, value in data.items()})
+    result.has({"data.2.resolution": 32, "data.2.regularize": True, "data.2.repeats": 3, "data.2.trigger": None})
+    result.has({"data.2.path": "photos", "data.2.captions.dropout": 0.1, "data.2.captions.fallback": "a lamp"})
+    result.has({"sample.every": 300, "sample.size": "64x64", "sample.seed": 7, "sample.guidance": 3, "sample.steps": 2})
+    assert result.values["sample.prompts"] == [
+        {"prompt": "l4nt in fog"},
+        {"prompt": 'a card that says "lanterns_v2": #1', "size": "96x80", "steps": 4, "guidance": 2.5, "seed": 3},
+        {"prompt": "a child's l4nt", "seed": 9},
+    ]
+    assert not result.unsupported()
+    metrics = project.train({"model.path": project.model, "train.steps": 2, "cache.dir": "cache", "output.dir": "run"})
+    assert len(metrics) == 2
+    assert len(project.names("samples")) == 3
+
+
+def test_json_as_its_page_saves_it(project):
+    result = own(project, "ai-toolkit/page.json")
+    result.has({"adapter.rank": 24, "adapter.targets": ["default"], "train.steps": 900, "train.accumulation": 2})
+    result.has({"optimizer.weight_decay": 2e-4, "objective.timesteps": "uniform", "train.ema.decay": None})
+    result.has({"data.0.captions.missing": "empty", "objective.unmasked_weight": None, "sample.negative": "blur"})
+    assert result.values["sample.prompts"] == [
+        {"prompt": "moss on a wall"},
+        {"prompt": "a stone", "size": "96x64", "seed": 4},
+        {"prompt": "bark", "seed": 4, "negative": "wet"},
+    ]
+    assert result.unsupported() == {"train.timestep_type"}
+    source = [key.removeprefix("config.process.0.") for key in leaves(json.loads((FOLDER / "page.json").read_text()))]
+    reported = [key["key"] for key in result.report["keys"] if key["stated"]]
+    assert sorted(reported) == sorted([*source, "sample.samples.2.--n"])
+
+
+def test_its_defaults(project):
+    result = imported(project, {"model.arch": "sdxl", "train": {}, "sample.prompts": ["a kite"]})
+    result.has({"adapter.name": "lora", "adapter.rank": 4, "adapter.alpha": 1, "adapter.text_encoders": False})
+    result.has({"train.steps": 1000, "train.precision": "fp32", "train.max_grad_norm": 1, "data.0.resolution": 512})
+    result.has({"optimizer.name": "adamw", "optimizer.lr": 1e-6, "optimizer.weight_decay": 0.01})
+    result.has({"output.save_every": 1000, "output.keep": 5, "output.dtype": "fp16", "model.prediction": None})
+    result.has({"sample.every": 100, "sample.size": "512x512", "sample.guidance": 7, "sample.steps": 20})
+
+
+MEANINGS = {
+    "alpha is the rank": ({"network.linear": 32, "network.linear_alpha": 8}, {"adapter.alpha": 32}),
+    "but not for SDXL": (SDXL | {"network.linear": 32, "network.linear_alpha": 8}, {"adapter.alpha": 8}),
+    "rank wins": ({"network.rank": 6, "network.linear": 32}, {"adapter.rank": 6, "adapter.alpha": 6}),
+    "LoKr is whole": (
+        {"network.type": "lokr", "network.linear": 8, "network.lokr_factor": 4},
+        {"adapter.name": "lokr", "adapter.rank": 4096, "adapter.factor": 4},
+    ),
+    "LoKr of low rank": (
+        {"network.type": "lokr", "network.linear": 8, "network.lokr_full_rank": False},
+        {"adapter.rank": 8, "adapter.factor": None},
+    ),
+    "no network": ({"network": None, "train.dtype": "bf16"}, {"adapter.name": "none", "train.weights": "bf16"}),
+    "v": (SDXL | {"model.is_v_pred": True}, {"model.prediction": "v"}),
+    "epsilon": (SDXL | {"model.is_v_pred": False}, {"model.prediction": "epsilon"}),
+    "SDXL is never quantised": (SDXL | {"model.quantize": True}, {"memory.quantize": None}),
+    "a tagged arch": ({"model.arch": "flux2_klein_9b:base", "model.is_flux": True}, {"objective.guidance": None}),
+    "passes": (
+        {"train.gradient_accumulation_steps": 4, "train.steps": 2000, "save.save_every": 200},
+        {"train.accumulation": 4, "train.steps": 500, "output.save_every": 50},
+    ),
+    "Prodigy": ({"train.optimizer": "Prodigy", "train.lr": 1e-4}, {"optimizer.name": "prodigy", "optimizer.lr": 1}),
+    "Adafactor": ({"train.optimizer": "adafactor"}, {"train.max_grad_norm": 0, "optimizer.lr": 1e-6}),
+    "encoders only": (
+        SDXL | {"train.train_unet": False, "train.train_text_encoder": True, "train.lr": 1e-4},
+        {"optimizer.lr": 0, "optimizer.text_encoder_lr": 1e-4},
+    ),
+    "warm-up": ({"train.lr_scheduler": "constant_with_warmup"}, {"scheduler.warmup_steps": 1000}),
+    "one cycle": ({"train.lr_scheduler": "cosine_with_restarts"}, {"scheduler.name": "cosine"}),
+    "shift": ({"train.timestep_type": "shift"}, {"objective.timesteps": "uniform", "objective.shift": "resolution"}),
+    "SD3's shift": ({"model.arch": "sd3", "train.timestep_type": "shift"}, {"objective.shift": 3}),
+    "steps count from noise": (
+        {"train.timestep_type": "linear", "train.max_denoising_steps": 750},
+        {"objective.timestep_range": [0.25, 1]},
+    ),
+    "masks": (
+        {"dataset.mask_path": "photos", "dataset.mask_min_value": 0.2},
+        {"data.0.masks": "photos", "objective.unmasked_weight": 0.2},
+    ),
+    "alpha as a mask": (
+        {"dataset.alpha_mask": True, "dataset.mask_path": "x"},
+        {"data.0.alpha_mask": True, "data.0.masks": None},
+    ),
+    "flipped copies": (
+        {"datasets": [{"folder_path": "a", "flip_x": True, "num_repeats": 3}, {"folder_path": "b"}]},
+        {"data.0.repeats": 6, "data.0.flip": True, "data.1.repeats": 1},
+    ),
+    "a weight of 0": ({"dataset.loss_multiplier": 0}, {"data.0.weight": 0}),
+    "markers": (
+        {"trigger_word": "k1te", "dataset.default_caption": "[name] of [trigger]"},
+        {"data.0.captions.fallback": "kite of k1te"},
+    ),
+    "an unloaded encoder": (
+        {"trigger_word": "k1te", "train.unload_text_encoder": True},
+        {"data.0.captions.extension": "none", "data.0.trigger": "k1te"},
+    ),
+    "hub": (
+        {"save.push_to_hub": True, "save.hf_repo_id": "me/kite", "save.hf_private": False},
+        {"output.hub.repo": "me/kite", "output.hub.private": False},
+    ),
+    "no samples": ({"sample.prompts": ["a"], "train.disable_sampling": True}, {"sample.prompts": None}),
+    "a block's layer": (
+        {ONLY: ["transformer.single_transformer_blocks.7.proj_out"]},
+        {"adapter.targets": ["single_transformer_blocks.7.proj_out"]},
+    ),
+    "all but": ({IGNORE: ["transformer.single_transformer_blocks."]}, {"adapter.targets": ["transformer_blocks.*"]}),
+    "a word is any part": (
+        {ONLY: ["single_transformer_blocks.3"], IGNORE: [f"blocks.3{digit}" for digit in range(7)]},
+        {"adapter.targets": ["single_transformer_blocks.3.*", "single_transformer_blocks.37.*"]},
+    ),
+    "FLUX.2's own names": (
+        KLEIN | {ONLY: ["double_blocks.1.img_mlp.0", "linear2"]},
+        {"adapter.targets": ["transformer_blocks.1.ff.linear_in", "single_transformer_blocks.*.attn.to_out"]},
+    ),
+    "SDXL's saved names": (SDXL | {ONLY: ["attn2_to_k"]}, {"adapter.targets": ["transformer_blocks.*.attn2.to_k"]}),
+    "outside the blocks": ({"network.transformer_only": False}, {"adapter.targets": ["all"]}),
+}
+
+
+@pytest.fixture(scope="module")
+def one_project(tmp_path_factory):
+    return Project(tmp_path_factory.mktemp("ai-toolkit"))
+
+
+@pytest.fixture
+def shared(one_project):
+    """For tests that only import, and so need no photographs of their own."""
+    one_project.config.touch()
+    (one_project.folder / "new.toml").unlink(missing_ok=True)
+    return one_project
+
+
+@pytest.mark.parametrize("name", MEANINGS)
+def test_its_meanings(shared, name):
+    settings, expected = MEANINGS[name]
+    result = imported(shared, settings)
+    result.has(expected)
+    assert not result.unsupported()
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [
+        ({}, ("train.diff_output_preservation", True)),
+        ({}, ("train.content_or_style", "style")),
+        ({}, ("train.noise_multiplier", 0)),
+        ({}, ("train.linear_timesteps", True)),
+        ({}, ("train.lr_scheduler", "linear")),
+        ({}, ("train.optimizer", "automagic")),
+        ({}, ("train.bypass_guidance_embedding", True)),
+        ({}, ("model.assistant_lora_path", "some/helper")),
+        ({}, ("trigger_word", "${WORD}")),
+        ({}, ("save.push_to_hub", True)),
+        ({}, (ONLY, ["to_q"])),
+        ({}, ("dataset.buckets", False)),
+        ({}, ("dataset.network_weight", 0)),
+        ({}, ("dataset.controls", ["mask"])),
+        ({"model.quantize": True}, ("model.qtype", "uint3|some/adapter.safetensors")),
+        (SDXL, ("network.conv", 16)),
+    ],
+)
+def test_what_differs_is_unsupported(shared, settings, key):
+    assert imported(shared, settings | dict([key])).unsupported() == {key[0].replace("dataset.", "datasets.0.")}
+
+
+def test_inverted_masks_are_not_used_as_they_are(shared):
+    result = imported(shared, {"dataset.mask_path": "photos", "dataset.invert_mask": True})
+    result.has({"data.0.masks": None})
+    assert result.unsupported() == {"datasets.0.mask_path", "datasets.0.invert_mask"}
+
+
+def test_no_sample_stops_an_import(shared):
+    prompts = ["a --w wide --s 5000 --d -1 --m 0.5", {"b": "c"}, "[trigger] d --h 100 --", 1984]
+    result = imported(shared, {"sample.prompts": prompts, "sample.seed": -1, "sample.width": "big"})
+    assert result.values["sample.prompts"] == [{"prompt": "a"}, {"prompt": "d", "size": "512x96"}, {"prompt": "1984"}]
+    options = {f"sample.prompts.0.--{flag}" for flag in "wsdm"}
+    assert result.unsupported() == options | {"sample.prompts", "sample.seed", "sample.width"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"model.arch": None}, "SD 1.5"),
+        ({"model.arch": "wan22_14b:t2v"}, "Wan"),
+        ({"model.arch": "flux_kontext"}, "Kontext"),
+        ({"model.arch": "brand_new"}, "brand_new"),
+        ({"model.arch": None, "model.is_xl": True, "model.is_ssd": True}, "SSD-1B"),
+        ({"model.name_or_path": "ostris/Flex.1-alpha"}, "Flex.1"),
+        ({"type": "concept_slider"}, "slider"),
+        ({"type": "my_own"}, "my_own"),
+        ({"embedding": {}}, "textual inversion"),
+        ({"adapter.type": "control_net"}, "ControlNet"),
+        ({"network.type": "lorm"}, "lorm"),
+        ({"train.train_turbo": True}, "distillation"),
+        (KLEIN | {"dataset.control_path_1": "before"}, "datasets.0.control_path_1"),
+        ({"dataset.num_frames": 33}, "video"),
+        ({"model.is_v_pred": True}, "predicts a flow"),
+        ({"model.arch": "sdxl"}, "flowmatch"),
+        ({"train.train_unet": False}, "train.train_unet"),
+        ({ONLY: ["double_blocks"]}, "no linear layer"),
+        ({"network.linear": "many"}, "network.linear"),
+    ],
+)
+def test_other_work_is_refused_by_name(shared, settings, words):
+    refused(shared, write_job(shared, settings), words)
+
+
+def test_other_jobs_and_several_processes_are_refused(shared):
+    refused(shared, write_job(shared, {}, job="extract"), "extracting a LoRA")
+    refused(shared, from_yaml(shared, ("meta:", "    - type: sd_trainer\nmeta:")), "2 processes")
+
+
+@pytest.mark.parametrize(
+    ("release", "settings"),
+    [
+        ("sdxl-base", SDXL | {IGNORE: ["ff.", "proj_in"], "train.train_text_encoder": True}),
+        ("sd3.5-large", {"model.arch": None, "model.is_v3": True, IGNORE: ["norm", "context"]}),
+        ("flux2-klein-base-9b", KLEIN | {"network.type": "lokr", IGNORE: ["txt_attn", "linear1"]}),
+    ],
+)
+def test_each_family_plans(standin, project, release, settings):
+    imported(project, settings | {"sample.prompts": ["a kite"], "sample.neg": "blur", "dataset.resolution": [32, 64]})
+    assert project.plan({"model.path": standin(release), "sample.size": "32x32"})["updates"] == 1000
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (("  ", "\u00a0 "), {"train.steps": 1200}),
+        (("l4nt", "007"), {"data.0.trigger": "007"}),
+        (("l4nt", "'no'"), {"data.0.trigger": "no"}),
+        (("l4nt", r'"caf\xe9\_\U0001F3EE"'), {"data.0.trigger": "caf\xe9\xa0\U0001f3ee"}),
+        (("folder_path: photos", r'folder_path: "D:\art\Users\x"'), {"data.0.path": "D:/art/Users/x"}),
+        (("folder_path: photos", r'folder_path: "D:\art\veg"'), {"data.0.path": "D:/art/veg"}),
+        (("- <<: *photos", "- <<: [{folder_path: b}, *photos]"), {"data.2.path": "b", "data.2.resolution": 32}),
+        (("job:", "train: &spare {lr: 1}\njob:"), {"optimizer.lr": 2e-4}),
+        (("a child's", "INFO desk,"), {"train.steps": 1200}),
+    ],
+)
+def test_yaml_as_people_and_programs_write_it(shared, change, expected):
+    result = Imported(shared, from_yaml(shared, change))
+    result.has(expected)
+    assert len(result.fates) == sum(key["stated"] for key in result.report["keys"])
+
+
+BOMB = "".join(f"a{level + 1}: &a{level + 1} [{f'*a{level},' * 9}]\n" for level in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("a0: &a0 x\n" + BOMB, "20000 YAML values"),
+        (f"a0: &a0 {'x' * 100_000}\n" + BOMB, "4 MB"),
+        ("a: " + "[" * 100_000, "64 deep"),
+        ("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(70)), "64 deep"),
+        ("a: &a [*a]", "its own anchor"),
+        ("a: *b", "line 2"),
+        ("a: {<<: 1}", "<<"),
+        ('a: "open\n', "not valid YAML"),
+        ("---\na: 1", "more than one"),
+    ],
+    ids=["values", "bytes", "depth", "depth of aliases", "cycle", "alias", "merge", "quote", "documents"],
+)
+def test_bad_yaml_is_refused_quickly(shared, text, words):
+    (shared.folder / "bad.yaml").write_text("process: 1\n" + text)
+    start = time.monotonic()
+    refused(shared, "bad.yaml", words)
+    assert time.monotonic() - start < 20
+
+
+def test_a_prompt_with_a_colon_is_no_yaml(shared):
+    (shared.folder / "prompts.txt").write_text("style: ink, a heron: standing --w 768\n")
+    assert Imported(shared, "prompts.txt").values["sample.prompts"][0]["prompt"] == "style: ink, a heron: standing"
