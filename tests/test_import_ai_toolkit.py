@@ -95,6 +95,12 @@ def test_json_as_its_page_saves_it(project):
     assert sorted(reported) == sorted([*source, "sample.samples.2.--n"])
 
 
+def test_the_process_alone_as_its_log_shows_it(project):
+    process = json.loads((FOLDER / "page.json").read_text())["config"]["process"][0]
+    (project.folder / "log.json").write_text(json.dumps(process))
+    Imported(project, "log.json").has({"adapter.rank": 24, "data.0.path": "photos", "output.dir": None})
+
+
 def test_its_defaults(project):
     result = imported(project, {"model.arch": "sdxl", "train": {}, "sample.prompts": ["a kite"]})
     result.has({"adapter.name": "lora", "adapter.rank": 4, "adapter.alpha": 1, "adapter.text_encoders": False})
@@ -151,6 +157,7 @@ MEANINGS = {
         {"datasets": [{"folder_path": "a", "flip_x": True, "num_repeats": 3}, {"folder_path": "b"}]},
         {"data.0.repeats": 6, "data.0.flip": True, "data.1.repeats": 1},
     ),
+    "one frame": ({"dataset.num_frames": 1.0}, {"data.0.path": "photos"}),
     "a weight of 0": ({"dataset.loss_multiplier": 0}, {"data.0.weight": 0}),
     "markers": (
         {"trigger_word": "k1te", "dataset.default_caption": "[name] of [trigger]"},

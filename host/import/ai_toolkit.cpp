@@ -66,6 +66,18 @@ Json facts_of(const Import& out, const Json& process) {
   return facts;
 }
 
+void apply_refusal(const Import& out, const Json& rule, SourceKey key) {
+  const Setting setting(key);
+  if (!setting.is_on() || matches(rule.value("except", ""), setting.text())) return;
+  std::string kind = rule.value("otherwise", "");
+  const Json kinds = rule.value("kinds", Json::object());
+  for (const auto& [words, patterns] : kinds.items()) kind = matches(patterns, setting.text()) ? words : kind;
+  if (kind.empty()) return;
+  fail("It is for ", kind, " (", rule.value("called", key.label()),
+       key.value.is_boolean() ? " is set" : concat(" is ", setting.text().substr(0, 200)), "). ",
+       out.rules()["limits"][rule.value("limit", "methods")].get<std::string>());
+}
+
 void import_quantizing(Import& out, const Keys& args) {
   const Setting quantize = args["model.quantize"];
   if (!quantize.flag() || matches(out.model().value("ignores", ""), "model.quantize")) return;
@@ -142,18 +154,8 @@ void refuse_for_ai_toolkit(const Import& out, const Json& facts, const std::stri
   for (const Json& rule : out.rules()[scope.empty() ? "refusals" : "dataset_refusals"]) {
     for (const auto& [name, value] : facts.items()) {
       if (!matches(rule["keys"], name)) continue;
-      for (const Json& entry : value.is_array() ? value : Json::array({value})) {
-        SourceKey key{.scope = scope, .name = name, .value = entry};
-        const Setting setting(key);
-        if (!setting.is_on() || matches(rule.value("except", ""), setting.text())) continue;
-        std::string kind = rule.value("otherwise", "");
-        const Json kinds = rule.value("kinds", Json::object());
-        for (const auto& [words, patterns] : kinds.items()) kind = matches(patterns, setting.text()) ? words : kind;
-        if (kind.empty()) continue;
-        fail("It is for ", kind, " (", rule.value("called", key.label()),
-             entry.is_boolean() ? " is set" : concat(" is ", setting.text().substr(0, 200)), "). ",
-             out.rules()["limits"][rule.value("limit", "methods")].get<std::string>());
-      }
+      for (const Json& entry : value.is_array() ? value : Json::array({value}))
+        apply_refusal(out, rule, {.scope = scope, .name = name, .value = entry});
     }
   }
 }
@@ -175,9 +177,9 @@ void settle_ai_toolkit(const Import& out, const Keys& keys) {
 
 std::string with_trigger_word(const Setting& text, const Setting& trigger) {
   constexpr size_t longest = 1000;
-  if (!trigger.has_value()) return text.text();
-  if (trigger.text().size() > longest) trigger.reject(concat("a word or phrase of ", longest, " bytes at most"));
-  return boost::replace_all_copy(text.text(), "[trigger]", trigger.text());
+  const std::string word = trigger.has_value() ? trigger.text() : "";
+  if (word.size() > longest) trigger.reject(concat("a word or phrase of ", longest, " bytes at most"));
+  return boost::replace_all_copy(boost::replace_all_copy(text.text(), "[name]", "[trigger]"), "[trigger]", word);
 }
 
 bool is_ai_toolkit(const Input& input) {

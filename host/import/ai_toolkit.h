@@ -12,7 +12,7 @@ void refuse_for_ai_toolkit(const Import& out, const Json& facts, const std::stri
 /// from the environment.
 void settle_ai_toolkit(const Import& out, const Keys& keys);
 
-/// With `trigger` in the place of [trigger].
+/// With `trigger`, or else nothing, in the place of [trigger] and [name].
 std::string with_trigger_word(const Setting& text, const Setting& trigger);
 
 /// From ai-toolkit's steps, which under gradient_accumulation_steps are passes. With 0 it is the run's length.

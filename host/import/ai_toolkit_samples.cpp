@@ -1,7 +1,5 @@
 // ai-toolkit's samples: texts or tables, either with options such as --w 768 after the prompt.
 
-#include <boost/algorithm/string/erase.hpp>
-
 #include <cmath>
 
 #include "import/ai_toolkit.h"
@@ -66,14 +64,13 @@ class Samples {
     }
     const Setting trigger = args_["trigger_word"];
     std::string words = with_trigger_word(text, trigger);
-    if (words != text.text()) Import::credit("sample.prompts", trigger);
-    if (words.find("[trigger]") != std::string::npos) {
-      boost::erase_all(words, "[trigger]");
-      source.settle(Fate::carried, "there is no trigger_word, so [trigger] is left out");
+    if (words != text.text()) {
+      trigger.has_value() ? Import::credit("sample.prompts", trigger)
+                          : source.settle(Fate::carried, "there is no trigger_word, so [trigger] is left out");
     }
     const Keys all = keys.with(scope, take_options(words));
     Json prompt{{"prompt", words}};
-    if (const std::string size = size_of(all); size != out_.value("sample.size")) prompt["size"] = size;
+    if (const std::string size = size_of(all); out_.value("sample.size") != size) prompt["size"] = size;
     if (const auto steps = own(all, "--s --steps sample_steps", 1, 1000)) prompt["steps"] = std::llround(*steps);
     if (const auto guidance = own(all, "--l --cfg guidance_scale", 0, 100)) prompt["guidance"] = *guidance;
     if (const int64_t seed = next_seed(all); seed != first_seed_) prompt["seed"] = seed;
