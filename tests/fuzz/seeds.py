@@ -64,12 +64,23 @@ def gguf_file(file):
     return file.read_bytes()
 
 
+def import_files():
+    files = sorted(file for file in (ROOT / "tests/foreign").rglob("*") if file.is_file())
+    return [
+        *(file.read_bytes() for file in files),
+        b'%YAML 1.1\n---\na: &a {b: [1_0, .5, ~, !!str 2]}\nprocess:\n- <<: [*a]\n  c: |\n    "C:\\x"\n...\n',
+        b"export A='b c'\npython train.py --a=$A ^\n --b ${A} \"%A%\" \\\n --c x=1 'y=(1,' 2) 2>log # end\n",
+        b"10:00:00-1 INFO     Showing toml\n10:00:00-2 INFO     a = [1,\n   2]\n10:00:00-3 INFO     end of toml\n",
+    ]
+
+
 def write_seeds(folder):
     table = 'Title\r\nFile Name;text;note\r\n"a;b.png";"a ""red""\ncafé";x\r\n'
     run = ROOT / "tests/stored/v1/run"
     seeds = {
         "safetensors": [save({"a": np.ones((2, 3), np.float16), "b": np.zeros((0,), np.int64)}, {"format": "pt"})],
         "gguf": [gguf_file(folder / "seed.gguf")],
+        "import_files": import_files(),
         "plugin_note": [(BUILD / "lib/test-plugins/witness.so").read_bytes()],
         "caption_table": [table.encode(), table.encode("utf-16"), b'{"file_name": "a.png", "text": ["a", "b"]}\n'],
         "checkpoint": [file.read_bytes() for file in (run / "ledger.jsonl", *run.glob("checkpoints/*/state.json"))],

@@ -42,7 +42,8 @@ def fuzz(targets: Sequence[str], seconds: int) -> None:
     }
     options = [f"-D{name}={value}" for name, value in settings.items()]
     run("cmake", "-S", ROOT, "-B", FOLDER, "-G", "Ninja", "--log-level=WARNING", *options, env=CCACHE)
-    run("cmake", "--build", FOLDER, "--target", "fuzzers", "--parallel", str(CORES), env=CCACHE)
+    programs = [f"fuzz-{target}" for target in targets] or ["fuzzers"]
+    run("cmake", "--build", FOLDER, "--target", *programs, "--parallel", str(CORES), env=CCACHE)
     (FOLDER / "corpus").mkdir(exist_ok=True)
     run(PYTHON, ROOT / "tests/fuzz/seeds.py", FOLDER / "corpus")
     with ThreadPoolExecutor(CORES) as pool:
