@@ -4,9 +4,9 @@ import json
 import time
 
 import pytest
-from importing import Imported, own
-from support import Project
+from importing import Imported, flat, own
 
+from tools.page import Server
 from tools.programs import ROOT
 
 FOLDER = ROOT / "tests/foreign/ai-toolkit"
@@ -16,7 +16,7 @@ KLEIN = FLUX | {"model.arch": "flux2_klein_4b"}
 ONLY, IGNORE = "network.network_kwargs.only_if_contains", "network.network_kwargs.ignore_if_contains"
 
 
-def write_job(project, settings, job="extension"):
+def job(settings, kind="extension"):
     """The least that ai-toolkit runs, with these dotted keys. Those under `dataset` go into its one dataset."""
     process = {"type": "sd_trainer", "training_folder": "output", "network": {}, "dataset": {"folder_path": "photos"}}
     for key, value in ({"model.name_or_path": "some/model"} | FLUX | settings).items():
@@ -26,25 +26,41 @@ def write_job(project, settings, job="extension"):
             table = table.setdefault(inner, {})
         table[name] = value
     process.setdefault("datasets", [process.pop("dataset")])
-    (project.folder / "job.json").write_text(json.dumps({"job": job, "config": {"name": "kite", "process": [process]}}))
-    return "job.json"
+    return json.dumps({"job": kind, "config": {"name": "kite", "process": [process]}})
 
 
-def imported(project, settings):
-    return Imported(project, write_job(project, settings))
-
-
-def refused(project, file, *words):
-    project.refuses("nothing was written", *words, words=("import", file, "-o", "new.toml"))
-
-
-def from_yaml(project, *changes):
+def by_hand(old, new):
     text = (FOLDER / "by-hand.yaml").read_text()
-    for old, new in changes:
-        assert old in text
-        text = text.replace(old, new)
-    (project.folder / "job.yaml").write_text(text)
-    return "job.yaml"
+    assert old in text
+    return text.replace(old, new)
+
+
+class Importer:
+    """Imports through one server, since a start of the program takes far longer than an import."""
+
+    def __init__(self, folder):
+        self.folder, self.server = folder, Server(folder)
+
+    def check(self, text, expected, unsupported=()):
+        status, result = self.server.request("/api/import", text.encode())
+        assert status == 200, result
+        values = flat(json.loads(json.dumps(result["settings"]).replace(f"{self.folder}/", "")))
+        assert {key: values.get(key) for key in expected} == expected
+        lines = result["report"].partition("\nUnsupported\n")[2].partition("To check\n")[0].splitlines()
+        keys = {key for line in lines for key in line.strip().split(": ")[0].split(", ")}
+        assert {key for key in keys if not key.endswith("(its default)")} == set(unsupported)
+
+    def refuses(self, text, words):
+        status, result = self.server.request("/api/import", text.encode())
+        assert status == 400
+        assert words in result["error"]
+
+
+@pytest.fixture(scope="module")
+def importer(tmp_path_factory):
+    importer = Importer(tmp_path_factory.mktemp("ai-toolkit"))
+    yield importer
+    importer.server.close()
 
 
 def leaves(value, key=""):
@@ -95,14 +111,15 @@ def test_json_as_its_page_saves_it(project):
     assert sorted(reported) == sorted([*source, "sample.samples.2.--n"])
 
 
-def test_the_process_alone_as_its_log_shows_it(project):
+def test_the_process_alone_as_its_log_shows_it(importer):
     process = json.loads((FOLDER / "page.json").read_text())["config"]["process"][0]
-    (project.folder / "log.json").write_text(json.dumps(process))
-    Imported(project, "log.json").has({"adapter.rank": 24, "data.0.path": "photos", "output.dir": None})
+    expected = {"adapter.rank": 24, "data.0.path": "photos", "output.dir": None}
+    importer.check(json.dumps(process), expected, {"train.timestep_type"})
 
 
 def test_its_defaults(project):
-    result = imported(project, {"model.arch": "sdxl", "train": {}, "sample.prompts": ["a kite"]})
+    (project.folder / "job.json").write_text(job({"model.arch": "sdxl", "train": {}, "sample.prompts": ["a kite"]}))
+    result = Imported(project, "job.json")
     result.has({"adapter.name": "lora", "adapter.rank": 4, "adapter.alpha": 1, "adapter.text_encoders": False})
     result.has({"train.steps": 1000, "train.precision": "fp32", "train.max_grad_norm": 1, "data.0.resolution": 512})
     result.has({"optimizer.name": "adamw", "optimizer.lr": 1e-6, "optimizer.weight_decay": 0.01})
@@ -190,25 +207,10 @@ MEANINGS = {
 }
 
 
-@pytest.fixture(scope="module")
-def one_project(tmp_path_factory):
-    return Project(tmp_path_factory.mktemp("ai-toolkit"))
-
-
-@pytest.fixture
-def shared(one_project):
-    """For tests that only import, and so need no photographs of their own."""
-    one_project.config.touch()
-    (one_project.folder / "new.toml").unlink(missing_ok=True)
-    return one_project
-
-
 @pytest.mark.parametrize("name", MEANINGS)
-def test_its_meanings(shared, name):
+def test_its_meanings(importer, name):
     settings, expected = MEANINGS[name]
-    result = imported(shared, settings)
-    result.has(expected)
-    assert not result.unsupported()
+    importer.check(job(settings), expected)
 
 
 @pytest.mark.parametrize(
@@ -232,22 +234,22 @@ def test_its_meanings(shared, name):
         (SDXL, ("network.conv", 16)),
     ],
 )
-def test_what_differs_is_unsupported(shared, settings, key):
-    assert imported(shared, settings | dict([key])).unsupported() == {key[0].replace("dataset.", "datasets.0.")}
+def test_what_differs_is_unsupported(importer, settings, key):
+    importer.check(job(settings | dict([key])), {}, {key[0].replace("dataset.", "datasets.0.")})
 
 
-def test_inverted_masks_are_not_used_as_they_are(shared):
-    result = imported(shared, {"dataset.mask_path": "photos", "dataset.invert_mask": True})
-    result.has({"data.0.masks": None})
-    assert result.unsupported() == {"datasets.0.mask_path", "datasets.0.invert_mask"}
+def test_inverted_masks_are_not_used_as_they_are(importer):
+    text = job({"dataset.mask_path": "photos", "dataset.invert_mask": True})
+    importer.check(text, {"data.0.masks": None}, {"datasets.0.mask_path", "datasets.0.invert_mask"})
 
 
-def test_no_sample_stops_an_import(shared):
+def test_no_sample_stops_an_import(importer):
     prompts = ["a --w wide --s 5000 --d -1 --m 0.5", {"b": "c"}, "[trigger] d --h 100 --", 1984]
-    result = imported(shared, {"sample.prompts": prompts, "sample.seed": -1, "sample.width": "big"})
-    assert result.values["sample.prompts"] == [{"prompt": "a"}, {"prompt": "d", "size": "512x96"}, {"prompt": "1984"}]
-    options = {f"sample.prompts.0.--{flag}" for flag in "wsdm"}
-    assert result.unsupported() == options | {"sample.prompts", "sample.seed", "sample.width"}
+    importer.check(
+        job({"sample.prompts": prompts, "sample.seed": -1, "sample.width": "big"}),
+        {"sample.prompts": [{"prompt": "a"}, {"prompt": "d", "size": "512x96"}, {"prompt": "1984"}]},
+        {f"sample.prompts.0.--{flag}" for flag in "wsdm"} | {"sample.prompts", "sample.seed", "sample.width"},
+    )
 
 
 @pytest.mark.parametrize(
@@ -274,13 +276,13 @@ def test_no_sample_stops_an_import(shared):
         ({"network.linear": "many"}, "network.linear"),
     ],
 )
-def test_other_work_is_refused_by_name(shared, settings, words):
-    refused(shared, write_job(shared, settings), words)
+def test_other_work_is_refused_by_name(importer, settings, words):
+    importer.refuses(job(settings), words)
 
 
-def test_other_jobs_and_several_processes_are_refused(shared):
-    refused(shared, write_job(shared, {}, job="extract"), "extracting a LoRA")
-    refused(shared, from_yaml(shared, ("meta:", "    - type: sd_trainer\nmeta:")), "2 processes")
+def test_other_jobs_and_several_processes_are_refused(importer):
+    importer.refuses(job({}, kind="extract"), "extracting a LoRA")
+    importer.refuses(by_hand("meta:", "    - type: sd_trainer\nmeta:"), "2 processes")
 
 
 @pytest.mark.parametrize(
@@ -292,7 +294,9 @@ def test_other_jobs_and_several_processes_are_refused(shared):
     ],
 )
 def test_each_family_plans(standin, project, release, settings):
-    imported(project, settings | {"sample.prompts": ["a kite"], "sample.neg": "blur", "dataset.resolution": [32, 64]})
+    text = job(settings | {"sample.prompts": ["a kite"], "sample.neg": "blur", "dataset.resolution": [32, 64]})
+    (project.folder / "job.json").write_text(text)
+    Imported(project, "job.json")
     assert project.plan({"model.path": standin(release), "sample.size": "32x32"})["updates"] == 1000
 
 
@@ -310,10 +314,8 @@ def test_each_family_plans(standin, project, release, settings):
         (("a child's", "INFO desk,"), {"train.steps": 1200}),
     ],
 )
-def test_yaml_as_people_and_programs_write_it(shared, change, expected):
-    result = Imported(shared, from_yaml(shared, change))
-    result.has(expected)
-    assert len(result.fates) == sum(key["stated"] for key in result.report["keys"])
+def test_yaml_as_people_and_programs_write_it(importer, change, expected):
+    importer.check(by_hand(*change), expected)
 
 
 BOMB = "".join(f"a{level + 1}: &a{level + 1} [{f'*a{level},' * 9}]\n" for level in range(12))
@@ -334,13 +336,12 @@ BOMB = "".join(f"a{level + 1}: &a{level + 1} [{f'*a{level},' * 9}]\n" for level 
     ],
     ids=["values", "bytes", "depth", "depth of aliases", "cycle", "alias", "merge", "quote", "documents"],
 )
-def test_bad_yaml_is_refused_quickly(shared, text, words):
-    (shared.folder / "bad.yaml").write_text("process: 1\n" + text)
+def test_bad_yaml_is_refused_quickly(importer, text, words):
     start = time.monotonic()
-    refused(shared, "bad.yaml", words)
+    importer.refuses("process: 1\n" + text, words)
     assert time.monotonic() - start < 20
 
 
-def test_a_prompt_with_a_colon_is_no_yaml(shared):
-    (shared.folder / "prompts.txt").write_text("style: ink, a heron: standing --w 768\n")
-    assert Imported(shared, "prompts.txt").values["sample.prompts"][0]["prompt"] == "style: ink, a heron: standing"
+def test_a_prompt_with_a_colon_is_no_yaml(project):
+    (project.folder / "prompts.txt").write_text("style: ink, a heron: standing --w 768\n")
+    assert Imported(project, "prompts.txt").values["sample.prompts"][0]["prompt"] == "style: ink, a heron: standing"
