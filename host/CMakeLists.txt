@@ -12,8 +12,9 @@ add_library(gesso_host_basics OBJECT
   checkpoint/suspects.cpp
   cli/arguments.cpp cli/config_from.cpp cli/import.cpp cli/serve.cpp
   config/check.cpp config/dataset.cpp config/document.cpp config/migration.cpp config/quantities.cpp config/schema.cpp
-  data/buckets.cpp data/caption_sources.cpp data/caption_table.cpp data/inspection.cpp data/listing.cpp
-  data/manifest.cpp data/order.cpp data/picture_codec.cpp data/variants.cpp
+  data/buckets.cpp data/caption_sources.cpp data/caption_table.cpp data/caption_warnings.cpp data/holdout.cpp
+  data/inspection.cpp data/listing.cpp data/manifest.cpp data/markers.cpp data/masks.cpp data/numbered_folders.cpp
+  data/order.cpp data/picture_codec.cpp data/side_pictures.cpp data/variants.cpp
   files/atomic_write.cpp files/changes.cpp files/descriptor.cpp files/digest.cpp files/disk_space.cpp
   files/gguf_header.cpp files/mapped_file.cpp files/paths.cpp files/safetensors_header.cpp files/text_file.cpp
   hub/blob.cpp hub/http.cpp hub/repository.cpp hub/retry.cpp
@@ -74,8 +75,10 @@ if(GESSO_CUDA_HEADERS AND GESSO_NCCL_INCLUDE)
   target_include_directories(gesso_host SYSTEM PRIVATE "${GESSO_NCCL_INCLUDE}")
 endif()
 
-add_library(pictures MODULE data/exif_chunk.cpp data/vips_codec.cpp)
-target_link_libraries(pictures PRIVATE gesso_host_headers Boost::headers PkgConfig::exif PkgConfig::vips)
+find_library(GESSO_STB stb REQUIRED)
+add_library(pictures MODULE
+  data/bitmaps.cpp data/exif_chunk.cpp data/vips_codec.cpp data/vips_image.cpp data/vips_masks.cpp)
+target_link_libraries(pictures PRIVATE gesso_host_headers Boost::headers PkgConfig::exif PkgConfig::vips "${GESSO_STB}")
 set_target_properties(pictures PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gesso")
 
 add_executable(gesso main.cpp)

@@ -185,3 +185,49 @@ def test_the_first_line_alone_a_fallback_and_no_subfolders(bare):
     settings = {"data.0.captions": {"lines": "first", "fallback": "a fox"}, "data.0.subfolders": False}
     assert captions(bare, settings) == {"a.png": "first", "42.png": "a fox"}
     assert "1 with several lines, of which only the first" in bare.gesso("plan", settings=settings).stdout
+
+
+def test_markers_become_the_trigger_in_files_and_tables(bare):
+    (bare.photos / "a.txt").write_text("a photo of [trigger] on a hill")
+    (bare.photos / "metadata.csv").write_text('file_name,text\n42.png,"[name], [red], [trigger], hat"\n')
+    (bare.photos / "sub/b c.txt").write_text("a photo of qlv on a hill")
+    filled = {"a.png": "a photo of qlv on a hill", "42.png": "qlv, [red], qlv, hat"}
+    settings = {"data.0.trigger": "qlv"}
+    assert captions(bare, settings) == filled | {"b c.png": "qlv, a photo of qlv on a hill"}
+    settings["data.0.captions.trigger_anywhere"] = True
+    assert captions(bare, settings) == filled | {"b c.png": "a photo of qlv on a hill"}
+    assert captions(bare) == {"a.png": "a photo of on a hill", "42.png": "[red], hat", "b c.png": filled["a.png"]}
+    assert "data.0.trigger is not set" in bare.gesso("plan").stderr
+
+
+def test_a_trigger_inside_a_caption_is_never_dropped(project):
+    project.with_one_picture()
+    (project.photos / "coffee.txt").write_text("red, cup of [trigger], hot")
+    rules = {"tag_dropout": 1.0, "shuffle": True}
+    assert captions(project, {"data.0.trigger": "qlv", "data.0.captions": rules}) == {"coffee.png": "cup of qlv"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "read", "unread"),
+    [
+        ({"data.0.trigger": "qlv"}, [], ["a.json", "metadata.json", "train.jsonl", "42.tags", "list.lst"]),
+        ({"data.0.captions": {"extension": ".txt", "missing": "folder"}}, ["42.txt"], ["a.caption", "a.png.txt"]),
+        ({"data.0.captions.missing": "empty", "data.0.subfolders": False}, [], ["captions/a.txt", "metadata.csv"]),
+    ],
+)
+def test_captions_that_are_not_read_are_named(bare, settings, read, unread):
+    for name in read + unread:
+        (bare.photos / name).parent.mkdir(exist_ok=True)
+        (bare.photos / name).write_text("file_name,text\nother.png,a cat")
+    (bare.photos / "a.npz").write_bytes(b"PK\3\4\x14\0\0\0\0")
+    (bare.photos / "notes.md").write_text("from the trip")
+    [warning] = [line for line in bare.gesso("plan", settings=settings).stderr.splitlines() if "look like" in line]
+    assert set(warning.split("captions: ")[1].split(". For")[0].split(", ")) == set(unread)
+
+
+def test_kohyas_markup_is_pointed_out(project):
+    (project.photos / "coffee.txt").write_text("cup ||| red")
+    (project.photos / "rocket.txt").write_text("a {red|blue} rocket")
+    (project.photos / "chelsea.txt").write_text("a cat | {asleep}")
+    warnings = project.gesso("plan").stderr
+    assert [name in warnings for name in ("coffee", "rocket", "chelsea")] == [True, True, False]

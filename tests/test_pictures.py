@@ -9,6 +9,7 @@ from collections import Counter
 import numpy as np
 import pillow_heif
 import pillow_jxl  # noqa: F401 (it registers the format)
+import tifffile
 from PIL import Image, ImageCms, ImageOps
 from safetensors.numpy import load_file
 from support import READS_JPEG_XL, column
@@ -212,3 +213,68 @@ def test_a_thin_bucket_is_trained_every_epoch_and_the_plan_counts_right(project)
     metrics = project.train(settings)
     assert len(metrics) == project.plan(settings)["updates"] == 81
     assert list(Counter(path for line in metrics for path in line["samples"]).values()) == [3] * 106
+
+
+def grey_profile():
+    """With a gamma of 2.2."""
+    white = struct.pack(">3i", 63190, 65536, 54061)
+    header = struct.pack(">I4xI4s4s4s12x4s28x", 192, 0x02100000, b"mntr", b"GRAY", b"XYZ ", b"acsp") + white
+    tags = struct.pack(">I4sII4sII", 2, b"wtpt", 156, 20, b"kTRC", 176, 16)
+    return header.ljust(128, b"\0") + tags + b"XYZ \0\0\0\0" + white + struct.pack(">4s4xIH2x", b"curv", 1, 563)
+
+
+def test_a_profile_that_does_not_suit_the_pixels_is_passed_over(project):
+    colour = Image.open(project.photos / "coffee.png").resize((80, 48))
+    project.with_one_picture()
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    unsuited = {
+        "RGB.jpg": grey_profile(),
+        "RGB.webp": grey_profile(),
+        "RGBA.tiff": grey_profile(),
+        "CMYK.jpg": srgb,
+        "CMYK.tiff": grey_profile(),
+        "L.jpg": srgb,
+        "RGB.tiff": srgb[:200],
+    }
+    for name, profile in unsuited.items():
+        picture = colour.convert(name.split(".")[0])
+        project.add_picture(f"with-{name}", picture, icc_profile=profile)
+        project.add_picture(f"without-{name}", picture, icc_profile=None)
+    seen = pixels(project)
+    for name in unsuited:
+        assert np.array_equal(seen[f"with-{name}"], seen[f"without-{name}"]), name
+
+
+def test_what_cannot_be_encoded_is_found_by_the_plan(project):
+    tifffile.imwrite(
+        project.photos / "odd.tif", np.zeros((64, 64, 3), np.uint8), photometric="minisblack", planarconfig="contig"
+    )
+    project.add_picture("inks.jp2", Image.new("CMYK", (64, 64)))
+    project.add_picture("pixel.jpg", Image.new("RGB", (1, 1)))
+    (project.photos / "broken.ppm").write_bytes(b"P6 x 7 255\n" + bytes(999))
+    problems = ["odd.tif: it has channels other than colour", "inks.jp2: it is JPEG 2000", "broken.ppm: it is damaged"]
+    project.refuses("3 problems", *problems, words=("plan",))
+
+
+def test_the_formats_that_other_trainers_read(project):
+    colour = Image.open(project.photos / "coffee.png").resize((80, 48))
+    project.with_one_picture()
+    forms = {f"{mode}.bmp": {} for mode in ("RGB", "RGBA", "L", "P", "1")}
+    forms |= {"RGB.tga": {}, "RGBA.tga": {"rle": True}, "L.tga": {"orientation": 1}, "P.tga": {}}
+    forms |= {"RGB.ppm": {}, "L.pgm": {}, "RGB.jp2": {}}
+    files = [project.add_picture(name, colour.convert(name.split(".")[0]), **more) for name, more in forms.items()]
+    flipped = bytearray(files[0].read_bytes())
+    flipped[22:26] = struct.pack("<i", -48)  # the top row comes first
+    files.append(project.photos / "RGB.BMP")
+    files[-1].write_bytes(flipped)
+    files.append(project.photos / "L.pnm")
+    files[-1].write_bytes(b"P5\n# by hand\n80 48 15\n" + bytes(range(16)) * 240)
+    seen = pixels(project)
+    for file in files:
+        assert np.abs(seen[file.name] - np.asarray(Image.open(file).convert("RGB"))).max() < 0.01, file.name
+
+    for file in files:
+        file.write_bytes(file.read_bytes()[:-40])
+    flipped[18:26] = struct.pack("<2i", 9000, 9000)
+    (project.photos / "bomb.bmp").write_bytes(flipped)
+    project.refuses(f"{len(files) + 1} problems", "bomb.bmp", *(f"{file.name}: it is damaged" for file in files))

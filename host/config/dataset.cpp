@@ -74,6 +74,9 @@ Dataset dataset_from(const Table& table, const Options& options) {
                    .dropout = options.get<double>("captions.dropout"),
                    .tag_dropout = options.get<double>("captions.tag_dropout")},
       .caption_files = caption_files_from(table, options)};
+  if (CaptionFiles& files = dataset.caption_files;
+      dataset.only_numbered && files.missing.empty() && files.fallback.empty())
+    files.missing = "folder";
   if (dataset.alpha_mask) table.allow_one_of("alpha_mask", "masks");
   if (dataset.holdout > 1 && dataset.holdout != std::floor(dataset.holdout)) {
     table.reject("holdout", table.path("holdout"), " is ", dataset.holdout,

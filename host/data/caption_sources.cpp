@@ -16,7 +16,6 @@
 namespace gesso {
 namespace {
 
-constexpr size_t longest_caption = 32 << 10;
 constexpr int64_t largest_table = 256;  // MiB
 
 bool is_caption(const Dataset& dataset, const ListedFile& file) {
@@ -78,13 +77,19 @@ class Finder {
     }
     for (const Source& source : sources_) {
       if (source.used) continue;
+      if (!source.row) add_unread(source.origin);
       result_.unused.push_back(
           {source.origin, source.row ? "a row that no picture uses: " + source.key : "a caption that no picture uses"});
+    }
+    if (std::ranges::none_of(sources_, &Source::used)) {
+      for (const fs::path& table : tables_) add_unread(table);
     }
     return std::move(result_);
   }
 
  private:
+  void add_unread(const fs::path& file) { result_.unread.push_back({.name = file.lexically_relative(dataset_.path)}); }
+
   void add_table(const fs::path& file) {
     TextRules rules = rules_;
     rules.most_mebibytes = largest_table;
@@ -93,6 +98,7 @@ class Finder {
     try {
       CaptionTable table = parse(read_text(file, rules), file, dataset_.caption_files.column);
       std::ranges::move(table.problems, std::back_inserter(result_.problems));
+      tables_.push_back(file);
       const fs::path inside = file.parent_path().lexically_relative(dataset_.path);
       for (CaptionTable::Row& row : table.rows) {
         sources_.push_back({.key = name_within(*inside.begin() == ".." ? "." : inside, row.file),
@@ -179,6 +185,7 @@ class Finder {
   const std::vector<ListedFile>& pictures_;
   TextRules rules_;
   std::vector<Source> sources_;
+  std::vector<fs::path> tables_;
   FoundCaptions result_;
 };
 

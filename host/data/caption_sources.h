@@ -10,6 +10,8 @@ namespace gesso {
 /// Whether it is a caption or a table of them, by its name.
 bool holds_captions(const Dataset& dataset, const ListedFile& file);
 
+constexpr size_t longest_caption = 32 << 10;
+
 struct FoundCaption {
   std::optional<std::string> text;  ///< its lines, trimmed and without the blank ones; nothing if there is none
   std::string fault;                ///< if it cannot be read
@@ -18,6 +20,7 @@ struct FoundCaption {
 struct FoundCaptions {
   std::vector<FoundCaption> by_picture;
   std::vector<ExcludedFile> unused;
+  std::vector<ListedFile> unread;     ///< the captions among those, and the tables if nothing is used
   std::vector<std::string> problems;  ///< of the tables
 };
 

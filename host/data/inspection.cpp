@@ -8,7 +8,6 @@
 #include <set>
 #include <unordered_map>
 
-#include "data/picture_codec.h"
 #include "files/atomic_write.h"
 #include "files/digest.h"
 #include "files/mapped_file.h"
@@ -23,12 +22,8 @@ constexpr int64_t widest_aspect = 32;
 constexpr unsigned most_threads = 8;
 constexpr double seconds_worth_remembering = 1;
 constexpr double seconds_between_writes = 60;
-
-bool is_named_as_picture(const ListedFile& file) {
-  static const std::set<std::string> extensions{".jpg",  ".jpeg", ".jpe",  ".jfif", ".png", ".webp", ".tif",
-                                                ".tiff", ".avif", ".heic", ".heif", ".hif", ".jxl",  ".gif"};
-  return extensions.contains(file.extension());
-}
+/// Raise it with any change to which pictures are good, or to what is kept of them.
+constexpr int memory_version = 2;
 
 /// These are TIFF files by content, in which a TIFF reader finds only a preview.
 bool is_named_as_raw(const ListedFile& file) {
@@ -37,7 +32,7 @@ bool is_named_as_raw(const ListedFile& file) {
   return extensions.contains(file.extension());
 }
 
-Inspection inspect(const fs::path& folder, const ListedFile& file) {
+Inspection inspect(const fs::path& folder, const ListedFile& file, std::optional<Layer> mask) {
   if (is_named_as_raw(file)) return {.reason = "a camera's raw file; develop it first"};
   const Inspection::Verdict if_bad = is_named_as_picture(file) ? Inspection::damaged : Inspection::unusable;
   try {
@@ -50,13 +45,16 @@ Inspection inspect(const fs::path& folder, const ListedFile& file) {
     if (std::max(size->width, size->height) > widest_aspect * std::min(size->width, size->height))
       return {.reason = concat("too narrow (", *size, "): the limit is ", widest_aspect, " to 1")};
     picture_codec().verify(mapped.bytes());
-    return {.verdict = Inspection::picture, .size = *size, .digest = digest(mapped.bytes())};
+    return {.verdict = Inspection::picture,
+            .size = *size,
+            .digest = digest(mapped.bytes()),
+            .mask = mask ? picture_codec().survey(mapped.bytes(), *mask) : MaskTraits()};
   } catch (const Error& error) {
     return {.verdict = if_bad, .reason = error.what()};
   }
 }
 
-/// A file with a digest of the rest, and then a line for each picture: its key, its width, height and digest.
+/// A file with a digest of the rest, and then a line for each picture: its key, its width, height, digest and traits.
 class Memory {
  public:
   explicit Memory(fs::path file) : file_(std::move(file)) {
@@ -67,7 +65,10 @@ class Memory {
     if (!mapped.bytes().starts_with(digest(lines))) return;
     std::istringstream words{std::string(lines)};
     Inspection found{.verdict = Inspection::picture};
-    for (std::string key; words >> key >> found.size.width >> found.size.height >> found.digest;) known_[key] = found;
+    auto& [white, dark, black_on_clear, as_seen] = found.mask;
+    for (std::string key; words >> key >> found.size.width >> found.size.height >> found.digest >> white >> dark >>
+                          black_on_clear >> as_seen;)
+      known_[key] = found;
   }
 
   const Inspection* find(const ListedFile& file) const {
@@ -79,8 +80,11 @@ class Memory {
     std::ostringstream lines;
     for (size_t i = 0; i < files.size(); ++i) {
       const Inspection& one = results[i];
-      if (one.verdict == Inspection::picture && !files[i].stamp.empty())
-        lines << key(files[i]) << ' ' << one.size.width << ' ' << one.size.height << ' ' << one.digest << '\n';
+      if (one.verdict != Inspection::picture || files[i].stamp.empty()) continue;
+      lines << key(files[i]) << ' ' << one.size.width << ' ' << one.size.height << ' ' << one.digest;
+      for (const bool trait : {one.mask.white, one.mask.dark, one.mask.black_on_clear, one.mask.as_seen})
+        lines << ' ' << trait;
+      lines << '\n';
     }
     try {
       write_file(file_, digest(lines.view()) + "\n" + lines.str());
@@ -109,8 +113,16 @@ void on_all_cores(size_t first, size_t end, const std::function<void(size_t)>& w
 
 }  // namespace
 
+bool is_named_as_picture(const ListedFile& file) {
+  static const std::set<std::string> extensions{".jpg",  ".jpeg", ".jpe",  ".jfif", ".png", ".apng", ".webp", ".tif",
+                                                ".tiff", ".avif", ".heic", ".heif", ".hif", ".jxl",  ".gif",  ".bmp",
+                                                ".tga",  ".ppm",  ".pgm",  ".pnm",  ".jp2", ".j2k"};
+  return extensions.contains(file.extension());
+}
+
 std::vector<Inspection> inspect_files(const fs::path& folder, const std::vector<ListedFile>& files,
-                                      const fs::path& cache_folder, const std::string& part) {
+                                      const fs::path& cache_folder, std::optional<Layer> mask) {
+  const std::string part = concat(" ", memory_version, " ", static_cast<int>(mask.value_or(Layer::on_white)));
   const Memory memory(cache_folder / "v1/pictures" / digest(fs::canonical(folder).string() + part));
   std::vector<Inspection> results(files.size());
   std::vector<size_t> unknown;
@@ -128,7 +140,7 @@ std::vector<Inspection> inspect_files(const fs::path& folder, const std::vector<
     const size_t end = std::min(first + at_a_time, unknown.size());
     if (!progress && watch.seconds() > seconds_worth_remembering)
       progress.emplace("Checking pictures", static_cast<int64_t>(first), std::ssize(unknown));
-    on_all_cores(first, end, [&](size_t i) { results[unknown[i]] = inspect(folder, files[unknown[i]]); });
+    on_all_cores(first, end, [&](size_t i) { results[unknown[i]] = inspect(folder, files[unknown[i]], mask); });
     if (progress) progress->advance("", static_cast<int64_t>(end - first));
     if (since_write.seconds() < seconds_between_writes) continue;
     memory.write(files, results);

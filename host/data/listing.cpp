@@ -6,6 +6,7 @@
 #include <ctime>
 #include <set>
 
+#include "data/numbered_folders.h"
 #include "files/stamp.h"
 #include "report/watchdog.h"
 #include "util/text.h"
@@ -33,8 +34,8 @@ size_t extension_start(const std::string& name) {
 
 class Lister {
  public:
-  Lister(const fs::path& root, const fs::path& skipped, std::vector<ExcludedFile>& excluded)
-      : root_(root), skipped_(skipped), excluded_(excluded) {}
+  Lister(const fs::path& root, const fs::path& skipped, std::vector<ExcludedFile>& excluded, bool numbered)
+      : root_(root), skipped_(skipped), excluded_(excluded), numbered_(numbered) {}
 
   std::vector<ListedFile> list() && {
     enter("", 0);
@@ -50,7 +51,9 @@ class Lister {
       fail(folder.string(), " is nested more than ", deepest_folder, " deep. Move its pictures up.");
     if (!skipped_.empty() && depth > 0 && is_within(folder, skipped_)) return;
     if (depth > 0 && is_within(root_, folder)) return exclude(prefix, "a link to a folder that holds the dataset");
-    if (!entered_.insert(fs::canonical(folder)).second) return exclude(prefix, "a second way to a folder that is used");
+    const bool counts_again = numbered_ && depth == 1 && kohya_repeats(prefix.substr(0, prefix.size() - 1));
+    if (!entered_.insert(fs::canonical(folder)).second && !counts_again)
+      return exclude(prefix, "a second way to a folder that is used");
 
     std::error_code error;
     std::vector<std::string> names;
@@ -81,6 +84,7 @@ class Lister {
   const fs::path& root_;
   const fs::path& skipped_;
   std::vector<ExcludedFile>& excluded_;
+  bool numbered_;
   std::set<std::string> entered_;
   std::vector<ListedFile> files_;
 };
@@ -93,7 +97,12 @@ std::string ListedFile::extension() const { return ascii_lowercase(name.substr(e
 
 std::vector<ListedFile> list_files(const fs::path& folder, const fs::path& skipped,
                                    std::vector<ExcludedFile>& excluded) {
-  return Lister(folder, skipped, excluded).list();
+  return Lister(folder, skipped, excluded, /*numbered=*/false).list();
+}
+
+std::vector<ListedFile> list_with_numbered_folders(const fs::path& folder, const fs::path& skipped,
+                                                   std::vector<ExcludedFile>& excluded) {
+  return Lister(folder, skipped, excluded, /*numbered=*/true).list();
 }
 
 }  // namespace gesso

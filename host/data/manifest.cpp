@@ -3,14 +3,18 @@
 #include <gesso/error.h>
 
 #include <algorithm>
-#include <cmath>
 #include <set>
 #include <span>
 
 #include "data/buckets.h"
 #include "data/caption_sources.h"
+#include "data/caption_warnings.h"
+#include "data/holdout.h"
 #include "data/inspection.h"
-#include "files/digest.h"
+#include "data/markers.h"
+#include "data/masks.h"
+#include "data/numbered_folders.h"
+#include "data/side_pictures.h"
 #include "files/text_file.h"
 #include "util/text.h"
 
@@ -31,33 +35,26 @@ struct Problems {
   }
 };
 
-/// OneTrainer keeps a picture's mask beside it, with this after its name.
-constexpr std::string_view mask_suffix = "-masklabel";
-
-/// The choice goes by a digest of each name, so it holds for any seed, and mostly survives adding pictures.
-void hold_out(const Dataset& dataset, std::span<Picture> pictures) {
-  const double wanted =
-      dataset.holdout < 1 ? std::ceil(dataset.holdout * static_cast<double>(pictures.size()) - 1e-9) : dataset.holdout;
-  const auto count = static_cast<size_t>(std::max(0.0, wanted));
-  if (count == 0) return;
-  if (count >= pictures.size()) {
-    fail("The holdout of ", dataset.path.string(), " takes ", count, " of its ",
-         counted(std::ssize(pictures), "picture"), ", which leaves none to train on. Lower it.");
-  }
-  std::map<std::string, Picture*> ranked;
-  for (Picture& picture : pictures) ranked[digest(picture.path.lexically_relative(dataset.path).string())] = &picture;
-  std::for_each_n(ranked.begin(), count, [](const auto& entry) { entry.second->repeats = 0; });
+/// The reason to exclude a picture of this size, if there is one. A side that is a square root need not square exactly.
+std::string below_minimum(const Dataset& dataset, Size size) {
+  if (std::min(size.width, size.height) < dataset.min_side)
+    return concat("too small (", size, ") for min_side = ", dataset.min_side);
+  if (static_cast<double>(size.area()) + 1e-3 < dataset.min_resolution * dataset.min_resolution)
+    return concat("too small (", size, ") for min_resolution = ", dataset.min_resolution);
+  return "";
 }
 
 /// Adds one dataset to the manifest.
 class Scanner {
  public:
-  Scanner(const Dataset& dataset, const ScanSettings& settings, Manifest& manifest, Problems& problems)
+  Scanner(const Dataset& dataset, const std::vector<Dataset>& all, const ScanSettings& settings, Manifest& manifest,
+          Problems& problems)
       : dataset_(std::make_shared<Dataset>(dataset)),
         settings_(settings),
         resolution_(dataset.resolution.value_or(settings.default_resolution)),
         manifest_(manifest),
-        problems_(problems) {
+        problems_(problems),
+        sides_(dataset, all) {
     if (!fs::is_directory(dataset.path)) {
       fail("The dataset ", dataset.path.string(), " is not a folder. Set ", dataset.key,
            ".path to the folder of pictures.");
@@ -68,45 +65,87 @@ class Scanner {
   }
 
   void scan() {
-    std::vector<ListedFile> files;
-    std::vector<ListedFile> caption_files;
-    std::vector<ListedFile> masks;
-    for (ListedFile& file : list_files(dataset_->path, holds_masks() ? "" : dataset_->masks, manifest_.excluded)) {
-      if (!dataset_->subfolders && file.name.find('/') != std::string::npos) {
-        exclude(file, "in a subfolder, and subfolders is false");
-      } else if (file.stem().ends_with(mask_suffix)) {
-        holds_masks() ? masks.push_back(std::move(file))
-                      : exclude(file, "a mask; set masks to the dataset's own path to use it");
-      } else {
-        (holds_captions(*dataset_, file) ? caption_files : files).push_back(std::move(file));
-      }
-    }
-
-    // A damaged picture is paired too, so that its caption is not reported as a stray.
-    std::vector<ListedFile> pictures;
-    std::vector<Inspection> found;
-    for (size_t i = 0; Inspection & one : inspect_files(dataset_->path, files, settings_.cache_folder)) {
-      ListedFile& file = files[i++];
-      if (one.verdict == Inspection::unusable) {
-        exclude(file, one.reason);
-        continue;
-      }
-      pictures.push_back(std::move(file));
-      found.push_back(std::move(one));
-    }
-    FoundCaptions captions = find_captions(*dataset_, pictures, caption_files);
+    Files files = sort_files();
+    const std::vector<Inspection> found = keep_pictures(files.pictures);
+    FoundCaptions captions = find_captions(*dataset_, files.pictures, files.captions);
     std::ranges::copy(captions.problems, std::back_inserter(problems_.lines));
     tables_failed_ = !captions.problems.empty();
     missing_ = dataset_->caption_files.missing;
-    if (missing_.empty()) missing_ = !dataset_->captions.trigger.empty() && caption_files.empty() ? "empty" : "stop";
+    if (missing_.empty()) missing_ = !dataset_->captions.trigger.empty() && files.captions.empty() ? "empty" : "stop";
 
-    inspect_masks(std::move(masks));
-    for (size_t i = 0; i < pictures.size(); ++i) add(pictures[i], found[i], captions.by_picture[i]);
+    Masks masks(*dataset_, std::move(files.masks), settings_.cache_folder, manifest_.excluded);
+    const size_t first = manifest_.pictures.size();
+    for (size_t i = 0; i < found.size(); ++i) add(files.pictures[i], found[i], captions.by_picture[i], masks);
     std::ranges::move(captions.unused, std::back_inserter(manifest_.excluded));
+
+    const auto added = std::span(manifest_.pictures).subspan(first);
+    masks.report(added, manifest_.excluded);
+    warn_of_markup(added);
+    std::ranges::move(captions.unread, std::back_inserter(unread_));
+    warn_of_unread_captions(*dataset_, bare_, unread_, std::ranges::any_of(added, &Picture::has_caption));
   }
 
  private:
-  bool holds_masks() const { return dataset_->masks == dataset_->path; }
+  struct Files {
+    std::vector<ListedFile> pictures, captions, masks;
+  };
+
+  /// By their names alone.
+  Files sort_files() {
+    const bool own_masks = holds_own_masks(*dataset_);
+    const fs::path skipped =
+        dataset_->masks.empty() || is_within(dataset_->path, dataset_->masks) ? "" : dataset_->masks;
+    const auto list = dataset_->only_numbered ? list_with_numbered_folders : list_files;
+    Files files;
+    for (ListedFile& file : list(dataset_->path, skipped, manifest_.excluded)) {
+      if (const std::string reason = out_of_reach(file); !reason.empty()) {
+        exclude(file, reason);
+        unread_.push_back(std::move(file));
+      } else if (const std::string side = sides_.by_name(file); !side.empty() && !holds_captions(*dataset_, file)) {
+        exclude(file, side);
+      } else if (is_named_as_mask(file)) {
+        own_masks ? files.masks.push_back(std::move(file))
+                  : exclude(file, "a mask; set masks to the dataset's own path to use it");
+      } else {
+        (holds_captions(*dataset_, file) ? files.captions : files.pictures).push_back(std::move(file));
+      }
+    }
+    return files;
+  }
+
+  /// Why `subfolders` leaves it out, if it does. A table at the top may caption the pictures below.
+  std::string out_of_reach(const ListedFile& file) const {
+    const bool at_top = file.name.find('/') == std::string::npos;
+    if (dataset_->only_numbered)
+      return at_top && holds_captions(*dataset_, file) ? "" : outside_numbered_folders(file.name);
+    return dataset_->subfolders || at_top ? "" : "in a subfolder, and subfolders is false";
+  }
+
+  /// Excludes the other files. A damaged picture stays, so that its caption is not reported as a stray.
+  std::vector<Inspection> keep_pictures(std::vector<ListedFile>& files) {
+    std::vector<Inspection> all = inspect_files(dataset_->path, files, settings_.cache_folder,
+                                                dataset_->alpha_mask ? std::optional(Layer::alpha) : std::nullopt);
+    for (const ListedFile& file : files) sides_.add_picture(file);
+    std::vector<ListedFile> pictures;
+    std::vector<Inspection> found;
+    for (size_t i = 0; ListedFile & file : files) {
+      Inspection& one = all[i++];
+      if (one.verdict == Inspection::unusable) {
+        exclude(file, one.reason);
+        unread_.push_back(std::move(file));
+      } else if (const std::string side = sides_.by_extension(file); !side.empty()) {
+        exclude(file, side);
+      } else if (dataset_->only_numbered && !has_kohya_extension(file)) {
+        exclude(file, R"(kohya passes over this extension, and subfolders is "numbered")");
+      } else {
+        pictures.push_back(std::move(file));
+        found.push_back(std::move(one));
+      }
+    }
+    files = std::move(pictures);
+    return found;
+  }
+
   fs::path path(const ListedFile& file) const { return dataset_->path / file.name; }
   void exclude(const ListedFile& file, const std::string& reason) {
     manifest_.excluded.push_back({path(file), reason});
@@ -119,40 +158,14 @@ class Scanner {
     problems_.ways_on.insert(dataset_->key + ".damaged = \"exclude\"");
   }
 
-  void inspect_masks(std::vector<ListedFile> files) {
-    if (dataset_->masks.empty()) return;
-    if (!fs::is_directory(dataset_->masks))
-      fail("The masks ", dataset_->masks.string(), " are not a folder. Check that path.");
-    if (!holds_masks()) files = list_files(dataset_->masks, {}, manifest_.excluded);
-    for (size_t i = 0; Inspection & one : inspect_files(dataset_->masks, files, settings_.cache_folder, "masks")) {
-      const ListedFile& file = files[i++];
-      if (one.verdict != Inspection::unusable) masks_[file.stem()] = {dataset_->masks / file.name, std::move(one)};
-    }
-  }
-
-  /// Returns what is wrong with it, if anything is.
-  std::string attach_mask(Picture& picture, const ListedFile& file) const {
-    if (dataset_->masks.empty()) return "";
-    const auto entry = masks_.find(concat(file.stem(), holds_masks() ? mask_suffix : ""));
-    if (entry == masks_.end() && holds_masks()) return "";
-    if (entry == masks_.end())
-      return concat(picture.path.string(), ": it has no mask. Save one as ", (dataset_->masks / file.stem()).string(),
-                    ".png");
-    const auto& [mask, found] = entry->second;
-    if (found.verdict == Inspection::damaged) return concat(mask, ": ", found.reason);
-    const double aspects = static_cast<double>(found.size.width * picture.original.height) /
-                           static_cast<double>(found.size.height * picture.original.width);
-    if (std::fabs(std::log(aspects)) > 0.03)
-      return concat(mask, ": it is ", found.size, ", which is not the shape of its picture (", picture.original, ")");
-    picture.mask = mask;
-    picture.mask_digest = found.digest;
-    return "";
-  }
-
   /// The outermost numbered folder counts. The dataset's own name does only if no subfolder's does, nor `repeats`.
   int64_t repeats_of(const ListedFile& file) {
     const int64_t repeats = dataset_->repeats.value_or(1);
     if (!dataset_->numbered_folders) return repeats;
+    if (dataset_->only_numbered) {
+      const std::string folder = file.name.substr(0, file.name.find('/'));
+      return repeats * (manifest_.numbered_folders[folder] = kohya_repeats(folder).value());
+    }
     std::vector<std::string> folders = split(file.name.substr(0, file.name.rfind('/') + 1), "/");
     if (!dataset_->repeats) folders.push_back(dataset_->path.filename());
     for (const std::string& folder : folders) {
@@ -167,8 +180,9 @@ class Scanner {
       return decode_text(join(split(fs::path(file.stem()).filename().string(), "_"), " "), "The name of " + file.name);
     if (missing_ == "folder") {
       const std::string folder = path(file).parent_path().filename();
-      return decode_text(leading_number(folder) ? folder.substr(folder.find('_') + 1) : folder,
-                         "The name of " + folder);
+      const size_t end_of_number = std::min(folder.find('_'), folder.size() - 1) + 1;
+      const bool numbered = dataset_->only_numbered || leading_number(folder);
+      return decode_text(trim(folder.substr(numbered ? end_of_number : 0)), "The name of " + folder);
     }
     if (missing_ == "exclude") {
       exclude(file, "it has no caption");
@@ -182,7 +196,9 @@ class Scanner {
     return std::nullopt;
   }
 
-  void add(const ListedFile& file, const Inspection& found, const FoundCaption& caption) {
+  void add(const ListedFile& file, const Inspection& found, const FoundCaption& caption, Masks& masks) {
+    const bool is_bare = !caption.text && caption.fault.empty();
+    if (const std::string side = is_bare ? sides_.by_twin(file) : ""; !side.empty()) return exclude(file, side);
     const int64_t repeats = repeats_of(file);
     if (repeats == 0) return exclude(file, "its folder's name gives it 0 repeats");
     if (found.verdict == Inspection::damaged) {
@@ -190,6 +206,7 @@ class Scanner {
       if (!caption.fault.empty() && !dataset_->excludes_damaged) note_damage(file, "", caption.fault);
       return;
     }
+    if (const std::string reason = below_minimum(*dataset_, found.size); !reason.empty()) return exclude(file, reason);
     const auto bucket = choose_bucket(found.size, resolution_, settings_.size_multiple, dataset_->upscale);
     if (!bucket) return exclude(file, concat("too small (", found.size, ") without upscale"));
     Picture picture{.path = path(file),
@@ -198,11 +215,17 @@ class Scanner {
                     .original = found.size,
                     .bucket = *bucket,
                     .repeats = repeats};
-    const std::string mask_fault = attach_mask(picture, file);
+    const std::string mask_fault = masks.attach(picture, file, found);
     if (!caption.fault.empty()) return note_damage(file, "", caption.fault);
     if (!mask_fault.empty()) return note_damage(file, "", mask_fault);
+    if (is_bare) bare_.push_back(file);
     const auto text = caption.text ? caption.text : stand_in_caption(file);
     if (!text) return;
+    if (const size_t markers = count_markers(*text); markers * dataset_->captions.trigger.size() > longest_caption) {
+      return note_damage(file, path(file).string() + ": ",
+                         concat("with the trigger at its ", markers, " markers, the caption is longer than ",
+                                longest_caption >> 10, " KiB. Shorten it."));
+    }
     picture.caption = *text;
     picture.has_caption = caption.text.has_value();
     manifest_.pictures.push_back(std::move(picture));
@@ -213,9 +236,10 @@ class Scanner {
   int64_t resolution_;
   Manifest& manifest_;
   Problems& problems_;
+  SidePictures sides_;
   std::string missing_;  ///< `captions.missing`, with "auto" settled
   bool tables_failed_ = false;
-  std::map<std::string, std::pair<std::string, Inspection>> masks_;  ///< by stem, with the file
+  std::vector<ListedFile> bare_, unread_;  ///< pictures without a caption, and files that may be theirs
 };
 
 }  // namespace
@@ -232,7 +256,7 @@ Manifest scan_datasets(const std::vector<Dataset>& datasets, const ScanSettings&
     const size_t first = manifest.pictures.size();
     const size_t first_excluded = manifest.excluded.size();
     const size_t known_problems = problems.lines.size();
-    Scanner(dataset, settings, manifest, problems).scan();
+    Scanner(dataset, datasets, settings, manifest, problems).scan();
     if (problems.lines.size() > known_problems) continue;
     if (manifest.pictures.size() == first) {
       const auto example = std::span(manifest.excluded).subspan(first_excluded);
@@ -240,11 +264,11 @@ Manifest scan_datasets(const std::vector<Dataset>& datasets, const ScanSettings&
            example.empty() ? "" : concat(" (", example[0].path.filename().string(), ": ", example[0].reason, ")"),
            ". Put pictures there, each with a .txt caption.");
     }
-    hold_out(dataset, std::span(manifest.pictures).subspan(first));
   }
   problems.report();
+  hold_out(manifest);
   int64_t samples = 0;
-  for (const Picture& picture : manifest.pictures) samples += picture.repeats;
+  for (const Picture& picture : manifest.pictures) samples += std::min(picture.repeats, 1000 * most_samples);
   if (samples > most_samples)
     fail("An epoch would have ", samples, " samples, and the limit is ", most_samples, ". Lower the repeats.");
   return manifest;

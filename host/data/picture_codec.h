@@ -14,12 +14,21 @@ enum class Layer : uint8_t {
   on_white,
   colour,  ///< as if it were opaque
   alpha,   ///< as grey; white where the picture has none
+  mask,    ///< as grey: its brightest channel on black, up to 1, 255 or 65535, whichever its values reach
+};
+
+/// What a mask, or a picture's transparency, does to the loss.
+struct MaskTraits {
+  bool white = false;           ///< it leaves nothing out
+  bool dark = false;            ///< it leaves next to nothing in
+  bool black_on_clear = false;  ///< the paint is what it leaves out
+  bool as_seen = false;         ///< `Layer::on_white` gives its weights
 };
 
 /// No larger picture is decoded.
 constexpr int64_t most_pixels = int64_t{1} << 28;
 
-constexpr const char* picture_formats = "JPEG, PNG, WebP, TIFF, AVIF, HEIC, JPEG XL or GIF";
+constexpr const char* picture_formats = "JPEG, PNG, WebP, TIFF, AVIF, HEIC, JPEG XL, GIF, BMP, TGA, PPM or JPEG 2000";
 
 /// Reads and writes pictures, on any thread. Formats are known by content. A failure is an `Error` that gives only the
 /// reason.
@@ -30,8 +39,11 @@ class PictureCodec {
   /// The size as a viewer shows it, from the header alone. Nothing if it is in none of `picture_formats`.
   virtual std::optional<Size> measure(std::string_view file_bytes) const = 0;
 
-  /// Decodes all of it, and keeps nothing.
+  /// Decodes all of it, and keeps nothing. What passes, `decode` can read.
   virtual void verify(std::string_view file_bytes) const = 0;
+
+  /// For `Layer::mask` or `Layer::alpha`.
+  virtual MaskTraits survey(std::string_view file_bytes, Layer layer) const = 0;
 
   /// Upright sRGB rows, three bytes a pixel.
   virtual std::vector<uint8_t> decode(std::string_view file_bytes, const Framing& framing, Layer layer) const = 0;

@@ -1,22 +1,38 @@
 #include "data/pixels.h"
 
+#include <fcntl.h>
 #include <gesso/error.h>
 #include <gesso/runtime/on_host.h>
+#include <unistd.h>
 
+#include "data/masks.h"
 #include "data/picture_codec.h"
 #include "files/atomic_write.h"
+#include "files/descriptor.h"
 #include "files/digest.h"
-#include "files/mapped_file.h"
 
 namespace gesso {
 namespace {
 
+/// A mapping could change after its digest is checked, and kills the process if the file is then cut short. A read that
+/// fails gives fewer bytes, and so another digest.
+std::string copy_of(const fs::path& file) {
+  const Descriptor input(file, O_RDONLY | O_NONBLOCK);
+  std::string bytes(std::max<off_t>(0, fs::is_regular_file(file) ? lseek(input.number(), 0, SEEK_END) : 0), '\0');
+  size_t done = 0;
+  for (ssize_t count = 1; count > 0 && done < bytes.size(); done += std::max<ssize_t>(count, 0))
+    count = pread(input.number(), &bytes[done], bytes.size() - done, static_cast<off_t>(done));
+  bytes.resize(done);
+  return bytes;
+}
+
 Tensor read_layer(const fs::path& file, const std::string& expected_digest, const Framing& framing, Layer layer) {
-  const MappedFile contents(file);
+  const std::string contents = copy_of(file);
   std::vector<uint8_t> rgb;
   try {
-    if (digest(contents.bytes()) != expected_digest) fail("it has changed since this run began. Run the command again");
-    rgb = picture_codec().decode(contents.bytes(), framing, layer);
+    if (!expected_digest.starts_with(digest(contents)))
+      fail("it has changed since this run began. Run the command again");
+    rgb = picture_codec().decode(contents, framing, layer);
   } catch (const Error& error) {
     fail(file.string(), ": ", error.what(), ".");
   }
@@ -32,7 +48,10 @@ Pixels read_pixels(const Picture& picture, const Framing& framing) {
   Pixels pixels{.colours =
                     read_layer(picture.path, picture.digest, framing, own_mask ? Layer::colour : Layer::on_white)};
   if (own_mask) pixels.mask = read_layer(picture.path, picture.digest, framing, Layer::alpha);
-  if (!picture.mask.empty()) pixels.mask = read_layer(picture.mask, picture.mask_digest, framing, Layer::on_white);
+  if (!picture.mask.empty()) {
+    pixels.mask = read_layer(picture.mask, picture.mask_digest, framing,
+                             picture.mask_digest.ends_with(repainted_mark) ? Layer::mask : Layer::on_white);
+  }
   return pixels;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "data/markers.h"
 #include "files/digest.h"
 #include "util/text.h"
 
@@ -19,22 +20,35 @@ std::vector<std::string> alternatives(const Picture& picture) {
 
 bool varies(const CaptionRules& rules) { return rules.shuffle || rules.tag_dropout > 0; }
 
-/// A caption that starts with the trigger's words does not get them twice.
-std::string with_trigger(const std::string& caption, const std::string& trigger) {
-  const bool has_it = caption.starts_with(trigger) &&
-                      std::string_view(" ,.:;\n").find((caption + " ")[trigger.size()]) != std::string_view::npos;
+bool starts_with_words(const std::string& caption, const std::string& words) {
+  return caption.starts_with(words) &&
+         std::string_view(" ,.:;\n").find((caption + " ")[words.size()]) != std::string_view::npos;
+}
+
+/// A caption that marks the trigger's place, or starts with its words, does not get them twice.
+std::string with_trigger(const std::string& caption, const CaptionRules& rules) {
+  const std::string& trigger = rules.trigger;
+  if (count_markers(caption) > 0) return with_markers_filled(caption, trigger);
+  const bool has_it =
+      rules.trigger_anywhere ? caption.find(trigger) != std::string::npos : starts_with_words(caption, trigger);
   return trigger.empty() || has_it ? caption : trigger + (caption.empty() ? "" : ", ") + caption;
 }
 
 std::string whole(const std::string& caption, const CaptionRules& rules) {
-  return with_trigger(join(split(caption, "\n"), " "), rules.trigger);
+  return with_trigger(join(split(caption, "\n"), " "), rules);
 }
 
 std::string variant_of(const std::string& caption, const CaptionRules& rules, uint64_t variant) {
   if (!varies(rules)) return whole(caption, rules);
-  const std::vector<std::string> tags = split(with_trigger(caption, rules.trigger), ",\n");
+  const std::string text = with_trigger(caption, rules);
+  const std::vector<std::string> tags = split(text, ",\n");
+  const std::vector<std::string> trigger = split(rules.trigger, ",");
+  const bool leads = text.starts_with(rules.trigger);
   const int64_t added = std::ssize(tags) - std::ssize(split(caption, ",\n"));
-  const int64_t keep = std::max(rules.keep + added, std::ssize(split(rules.trigger, ",")));
+  const int64_t keep = leads ? std::max(rules.keep + added, std::ssize(trigger)) : rules.keep;
+  const auto has_trigger = [&](const std::string& tag) {
+    return std::ranges::any_of(trigger, [&](const std::string& part) { return tag.find(part) != std::string::npos; });
+  };
   Random random(std::stoll(digest(caption).substr(0, 15), nullptr, 16), Purpose::caption,
                 static_cast<int64_t>(variant));
   std::vector<std::string> kept;
@@ -42,7 +56,7 @@ std::string variant_of(const std::string& caption, const CaptionRules& rules, ui
   for (const std::string& tag : tags) {
     if (std::ssize(kept) < keep) {
       kept.push_back(tag);
-    } else if (random.uniform() > rules.tag_dropout) {
+    } else if (random.uniform() > rules.tag_dropout || (!leads && has_trigger(tag))) {
       others.push_back(tag);
     }
   }

@@ -1,7 +1,6 @@
 // The module pictures.so.
 
 #include <gesso/error.h>
-#include <vips/vips.h>
 
 #include <algorithm>
 #include <array>
@@ -11,90 +10,61 @@
 #include <shared_mutex>
 #include <thread>
 
-#include "data/exif_chunk.h"
 #include "data/picture_codec.h"
+#include "data/vips_image.h"
+#include "data/vips_masks.h"
 
 namespace gesso {
 namespace {
 
-using Image = std::unique_ptr<VipsImage, decltype(&g_object_unref)>;
-
-[[noreturn]] void fail_with_reason() {
-  const std::string reason = vips_error_buffer();
-  vips_error_clear();
-  fail("it is damaged (", reason.substr(0, reason.find('\n')), ")");
-}
-
-/// Runs an operation that takes its output's address, and returns non-zero on failure.
-template <class Operation>
-Image produce(const Operation& operation) {
-  VipsImage* output = nullptr;
-  if (operation(&output) != 0 || output == nullptr) fail_with_reason();
-  return {output, &g_object_unref};
-}
-
-/// libvips also reads PDF, SVG and whatever ImageMagick does, which are not photographs.
-std::optional<std::string_view> format_of(std::string_view bytes) {
-  static constexpr std::array formats{"Jpeg", "Png", "Spng", "Webp", "Tiff", "Heif", "Jxl", "Nsgif"};
-  const char* found = bytes.empty() ? nullptr : vips_foreign_find_load_buffer(bytes.data(), bytes.size());
-  vips_error_clear();
-  const std::string_view loader = found != nullptr ? found : "";
-  for (const char* format : formats) {
-    if (loader.starts_with(concat("VipsForeignLoad", format))) return format;
-  }
-  if (bytes.starts_with("\xff\x0a") || bytes.substr(0, 8).ends_with("JXL "))
-    fail("it is JPEG XL, which this system's libvips cannot read; convert it, or use Gesso's package");
-  return std::nullopt;
-}
-
-Image open(std::string_view bytes, const std::string& options = "fail_on=error") {
-  Image image = produce([&](VipsImage** out) {
-    *out = vips_image_new_from_buffer(bytes.data(), bytes.size(), options.c_str(), nullptr);
-    return 0;
-  });
-  if (const auto orientation = orientation_in_chunk(bytes)) {
-    image = produce([&](VipsImage** out) { return vips_copy(image.get(), out, nullptr); });  // to own its metadata
-    vips_image_set_int(image.get(), VIPS_META_ORIENTATION, *orientation);
-  }
-  return image;
-}
-
-Size upright_size(const Image& image) {
-  const Size stored{.width = vips_image_get_width(image.get()), .height = vips_image_get_height(image.get())};
-  return vips_image_get_orientation_swap(image.get()) != 0 ? Size{.width = stored.height, .height = stored.width}
-                                                           : stored;
-}
-
-void read_all(std::string_view bytes, const std::string& options) {
-  const Image image = open(bytes, "access=sequential," + options);
+/// Returns whether it is grey or RGB in 8 or 16 bits, with or without alpha.
+bool read_all(std::string_view bytes, const std::string& options) {
+  const Image image = open_image(bytes, "access=sequential," + options);
   if (vips_image_get_bands(image.get()) >
       (vips_image_get_interpretation(image.get()) == VIPS_INTERPRETATION_CMYK ? 5 : 4))
     fail("it has channels other than colour and transparency");
   double mean = 0;
   if (vips_avg(image.get(), &mean, nullptr) != 0) fail_with_reason();
   if (!std::isfinite(mean)) fail("it has pixels that are not finite");
+  const VipsInterpretation space = vips_image_get_interpretation(image.get());
+  const bool in_colour = vips_image_get_bands(image.get()) > 2;
+  if (vips_image_get_format(image.get()) == VIPS_FORMAT_USHORT)
+    return space == (in_colour ? VIPS_INTERPRETATION_RGB16 : VIPS_INTERPRETATION_GREY16);
+  return vips_image_get_format(image.get()) == VIPS_FORMAT_UCHAR &&
+         space == (in_colour ? VIPS_INTERPRETATION_sRGB : VIPS_INTERPRETATION_B_W);
 }
 
 /// libjpeg only warns of data that is cut or corrupt, and goes on with grey. It also warns of quirks that lose nothing.
-void verify_jpeg(std::string_view bytes) {
+bool read_jpeg(std::string_view bytes) {
+  const Size size = upright_size(bytes);
+  const std::string shrink = std::min(size.width, size.height) < 8 ? "" : "shrink=8,";  // libvips aborts at no pixels
   try {
-    read_all(bytes, "shrink=8,fail_on=warning");
+    return read_all(bytes, shrink + "fail_on=warning");
   } catch (const Error& error) {
     const std::string_view reason = error.what();
     if (std::ranges::none_of(std::array{"extraneous bytes", "Invalid SOS parameters", "unknown JFIF", "Unknown Adobe"},
                              [&](const char* quirk) { return reason.find(quirk) != std::string::npos; }))
       throw;
-    read_all(bytes, "shrink=8,fail_on=error");
+    return read_all(bytes, shrink + "fail_on=error");
   }
 }
 
-double most_alpha(const Image& image) {
-  switch (vips_image_get_interpretation(image.get())) {
-    case VIPS_INTERPRETATION_GREY16:
-    case VIPS_INTERPRETATION_RGB16: return 65535;
-    case VIPS_INTERPRETATION_scRGB: return 1;
-    default: return 255;
-  }
+/// A converter that changes the pixels' kind may leave the old profile, whose header says what it is for.
+bool suits_its_profile(const Image& image) {
+  const void* profile = nullptr;
+  size_t length = 0;
+  if (vips_image_get_blob(image.get(), VIPS_META_ICC_NAME, &profile, &length) != 0 || length < 20) return false;
+  const std::string_view kind(static_cast<const char*>(profile) + 16, 4);
+  if (vips_image_get_interpretation(image.get()) == VIPS_INTERPRETATION_CMYK) return kind == "CMYK";
+  return vips_image_get_bands(image.get()) < 3 ? kind == "GRAY" : kind != "GRAY" && kind != "CMYK";
+}
+
+bool has_profile(const Image& image) { return vips_image_get_typeof(image.get(), VIPS_META_ICC_NAME) != 0; }
+
+Image without_profile(const Image& image) {
+  Image bare = with_own_metadata(image);
+  vips_image_remove(bare.get(), VIPS_META_ICC_NAME);
+  return bare;
 }
 
 /// Scaling multiplies by alpha, which would blacken the transparent parts, so the layer is chosen first.
@@ -122,7 +92,7 @@ Image opaque(Image image, Layer layer) {
 /// A JPEG is shrunk as it is decoded, for as long as half as many pixels again as are wanted remain for the filter.
 std::string load_options(std::string_view bytes, Size wanted) {
   int64_t shrink = 1;
-  const int64_t width = format_of(bytes) == "Jpeg" ? upright_size(open(bytes)).width : 0;
+  const int64_t width = format_of(bytes) == "Jpeg" ? upright_size(bytes).width : 0;
   while (shrink < 8 && width >= 3 * shrink * wanted.width) shrink *= 2;
   return concat("access=sequential,fail_on=error", shrink > 1 ? concat(",shrink=", shrink) : "");
 }
@@ -130,10 +100,10 @@ std::string load_options(std::string_view bytes, Size wanted) {
 Image scaled(Image image, Size size, Layer layer) {
   image = opaque(std::move(image), layer);
   // Without a profile, the null ends the list of options early.
-  const bool has_profile = layer != Layer::alpha && vips_image_get_typeof(image.get(), VIPS_META_ICC_NAME) != 0;
+  const bool converts = layer != Layer::alpha && has_profile(image);
   image = produce([&](VipsImage** out) {
     return vips_thumbnail_image(image.get(), out, static_cast<int>(size.width), "height", static_cast<int>(size.height),
-                                "size", VIPS_SIZE_FORCE, has_profile ? "export_profile" : nullptr, "srgb", nullptr);
+                                "size", VIPS_SIZE_FORCE, converts ? "export_profile" : nullptr, "srgb", nullptr);
   });
   image =
       produce([&](VipsImage** out) { return vips_colourspace(image.get(), out, VIPS_INTERPRETATION_sRGB, nullptr); });
@@ -144,11 +114,24 @@ Image scaled(Image image, Size size, Layer layer) {
   });
 }
 
+/// Viewers pass over a profile that does not suit the pixels, or cannot be applied.
+Image scaled_layer(std::string_view bytes, Size size, Layer layer) {
+  if (layer == Layer::mask) return scaled(open_mask(bytes), size, layer);
+  const std::string options = load_options(bytes, size);
+  Image image = open_image(bytes, options);
+  if (!has_profile(image)) return scaled(std::move(image), size, layer);
+  try {
+    if (suits_its_profile(image)) return scaled(std::move(image), size, layer);
+  } catch (const Error&) {
+    vips_error_clear();  // if the fault is in the pixels, it comes again
+  }
+  return scaled(without_profile(open_image(bytes, options)), size, layer);
+}
+
 std::vector<uint8_t> framed_pixels(std::string_view bytes, const Framing& framing, Layer layer) {
-  Image image = open(bytes, load_options(bytes, framing.scaled));
-  if (layer == Layer::alpha && vips_image_hasalpha(image.get()) == 0)
+  if (layer == Layer::alpha && vips_image_hasalpha(open_image(bytes).get()) == 0)
     return std::vector<uint8_t>(3 * framing.bucket.area(), 255);
-  image = scaled(std::move(image), framing.scaled, layer);
+  Image image = scaled_layer(bytes, framing.scaled, layer);
   // Rounding can leave a thumbnail one pixel short, so the edge is repeated.
   image = produce([&](VipsImage** out) {
     return vips_embed(image.get(), out, static_cast<int>(-framing.cut.width), static_cast<int>(-framing.cut.height),
@@ -174,7 +157,7 @@ class VipsCodec final : public PictureCodec {
     constexpr int64_t most_pixels_in_company = 30'000'000;
     try {
       const std::shared_lock company(mutex_);
-      if (bytes.empty() || upright_size(open(bytes)).area() <= most_pixels_in_company) return work();
+      if (bytes.empty() || upright_size(bytes).area() <= most_pixels_in_company) return work();
     } catch (const Error&) {
       std::this_thread::yield();
     }
@@ -191,11 +174,19 @@ class VipsCodec final : public PictureCodec {
   }
 
   std::optional<Size> measure(std::string_view bytes) const override {
-    return guarded({}, [&] { return format_of(bytes) ? std::optional(upright_size(open(bytes))) : std::nullopt; });
+    return guarded({}, [&] { return format_of(bytes) ? std::optional(upright_size(bytes)) : std::nullopt; });
   }
 
   void verify(std::string_view bytes) const override {
-    guarded(bytes, [&] { format_of(bytes) == "Jpeg" ? verify_jpeg(bytes) : read_all(bytes, "fail_on=error"); });
+    guarded(bytes, [&] {
+      const bool usual = format_of(bytes) == "Jpeg" ? read_jpeg(bytes) : read_all(bytes, "fail_on=error");
+      constexpr Size trial{.width = 32, .height = 32};
+      if (!usual) framed_pixels(bytes, {.scaled = trial, .bucket = trial}, Layer::on_white);
+    });
+  }
+
+  MaskTraits survey(std::string_view bytes, Layer layer) const override {
+    return guarded(bytes, [&] { return survey_mask(bytes, layer); });
   }
 
   std::vector<uint8_t> decode(std::string_view bytes, const Framing& framing, Layer layer) const override {

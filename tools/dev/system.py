@@ -36,6 +36,7 @@ BUILD_PACKAGES = [
         "libgloo-dev",
         "libprotozero-dev",
         "libssl-dev",
+        "libstb-dev",
         "libutf8proc-dev",
         "libvips-dev",
         "libxxhash-dev",

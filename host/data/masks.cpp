@@ -1,0 +1,87 @@
+#include "data/masks.h"
+
+#include <gesso/error.h>
+#include <gesso/log.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "data/side_pictures.h"
+#include "util/text.h"
+
+namespace gesso {
+
+Masks::Masks(const Dataset& dataset, std::vector<ListedFile> beside, const fs::path& cache_folder,
+             std::vector<ExcludedFile>& excluded)
+    : dataset_(dataset), beside_(holds_own_masks(dataset)) {
+  if (dataset.masks.empty()) return;
+  if (!fs::is_directory(dataset.masks))
+    fail("The masks ", dataset.masks.string(), " are not a folder. Check that path.");
+  const std::vector<ListedFile> files = beside_ ? std::move(beside) : list_files(dataset.masks, {}, excluded);
+  for (size_t i = 0; Inspection & one : inspect_files(dataset.masks, files, cache_folder, Layer::mask)) {
+    const ListedFile& file = files[i++];
+    std::string stem = file.stem();
+    if (is_named_as_mask(file)) stem.resize(stem.size() - mask_suffix.size());
+    if (one.verdict == Inspection::unusable) {
+      if (beside_) excluded.push_back({dataset.masks / file.name, one.reason});
+    } else {  // a plain name sorts after the one with the suffix, and so wins
+      files_[stem] = {.path = dataset.masks / file.name, .found = std::move(one)};
+    }
+  }
+}
+
+std::string Masks::attach(Picture& picture, const ListedFile& file, const Inspection& found) {
+  if (dataset_.alpha_mask) apply(picture, picture.path, found.mask);
+  if (dataset_.masks.empty()) return "";
+  const auto entry = files_.find(file.stem());
+  if (entry == files_.end() && beside_) return "";
+  if (entry == files_.end())
+    return concat(picture.path.string(), ": it has no mask. Save one as ", (dataset_.masks / file.stem()).string(),
+                  ".png");
+  auto& [path, mask, used] = entry->second;
+  used = true;
+  if (mask.verdict == Inspection::damaged) return concat(path, ": ", mask.reason);
+  const double aspects = static_cast<double>(mask.size.width * picture.original.height) /
+                         static_cast<double>(mask.size.height * picture.original.width);
+  if (std::fabs(std::log(aspects)) > 0.03)
+    return concat(path, ": it is ", mask.size, ", which is not the shape of its picture (", picture.original, ")");
+  picture.mask = path;
+  picture.mask_digest = concat(mask.digest, mask.mask.as_seen ? "" : repainted_mark);
+  apply(picture, path, mask.mask);
+  return "";
+}
+
+void Masks::apply(Picture& picture, const std::string& source, const MaskTraits& traits) {
+  picture.masked = !traits.white;
+  if (traits.dark) dark_.push_back(source);
+  if (traits.black_on_clear) black_on_clear_.push_back(source);
+}
+
+std::string Masks::why_none_applies() const {
+  if (dataset_.alpha_mask) return concat("alpha_mask is set, but no mask was found: no picture has transparent parts");
+  if (std::ranges::any_of(files_, [](const auto& entry) { return entry.second.used; }))
+    return "masks is set, but no mask leaves anything out: each is white, or has full red, all over";
+  return concat("masks is set, but no mask was found: no picture has a NAME", mask_suffix, ".png beside it");
+}
+
+void Masks::report(std::span<const Picture> pictures, std::vector<ExcludedFile>& excluded) const {
+  for (const auto& [stem, file] : files_) {
+    if (beside_ && !file.used) excluded.push_back({file.path, "a mask that no picture uses"});
+  }
+  const bool asked = dataset_.alpha_mask || !dataset_.masks.empty();
+  if (asked && !pictures.empty() && std::ranges::none_of(pictures, &Picture::masked)) {
+    log::warn(concat(dataset_.key, ".", why_none_applies(), ". So the pictures in ", dataset_.path.string(),
+                     " are trained whole. Add the masks, or remove that setting."));
+  }
+  constexpr size_t shown = 5;
+  if (!dark_.empty()) {
+    log::warn(concat("Little or nothing is learned where a mask is black or clear all over, as in ",
+                     join_some(dark_, shown), ". Paint what is to be trained white."));
+  }
+  if (!black_on_clear_.empty()) {
+    log::warn(concat("Where a mask has only black paint on a clear ground, the clear part is trained and the paint is ",
+                     "not, as in ", join_some(black_on_clear_, shown), ". To train the painted part, make it white."));
+  }
+}
+
+}  // namespace gesso
