@@ -17,7 +17,8 @@ add_library(gesso_host_basics OBJECT
   data/order.cpp data/picture_codec.cpp data/side_pictures.cpp data/variants.cpp
   files/atomic_write.cpp files/changes.cpp files/descriptor.cpp files/digest.cpp files/disk_space.cpp
   files/gguf_header.cpp files/mapped_file.cpp files/paths.cpp files/safetensors_header.cpp files/text_file.cpp
-  hub/blob.cpp hub/http.cpp hub/repository.cpp hub/retry.cpp
+  hub/account.cpp hub/blob.cpp hub/destination.cpp hub/exchange.cpp hub/hash.cpp hub/http.cpp hub/lfs.cpp
+  hub/outgoing.cpp hub/pusher.cpp hub/repository.cpp hub/retry.cpp
   ${importers}
   memory/arena.cpp memory/driver.cpp
   model/tekken.cpp

@@ -1,10 +1,8 @@
 #include "hub/blob.h"
 
-#include <boost/algorithm/hex.hpp>
 #include <fcntl.h>
 #include <gesso/error.h>
 #include <gesso/log.h>
-#include <openssl/evp.h>
 #include <sys/file.h>
 #include <unistd.h>
 
@@ -14,11 +12,13 @@
 #include <map>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "files/atomic_write.h"
 #include "files/digest.h"
 #include "files/disk_space.h"
 #include "files/mapped_file.h"
+#include "hub/hash.h"
 #include "report/watchdog.h"
 #include "util/signals.h"
 
@@ -26,28 +26,18 @@ namespace gesso {
 
 class BlobHash {
  public:
-  explicit BlobHash(const Blob& blob) : expected_(blob.hash) {
-    const bool by_git = expected_.size() == 40;
-    EVP_DigestInit(state_.get(), by_git ? EVP_sha1() : EVP_sha256());
-    if (by_git) add(concat("blob ", blob.size, '\0'));
-  }
+  explicit BlobHash(const Blob& blob) : expected_(blob.hash), hash_(/*by_git=*/expected_.size() == 40, blob.size) {}
 
   void add(std::string_view bytes) {
-    EVP_DigestUpdate(state_.get(), bytes.data(), bytes.size());
+    hash_.add(bytes);
     note_progress();
   }
 
-  bool matches() {
-    std::vector<unsigned char> sum(EVP_MD_CTX_get_size(state_.get()));
-    EVP_DigestFinal(state_.get(), sum.data(), nullptr);
-    std::string digits;
-    boost::algorithm::hex_lower(sum, std::back_inserter(digits));
-    return expected_.empty() || digits == expected_;
-  }
+  bool matches() { return expected_.empty() || hash_.hex() == expected_; }
 
  private:
   std::string expected_;
-  std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> state_{EVP_MD_CTX_new(), &EVP_MD_CTX_free};
+  HubHash hash_;
 };
 
 namespace {

@@ -3,6 +3,7 @@
 #include <curl/curl.h>
 #include <gesso/version.h>
 
+#include <algorithm>
 #include <memory>
 #include <set>
 
@@ -16,6 +17,7 @@ struct Transfer {
   const HttpRequest& request;
   CURL* handle;
   HttpResponse response;
+  int64_t sent = 0;
   std::exception_ptr thrown;  ///< it must not pass through libcurl's C frames
 };
 
@@ -45,6 +47,19 @@ size_t take_body(char* data, size_t /*one*/, size_t size, void* context) {
   }
 }
 
+size_t give_body(char* data, size_t /*one*/, size_t room, void* context) {
+  Transfer& transfer = *static_cast<Transfer*>(context);
+  try {
+    const int64_t count = std::min(static_cast<int64_t>(room), transfer.request.send_size - transfer.sent);
+    transfer.request.send(transfer.sent, data, count);
+    transfer.sent += count;
+    return count;
+  } catch (...) {
+    transfer.thrown = std::current_exception();
+    return CURL_READFUNC_ABORT;
+  }
+}
+
 int check_stop(void* /*context*/, curl_off_t, curl_off_t, curl_off_t, curl_off_t) { return stop_requested() ? 1 : 0; }
 
 }  // namespace
@@ -61,7 +76,7 @@ HttpResponse http(const HttpRequest& request) {
   set(CURLOPT_PROTOCOLS, long{CURLPROTO_HTTP | CURLPROTO_HTTPS});
 #endif
   set(CURLOPT_USERAGENT, "gesso/" GESSO_VERSION);
-  set(CURLOPT_FOLLOWLOCATION, 1L);
+  set(CURLOPT_FOLLOWLOCATION, request.body.empty() && !request.send ? 1L : 0L);
   set(CURLOPT_MAXREDIRS, 10L);
   set(CURLOPT_NOBODY, request.head_only ? 1L : 0L);
   set(CURLOPT_CONNECTTIMEOUT, 15L);
@@ -72,16 +87,23 @@ HttpResponse http(const HttpRequest& request) {
   set(CURLOPT_WRITEFUNCTION, take_body);
   set(CURLOPT_WRITEDATA, &transfer);
   set(CURLOPT_XFERINFOFUNCTION, check_stop);
-  set(CURLOPT_NOPROGRESS, 0L);
+  set(CURLOPT_NOPROGRESS, request.most_seconds > 0 ? 1L : 0L);
   set(CURLOPT_NOSIGNAL, 1L);
   set(CURLOPT_TIMEOUT, request.most_seconds);
-  const std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> as_json(
-      curl_slist_append(nullptr, "Content-Type: application/json"), &curl_slist_free_all);
+  const std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers(
+      curl_slist_append(nullptr, "Expect:"), &curl_slist_free_all);  // not every server answers that one
+  set(CURLOPT_HTTPHEADER, headers.get());
   if (!request.body.empty()) {
     set(CURLOPT_POSTFIELDS, request.body.c_str());
-    set(CURLOPT_HTTPHEADER, as_json.get());
-    set(CURLOPT_FOLLOWLOCATION, 0L);
-    set(CURLOPT_NOPROGRESS, 1L);
+    curl_slist_append(headers.get(), ("Content-Type: " + request.content_type).c_str());
+    if (request.content_type.find("git-lfs") != std::string::npos)
+      curl_slist_append(headers.get(), ("Accept: " + request.content_type).c_str());
+  }
+  if (request.send) {
+    set(CURLOPT_UPLOAD, 1L);
+    set(CURLOPT_INFILESIZE_LARGE, curl_off_t{request.send_size});
+    set(CURLOPT_READFUNCTION, give_body);
+    set(CURLOPT_READDATA, &transfer);
   }
   if (request.from_byte > 0) set(CURLOPT_RANGE, range.c_str());
   if (const char* authorities = std::getenv("SSL_CERT_FILE")) set(CURLOPT_CAINFO, authorities);
@@ -92,7 +114,7 @@ HttpResponse http(const HttpRequest& request) {
 
   const CURLcode result = curl_easy_perform(handle.get());
   if (transfer.thrown) std::rethrow_exception(transfer.thrown);
-  if (request.body.empty()) stop_if_requested();
+  if (request.most_seconds == 0) stop_if_requested();
   curl_easy_getinfo(handle.get(), CURLINFO_RESPONSE_CODE, &transfer.response.status);
   HttpResponse response = std::move(transfer.response);
   const char* url = nullptr;

@@ -13,9 +13,12 @@ struct HttpRequest {
   std::string token;  ///< sent as a bearer token, and never to another host after a redirect
   bool head_only = false;
   int64_t from_byte = 0;
-  /// If there is one, it is posted as JSON. That follows no redirect, and a stop signal does not break it off.
-  std::string body;
-  int64_t most_seconds = 0;  ///< 0 for no limit
+  std::string body;  ///< if there is one, it is posted, and no redirect is followed
+  std::string content_type = "application/json";
+  int64_t most_seconds = 0;  ///< 0 for no limit. A stop signal breaks off only a request that has none
+  /// If it is set, `send_size` bytes are put, and no redirect is followed. It fills in each piece of them.
+  std::function<void(int64_t offset, char* bytes, int64_t count)> send;
+  int64_t send_size = 0;
   /// Receives a successful response's body piece by piece, with the status. Unset, the body is kept in the response.
   std::function<void(int64_t status, std::string_view piece)> receive;
 };

@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "files/atomic_write.h"
+#include "hub/account.h"
 #include "hub/retry.h"
 #include "report/progress.h"
 #include "util/json.h"
@@ -22,26 +23,8 @@ std::string first_word(const fs::path& file) {
   return word;
 }
 
-fs::path hub_home() {
-  return resolve(fs::current_path(), variable("HF_HOME", user_cache_folder().parent_path() / "huggingface"));
-}
-
 fs::path repository_folder(std::string id) {
   return hub_cache_folder() / ("models--" + id.replace(id.find('/'), 1, "--"));
-}
-
-std::string endpoint() {
-  const std::string url = variable("HF_ENDPOINT", "https://huggingface.co");
-  return url.substr(0, url.find_last_not_of('/') + 1);
-}
-
-std::string token() {
-  const fs::path file = resolve(fs::current_path(), variable("HF_TOKEN_PATH", hub_home() / "token"));
-  return std::string(trim(variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN", first_word(file)))));
-}
-
-bool offline() {
-  return std::set<std::string>{"1", "on", "yes", "true"}.contains(ascii_lowercase(variable("HF_HUB_OFFLINE")));
 }
 
 /// The server's words become file names, so they must be plain.
@@ -81,7 +64,7 @@ Repository::Repository(std::string id) : Store(cached(id)), id_(std::move(id)), 
 }
 
 HttpResponse Repository::ask(const HttpRequest& request, const std::string& what) const {
-  if (offline())
+  if (hub_is_offline())
     fail(what, " is not in the cache at ", repository_folder(id_).string(),
          ", and HF_HUB_OFFLINE is set. Unset it to download.");
   for (Retry retry(what);;) {
@@ -96,13 +79,14 @@ void Repository::require_success(const HttpResponse& response, const std::string
   const int64_t status = response.status;
   if (status == 401 || status == 403) {
     fail("The hub refuses ", what, " (status ", status,
-         "), so the model is gated, private or misspelt. For access, accept its terms at ", endpoint(), "/", id_,
-         token().empty() ? ", and set HF_TOKEN to a token of that account."
-                         : " with the account that your token is of.");
+         "), so the model is gated, private or misspelt. For access, accept its terms at ", hub_endpoint(), "/", id_,
+         hub_token().empty() ? ", and set HF_TOKEN to a token of that account."
+                             : " with the account that your token is of.");
   }
-  if (status == 404) fail(what, " is not on the hub at ", endpoint(), ", nor is it a local path. Check the spelling.");
+  if (status == 404)
+    fail(what, " is not on the hub at ", hub_endpoint(), ", nor is it a local path. Check the spelling.");
   if (status / 100 != 2 || !response.failure.empty()) {
-    fail("Cannot get ", what, " from ", endpoint(), ": ",
+    fail("Cannot get ", what, " from ", hub_endpoint(), ": ",
          response.failure.empty() ? concat("status ", status) : response.failure,
          ". Check the connection and try again, or give a local folder.");
   }
@@ -111,18 +95,20 @@ void Repository::require_success(const HttpResponse& response, const std::string
 std::string Repository::list(const std::string& revision) {
   const bool known = fs::exists(listing_file(revision));
   const std::string text =
-      known ? concat(std::ifstream(listing_file(revision)).rdbuf())
-            : ask({.url = concat(endpoint(), "/api/models/", id_, "/revision/", revision), .token = token()}, id_).body;
+      known
+          ? concat(std::ifstream(listing_file(revision)).rdbuf())
+          : ask({.url = concat(hub_endpoint(), "/api/models/", id_, "/revision/", revision), .token = hub_token()}, id_)
+                .body;
   try {
     const Json answer = Json::parse(text);
     std::string commit = answer.at("sha");
-    if (!is_plain_name(commit)) fail(endpoint(), " gives ", id_, " no valid commit. Check HF_ENDPOINT.");
+    if (!is_plain_name(commit)) fail(hub_endpoint(), " gives ", id_, " no valid commit. Check HF_ENDPOINT.");
     files_.emplace();
     for (const Json& file : answer.at("siblings")) files_->insert(file.at("rfilename").get<std::string>());
     if (!known) write_file(listing_file(commit), text);
     return commit;
   } catch (const Json::exception&) {
-    fail(endpoint(), " does not answer as the Hugging Face hub does. Check HF_ENDPOINT.");
+    fail(hub_endpoint(), " does not answer as the Hugging Face hub does. Check HF_ENDPOINT.");
   }
 }
 
@@ -131,7 +117,7 @@ bool Repository::has(const std::string& name) {
   try {
     if (!files_) list(revision_);
   } catch (const Error& error) {
-    if (!offline()) log::warn(concat("Using only the cached files of ", id_, ". ", error.what()));
+    if (!hub_is_offline()) log::warn(concat("Using only the cached files of ", id_, ". ", error.what()));
     files_.emplace();
   }
   return files_->contains(name);
@@ -139,16 +125,17 @@ bool Repository::has(const std::string& name) {
 
 // Large files are redirected to a storage server, whose own ETag is no checksum.
 Blob Repository::describe(const std::string& url, const std::string& name) const {
-  HttpResponse response = ask({.url = url, .token = token(), .head_only = true}, concat(id_, "/", name));
+  HttpResponse response = ask({.url = url, .token = hub_token(), .head_only = true}, concat(id_, "/", name));
   auto& headers = response.headers;
   const bool linked = headers.contains("x-linked-etag");
   std::string tag = headers[linked ? "x-linked-etag" : "etag"];
   if (tag.starts_with("W/")) tag.erase(0, 2);
   std::erase(tag, '"');
   const std::string size = headers[headers.contains("x-linked-size") ? "x-linked-size" : "content-length"];
-  if (!is_plain_name(tag) || size.empty()) fail(endpoint(), " gives ", name, " no ETag or size. Check HF_ENDPOINT.");
-  const bool from_hub =
-      linked || response.url.starts_with(endpoint() + "/") || response.url.ends_with(url.substr(endpoint().size()));
+  if (!is_plain_name(tag) || size.empty())
+    fail(hub_endpoint(), " gives ", name, " no ETag or size. Check HF_ENDPOINT.");
+  const bool from_hub = linked || response.url.starts_with(hub_endpoint() + "/") ||
+                        response.url.ends_with(url.substr(hub_endpoint().size()));
   return {.file = repository_folder(id_) / "blobs" / tag,
           .size = std::strtoll(size.c_str(), nullptr, 10),
           .hash = from_hub && is_hub_hash(tag) ? tag : ""};
@@ -156,7 +143,7 @@ Blob Repository::describe(const std::string& url, const std::string& name) const
 
 fs::path Repository::fetch(const std::string& name) {
   if (Store::has(name)) return path(name);
-  const std::string url = concat(endpoint(), "/", id_, "/resolve/", revision_, "/", name);
+  const std::string url = concat(hub_endpoint(), "/", id_, "/resolve/", revision_, "/", name);
   const Blob blob = describe(url, name);
   const BlobLock lock(blob, name);
   if (Store::has(name)) return path(name);
@@ -169,14 +156,16 @@ fs::path Repository::fetch(const std::string& name) {
 }
 
 void Repository::download(const std::string& url, const std::string& name, const Blob& blob) const {
-  if (blob.hash.empty()) log::warn(concat(endpoint(), " gives no hash for ", name, ", so only its size is checked."));
+  if (blob.hash.empty())
+    log::warn(concat(hub_endpoint(), " gives no hash for ", name, ", so only its size is checked."));
   for (const bool resumes : {true, false}) {
     PartialBlob partial(blob, resumes);
     fill(partial, url, name, blob.size);
     if (partial.publish()) return;
     if (resumes) log::warn(concat("The download of ", name, " does not match its hash, so it starts afresh."));
   }
-  fail("The download of ", id_, "/", name, " from ", endpoint(), " does not match its hash, twice, and nothing of it ",
+  fail("The download of ", id_, "/", name, " from ", hub_endpoint(),
+       " does not match its hash, twice, and nothing of it ",
        "was kept. Check any proxy or mirror on the way, and try again later.");
 }
 
@@ -196,7 +185,7 @@ void Repository::fill(PartialBlob& partial, const std::string& url, const std::s
     };
     HttpResponse response;
     try {
-      response = http({.url = url, .token = token(), .from_byte = partial.size(), .receive = receive});
+      response = http({.url = url, .token = hub_token(), .from_byte = partial.size(), .receive = receive});
     } catch (const TooLong&) {
       return;
     }

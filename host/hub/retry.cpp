@@ -23,7 +23,8 @@ constexpr int64_t longest_back_off = 8, longest_wait = 900;
 std::atomic<bool> has_answered = false;
 
 bool may_pass(const HttpResponse& response) {
-  return response.lost || (response.unreachable && has_answered) ||
+  const bool is_busy = response.status == 409 && response.body.find("in progress") != std::string::npos;
+  return is_busy || response.lost || (response.unreachable && has_answered) ||
          std::set<int64_t>{408, 429, 500, 502, 503, 504}.contains(response.status);
 }
 
@@ -47,10 +48,10 @@ bool Retry::after(const HttpResponse& response) {
       static_cast<double>(std::max(seconds_asked_for(response), std::min(int64_t{1} << failures_++, longest_back_off)));
   const std::string why = response.failure.empty() ? concat("status ", response.status) : response.failure;
   if (pause > longest_wait)
-    fail("The hub answers ", why, " for ", what_, ", and asks for a wait of ", format_duration(pause),
+    fail("Cannot ", what_, ": the hub answers ", why, ", and asks for a wait of ", format_duration(pause),
          ". Try again then.");
-  log::warn(concat("Cannot get ", what_, " (", why, "). Trying again in ", pause, " s (", failures_, " of ",
-                   most_retries, ")."));
+  log::warn(
+      concat("Cannot ", what_, " (", why, "). Trying again in ", pause, " s (", failures_, " of ", most_retries, ")."));
   for (const Stopwatch waited; waited.seconds() < pause; std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
     stop_if_requested();
     note_progress();

@@ -8,7 +8,7 @@ namespace gesso {
 /// or as long as the server says.
 class Retry {
  public:
-  explicit Retry(std::string what) : what_(std::move(what)) {}
+  explicit Retry(const std::string& what, const char* verb = "get ") : what_(verb + what) {}
 
   /// Returns whether to ask again, after the pause. A stop signal ends that.
   bool after(const HttpResponse& response);
