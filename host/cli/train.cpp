@@ -63,7 +63,8 @@ void prepare_gpu(Config& config, World& world) {
 
 void train(const Arguments& arguments, Catalog& catalog, Config config, const std::shared_ptr<World>& world) {
   if (arguments.fresh) config.output.dir = world->from_leader(unused_folder(config.output.dir));
-  const Trackers trackers = world->leads() ? trackers_for(config, catalog) : Trackers();
+  Trackers trackers = world->leads() ? trackers_for(config, catalog) : Trackers();
+  if (world->leads()) trackers.hub = Pusher(config.output);
   // A folder that exists is locked before its checkpoints are read. A new one is made only once nothing is refused.
   std::unique_ptr<RunFolder> folder;
   if (world->leads() && RunFolder::exists(config.output.dir)) folder = std::make_unique<RunFolder>(config.output.dir);
@@ -85,6 +86,8 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
       has_samples(config, last_step)) {
     if (!world->leads()) return;
     trackers.open(last_step, export_names(config, last_step));
+    trackers.hub.push_earlier();
+    trackers.hub.finish();
     std::cout << "Nothing to do: " << config.output.dir.string() << " has finished "
               << counted(steps_done(checkpoint), "update")
               << ". Raise the length to go on, or pass --new to start again.\n";
@@ -98,6 +101,7 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   log::info(trim(plan_text(plan_json(plan, pipeline, catalog, steps_done(checkpoint)))));
   warn_of_slow_products(plan);
   world->on_leader([&] {
+    trackers.hub.open();
     if (!folder) folder = std::make_unique<RunFolder>(config.output.dir);
     log::also_to_file(config.output.dir / "train.log");
     trackers.open(plan.updates, export_names(config, last_step));
@@ -107,6 +111,7 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   run_plan(plan, pipeline, folder.get(), trackers, checkpoint, catalog);
   if (!world->leads()) return;
   for (const fs::path& name : export_names(config, last_step)) std::cout << (config.output.dir / name).string() << '\n';
+  trackers.hub.finish();
 }
 
 void prune(const Plan& plan, const Pipeline& pipeline, const Encoded& encoded, const Demand& demand) {
@@ -129,6 +134,7 @@ void plan_command(const Arguments& arguments, Catalog& catalog) {
   const Json report = plan_json(plan, pipeline, catalog, steps_done(checkpoint));
   std::cout << (arguments.json ? to_text(report, 2) + "\n" : plan_text(report)) << std::flush;
   require_fit(plan);
+  const Pusher only_checks(config.output);
 }
 
 void cache_command(const Arguments& arguments, Catalog& catalog) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "files/paths.h"
+#include "hub/pusher.h"
 #include "util/json.h"
 
 namespace gesso {
@@ -28,6 +29,8 @@ class Trackers {
   void saved(int64_t step) const;
   void exported(int64_t step, const std::vector<fs::path>& names) const;
   void sampled(int64_t step, size_t prompt, const fs::path& name) const;
+
+  Pusher hub;
 
  private:
   struct State;

@@ -109,6 +109,7 @@ void Trainer::train() {
   world_.on_leader([&] { folder_->rewind(saved_step_); });
   const Config::Output& output = plan_.config.output;
   trackers_.resumed(state_.step);
+  trackers_.hub.push_earlier();
   if (state_.step > 0) make_missed_files();
   between_updates_ = true;
 
@@ -317,7 +318,10 @@ void Trainer::export_weights() {
       if (world_.leads()) write_exports(plan_, pipeline_, state_.step, which, *folder_);
     });
   }
-  world_.on_leader([&] { folder_->prune("exports", plan_.config.output.keep_exports); });
+  trackers_.hub.push(state_.step);
+  world_.on_leader([&] {
+    if (trackers_.hub.lets_prune()) folder_->prune("exports", plan_.config.output.keep_exports);
+  });
   trackers_.exported(state_.step, export_names(plan_.config, state_.step));
 }
 
