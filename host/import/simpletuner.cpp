@@ -17,9 +17,13 @@ void import_model(Import& out, const Keys& args) {
   out.copy_path("model.path", path);
   if (path.has_value()) flavour.not_needed("pretrained_model_name_or_path names the model");
   if (!path.has_value() && !release.is_null()) out.set("model.path", release, flavour);
+  const std::string differs = out.model().value("differences", Json::object()).value(flavour.word(), "");
+  if (!differs.empty()) flavour.unsupported(differs);
 
   const Setting vae = args["pretrained_vae_model_name_or_path"];
-  if (matches("*.safetensors *.sft /* .* ?:*", vae.text()) || (vae.has_value() && out.find(vae.text()))) {
+  if (matches(out.model().value("foreign_vae", ""), vae.text())) {
+    vae.not_needed("it is another model's, which SimpleTuner passes over too");
+  } else if (matches("*.safetensors *.sft /* .* ?:*", vae.text()) || (vae.has_value() && out.find(vae.text()))) {
     out.copy_path("model.vae", vae);
     if (matches("*.safetensors", vae.text()))
       vae.settle(Fate::carried, "SimpleTuner loads the stock VAE in place of a single file, and Gesso loads this one");
@@ -27,7 +31,12 @@ void import_model(Import& out, const Keys& args) {
     vae.unsupported(
         "Gesso uses the model's own VAE, in fp32 if fp16 would overflow; for another, download it and set model.vae");
   }
-  out.copy_if_on("model.max_tokens", args["tokenizer_max_length"]);
+  if (const Setting length = args["tokenizer_max_length"]; out.model().contains("most_tokens")) {
+    const int64_t most = out.model()["most_tokens"];
+    length.integer() > most && !args["i_know_what_i_am_doing"].flag()
+        ? out.set("model.max_tokens", most, length, "SimpleTuner takes no more without i_know_what_i_am_doing")
+        : out.copy_if_on("model.max_tokens", length);
+  }
 
   const Setting stored = args["base_model_precision"];
   if (!stored.is_on() || args["model_type"].word() == "full") return;
@@ -39,52 +48,36 @@ void import_model(Import& out, const Keys& args) {
     out.set("compile.matmul", format, args["quantize_activations"]);
 }
 
-void import_lycoris(Import& out, const Keys& args) {
-  out.set("adapter.name", "lokr", args["lora_type"]);
-  args.dismiss("lora_rank lora_alpha lora_dropout *_lora_target", "LyCORIS reads its own file");
-  const auto file = out.side_file(args["lycoris_config"], "adapter");
-  if (!file) return;
-  const Keys keys = out.defaults("").with("lycoris.", dotted(read_settings(*file)));
-  const bool lokr = keys["algo"].word() == "lokr";
-  out.set("adapter.name", lokr ? "lokr" : "lora", keys["algo"]);
-  if (!matches("lokr lora locon", keys["algo"].word()))
-    keys["algo"].unsupported("Gesso has LoRA, DoRA and LoKr, and trains a LoRA in its place");
-  if (keys["linear_dim"].is_on())
-    out.set("adapter.rank", std::min<int64_t>(keys["linear_dim"].integer(), 4096), keys["linear_dim"]);
-  out.copy_if_on("adapter.alpha", keys["linear_alpha"]);
-  if (lokr && keys["factor"].number() > 0) out.copy("adapter.factor", keys["factor"]);
-  const Setting modules = keys["apply_preset.target_module"];
-  if (modules.has_value())
-    out.set("adapter.targets",
-            Json::array(
-                {modules.key().value.size() == 1 && matches("*Attention", modules.text()) ? "attention" : "default"}),
-            modules);
+void import_prediction(Import& out, const Keys& args) {
+  const Setting type = args["prediction_type"];
+  if (out.model().value("flows", true)) {
+    if (!type.has_value()) return;
+    return matches("flow flow?matching", type.word())
+               ? type.not_needed("that is what this model predicts")
+               : type.unsupported("this model predicts a flow, and is trained so, as it is by SimpleTuner");
+  }
+  const bool is_v = matches("vpred v?prediction", type.word());
+  if (type.has_value() && !is_v && !matches("eps epsilon", type.word()))
+    type.reject("epsilon or v_prediction, which are those that Gesso trains for this model");
+  if (type.has_value()) out.set("model.prediction", is_v ? "v" : "epsilon", type);
+  const Setting rescale = args["rescale_betas_zero_snr"];
+  if (rescale.stated() || is_v) out.set("model.zero_terminal_snr", rescale.flag(), rescale);
 }
 
-void import_adapter(Import& out, const Keys& args) {
-  out.copy("adapter.text_encoders", args["train_text_encoder"]);
-  if (const Setting type = args["model_type"]; type.word() == "full") {
-    out.set("adapter.name", "none", type);
-    if (args["mixed_precision"].word() == "bf16") out.set("train.weights", "bf16", args["mixed_precision"]);
-    return args.dismiss("lora_* lycoris_config use_dora *_lora_target", "all weights are trained");
+void import_clipping(Import& out, const Keys& args) {
+  const Setting limit = args["max_grad_norm"];
+  const Setting method = args["grad_clip_method"];
+  if (!matches("value norm", method.word())) method.reject("value or norm");
+  if (matches(out.rules()["never_clipped"].get<std::string>(), args["optimizer"].word())) {
+    out.set("train.max_grad_norm", 0, limit, "SimpleTuner does not clip for this optimizer");
+    return method.not_needed("SimpleTuner does not clip for this optimizer");
   }
-  Import::credit("adapter.name", args["model_type"]);
-  out.copy_path("adapter.init_from", args["init_lora"]);
-  if (args["lora_type"].word() == "lycoris") return import_lycoris(out, args);
-  out.set("adapter.name", args["use_dora"].flag() ? "dora" : "lora",
-          args[args["use_dora"].flag() ? "use_dora" : "lora_type"]);
-  out.copy("adapter.rank", args["lora_rank"]);
-  out.copy("adapter.alpha", args["lora_alpha"].is_on() ? args["lora_alpha"] : args["lora_rank"]);
-  out.copy("adapter.dropout", args["lora_dropout"]);
-  args["lora_dropout"].settle(Fate::carried, "it drops low-rank features, where PEFT drops inputs");
-  const Setting modules = args["peft_lora_target_modules"];
-  if (modules.has_value() && modules.key().value.is_array())
-    return out.set("adapter.targets", modules.key().value, modules);
-  const Setting preset = args[out.model().value("target_key", "lora_target")];
-  const Json& presets = out.model()["targets"];
-  out.set("adapter.targets", presets.value(preset.word(), presets["default"]), preset);
-  if (preset.has_value() && !presets.contains(preset.word()))
-    preset.unsupported("Gesso does not know these layers; set adapter.targets");
+  const bool by_value = method.word() == "value";
+  const double size = std::isinf(limit.number()) ? 0 : std::max(limit.number(), 0.0);
+  out.set(by_value ? "train.max_grad_value" : "train.max_grad_norm", size, limit);
+  by_value ? out.set("train.max_grad_norm", 0, method) : Import::credit("train.max_grad_norm", method);
+  if (by_value && args["fsdp_enable"].flag())
+    method.settle(Fate::carried, "SimpleTuner skips this under FSDP, and Gesso clips");
 }
 
 void import_run(Import& out, const Keys& args) {
@@ -95,16 +88,15 @@ void import_run(Import& out, const Keys& args) {
   steps.is_on() ? out.copy("train.steps", steps) : out.copy("train.epochs", epochs);
   out.copy("train.batch_size", args["train_batch_size"]);
   out.copy("train.accumulation", args["gradient_accumulation_steps"]);
-  out.copy("train.seed", args["seed"]);
+  const Setting seed = args["seed"];
+  seed.integer() == -1 ? seed.not_needed("it asks for any seed") : out.copy("train.seed", seed);
   copy_float_type(out, "train.precision", args["mixed_precision"]);
-  out.copy("train.max_grad_norm", args["max_grad_norm"]);
-  const Setting clipping = args["grad_clip_method"];
-  clipping.word() == "norm" ? clipping.not_needed("Gesso always clips the norm")
-                            : clipping.unsupported("Gesso clips the gradients' norm at max_grad_norm, not each value");
   if (args["use_ema"].flag()) {
     out.copy("train.ema.decay", args["ema_decay"]);
     Import::credit("train.ema.decay", args["use_ema"]);
     out.set("train.ema.place", args["ema_device"].word() == "cpu" ? "host" : "device", args["ema_device"]);
+  } else {
+    args.dismiss("ema_*", "use_ema is off");
   }
   if (args["dynamo_backend"].is_on()) {
     const bool tunes = matches("max-autotune*", args["dynamo_mode"].word());
@@ -120,13 +112,6 @@ void import_run(Import& out, const Keys& args) {
       out.set("distributed.wrap", wrap.key().value.is_array() ? wrap.key().value : Json(split(wrap.text(), ",")), wrap);
   }
   if (args["vae_cache_ondemand"].flag()) out.set("cache.fill", "on_demand", args["vae_cache_ondemand"]);
-  out.copy_path("output.dir", args["output_dir"]);
-  const Setting interval = args["checkpoint_step_interval checkpointing_steps"];
-  const Setting by_epochs = args["checkpoint_epoch_interval"];
-  by_epochs.is_on() && !(interval.stated() && interval.is_on())
-      ? out.set("output.save_every", in_epochs(by_epochs), by_epochs)
-      : out.copy_if_on("output.save_every", interval);
-  out.copy_if_on("output.keep", args["checkpoints_total_limit"]);
 }
 
 void import_rates(Import& out, const Keys& args) {
@@ -143,8 +128,21 @@ void import_rates(Import& out, const Keys& args) {
     return defaults.with_keys_of(args, "optimizer_beta?").with("optimizer_config.", stated);
   });
   if (args["train_text_encoder"].flag()) out.copy("optimizer.text_encoder_lr", args["text_encoder_lr"]);
+  if (!args["lr_scale"].flag() || out.value("optimizer.lr").is_null()) return;
+  const double pictures = args["train_batch_size"].number() * args["gradient_accumulation_steps"].number() *
+                          std::max(args["num_processes"].number(), 1.0);
+  const Setting by_root = args["lr_scale_sqrt"];
+  out.set("optimizer.lr", args["learning_rate"].number() * (by_root.flag() ? std::sqrt(pictures) : pictures),
+          args["lr_scale"], "scaled by the pictures in an update, on the GPUs that num_processes counts");
+  if (by_root.flag()) Import::credit("optimizer.lr", by_root);
+}
 
+void import_schedule(Import& out, const Keys& args) {
   const Setting name = args["lr_scheduler"];
+  if (matches(out.rules()["never_scheduled"].get<std::string>(), args["optimizer"].word())) {
+    name.not_needed("SimpleTuner keeps the rate constant for this optimizer");
+    return out.copy_if_on("scheduler.warmup_steps", args["lr_warmup_steps"]);
+  }
   copy_schedule(out, name);
   out.copy_if_on("scheduler.warmup_steps", args["lr_warmup_steps"]);
   if (matches("cosine* sine", name.word()) && args["lr_warmup_steps"].is_on())
@@ -154,8 +152,10 @@ void import_rates(Import& out, const Keys& args) {
     out.set("scheduler.cycles", args["lr_num_cycles"].integer(), args["lr_num_cycles"]);
   }
   if (name.word() == "polynomial") out.set("scheduler.power", args["lr_power"].number(), args["lr_power"]);
-  if (matches("cosine* sine polynomial", name.word()) && out.value("optimizer.lr") >= args["lr_end"].number())
-    out.copy("scheduler.final_lr", args["lr_end"]);
+  if (!matches("cosine* sine polynomial", name.word())) return;
+  const Setting end = args["lr_end"];
+  out.value("optimizer.lr") >= end.number() ? out.copy("scheduler.final_lr", end)
+                                            : end.unsupported("it is above the rate, which in Gesso falls to 0");
 }
 
 void import_objective(Import& out, const Keys& args) {
@@ -169,9 +169,18 @@ void import_objective(Import& out, const Keys& args) {
                      : out.set("objective.shift", shift.is_on() ? shift.number() : 1, shift);
     shift.not_needed("flow_schedule_auto_shift takes its place");
     if (out.model().contains("guidance_key")) out.copy("objective.guidance", args[out.model()["guidance_key"]]);
+    const Setting flavour = args["model_flavour"];
+    const Json forced = out.model().value("forced_guidance", Json::object());
+    for (const auto& [flavours, guidance] : forced.items()) {
+      if (!matches(flavours, flavour.word())) continue;
+      out.set("objective.guidance", guidance, flavour);
+      args["flux_guidance_value"].settle(Fate::carried, "SimpleTuner sets the guidance itself for this model");
+    }
   } else {
     out.copy_if_on("objective.min_snr", args["snr_gamma"]);
-    if (args["offset_noise"].flag()) {
+    if (args["offset_noise"].flag() && args["noise_offset_probability"].number() <= 0) {
+      args["offset_noise"].not_needed("noise_offset_probability is 0");
+    } else if (args["offset_noise"].flag()) {
       out.copy("objective.noise_offset", args["noise_offset"]);
       Import::credit("objective.noise_offset", args["offset_noise"]);
       if (args["noise_offset_probability"].number() < 1)
@@ -184,57 +193,63 @@ void import_objective(Import& out, const Keys& args) {
   out.copy("objective.huber_schedule", args["huber_schedule"]);
 }
 
-void import_samples(Import& out, const Keys& args) {
-  const bool disabled = args["validation_disable"].flag();
-  std::vector<Setting> prompts;
-  if (!disabled && args["validation_prompt"].has_value()) prompts.push_back(args["validation_prompt"]);
-  if (const auto file = disabled ? std::nullopt : out.side_file(args["user_prompt_library"], "sample.prompts"))
-    std::ranges::copy(out.defaults("").with("user_prompt_library.", read_settings(*file)).own(),
-                      std::back_inserter(prompts));
-  if (prompts.empty()) return args.dismiss("validation_* user_prompt_library", "no samples are drawn");
-
-  const Setting sizes = args["validation_resolution"];
-  for (const Setting& prompt : prompts) {
-    const Json& value = prompt.key().value;
-    for (const std::string& size : split(sizes.text(), ",")) {
-      SourceKey one{.name = sizes.key().name, .value = size};
-      const std::vector<double> sides = Setting(one).numbers();
-      out.add_prompt({{"prompt", value.is_object() ? value.at("prompt") : Json(prompt.text())},
-                      {"size", sample_size(out, sides.front(), sides.back())}},
-                     {prompt, sizes});
-    }
+/// The settings, with or without "--", as a plain file has them or as the web page wraps them.
+Json settings_in(const Json& file) {
+  const bool wrapped = file.value("config", Json()).is_object();
+  Json stated = Json::object();
+  const auto add = [&](const std::string& name, const Json& value) {
+    const std::string plain = name.starts_with("--") ? name.substr(2) : name;
+    if (stated.contains(plain)) stated[plain + " (the earlier of two)"] = Json(stated[plain]);
+    stated[plain] = value;
+  };
+  for (const auto& [name, value] : file.items()) {
+    if (!wrapped || name != "config") add(name, value);
   }
-  const Setting epochs = args["validation_epoch_interval"];
-  const Setting steps = args["validation_step_interval validation_steps"];
-  epochs.is_on() && !steps.stated() ? out.set("sample.every", in_epochs(epochs), epochs)
-                                    : out.copy_if_on("sample.every", steps);
-  out.copy("sample.guidance", args["validation_guidance"]);
-  out.copy("sample.steps", args["validation_num_inference_steps"]);
-  out.copy("sample.seed", args["validation_seed"].has_value() ? args["validation_seed"] : args["seed"]);
-  if (!matches(out.model().value("ignores", ""), "validation_negative_prompt"))
-    out.copy("sample.negative", args["validation_negative_prompt"]);
+  if (!wrapped) return stated;
+  for (const auto& [name, value] : file["config"].items()) add(name, value);
+  return stated;
+}
+
+Keys identify(Import& out, const Json& stated) {
+  SourceKey key{.name = "model_family", .value = stated.value("model_family", Json())};
+  const Setting family(key);
+  if (!family.has_value())
+    fail("It has no model_family, so its model is not known. Add that, as today's SimpleTuner requires too.");
+  Json signs = stated;
+  for (Json& value : signs) {
+    if (value.is_structured()) value = !value.empty();  // a table of options turns its method on
+  }
+  const Keys defaults = out.defaults_for_model(signs);
+  if (!out.model().contains("signs")) {
+    const Json& others = out.rules()["other_families"];
+    fail("It trains ", others.value(family.word(), "a model that Gesso does not know"), " (model_family is ",
+         to_text(key.value).substr(0, 100), "). ", out.rules()["families"].get<std::string>());
+  }
+  return defaults.with("", stated);
 }
 
 }  // namespace
 
 bool is_simpletuner(const Input& input) {
-  return has_any(input.settings,
-                 input.settings.is_array() ? "instance_data_dir dataset_type" : "*model_family *data_backend_config");
+  return has_any(input.settings, input.settings.is_array()
+                                     ? "instance_data_dir dataset_type resolution_type cache_dir_vae"
+                                     : "*model_family *data_backend_config");
 }
 
 void import_simpletuner(Import& out, const Input& input) {
-  const Json config = input.settings.is_array() ? Json::object() : input.settings;
-  Json backends = input.settings.is_array() ? input.settings : Json();
-  Json stated = Json::object();
-  for (const auto& [name, value] : config.items()) stated[name.starts_with("--") ? name.substr(2) : name] = value;
-  const Keys args = out.defaults_for_model(stated).with("", stated);
+  if (input.settings.is_array())
+    return import_simpletuner_datasets(out, out.defaults_for_model(Json::object()), input.settings);
+  const Keys args = identify(out, settings_in(input.settings));
   import_model(out, args);
-  import_adapter(out, args);
+  import_prediction(out, args);
+  import_simpletuner_adapter(out, args);
+  import_clipping(out, args);
   import_run(out, args);
   import_rates(out, args);
+  import_schedule(out, args);
   import_objective(out, args);
-  import_samples(out, args);
-  import_simpletuner_datasets(out, args, std::move(backends));
+  import_simpletuner_outputs(out, args);
+  import_simpletuner_datasets(out, args, Json());
 }
 
 }  // namespace gesso::import
