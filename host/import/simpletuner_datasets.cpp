@@ -61,6 +61,7 @@ void import_size(Import& out, const std::string& data, const Keys& keys) {
   const Setting unit = keys["resolution_type"];
   if (!matches("pixel area pixel_area", unit.word()))
     unit.unsupported("SimpleTuner has no such unit; it is taken for pixel_area");
+  if (size.number() <= 0 || size.number() > 1e5) size.reject("the side of a picture, or its megapixels");
   import_minimum(out, data, keys);
   import_zoom(keys);
   const double side = unit.word() == "area" ? 64 * std::round(std::sqrt(size.number()) * 1000 / 64) : size.number();
