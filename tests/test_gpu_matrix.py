@@ -93,6 +93,22 @@ def test_it_trains_as_on_the_cpu_whenever_the_queued_work_runs(standin, tmp_path
         assert ("the optimizer" in result.taken) == optimizer.startswith(("adamw", "lion"))
 
 
+def test_dropout_and_the_limits_on_norms_and_values_work_under_cuda_graphs(project):
+    settings = {
+        "adapter.rank_dropout": 0.2,
+        "adapter.module_dropout": 0.2,
+        "adapter.max_norm": 0.01,
+        "train.max_grad_value": 1e-3,
+        "optimizer.name": "sgd",
+        "optimizer.lr": 10,
+        "data.0.repeats": 4,
+    }
+    expected = project.with_one_picture().train(settings | apart("cpu") | {"train.device": "cpu"})
+    result = on_mock(project, settings | apart("mock") | {"compile.name": "cuda-graph"})
+    assert_trains_as(result.metrics, expected)
+    assert result.record["replays"] > 0
+
+
 @pytest.mark.parametrize(
     ("card", "more", "paths"),
     [

@@ -157,3 +157,14 @@ def test_a_name_that_exports_make_too_long_is_refused_by_the_plan(project):
     longest = "c" * int(re.search(r"Shorten it to (\d+)", message)[1])
     project.train(settings | {"output.name": longest})
     assert max(map(len, project.names("exports"))) == 255
+
+
+def test_a_marker_in_a_sample_prompt_becomes_the_trigger(project):
+    prompts = {
+        "sample.prompts": ["[trigger] in red", "qlv in red", "in red"],
+        "sample.steps": 1,
+        "data.0.trigger": "qlv",
+    }
+    project.train(ONE_STEP | prompts)
+    marked, written, without = (file.read_bytes() for file in sorted(project.run.glob("samples/*.png")))
+    assert marked == written != without

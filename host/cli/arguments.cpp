@@ -37,7 +37,9 @@ class Parser {
         ->add_flag("--prune", result_.prune, "First delete the entries that this config does not use");
     add_sample();
     add_json(command("plugins", "List the plugins, their options, and each family's wrap classes and exclusions"));
-    CLI::App* import = command("import", "Convert a config of SimpleTuner, kohya or OneTrainer");
+    CLI::App* import =
+        command("import",
+                "Convert a config or command of kohya, musubi-tuner, ai-toolkit, SimpleTuner, OneTrainer or diffusers");
     add_path(import, "FILE", result_.input, "Its config, or a saved command line, which is never run")->required();
     add_path(import, "-o,--out", result_.out, "The config to write; gesso.toml by default");
     add_json(import);

@@ -3,6 +3,7 @@
 #include <gesso/log.h>
 #include <gesso/scheduler.h>
 
+#include "data/markers.h"
 #include "plan/choice.h"
 #include "util/text.h"
 
@@ -128,7 +129,9 @@ Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherit
       pipeline.model().text_encoders(), [&](const TextEncoder* encoder) { return !is_trained(*encoder, plan.config); });
   plan.timesteps = plan.config.objective.timesteps.value_or(info.timesteps);
   plan.guidance = plan.config.objective.guidance.value_or(info.training_guidance);
-  for (const Prompt& prompt : plan.config.sample.prompts) {
+  const std::string& trigger = plan.config.data[0].captions.trigger;
+  for (Prompt prompt : plan.config.sample.prompts) {
+    if (!trigger.empty()) prompt.text = with_markers_filled(prompt.text, trigger);
     plan.samples.push_back(settle(prompt, info, plan.config.data[0].resolution.value_or(info.resolution)));
   }
   if (global_batch > plan.order.samples()) {

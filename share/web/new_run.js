@@ -34,7 +34,7 @@ function importDialog(imported) {
   }
   openDialog(
     "Import a config",
-    h("p", {}, "From SimpleTuner, kohya, fluxgym, OneTrainer or Gesso. On the server, the dataset and prompt files that it names are read too."),
+    h("p", {}, "From kohya, fluxgym, musubi-tuner, ai-toolkit, SimpleTuner, OneTrainer, diffusers or Gesso. On the server, the dataset and prompt files that it names are read too."),
     h("div", { class: "row actions" },
       button("From the server", () => pickPath("", (path) => load({}, { path }), { files: true })),
       fileButton("From this computer", { id: "import-file" }, ([file]) => load(file, { name: file.name }))),
