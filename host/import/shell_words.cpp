@@ -39,26 +39,43 @@ class Splitter {
     return offset < rest_.size() && letters.find(rest_[offset]) != std::string_view::npos;
   }
 
+  bool at_escape() const { return !is_powershell_ && next_is("\\"); }
+
   bool at_comment() const {
     const std::string start = ascii_lowercase(std::string(rest_.substr(0, 5)));
     const bool for_cmd = start.starts_with("::") || start.starts_with("rem ") || start == "@rem ";
     return !word_ && (next_is("#") || (words_.empty() && for_cmd));
   }
 
+  /// Whether a flag comes next, after any blanks from `offset` on.
+  bool flag_follows(size_t offset) const {
+    return rest_.substr(std::min(rest_.find_first_not_of(" \t", offset), rest_.size())).starts_with("--");
+  }
+
+  /// The length of the mark that continues a line, or 0. Scripts that programs write have it at the very end too, and
+  /// before the next flag on the same line.
+  size_t continuation() const {
+    if (!next_is("\\^`")) return 0;
+    const size_t end = std::min(rest_.find_first_not_of(" \t", 1), rest_.size());
+    if (next_is("\n", end)) return end + 1;
+    return !word_ && (end == rest_.size() || flag_follows(end)) ? end : 0;
+  }
+
   // A backslash escapes little, because most of them are in Windows paths.
   void step() {
-    if (const size_t end = rest_.find_first_not_of(" \t", 1); next_is("\\^`") && next_is("\n", end)) {
-      take(end + 1);
+    if (const size_t length = continuation(); length > 0) {
+      take(length);
     } else if (at_comment()) {
       take(rest_.find('\n'));
-    } else if (next_is("\\") && next_is(" \"'", 1) && !next_is("-", 2)) {
+    } else if (at_escape() && next_is(" \"'", 1) && !next_is("-", 2)) {
       add(take(2).substr(1));
     } else if (next_is("\"'")) {
       quote_ = take(1)[0];
       add("");
     } else if (next_is(" \t\n;&|>")) {
       if (next_is(">") && word_ == "2") word_.reset();
-      next_is(" \t") ? end_word() : end_command();
+      // Manuals print a command with a flag on each line, and no marks.
+      next_is(" \t") || (next_is("\n") && flag_follows(1)) ? end_word() : end_command();
       take(1);
     } else if (!fill_variable()) {
       add(take(1));
@@ -69,7 +86,7 @@ class Splitter {
     if (rest_[0] == quote_) {
       take(1);
       quote_ = 0;
-    } else if (quote_ == '"' && next_is("\\") && next_is("\"", 1) && !next_is(" \n", 2) && rest_.size() > 2) {
+    } else if (quote_ == '"' && at_escape() && next_is("\"", 1) && !next_is(" \n", 2) && rest_.size() > 2) {
       add(take(2).substr(1));
     } else if (quote_ == '\'' || !fill_variable()) {
       add(take(1));
@@ -100,7 +117,10 @@ class Splitter {
     if (words_.empty()) return;
     const std::string first = ascii_lowercase(words_[0]);
     const bool declares = first == "export" || first == "set";
-    if (words_.size() == 3 && first.starts_with('$') && words_[1] == "=") variables_[words_[0].substr(1)] = words_[2];
+    if (words_.size() == 3 && first.starts_with('$') && words_[1] == "=") {
+      variables_[words_[0].substr(1)] = words_[2];
+      is_powershell_ = true;
+    }
     const std::string line = join({words_.begin() + (declares ? 1 : 0), words_.end()}, " ");
     const size_t end = line.find_first_not_of(name_letters);
     if ((declares || words_.size() == 1) && end != std::string::npos && line[end] == '=')
@@ -110,6 +130,7 @@ class Splitter {
 
   std::string_view rest_;
   char quote_ = 0;
+  bool is_powershell_ = false;
   std::optional<std::string> word_;
   std::vector<std::string> words_;
   std::vector<std::vector<std::string>> commands_;
