@@ -1,6 +1,7 @@
 """What holds for `gesso import` whatever the trainer."""
 
 import json
+import shutil
 import tomllib
 
 import pytest
@@ -70,6 +71,9 @@ def test_real_configs_import_plan_and_train(standin, tmp_path, name):
     assert stated <= result.fates.keys()
 
     paths = {"data.0.path": "photos", "output.dir": "run"}
+    if "kohya" in name:
+        shutil.copytree(project.photos, tmp_path / "img" / "1_photos")
+        paths["data.0.path"] = "img"
     parts = {"model.vae": "vae", "model.clip_l": "text_encoder", "model.t5": "text_encoder_2"}
     parts = {key: folder for key, folder in parts.items() if key in result.values}
     cards = (

@@ -1,8 +1,19 @@
 """`gesso import` on kohya's files. The expected values follow from its meanings and defaults."""
 
-import shutil
+import json
 
+import pytest
 from importing import Imported, own
+
+SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
+LORA = {"pretrained_model_name_or_path": SDXL, "network_module": "networks.lora", "learning_rate": 3e-4}
+GUI = {"pretrained_model_name_or_path": SDXL, "max_resolution": "1024,1024", "sdxl": True, "learning_rate": 3e-4}
+
+
+def imported(project, source):
+    """Of a command, or of arguments."""
+    (project.folder / "source").write_text(source if isinstance(source, str) else json.dumps(source))
+    return Imported(project, "source")
 
 
 def test_kohya_toml_with_its_datasets_and_prompts(project):
@@ -53,7 +64,7 @@ def test_a_command_line_wins_over_its_config_file(project):
 
 def test_the_guis_json(project):
     result = own(project, "kohya/gui.json")
-    result.has({"adapter.name": "lokr", "adapter.factor": 8, "adapter.rank": 4096, "adapter.text_encoders": False})
+    result.has({"adapter.name": "lokr", "adapter.factor": 8, "adapter.rank": 4096, "adapter.text_encoders": True})
     result.has({"train.epochs": 6, "train.seed": 7, "distributed.nproc": None, "optimizer.weight_decay": 0.2})
     result.has({"scheduler.cycles": 6, "scheduler.warmup_share": 0.1, "optimizer.lr": 4e-4, "sample.every": "2 epochs"})
     result.has({"objective.noise_offset": 0.05, "objective.pyramid_levels": None, "objective.timesteps": None})
@@ -83,14 +94,130 @@ def test_as_pasted_from_a_forum(project):
     Imported(project, "post").has({"output.dir": "D:/out", "model.path": "stabilityai/stable-diffusion-xl-base-1.0"})
 
 
-def test_only_the_numbered_folders_are_taken_where_kohya_skips_others(project):
-    for name in ("img/5_fox", "img/rejects"):
-        shutil.copytree(project.photos, project.folder / name)
-    (project.folder / "k.toml").write_text('train_data_dir = "img"\nnetwork_module = "networks.lora"')
-    Imported(project, "k.toml").has({"data.0.path": "./img/5_fox", "data.1.path": None})
-    assert (
-        project.plan(
-            {"model.path": project.model, "adapter.text_encoders": False}, "--unset", "optimizer.text_encoder_lr"
-        )["samples"]
-        == 30
+@pytest.mark.parametrize(
+    ("source", "denoiser", "encoders"),
+    [
+        (GUI | {"LoRA_type": "Standard", "unet_lr": 0, "text_encoder_lr": ""}, 3e-4, 3e-4),
+        (GUI | {"LoRA_type": "Standard", "unet_lr": 1e-4}, 1e-4, None),
+        (GUI | {"LoRA_type": "Standard", "unet_lr": "", "text_encoder_lr": "5e-5"}, 0, 5e-5),
+        (GUI | {"learning_rate_te1": 1e-6, "learning_rate_te2": 1e-6}, 3e-4, 1e-6),
+        (LORA | {"unet_lr": 0.0}, 0, 3e-4),
+        (LORA | {"network_train_text_encoder_only": True, "unet_lr": 1e-4, "text_encoder_lr": 5e-5}, 0, 5e-5),
+        (LORA | {"learning_rate": 0, "unet_lr": 1e-4}, 1e-4, None),
+        ("sdxl_train.py --learning_rate 0 --train_text_encoder --learning_rate_te1 2 --learning_rate_te2 2", 0, 2),
+    ],
+)
+def test_what_is_trained_and_at_which_rate(project, source, denoiser, encoders):
+    result = imported(project, source)
+    result.has({"optimizer.lr": denoiser, "optimizer.text_encoder_lr": encoders})
+    result.has({"adapter.text_encoders": encoders is not None})
+    assert not result.unsupported()
+
+
+@pytest.mark.parametrize(
+    ("flags", "odd"),
+    [
+        ("sdxl_train.py --train_text_encoder --learning_rate_te1 1e-6 --learning_rate_te2 0", "learning_rate_te2"),
+        ("sd3_train.py --train_text_encoder --learning_rate_te1 0", "learning_rate_te1"),
+        ("sdxl_train_network.py --optimizer_type adafactor --unet_lr 0", "unet_lr"),
+    ],
+)
+def test_a_frozen_part_that_gesso_would_train_is_reported(project, flags, odd):
+    assert imported(project, flags).unsupported() == {odd}
+
+
+def test_the_prediction_type(project):
+    flags = "--v_parameterization --zero_terminal_snr --scale_v_pred_loss_like_noise_pred"
+    result = imported(project, f"python sdxl_train_network.py {flags}")
+    result.has({"model.prediction": "v", "model.zero_terminal_snr": True})
+    assert result.unsupported() == {"scale_v_pred_loss_like_noise_pred"}
+    imported(project, GUI | {"v_parameterization": False}).has({"model.prediction": "epsilon"})
+    result = imported(project, f"python flux_train_network.py {flags} --model_prediction_type additive")
+    result.has({"model.prediction": None, "model.zero_terminal_snr": None})
+    assert result.unsupported() == {"model_prediction_type"}
+
+
+def test_masked_loss_needs_masks(project):
+    result = imported(project, LORA | {"masked_loss": True, "train_data_dir": "img"})
+    assert result.unsupported() == {"masked_loss"}
+    assert any("no mask was found" in line for line in result.report["to_check"])
+    subsets = [{"image_dir": "a", "conditioning_data_dir": "photos"}, {"image_dir": "b", "alpha_mask": True}]
+    result = imported(project, LORA | {"masked_loss": True, "datasets": [{"subsets": subsets}]})
+    result.has({"data.0.masks": "photos", "data.1.alpha_mask": True, "adapter.name": "lora"})
+    assert result.fates["masked_loss"] == "carried over"
+
+
+def test_regularisers_saves_and_the_hub(project):
+    settings = {
+        "scale_weight_norms": 1.5,
+        "network_args": ["rank_dropout=0.1", "module_dropout=0.2"],
+        "noise_offset": 0.03,
+        "adaptive_noise_scale": 0.003,
+        "save_every_n_steps": 250,
+        "save_every_n_epochs": 1,
+        "output_dir": "out",
+        "output_name": "kites",
+        "huggingface_repo_id": "me/loras",
+        "huggingface_path_in_repo": "/kites/",
+        "huggingface_token": "made-up-secret",
+    }
+    result = imported(project, LORA | settings)
+    result.has({"adapter.max_norm": 1.5, "adapter.rank_dropout": 0.1, "adapter.module_dropout": 0.2})
+    result.has({"objective.adaptive_noise_scale": 0.003, "output.save_every": "250 steps, 1 epoch"})
+    result.has({"output.hub.repo": "me/loras", "output.hub.folder": "kites", "output.hub.private": True})
+    result.has({"output.dir": "out/kites", "output.name": "kites"})
+    assert not result.unsupported()
+    other = {"network_module": "lycoris.kohya", "network_args": ["algo=lokr"], "huggingface_repo_visibility": "public"}
+    result = imported(project, LORA | settings | other)
+    result.has({"adapter.max_norm": None, "output.hub.private": False})
+    assert result.unsupported() == {"scale_weight_norms"}
+
+
+def test_repeats_come_from_the_folders_names_or_else_from_dataset_repeats(project):
+    (project.folder / "img/10_kite/rejects").mkdir(parents=True)
+    base = LORA | {"dataset_repeats": 7, "train_data_dir": "img"}
+    result = imported(project, base | {"reg_data_dir": "photos"})
+    result.has({"data.0.path": "img", "data.0.subfolders": "numbered", "data.0.repeats": None})
+    result.has({"data.1.regularize": True, "data.1.subfolders": False})
+    assert any(line.startswith("reg_data_dir has no folder such as") for line in result.report["to_check"])
+    imported(project, base | {"in_json": "meta.json"}).has({"data.0.repeats": 7, "data.0.subfolders": False})
+    subsets = [{"image_dir": "a"}, {"image_dir": "b", "num_repeats": 2}]
+    imported(project, base | {"datasets": [{"subsets": subsets}]}).has({"data.0.repeats": 7, "data.1.repeats": 2})
+
+
+def test_prompt_options_are_read_as_far_as_they_are_numbers(project):
+    (project.folder / "prompts.txt").write_text(
+        "a kite --w 768, --H 1024px --d 3, --l 6.5, --s 24.5\n"
+        "a gull --d -1 --s 0 --w 8 --h wide --l 1.2.3 --ar 3:2 --n\n"
+        f"a pier --s 5000 --d {10**30} --l 900 --w 99999 --ss euler_a --\n"
     )
+    result = Imported(project, "prompts.txt")
+    assert result.values["sample.prompts"] == [
+        {"prompt": "a kite", "size": "768x1024", "steps": 24, "guidance": 6.5, "seed": 3},
+        {"prompt": "a gull", "size": "64x512", "steps": 1, "guidance": 7.5},
+        {"prompt": "a pier", "size": "512x512", "steps": 1000, "sampler": "auto"},
+    ]
+    assert result.unsupported() == {f"prompts.2.{key}" for key in ("seed", "scale", "width", "sample_sampler")}
+    result.has({"adapter.name": None})
+
+
+@pytest.mark.parametrize(
+    ("mark", "line_end", "folder"), [("\\", "\n", "/gym/outputs/"), ("^", "\r\n", "C:\\outputs\\")]
+)
+def test_fluxgyms_marks_before_a_flag_and_at_the_very_end(project, mark, line_end, folder):
+    (project.folder / "lines.txt").write_text("a kite")
+    lines = [
+        "accelerate launch sd-scripts/flux_train_network.py",
+        f'--max_grad_norm 0.0 {mark}--sample_prompts="{folder}lines.txt" --sample_every_n_steps="100"',
+        f'--output_dir "{folder}kite" --output_name kite',
+        "--loss_type l1",
+    ]
+    result = imported(project, f"{line_end}  ".join(f"{line} {mark}" for line in lines))
+    result.has({"train.max_grad_norm": 0, "sample.every": 100, "objective.loss": "l1"})
+    assert result.values["output.dir"].endswith("/outputs/kite")
+    assert result.values["sample.prompts"] == [{"prompt": "a kite", "size": "512x512", "steps": 20, "guidance": 3.5}]
+
+
+def test_a_command_without_marks_and_powershells_backslashes(project):
+    script = '$top = "D:\\ai"\npython sd3_train_network.py\n --seed=4 \n --train_data_dir=$top"\\"img\n\n--seed 5'
+    imported(project, script).has({"train.seed": 4, "data.0.path": "D:/ai/img"})

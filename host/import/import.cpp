@@ -19,35 +19,51 @@ const Option& host_option(const std::string& key) {
   return *std::ranges::find(options, join(parts, "."), &Option::name);
 }
 
-/// A sign is "key=pattern", and holds if that key is on and its value matches.
+/// "key=pattern" holds if that key is on and its value matches, and "!key=pattern" if not.
+bool holds(const Json& stated, const std::string& term) {
+  const size_t start = term.starts_with('!') ? 1 : 0;
+  const size_t equals = term.find('=');
+  SourceKey key{.value = stated.value(term.substr(start, equals - start), Json())};
+  const std::string pattern = term.substr(equals + 1);
+  const bool met = !key.value.is_structured() && (pattern == "false" || Setting(key).is_on()) &&
+                   matches(pattern, Setting(key).text());
+  return met == (start == 0);
+}
+
+/// Any of the signs is enough. A sign may join terms with "&", and needs them all.
 bool shows(const Json& stated, const std::string& signs) {
   return std::ranges::any_of(split(signs, " \n"), [&](const std::string& sign) {
-    const size_t equals = sign.find('=');
-    SourceKey key{.value = stated.value(sign.substr(0, equals), Json())};
-    const std::string pattern = sign.substr(equals + 1);
-    return !key.value.is_structured() && (pattern == "false" || Setting(key).is_on()) &&
-           matches(pattern, Setting(key).text());
+    return std::ranges::all_of(split(sign, "&"), [&](const std::string& term) { return holds(stated, term); });
   });
 }
 
 }  // namespace
 
 Import::Import(const std::string& trainer, const Places& places, Catalog& catalog)
-    : rules_(parse_settings(std::string(embedded_file("import/" + trainer + ".toml").value()), trainer)),
+    : rules_(rules_of(trainer)),
       file_(resolve(fs::current_path(), places.file)),
       folder_(places.folder),
       roots_(places.roots),
       catalog_(catalog) {}
 
+Json Import::rules_of(const std::string& trainer) {
+  return parse_settings(std::string(embedded_file("import/" + trainer + ".toml").value()), trainer);
+}
+
 Keys Import::defaults(const std::string& table, const std::string& scope) {
   return Keys(keys_).with_defaults(scope, dotted(rules_.value(table, Json())));
 }
 
+Json Import::model_shown(const Json& stated, const std::string& evidence) const {
+  for (const Json& model : rules_["models"]) {
+    if (shows(stated, model.value(evidence, ""))) return model;
+  }
+  return nullptr;
+}
+
 Keys Import::defaults_for_model(const Json& stated) {
   for (const char* evidence : {"signs", "hints"}) {
-    for (const Json& model : rules_["models"]) {
-      if (model_.is_null() && shows(stated, model.value(evidence, ""))) model_ = model;
-    }
+    if (model_.is_null()) model_ = model_shown(stated, evidence);
   }
   if (model_.is_null()) model_ = rules_["models"][0];
   if (model_.contains("refusal")) fail(model_["refusal"].get<std::string>());

@@ -25,6 +25,7 @@ class Import {
   Import(const Import&) = delete;
   Import& operator=(const Import&) = delete;
 
+  static Json rules_of(const std::string& trainer);
   const Json& rules() const { return rules_; }
   /// The entry of the rules' `models` that is being trained.
   const Json& model() const { return model_; }
@@ -33,6 +34,11 @@ class Import {
   Keys defaults(const std::string& table, const std::string& scope = "");
   /// The same for all of the trainer's main keys, once it has chosen the model by the signs among `stated`.
   Keys defaults_for_model(const Json& stated);
+  /// For a trainer that chooses by itself: the first of the models whose key `evidence` has a sign that holds, or null.
+  Json model_shown(const Json& stated, const std::string& evidence) const;
+  void set_model(Json model) { model_ = std::move(model); }
+  /// The family of the model at a path, or the message that says why it has none. Empty if it is not on this machine.
+  std::string family_in_files(const std::string& written) const;
 
   void set(const std::string& key, Json value, const Setting& from, const std::string& remark = "");
   /// If it has a value; converted to the type of the host's option or, in a plugin's table, of `option`.
@@ -43,6 +49,9 @@ class Import {
   static void credit(const std::string& key, const Setting& from);
   /// Null if it is not set.
   Json value(const std::string& key) const;
+
+  /// Adds a line to those that the user should check.
+  void point_out(std::string line) { to_check_.push_back(std::move(line)); }
 
   /// A path that is not there is kept, and pointed out.
   void copy_path(const std::string& key, const Setting& from);

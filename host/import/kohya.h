@@ -5,8 +5,25 @@
 /// The parts of the import from kohya's sd-scripts and its GUI.
 namespace gesso::import {
 
-void import_kohya_objective(Import& out, const Keys& args, bool from_gui);
-void import_kohya_datasets(Import& out, const Keys& args, Json datasets);
-void import_kohya_samples(Import& out, const Keys& args, bool from_gui);
+struct KohyaJob {
+  Keys args;
+  bool from_gui = false;
+  bool adapts = false;  ///< or else the whole model is trained
+};
+
+/// Whether sd-scripts has a training script of that name.
+bool is_kohya_script(const std::string& script);
+/// Chooses among the rules' models, or refuses. `stated` has the arguments, and "script" if that is known. False if the
+/// choice is a guess.
+bool identify_kohya_model(Import& out, Json stated, const fs::path& file);
+
+/// Keys such as optimizer_args, which hold more keys.
+Keys inner_keys(const Keys& outer, const Setting& list, const std::string& target);
+
+void import_kohya_adapter(Import& out, const KohyaJob& job);
+void import_kohya_rates(Import& out, const KohyaJob& job);
+void import_kohya_objective(Import& out, const KohyaJob& job);
+void import_kohya_datasets(Import& out, const KohyaJob& job, Json datasets);
+void import_kohya_samples(Import& out, const KohyaJob& job);
 
 }  // namespace gesso::import

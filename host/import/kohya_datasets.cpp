@@ -1,8 +1,5 @@
 // kohya's folders, and its dataset TOML.
 
-#include <set>
-
-#include "data/manifest.h"
 #include "import/kohya.h"
 #include "import/reading.h"
 #include "util/text.h"
@@ -29,48 +26,85 @@ void import_captions(Import& out, const std::string& data, const Keys& keys) {
   out.copy(data + "captions.fallback", keys["class_tokens"]);
 }
 
-std::string add_subset(Import& out, const Keys& keys) {
-  const std::string data = out.add_dataset();
-  if (const Setting size = keys["resolution max_resolution"]; size.has_value())
-    out.set(data + "resolution", side_of_area(size), size);
+/// The limits on the sides count only where they cut into Gesso's buckets, which run from half to twice the resolution.
+void import_buckets(Import& out, const std::string& data, const Keys& keys) {
+  const Setting size = keys["resolution max_resolution"];
+  if (size.has_value()) out.set(data + "resolution", side_of_area(size), size);
   const Setting buckets = keys["enable_bucket"];
   buckets.flag() ? buckets.not_needed("Gesso always sorts pictures into buckets")
                  : buckets.unsupported("Gesso keeps each picture's aspect, where kohya crops all to one size");
-  out.set(data + "upscale", !(buckets.flag() && keys["bucket_no_upscale"].flag()), keys["bucket_no_upscale"]);
+  const bool upscale = !(buckets.flag() && keys["bucket_no_upscale"].flag());
+  out.set(data + "upscale", upscale, keys["bucket_no_upscale"]);
+  if (!buckets.flag() || !upscale || !size.has_value()) return;
+  const auto side = static_cast<double>(side_of_area(size));
+  const std::string difference = "Gesso's buckets have sides from half to twice the resolution";
+  if (const Setting least = keys["min_bucket_reso"]; least.number() > side / 2) least.unsupported(difference);
+  if (const Setting most = keys["max_bucket_reso"]; most.is_on() && most.number() < side * 2)
+    most.unsupported(difference);
+}
+
+void import_masks(Import& out, const std::string& data, const Keys& keys) {
+  const Setting masked = keys["masked_loss"];
+  const Setting folder = keys["conditioning_data_dir"];
+  const Setting alpha = keys["alpha_mask"];
+  if (folder.has_value() && (masked.flag() || !masked.stated())) {
+    out.copy_path(data + "masks", folder);
+    alpha.not_needed("conditioning_data_dir takes its place");
+    masked.flag() ? Import::credit(data + "masks", masked)
+                  : folder.settle(Fate::carried, "read as masks, as masked_loss does");
+    return;
+  }
+  folder.not_needed("masked_loss is off");
+  out.copy_if_on(data + "alpha_mask", alpha);
+  if (alpha.flag() && masked.flag()) Import::credit(data + "alpha_mask", masked);
+}
+
+std::string add_subset(Import& out, const Keys& keys) {
+  const std::string data = out.add_dataset();
+  import_buckets(out, data, keys);
   if (keys["random_crop"].flag()) out.set(data + "crop", "random", keys["random_crop"]);
   out.copy_if_on(data + "flip", keys["flip_aug"]);
   out.copy_if_on(data + "holdout", keys["validation_split"]);
-  out.copy_if_on(data + "alpha_mask", keys["alpha_mask"]);
-  if (!keys["alpha_mask"].flag()) out.copy_path(data + "masks", keys["conditioning_data_dir"]);
+  import_masks(out, data, keys);
   import_captions(out, data, keys);
   return data;
 }
 
-/// kohya passes over all in the folder but its numbered subfolders. Nothing if there is no more than those.
-std::set<fs::path> numbered_among_others(const fs::path& folder) {
-  std::set<fs::path> numbered;
-  bool has_others = false;
+/// Whether a folder has files of its own, and no subfolder such as 10_name.
+bool is_flat(const fs::path& folder) {
+  bool has_files = false;
   std::error_code absent;
-  for (const fs::path& entry : fs::directory_iterator(folder, absent)) {
-    if (const auto number = leading_number(entry.filename()); number && fs::is_directory(entry)) {
-      if (*number > 0) numbered.insert(entry);
-    } else {
-      has_others = true;
-    }
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, absent)) {
+    const std::string name = entry.path().filename();
+    const bool is_folder = entry.is_directory(absent);
+    if (is_folder && matches("[0-9]*", name)) return false;
+    has_files = has_files || (!is_folder && !name.starts_with('.'));
   }
-  return has_others ? numbered : std::set<fs::path>();
+  return has_files;
 }
 
-void import_folders(Import& out, const Keys& args, const Setting& parent, bool regularize) {
+void import_numbered(Import& out, const Keys& args, const Setting& parent, bool regularize) {
   if (!parent.has_value()) return;
-  const std::set<fs::path> numbered = numbered_among_others(out.find(parent.text()).value_or(""));
-  for (const fs::path& folder : numbered.empty() ? std::set<fs::path>{parent.text()} : numbered) {
-    parent.key().value = folder.string();
-    const std::string data = add_subset(out, args);
-    out.copy_path(data + "path", parent);
-    out.set(data + "captions.missing", "folder", parent);
-    if (regularize) out.set(data + "regularize", true, parent);
+  const std::string data = add_subset(out, args);
+  out.copy_path(data + "path", parent);
+  const bool flat = is_flat(out.find(parent.text()).value_or(""));
+  out.set(data + "subfolders", flat ? Json(false) : Json("numbered"), parent);
+  if (flat) {
+    out.point_out(concat(parent.key().label(), " has no folder such as 10_name, so kohya finds no picture there. ",
+                         "Gesso takes those directly in it"));
   }
+  if (out.value(data + "captions.fallback").is_null()) out.set(data + "captions.missing", "folder", parent);
+  if (regularize) out.set(data + "regularize", true, parent);
+  args["dataset_repeats"].not_needed("the folders' names give the repeats");
+}
+
+/// kohya's fine-tuning method: the pictures of one folder, whatever its name.
+void import_listed(Import& out, const Keys& args, const Setting& folder) {
+  const std::string data = add_subset(out, args);
+  out.copy_path(data + "path", folder);
+  if (folder.has_value()) out.set(data + "subfolders", false, folder);
+  if (folder.has_value() || args["dataset_repeats"].stated())
+    out.copy(data + "repeats", args["dataset_repeats num_repeats"]);
 }
 
 Json without(Json table, const char* key) {
@@ -79,7 +113,7 @@ Json without(Json table, const char* key) {
 }
 
 void import_subsets(Import& out, const Keys& args, const Json& file) {
-  out.defaults("").with("", without(without(file, "general"), "datasets"));
+  out.defaults("").with("dataset_config.", without(without(file, "general"), "datasets"));
   const Keys general = args.with("general.", file.value("general", Json()));
   for (int64_t index = 0; const Json& entry : file.at("datasets")) {
     const std::string scope = concat("datasets.", index++, ".");
@@ -91,14 +125,15 @@ void import_subsets(Import& out, const Keys& args, const Json& file) {
     }
     for (int64_t number = 0; const Json& subset : entry.value("subsets", Json::array())) {
       const Keys keys = dataset.with(concat(scope, "subsets.", number++, "."), subset);
-      if (keys["num_repeats"].integer() < 1) {
+      const Setting repeats = keys["num_repeats dataset_repeats"];
+      if (repeats.integer() < 1) {
         keys.dismiss_own("*", "this subset has no repeats");
         continue;
       }
       const std::string data = add_subset(out, keys);
       out.copy_path(data + "path", keys["image_dir"]);
       out.set(data + "subfolders", false, keys["image_dir"]);
-      out.copy(data + "repeats", keys["num_repeats"]);
+      out.copy(data + "repeats", repeats);
       out.copy_if_on(data + "regularize", keys["is_reg"]);
     }
   }
@@ -106,15 +141,27 @@ void import_subsets(Import& out, const Keys& args, const Json& file) {
 
 }  // namespace
 
-void import_kohya_datasets(Import& out, const Keys& args, Json datasets) {
+void import_kohya_datasets(Import& out, const KohyaJob& job, Json datasets) {
+  const Keys& args = job.args;
   if (const auto file = out.side_file(args["dataset_config"], "data")) datasets = read_settings(*file);
+  const Setting folder = args["train_data_dir image_folder"];
   if (!datasets.is_null()) {
-    args.dismiss("train_data_dir reg_data_dir in_json", "dataset_config takes its place");
-    return import_subsets(out, args, datasets);
+    args.dismiss("train_data_dir image_folder reg_data_dir in_json", "dataset_config takes its place");
+    import_subsets(out, args, datasets);
+  } else if (!folder.has_value() || folder.key().name == "image_folder" || args["in_json"].has_value()) {
+    import_listed(out, args, folder);
+    if (folder.has_value()) args["reg_data_dir"].not_needed("kohya's fine-tuning method does not read it");
+    if (!folder.has_value()) import_numbered(out, args, args["reg_data_dir"], true);
+  } else {
+    import_numbered(out, args, folder, false);
+    import_numbered(out, args, args["reg_data_dir"], true);
   }
-  import_folders(out, args, args["train_data_dir image_folder"], false);
-  if (out.value("data.0.path").is_null()) add_subset(out, args);
-  import_folders(out, args, args["reg_data_dir"], true);
+  if (const Setting masked = args["masked_loss"]; masked.flag() && masked.key().targets.empty()) {
+    masked.unsupported("no mask was found, so whole pictures are trained");
+    out.point_out(
+        "masked_loss is on, but no mask was found: no dataset has conditioning_data_dir or alpha_mask. Set data.masks "
+        "or data.alpha_mask");
+  }
 }
 
 }  // namespace gesso::import

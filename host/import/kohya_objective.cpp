@@ -23,6 +23,9 @@ void import_flow_timesteps(Import& out, const Keys& args) {
     if (sampling.word() == "sigma") Import::credit("objective.timesteps", sampling);
   } else {
     out.set("objective.timesteps", kind == "uniform" ? "uniform" : "logit_normal", sampling);
+    if (const Setting scheme = args["weighting_scheme"];
+        matches("sigma_sqrt cosmap", scheme.word()) && args["model_prediction_type"].word() == "sigma_scaled")
+      scheme.unsupported("Gesso weighs all timesteps alike");
     if (kind != "uniform") out.copy("objective.logit_std", args["sigmoid_scale"]);
     if (!matches("uniform sigmoid shift *_shift", kind))
       sampling.unsupported("Gesso draws the sigmoid of a normal in its place");
@@ -33,24 +36,42 @@ void import_flow_timesteps(Import& out, const Keys& args) {
 }
 
 void import_noise(Import& out, const Keys& args, bool from_gui) {
-  const bool pyramid = !from_gui || args["noise_offset_type"].word() != "original";
-  if (!from_gui || args["noise_offset_type"].word() != "multires")
-    out.copy_if_on("objective.noise_offset", args["noise_offset"]);
-  if (pyramid && args["multires_noise_iterations"].is_on()) {
+  const std::string type = from_gui ? args["noise_offset_type"].word() : "";
+  const std::string why = "noise_offset_type turns it off";
+  if (type == "multires") {
+    args.dismiss("noise_offset* adaptive_noise_scale", why);
+  } else if (args["noise_offset"].is_on()) {
+    out.copy("objective.noise_offset", args["noise_offset"]);
+    out.copy_if_on("objective.adaptive_noise_scale", args["adaptive_noise_scale"]);
+  } else {
+    args.dismiss("noise_offset_random_strength adaptive_noise_scale", "there is no noise_offset");
+  }
+  if (type == "original") {
+    args.dismiss("multires_noise_iterations", why);
+  } else if (args["multires_noise_iterations"].is_on()) {
     out.copy("objective.pyramid_levels", args["multires_noise_iterations"]);
     out.copy("objective.pyramid_discount", args["multires_noise_discount"]);
   }
-  if (from_gui)
-    args.dismiss(pyramid ? "noise_offset adaptive_noise_scale" : "multires_noise_iterations",
-                 "noise_offset_type turns it off");
+}
+
+/// What is not stated is left to the model's files. The plan checks what is stated against them.
+void import_prediction(Import& out, const Keys& args) {
+  const Setting velocity = args["v_parameterization"];
+  const Setting terminal = args["zero_terminal_snr"];
+  if (velocity.stated()) out.set("model.prediction", velocity.flag() ? "v" : "epsilon", velocity);
+  if (terminal.stated()) out.set("model.zero_terminal_snr", terminal.flag(), terminal);
+  if (terminal.flag() && !velocity.flag())
+    out.point_out("zero_terminal_snr is on without v_parameterization, but is only for models that predict v");
 }
 
 }  // namespace
 
-void import_kohya_objective(Import& out, const Keys& args, bool from_gui) {
+void import_kohya_objective(Import& out, const KohyaJob& job) {
+  const Keys& args = job.args;
   const auto is_read = [&](const char* key) { return !matches(out.model()["ignores"], key); };
   if (out.model().contains("shift")) import_flow_timesteps(out, args);
-  if (is_read("noise_offset")) import_noise(out, args, from_gui);
+  if (is_read("v_parameterization")) import_prediction(out, args);
+  if (is_read("noise_offset")) import_noise(out, args, job.from_gui);
   if (is_read("min_snr_gamma")) out.copy_if_on("objective.min_snr", args["min_snr_gamma"]);
   if (is_read("guidance_scale")) out.copy("objective.guidance", args["guidance_scale"]);
   if (const Setting prediction = args["model_prediction_type"]; is_read("model_prediction_type")) {
