@@ -19,6 +19,7 @@ from tools.programs import ROOT, read_metrics
         ('network_dim = "many"', 'network_dim is "many"'),
         ("network_dim = 5000", "That comes from network_dim"),
         ('network_dim = 8\ndataset_config = "photos/coffee.png"', "coffee.png"),
+        ('{"max_resolution": "1024,1024", "noise_offset_type": "Both"}', "Original or Multires"),
         ("network_dim = 8\nv2 = true", "another model"),
         ('{"model_family": "sd3", "max_train_steps": 5, "num_train_epochs": 2}', "both set"),
         ('{"model_family": "wan"}', "model_family"),

@@ -126,6 +126,11 @@ def test_a_frozen_part_that_gesso_would_train_is_reported(project, flags, odd):
     assert imported(project, flags).unsupported() == {odd}
 
 
+def test_no_break_spaces_part_the_guis_additional_parameters(project):
+    source = GUI | {"additional_parameters": "--seed\u00a07\u00a0--flip_aug"}
+    imported(project, source).has({"train.seed": 7, "data.0.flip": True})
+
+
 def test_the_prediction_type(project):
     flags = "--v_parameterization --zero_terminal_snr --scale_v_pred_loss_like_noise_pred"
     result = imported(project, f"python sdxl_train_network.py {flags}")

@@ -37,6 +37,7 @@ void import_flow_timesteps(Import& out, const Keys& args) {
 
 void import_noise(Import& out, const Keys& args, bool from_gui) {
   const std::string type = from_gui ? args["noise_offset_type"].word() : "";
+  if (!type.empty() && !matches("original multires", type)) args["noise_offset_type"].reject("Original or Multires");
   const std::string why = "noise_offset_type turns it off";
   if (type == "multires") {
     args.dismiss("noise_offset* adaptive_noise_scale", why);

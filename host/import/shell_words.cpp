@@ -1,5 +1,6 @@
 #include "import/shell_words.h"
 
+#include <boost/algorithm/string/replace.hpp>
 #include <gesso/error.h>
 
 #include <algorithm>
@@ -144,7 +145,8 @@ std::vector<std::vector<std::string>> split_commands(const std::string& text) { 
 
 std::vector<std::string> split_words(const std::string& text) {
   std::vector<std::string> words;
-  for (const auto& command : split_commands(text)) std::ranges::copy(command, std::back_inserter(words));
+  for (const auto& command : split_commands(boost::replace_all_copy(text, "\u00a0", " ")))
+    std::ranges::copy(command, std::back_inserter(words));
   return words;
 }
 
