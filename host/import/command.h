@@ -1,0 +1,20 @@
+#pragma once
+
+#include "import/trainers.h"
+
+/// What the scripts that argparse reads and accelerate starts have in common.
+namespace gesso::import {
+
+/// A trainer's file of rules, for use before there is an `Import`.
+Json rules_of(const std::string& trainer);
+
+/// The first of the rules' `models` that has the script among its signs. Null if there is none.
+Json model_of_script(const Json& rules, const std::string& script);
+
+/// As argparse, takes the start of one of `names` for all of it. The start of several is an `Error`.
+Json with_full_names(const Json& flags, const std::string& names);
+
+/// The precision and the number of processes.
+void import_launch(Import& out, const Keys& args, const Json& launcher);
+
+}  // namespace gesso::import
