@@ -192,7 +192,7 @@ void import_samples(Import& out, const Keys& args) {
     const Json steps = out.value("train.steps");
     out.set("sample.every", steps.is_null() ? Json(in_epochs(args["num_train_epochs"])) : steps, prompt);
   }
-  out.set("sample.size", out.rules()["sample_size"], prompt);
+  prompt.settle(Fate::carried, "drawn at the training resolution, where the script takes the model's");
   const int64_t seed = std::clamp<int64_t>(args["seed"].integer(), 0, int64_t{1} << 62);
   for (int64_t i = 0; i < std::min(count.integer(), most_samples); ++i)
     out.add_prompt({{"prompt", prompt.text()}, {"seed", seed + i}}, {prompt, count});

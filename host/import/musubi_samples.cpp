@@ -1,5 +1,7 @@
 // musubi-tuner's sample prompts: lines with options, TOML or JSON.
 
+#include <boost/algorithm/string/replace.hpp>
+
 #include "files/text_file.h"
 #include "import/musubi.h"
 #include "import/reading.h"
@@ -74,7 +76,7 @@ void import_musubi_samples(Import& out, const Keys& args) {
   Keys shared = out.defaults("prompt_defaults", "prompts.");
   Json prompts = Json::array();
   if (!matches(".toml .json", file->extension())) {
-    prompts = split(read_text(*file), "\n");
+    prompts = split(boost::replace_all_copy(read_text(*file), "\u00a0", " "), "\n");
   } else if (prompts = read_settings(*file); prompts.is_object()) {
     Json common = prompts.at("prompt");
     prompts = common.at("subset");

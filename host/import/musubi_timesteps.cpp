@@ -35,8 +35,8 @@ void import_musubi_timesteps(Import& out, const Keys& args) {
   } else {
     out.set("objective.shift", by_size ? Json("resolution") : Json(1.0), sampling);
   }
-  if (by_size && kind != out.model()["own_shift"])
-    sampling.unsupported(concat("Gesso draws as ", out.model()["own_shift"].get<std::string>(), " does"));
+  if (const std::string own = out.model()["own_shift"]; by_size && kind != own)
+    sampling.unsupported(concat("Gesso draws as ", own, " does"));
 
   if (kind == "sigma") Import::credit("objective.timesteps", scheme);
   if (kind == "sigma" && scheme.word() == "mode") scheme.unsupported("Gesso draws uniformly in its place");
