@@ -1,9 +1,39 @@
 #pragma once
 
+#include <map>
+
 #include "import/trainers.h"
 
-namespace gesso::import {
+namespace gesso::import::onetrainer {
 
-void import_onetrainer_concepts(Import& out, const Keys& args, const Json& concepts);
+/// A config or a concept of any version. Keys are found by today's names, and reported by those that the file has.
+class Settings {
+ public:
+  /// `migrated` is from onetrainer_versions.h.
+  Settings(const Keys& defaults, const std::string& scope, const Json& migrated);
 
-}  // namespace gesso::import
+  Setting operator[](const std::string& name) const;
+  void dismiss(const std::string& patterns, const std::string& why) const;
+  /// The optimizer's options, over its defaults.
+  Keys with_options(Keys defaults);
+  /// Gives the renamed keys that no code has read what the rules say of today's names.
+  void settle_renamed(const Import& out) const;
+
+ private:
+  Keys defaults_;
+  std::map<std::string, Setting> stated_;
+  std::map<std::string, Json> options_;  ///< by what the file puts before their names
+};
+
+/// The rates that the source trains at, before scaling. Nothing for what stays as it is.
+struct Rates {
+  std::optional<Setting> denoiser, encoders;
+};
+
+void refuse_others(const Import& out, const Json& stated);
+Rates import_model(Import& out, const Settings& args);
+void import_rates(Import& out, Settings& args, const Rates& rates);
+void import_objective(Import& out, const Settings& args);
+void import_concepts(Import& out, const Settings& args, const Json& concepts);
+
+}  // namespace gesso::import::onetrainer

@@ -4,39 +4,82 @@
 
 #include "files/text_file.h"
 #include "import/onetrainer.h"
+#include "import/onetrainer_versions.h"
 #include "util/text.h"
 
-namespace gesso::import {
+namespace gesso::import::onetrainer {
 namespace {
 
 void import_resolution(Import& out, const std::string& data, const Setting& size) {
   const bool several = size.text().find(',') != std::string::npos;
   out.set(data + "resolution", several ? std::llround(std::ranges::max(size.numbers())) : side_of_area(size), size);
-  if (several) size.unsupported("Gesso takes the largest; for the others, repeat the [[data]] table");
+  if (several) {
+    size.unsupported(
+        "OneTrainer draws one of these for each use of a picture, and Gesso takes the largest; for the others, repeat "
+        "the [[data]] table and divide the epochs by the number of tables");
+  } else if (size.numbers().size() > 1) {
+    size.unsupported("OneTrainer crops every picture to this shape, and Gesso keeps its aspect at the same area");
+  }
 }
 
-void import_captions(Import& out, const std::string& data, const Keys& args, const Keys& keys) {
-  const Setting source = keys["text.prompt_source"];
-  out.set(data + "captions.extension", source.word() == "sample" ? ".txt" : "none", source);
-  out.set(data + "captions.lines", "alternatives", source);
-  if (source.word() != "concept") {
-    out.set(data + "captions.missing", source.word() == "filename" ? "filename" : "empty", source);
-  } else if (const auto file = out.side_file(keys["text.prompt_path"], data + "captions.fallback")) {
-    out.set(data + "captions.fallback", join(split(read_text(*file), "\n"), "\n"), keys["text.prompt_path"]);
-  }
+void import_tags(Import& out, const std::string& data, const Settings& keys) {
   out.copy_if_on(data + "captions.shuffle", keys["text.enable_tag_shuffling"]);
   const bool drops = keys["text.tag_dropout_enable"].flag();
   if (drops) {
     out.copy(data + "captions.tag_dropout", keys["text.tag_dropout_probability"]);
     Import::credit(data + "captions.tag_dropout", keys["text.tag_dropout_enable"]);
     if (keys["text.tag_dropout_mode"].word() != "random")
-      keys["text.tag_dropout_mode"].unsupported("Gesso drops each tag on its own");
+      keys["text.tag_dropout_mode"].unsupported("Gesso drops each tag on its own, and all equally often");
+    if (keys["text.tag_dropout_special_tags_mode"].is_on())
+      keys["text.tag_dropout_special_tags_mode"].unsupported("Gesso drops any tag after the first captions.keep");
   }
-  if (drops || keys["text.enable_tag_shuffling"].flag()) out.copy(data + "captions.keep", keys["text.keep_tags_count"]);
-  out.copy_if_on(data + "captions.dropout", args["text_encoder.dropout_probability"]);
+  drops || keys["text.enable_tag_shuffling"].flag()
+      ? out.copy(data + "captions.keep", keys["text.keep_tags_count"])
+      : keys.dismiss("text.tag_delimiter", "tags are neither shuffled nor dropped");
 }
 
-void add_concept(Import& out, const Keys& args, const Keys& keys) {
+void import_caption_dropout(Import& out, const std::string& data, const Settings& args) {
+  const Setting first = args["text_encoder.dropout_probability"];
+  if (first.is_on()) {
+    out.set(data + "captions.dropout", first.number(), first,
+            "Gesso encodes an empty caption, where OneTrainer zeroes each encoder's output on its own");
+  }
+  for (const std::string& encoder : split(out.model()["encoders"].get<std::string>(), " ")) {
+    const Setting own = args[encoder + ".dropout_probability"];
+    if (own.number() != first.number()) {
+      own.unsupported("Gesso drops whole captions, at the first encoder's rate");
+    } else if (own.is_on()) {
+      Import::credit(data + "captions.dropout", own);
+    }
+  }
+}
+
+void import_captions(Import& out, const std::string& data, const Settings& keys) {
+  const Setting source = keys["text.prompt_source"];
+  out.set(data + "captions.extension", matches("concept filename", source.word()) ? "none" : ".txt", source);
+  out.set(data + "captions.lines", "alternatives", source);
+  if (source.word() != "concept") {
+    out.set(data + "captions.missing", source.word() == "filename" ? "filename" : "empty", source);
+  } else if (const auto file = out.side_file(keys["text.prompt_path"], data + "captions.fallback")) {
+    out.set(data + "captions.fallback", join(split(read_text(*file), "\n"), "\n"), keys["text.prompt_path"]);
+  }
+  import_tags(out, data, keys);
+}
+
+void import_repeats(Import& out, const std::string& data, const Settings& keys) {
+  const Setting balancing = keys["balancing"];
+  const bool repeats = keys["balancing_strategy"].word() == "repeats";
+  out.set(data + "repeats", repeats ? std::max(1LL, std::llround(balancing.number())) : 1, balancing);
+  out.set(data + "numbered_folders", false, balancing);
+  if (!repeats) {
+    for (const Setting& setting : {balancing, keys["balancing_strategy"]})
+      setting.unsupported("Gesso draws no set number of pictures, and uses each once in an epoch");
+  } else if (out.value(data + "repeats") != balancing.number()) {
+    balancing.unsupported("Gesso repeats each picture a whole number of times, and at least once");
+  }
+}
+
+void add_concept(Import& out, const Settings& args, const Settings& keys) {
   const std::string data = out.add_dataset();
   out.copy_path(data + "path", keys["path"]);
   out.copy(data + "subfolders", keys["include_subdirectories"]);
@@ -44,41 +87,47 @@ void add_concept(Import& out, const Keys& args, const Keys& keys) {
   import_resolution(out, data, overrides.flag() ? keys["image.resolution_override"] : args["resolution"]);
   if (overrides.flag()) Import::credit(data + "resolution", overrides);
   if (!args["aspect_ratio_bucketing"].flag())
-    args["aspect_ratio_bucketing"].unsupported("Gesso keeps each picture's aspect");
-
-  const Setting balancing = keys["balancing"];
-  const bool repeats = keys["balancing_strategy"].word() == "repeats";
-  out.set(data + "repeats", repeats ? std::max(1LL, std::llround(balancing.number())) : 1, balancing);
-  out.set(data + "numbered_folders", false, balancing);
-  if (!repeats || out.value(data + "repeats") != balancing.number())
-    balancing.unsupported("Gesso repeats each picture a whole number of times");
+    args["aspect_ratio_bucketing"].unsupported("OneTrainer crops squares, and Gesso keeps each picture's aspect");
+  import_repeats(out, data, keys);
   if (keys["loss_weight"].number() != 1) out.copy(data + "weight", keys["loss_weight"]);
   out.set(data + "crop", keys["image.enable_crop_jitter"].flag() ? "random" : "center",
           keys["image.enable_crop_jitter"]);
   out.copy_if_on(data + "flip", keys["image.enable_random_flip"]);
-  if (args["masked_training"].flag() && keys["path"].has_value())
-    out.set(data + "masks", out.value(data + "path"), args["masked_training"]);
-  import_captions(out, data, args, keys);
+  if (const Setting masked = args["masked_training"]; masked.flag()) {
+    keys["path"].has_value() ? out.set(data + "masks", out.value(data + "path"), masked)
+                             : masked.unsupported("no folder of pictures is known; set data.masks to data.path");
+  }
+  import_captions(out, data, keys);
+  import_caption_dropout(out, data, args);
+}
+
+bool is_trained(const Import& out, const Settings& keys) {
+  if (!keys["enabled"].flag() || !keys["balancing"].is_on()) return false;
+  const Setting type = keys["type"];
+  if (type.word() == "standard") return true;
+  const Json& others = out.rules()["concept_types"];
+  if (!others.contains(type.word())) type.reject("STANDARD, VALIDATION or PRIOR_PREDICTION");
+  type.unsupported(others[type.word()]);
+  return false;
 }
 
 }  // namespace
 
-void import_onetrainer_concepts(Import& out, const Keys& args, const Json& concepts) {
+void import_concepts(Import& out, const Settings& args, const Json& concepts) {
   bool any = false;
-  for (int64_t index = 0; Json entry : concepts) {
-    if (entry.contains("concept_stats")) entry["concept_stats"] = true;
-    const Keys keys = out.defaults("concept_defaults").with(concat("concepts.", index++, "."), dotted(entry));
-    const bool standard = keys["type"].word() == "standard";
-    if (keys["enabled"].flag() && standard) {
+  for (int64_t index = 0; const Json& entry : concepts) {
+    const Settings keys(out.defaults("concept_defaults"), concat("concepts.", index++, "."), migrate_concept(entry));
+    if (is_trained(out, keys)) {
       add_concept(out, args, keys);
       any = true;
-      continue;
+    } else {
+      keys.dismiss("*", "this concept is not trained on");
     }
-    if (keys["enabled"].flag())
-      keys["type"].unsupported("this concept is left out; see data.holdout and data.regularize");
-    keys.dismiss_own("*", "this concept is not trained on");
+    keys.dismiss("__version", "only for OneTrainer's own window and files");
+    keys.settle_renamed(out);
   }
-  if (!any) add_concept(out, args, out.defaults("concept_defaults"));
+  if (!any) add_concept(out, args, Settings(out.defaults("concept_defaults"), "", migrate_concept(Json::object())));
+  args["resolution"].not_needed("every concept has its own");
 }
 
-}  // namespace gesso::import
+}  // namespace gesso::import::onetrainer
