@@ -1,8 +1,72 @@
 """`gesso import` on OneTrainer's files. The expected values follow from its meanings and defaults."""
 
+import json
 import shutil
 
-from importing import own
+import pytest
+from importing import Imported, flat, own
+
+SDXL = {"model_type": "STABLE_DIFFUSION_XL_10_BASE", "training_method": "LORA", "base_model_name": "some/model"}
+FLUX = SDXL | {"model_type": "FLUX_DEV_1"}
+FROZEN = {"train": False}
+CURRENT = SDXL | {"__version": 11, "layer_filter": "attn", "text_encoder": FROZEN, "text_encoder_2": FROZEN}
+
+
+def imported(project, config, name="config.json"):
+    """Also checks that each key is reported once, under the name that the file has."""
+    (project.folder / name).write_text(json.dumps(config))
+    result = Imported(project, name)
+    keys = list(flat(config))
+    for table in ("concepts", "samples"):
+        keys += [key for i, entry in enumerate(config.get(table, [])) for key in flat(entry, f"{table}.{i}")]
+    assert sorted(key["key"] for key in result.report["keys"] if key["stated"]) == sorted(keys)
+    return result
+
+
+def remark(result, name):
+    return next(key["remark"] for key in result.report["keys"] if key["key"] == name)
+
+
+def saved(version, model=SDXL):
+    """One job as each version saves it, made by undoing OneTrainer's steps from the last."""
+    denoiser = "unet" if model is SDXL else ("transformer" if version > 8 else "prior")
+    config = model | {"epochs": 12, "optimizer": {"optimizer": "LION", "beta2": 0.98}, "lora_rank": 24}
+    config |= {"save_every": 3, "save_every_unit": "EPOCH", "timestep_distribution": "UNIFORM", "noising_bias": 0.0}
+    config |= {"layer_filter": "attn.", "layer_filter_regex": True, "layer_filter_preset": "custom"}
+    config[denoiser] = {"train": True, "learning_rate": 2e-4, "weight_dtype": "FLOAT_8"}
+    for part in ("text_encoder", "text_encoder_2"):
+        trained = model is SDXL or part == "text_encoder"
+        config[part] = {"train": trained, "learning_rate": 5e-5, "stop_training_after": 40}
+        config[part]["stop_training_after_unit"] = "EPOCH"
+    if model is SDXL:
+        config |= {"loss_weight_fn": "MIN_SNR_GAMMA", "loss_weight_strength": 4.0}
+
+    def rename(**names):
+        config.update({old: config.pop(name) for name, old in names.items()})
+
+    if version <= 10:
+        config["gradient_checkpointing"] = "CPU_OFFLOADED" if version > 4 else True
+    if version <= 9:
+        config["weight_dtype"], config[denoiser]["weight_dtype"] = "FLOAT_8", "NONE"
+    if version <= 7:
+        rename(layer_filter="lora_layers", layer_filter_regex="lora_layers_regex")
+        rename(layer_filter_preset="lora_layer_preset")
+    if version <= 6:
+        config["lora_layer_preset"] = None
+    if version <= 5:
+        rename(save_every="save_after", save_every_unit="save_after_unit")
+    if version <= 3:
+        del config["timestep_distribution"]
+        config["noising_bias"] = 0.5
+    if version <= 2 and config.pop("loss_weight_fn", None):
+        rename(loss_weight_strength="min_snr_gamma")
+    for part in (denoiser, "text_encoder", "text_encoder_2") if version <= 1 else ():
+        names = {"train": f"train_{part}", "stop_training_after": f"train_{part}_epochs"}
+        config |= {names.get(key, f"{part}_{key}"): value for key, value in config.pop(part).items()}
+        config.pop(f"{part}_stop_training_after_unit", None)
+    if version == 0:
+        config |= {"optimizer": "LION", "optimizer_beta2": 0.98, "optimizer_relative_step": True}
+    return config | {"__version": version}
 
 
 def test_onetrainer(standin, project):
@@ -30,3 +94,168 @@ def test_onetrainer(standin, project):
     assert result.unsupported() == {"concepts.0.image.enable_random_hue"}
     shutil.copy(project.photos / "coffee.png", project.photos / "coffee-masklabel.png")
     assert project.plan({"model.path": standin("sdxl-base"), "data.0.resolution": 64})["pictures"] == 6
+
+
+@pytest.mark.parametrize("model", [SDXL, FLUX], ids=["sdxl", "flux"])
+def test_every_version_gives_what_its_current_twin_gives(project, model):
+    twin = imported(project, saved(11, model))
+    twin.has({"adapter.rank": 24, "adapter.targets": ["*attn?*"], "memory.quantize": "fp8", "optimizer.lr": 2e-4})
+    twin.has({"optimizer.text_encoder_lr": 5e-5, "optimizer.betas": [0.9, 0.98], "output.export_every": "3 epochs"})
+    twin.has({"objective.min_snr": 4 if model is SDXL else None})
+    for version in range(12):
+        config = saved(version, model)
+        # Presets have no version, whatever their age.
+        unversioned = {key: value for key, value in config.items() if key != "__version"}
+        for result in (imported(project, config), imported(project, unversioned, f"#{version}.json")):
+            assert (result.values, result.unsupported()) == (twin.values, set()), version
+
+
+def test_an_old_file_keeps_its_names_and_plans(standin, project):
+    config = saved(0) | {"concepts": [{"path": "photos", "repeats": 2}]}
+    del config["__version"]
+    result = imported(project, config)
+    assert {result.fates[key] for key in ("weight_dtype", "lora_layers", "concepts.0.repeats")} == {"carried over"}
+    assert "lr = 0.0002  # unet_learning_rate" in project.config.read_text()
+    assert project.plan({"model.path": standin("sdxl-base"), "data.0.resolution": 64})["updates"] == 6 * 2 * 12
+
+
+def test_steps_follow_the_stated_version(project):
+    both = FLUX | {"prior": {"weight_dtype": "NFLOAT_4"}, "transformer": {"weight_dtype": "INT_8"}}
+    for version, stored in (({"__version": 8}, "nf4"), ({"__version": 9}, "int8"), ({}, "int8")):
+        imported(project, both | version | {"weight_dtype": "FLOAT_8"}).has({"memory.quantize": stored})
+    imported(project, CURRENT | {"weight_dtype": "FLOAT_8"}).has({"memory.quantize": None})
+    masked = imported(project, FLUX | {"__version": 6, "prior": {"attention_mask": True}})
+    assert masked.unsupported() == {"prior.attention_mask"}
+
+
+@pytest.mark.parametrize(("name", "sigmoid"), [("mine.json", True), ("#.json", True), ("#sdxl.json", False)])
+def test_a_noising_weight_meant_sigmoid_timesteps_except_in_a_preset(project, name, sigmoid):
+    result = imported(project, SDXL | {"noising_weight": 3.0, "noising_bias": 0.5}, name)
+    assert result.unsupported() == ({"noising_weight"} if sigmoid else set())
+    normal = imported(project, SDXL | {"timestep_distribution": "LOGIT_NORMAL", "noising_bias": 0.5}, name)
+    normal.has({"objective.timesteps": "logit_normal", "objective.logit_mean": 0.5})
+
+
+def test_presets_choose_layers_and_options_as_the_window_does(project):
+    preset = SDXL | {"layer_filter_preset": "attn-mlp", "optimizer": {"optimizer": "ADAFACTOR"}}
+    preset["optimizer_defaults"] = {"ADAFACTOR": {"decay_rate": -0.5}, "ADAMW": {"weight_decay": 0.3}}
+    result = imported(project, preset, "#sdxl.json")
+    result.has({"adapter.targets": ["*attentions*"], "optimizer.decay_rate": -0.5, "optimizer.weight_decay": None})
+
+
+def test_concepts_of_each_version(project):
+    concepts = [
+        {"path": "a", "repeats": 2, "prompt_source": "filename", "enable_random_flip": True},
+        {"__version": 0, "path": "b", "repeats": 3.0},
+        {"__version": 1, "path": "c", "balancing": 4.0, "validation_concept": False},
+        {"__version": 1, "path": "d", "validation_concept": True},
+        {"__version": 2, "path": "e", "type": "VALIDATION"},
+        {"__version": 2, "path": "f", "type": "PRIOR_PREDICTION"},
+        {"__version": 2, "path": "g", "balancing": 0.0},
+    ]
+    result = imported(project, CURRENT | {"concepts": concepts})
+    result.has({"data.0.repeats": 2, "data.0.captions.missing": "filename", "data.0.flip": True})
+    result.has({"data.1.repeats": 3, "data.2.repeats": 4, "data.3.path": None})
+    assert result.unsupported() == {"concepts.3.validation_concept", "concepts.4.type", "concepts.5.type"}
+    assert "for validation" in remark(result, "concepts.4.type")
+    assert "base model's predictions" in remark(result, "concepts.5.type")
+
+    (project.folder / "concepts.json").write_text(json.dumps(concepts))
+    (project.folder / "config.json").write_text(json.dumps(CURRENT | {"concept_file_name": "concepts.json"}))
+    assert Imported(project, "config.json").values == result.values
+
+
+TRAINED = {"text_encoder": {"learning_rate": 4e-5}, "text_encoder_2": {"learning_rate": 4e-5}}
+NEVER = {"stop_training_after": 0, "stop_training_after_unit": "EPOCH"}
+PHOTOS = {"concepts": [{"path": "photos"}]}
+GPUS = {"multi_gpu": True, "device_indexes": "0,1,2,3", "learning_rate": 1e-4}
+CARRIED = [
+    ({"force_v_prediction": True}, {"model.prediction": "v", "model.zero_terminal_snr": None}),
+    ({"force_epsilon_prediction": True}, {"model.prediction": "epsilon"}),
+    (
+        {"rescale_noise_scheduler_to_zero_terminal_snr": True, "force_epsilon_prediction": True},
+        {"model.prediction": "v", "model.zero_terminal_snr": True},
+    ),
+    (FLUX | {"force_v_prediction": True}, {"model.prediction": None}),
+    (TRAINED | {"unet": FROZEN}, {"optimizer.lr": 0, "optimizer.text_encoder_lr": 4e-5, "adapter.text_encoders": True}),
+    (TRAINED | {"unet": NEVER}, {"optimizer.lr": 0}),
+    ({"text_encoder": NEVER, "text_encoder_2": {"learning_rate": 0}}, {"adapter.text_encoders": None}),
+    ({"model_type": "STABLE_DIFFUSION_35", "text_encoder_3": {"include": False}}, {"model.use_t5": False}),
+    (PHOTOS | {"masked_training": True, "unmasked_probability": 0.1}, {"data.0.masks": "photos"}),
+    (GPUS | {"learning_rate_scaler": "GLOBAL_BATCH"}, {"optimizer.lr": 2e-4}),
+    ({"optimizer": {"optimizer": "LION_8BIT"}}, {"optimizer.betas": [0.9, 0.999]}),
+    (
+        {"optimizer": {"optimizer": "SCHEDULE_FREE_ADAMW"}, "gradient_accumulation_steps": 4},
+        {"scheduler.warmup_steps": 200},
+    ),
+    (FLUX | {"layer_filter": "attn,"}, {"adapter.targets": ["all"]}),
+    ({"workspace_dir": "work", "output_model_destination": "a/fox.safetensors"}, {"output.dir": "work/fox"}),
+    ({"workspace_dir": "/w/v1.5", "output_model_destination": "a/v1.5/"}, {"output.dir": "/w/v1.5"}),
+]
+UNSUPPORTED = [
+    ({"masked_training": True}, "masked_training"),
+    (PHOTOS | {"masked_training": True, "normalize_masked_area_loss": True}, "normalize_masked_area_loss"),
+    ({"custom_conditioning_image": True}, "custom_conditioning_image"),
+    ({"resolution": "512,768"}, "resolution"),
+    ({"resolution": "832x1216"}, "resolution"),
+    ({"training_method": "FINE_TUNE"}, "layer_filter"),
+    ({"layer_filter": "attn,resnets"}, "layer_filter"),
+    ({"layer_filter": "attn[12]", "layer_filter_regex": True}, "layer_filter"),
+    ({"lora_decompose": True, "lora_decompose_output_axis": False}, "lora_decompose_output_axis"),
+    ({"peft_type": "LOKR", "lokr_full_matrix": True}, "lokr_full_matrix"),
+    ({"text_encoder_2": {"train": True}}, "text_encoder.train"),
+    ({"unet": NEVER | {"stop_training_after": 5}}, "unet.stop_training_after"),
+    ({"ema": "GPU", "ema_update_step_interval": 5}, "ema_update_step_interval"),
+    ({"timestep_shift": 3, "min_noising_strength": 0.2}, "min_noising_strength"),
+    (FLUX | {"loss_weight_fn": "MIN_SNR_GAMMA"}, "loss_weight_fn"),
+    ({"optimizer": {"optimizer": "ADAMW_8BIT", "percentile_clipping": 5}}, "optimizer.percentile_clipping"),
+    ({"optimizer": {"__version": 1}}, "optimizer.__version"),
+    ({"additional_embeddings": [{"placeholder": "<fox>"}]}, "additional_embeddings"),
+    ({"continue_last_backup": True}, "continue_last_backup"),
+]
+REFUSED = [
+    ({"model_type": "STABLE_DIFFUSION_15"}, "SD 1.5"),
+    ({"model_type": "FLUX_FILL_DEV_1"}, "FLUX.1 Fill"),
+    ({"model_type": "NEXT_YEAR"}, "model_type is not one"),
+    ({"training_method": "EMBEDDING"}, "textual inversion"),
+    ({"training_method": "FINE_TUNE_VAE"}, "trains the VAE"),
+    ({"training_method": "SLIDER"}, "SLIDER"),
+    ({"peft_type": "OFT_2"}, "OFT"),
+    ({"unet": FROZEN, "additional_embeddings": [{"train": True}]}, "but embeddings"),
+    (TRAINED | {"unet": FROZEN, "optimizer": {"optimizer": "ADAFACTOR", "relative_step": True}}, "relative_step"),
+    ({"__version": 12}, "Upgrade Gesso"),
+    ({"__version": "six"}, "reads 0 to 11"),
+    ({"concepts": [{"__version": 3}]}, "reads 0 to 2"),
+]
+
+
+def test_what_changes_the_learning_is_carried_over(project):
+    for change, expected in CARRIED:
+        result = imported(project, CURRENT | change)
+        result.has(expected)
+        assert not result.unsupported(), change
+
+
+def test_or_else_it_is_unsupported(project):
+    for change, key in UNSUPPORTED:
+        assert imported(project, CURRENT | change).unsupported() == {key}
+
+
+def test_refusals_name_the_reason(project):
+    for change, reason in REFUSED:
+        (project.folder / "config.json").write_text(json.dumps(CURRENT | change))
+        project.refuses(reason, words=("import", "config.json", "-o", "new.toml"))
+
+
+def test_a_transformer_of_its_own_replaces_the_base_models(project):
+    base = project.own_model()
+    config = CURRENT | FLUX | {"base_model_name": str(base), "transformer": {"model_name": "/models/tuned.gguf"}}
+    imported(project, config).has({"model.path": "/models/tuned.gguf", "model.t5": "model/text_encoder_2"})
+    assert imported(project, config | {"base_model_name": "some/model"}).unsupported() == {"base_model_name"}
+
+
+def test_a_bad_sample_does_not_stop_the_import(project):
+    samples = [{"prompt": "a", "seed": -1, "diffusion_steps": 8}, {"prompt": "b", "width": "wide"}]
+    result = imported(project, CURRENT | {"samples": samples, "sample_after_unit": "EPOCH"})
+    assert result.values["sample.prompts"] == [{"prompt": "a", "steps": 8}]
+    assert result.unsupported() == {"samples.0.seed", "samples.1.prompt", "samples.1.width"}

@@ -9,7 +9,7 @@ Settings::Settings(const Keys& defaults, const std::string& scope, const Json& m
   Json values = migrated["values"];
   for (const auto& [name, entry] : migrated["names"].items()) {
     const std::string written = entry;
-    if (!name.starts_with(optimizer) || name == "optimizer.optimizer") {
+    if (!scope.empty() || !name.starts_with(optimizer) || name == "optimizer.optimizer") {
       names_of.emplace(written, name);
       continue;
     }
