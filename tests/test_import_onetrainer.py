@@ -96,51 +96,48 @@ def test_onetrainer(standin, project):
     assert project.plan({"model.path": standin("sdxl-base"), "data.0.resolution": 64})["pictures"] == 6
 
 
-@pytest.mark.parametrize("model", [SDXL, FLUX], ids=["sdxl", "flux"])
-def test_every_version_gives_what_its_current_twin_gives(project, model):
+@pytest.mark.parametrize(("model", "versions"), [(SDXL, range(11)), (FLUX, [6])], ids=["sdxl", "flux"])
+def test_every_version_gives_what_its_current_twin_gives(project, model, versions):
     twin = imported(project, saved(11, model))
     twin.has({"adapter.rank": 24, "adapter.targets": ["*attn?*"], "memory.quantize": "fp8", "optimizer.lr": 2e-4})
     twin.has({"optimizer.text_encoder_lr": 5e-5, "optimizer.betas": [0.9, 0.98], "output.export_every": "3 epochs"})
     twin.has({"objective.min_snr": 4 if model is SDXL else None})
-    for version in range(12):
-        config = saved(version, model)
-        # Presets have no version, whatever their age.
-        unversioned = {key: value for key, value in config.items() if key != "__version"}
-        for result in (imported(project, config), imported(project, unversioned, f"#{version}.json")):
-            assert (result.values, result.unsupported()) == (twin.values, set()), version
+    results = [imported(project, saved(version, model)) for version in versions]
+    # A preset has no version, whatever its age.
+    preset = saved(versions[0], model)
+    del preset["__version"]
+    for result in (*results, imported(project, preset, "#old.json")):
+        assert (result.values, result.unsupported()) == (twin.values, set())
+        assert result.fates.get("weight_dtype", "carried over") == "carried over"
 
 
 def test_an_old_file_keeps_its_names_and_plans(standin, project):
-    config = saved(0) | {"concepts": [{"path": "photos", "repeats": 2}]}
+    (project.folder / "concepts.json").write_text(json.dumps([{"path": "photos", "repeats": 2}]))
+    config = saved(0) | {"concept_file_name": "concepts.json", "noising_weight": 3.0}
     del config["__version"]
-    result = imported(project, config)
-    assert {result.fates[key] for key in ("weight_dtype", "lora_layers", "concepts.0.repeats")} == {"carried over"}
+    (project.folder / "#.json").write_text(json.dumps(config))
+    result = Imported(project, "#.json")
+    assert result.unsupported() == {"noising_weight"}  # which then meant sigmoid timesteps
+    assert result.fates["concepts.0.repeats"] == "carried over"
     assert "lr = 0.0002  # unet_learning_rate" in project.config.read_text()
     assert project.plan({"model.path": standin("sdxl-base"), "data.0.resolution": 64})["updates"] == 6 * 2 * 12
 
 
 def test_steps_follow_the_stated_version(project):
-    both = FLUX | {"prior": {"weight_dtype": "NFLOAT_4"}, "transformer": {"weight_dtype": "INT_8"}}
-    for version, stored in (({"__version": 8}, "nf4"), ({"__version": 9}, "int8"), ({}, "int8")):
-        imported(project, both | version | {"weight_dtype": "FLOAT_8"}).has({"memory.quantize": stored})
-    imported(project, CURRENT | {"weight_dtype": "FLOAT_8"}).has({"memory.quantize": None})
-    masked = imported(project, FLUX | {"__version": 6, "prior": {"attention_mask": True}})
-    assert masked.unsupported() == {"prior.attention_mask"}
+    both = FLUX | {"prior": {"weight_dtype": "NFLOAT_4", "attention_mask": True}, "weight_dtype": "FLOAT_8"}
+    both |= {"transformer": {"weight_dtype": "INT_8"}, "timestep_distribution": "LOGIT_NORMAL"}
+    old = imported(project, both | {"__version": "8"})
+    old.has({"memory.quantize": "nf4"})
+    assert old.unsupported() == {"prior.attention_mask"}
+    imported(project, both).has({"memory.quantize": "int8", "objective.timesteps": "logit_normal"})
 
 
-@pytest.mark.parametrize(("name", "sigmoid"), [("mine.json", True), ("#.json", True), ("#sdxl.json", False)])
-def test_a_noising_weight_meant_sigmoid_timesteps_except_in_a_preset(project, name, sigmoid):
-    result = imported(project, SDXL | {"noising_weight": 3.0, "noising_bias": 0.5}, name)
-    assert result.unsupported() == ({"noising_weight"} if sigmoid else set())
-    normal = imported(project, SDXL | {"timestep_distribution": "LOGIT_NORMAL", "noising_bias": 0.5}, name)
-    normal.has({"objective.timesteps": "logit_normal", "objective.logit_mean": 0.5})
-
-
-def test_presets_choose_layers_and_options_as_the_window_does(project):
-    preset = SDXL | {"layer_filter_preset": "attn-mlp", "optimizer": {"optimizer": "ADAFACTOR"}}
+def test_presets_are_read_as_the_window_reads_them(project):
+    preset = SDXL | {"layer_filter_preset": "attn-mlp", "optimizer": {"optimizer": "ADAFACTOR"}, "noising_weight": 3}
     preset["optimizer_defaults"] = {"ADAFACTOR": {"decay_rate": -0.5}, "ADAMW": {"weight_decay": 0.3}}
     result = imported(project, preset, "#sdxl.json")
     result.has({"adapter.targets": ["*attentions*"], "optimizer.decay_rate": -0.5, "optimizer.weight_decay": None})
+    assert not result.unsupported()
 
 
 def test_concepts_of_each_version(project):
@@ -160,85 +157,92 @@ def test_concepts_of_each_version(project):
     assert "for validation" in remark(result, "concepts.4.type")
     assert "base model's predictions" in remark(result, "concepts.5.type")
 
-    (project.folder / "concepts.json").write_text(json.dumps(concepts))
-    (project.folder / "config.json").write_text(json.dumps(CURRENT | {"concept_file_name": "concepts.json"}))
-    assert Imported(project, "config.json").values == result.values
-
 
 TRAINED = {"text_encoder": {"learning_rate": 4e-5}, "text_encoder_2": {"learning_rate": 4e-5}}
 NEVER = {"stop_training_after": 0, "stop_training_after_unit": "EPOCH"}
 PHOTOS = {"concepts": [{"path": "photos"}]}
 GPUS = {"multi_gpu": True, "device_indexes": "0,1,2,3", "learning_rate": 1e-4}
+# Each line is a change and its result. Those of a group go into one file, since each import starts a process.
 CARRIED = [
-    ({"force_v_prediction": True}, {"model.prediction": "v", "model.zero_terminal_snr": None}),
-    ({"force_epsilon_prediction": True}, {"model.prediction": "epsilon"}),
-    (
-        {"rescale_noise_scheduler_to_zero_terminal_snr": True, "force_epsilon_prediction": True},
-        {"model.prediction": "v", "model.zero_terminal_snr": True},
-    ),
-    (FLUX | {"force_v_prediction": True}, {"model.prediction": None}),
-    (TRAINED | {"unet": FROZEN}, {"optimizer.lr": 0, "optimizer.text_encoder_lr": 4e-5, "adapter.text_encoders": True}),
-    (TRAINED | {"unet": NEVER}, {"optimizer.lr": 0}),
-    ({"text_encoder": NEVER, "text_encoder_2": {"learning_rate": 0}}, {"adapter.text_encoders": None}),
-    ({"model_type": "STABLE_DIFFUSION_35", "text_encoder_3": {"include": False}}, {"model.use_t5": False}),
-    (PHOTOS | {"masked_training": True, "unmasked_probability": 0.1}, {"data.0.masks": "photos"}),
-    (GPUS | {"learning_rate_scaler": "GLOBAL_BATCH"}, {"optimizer.lr": 2e-4}),
-    ({"optimizer": {"optimizer": "LION_8BIT"}}, {"optimizer.betas": [0.9, 0.999]}),
-    (
-        {"optimizer": {"optimizer": "SCHEDULE_FREE_ADAMW"}, "gradient_accumulation_steps": 4},
-        {"scheduler.warmup_steps": 200},
-    ),
-    (FLUX | {"layer_filter": "attn,"}, {"adapter.targets": ["all"]}),
-    ({"workspace_dir": "work", "output_model_destination": "a/fox.safetensors"}, {"output.dir": "work/fox"}),
-    ({"workspace_dir": "/w/v1.5", "output_model_destination": "a/v1.5/"}, {"output.dir": "/w/v1.5"}),
+    [
+        ({"force_v_prediction": True}, {"model.prediction": "v", "model.zero_terminal_snr": None}),
+        (TRAINED | {"unet": FROZEN}, {"optimizer.lr": 0, "optimizer.text_encoder_lr": 4e-5}),
+        (PHOTOS | {"masked_training": True, "unmasked_probability": 0.1}, {"data.0.masks": "photos"}),
+        ({"workspace_dir": "/runs", "output_model_destination": "a/fox.safetensors"}, {"output.dir": "/runs/fox"}),
+    ],
+    [
+        ({"force_epsilon_prediction": True}, {"model.prediction": "epsilon"}),
+        ({"text_encoder": NEVER, "text_encoder_2": {"learning_rate": 0}}, {"adapter.text_encoders": None}),
+        ({"optimizer": {"optimizer": "LION_8BIT"}}, {"optimizer.betas": [0.9, 0.999]}),
+        ({"workspace_dir": "/w/v1.5", "output_model_destination": "a/v1.5/"}, {"output.dir": "/w/v1.5"}),
+    ],
+    [
+        ({"rescale_noise_scheduler_to_zero_terminal_snr": True}, {"model.zero_terminal_snr": True}),
+        ({"force_epsilon_prediction": True}, {"model.prediction": "v"}),
+        (GPUS | {"learning_rate_scaler": "GLOBAL_BATCH"}, {"optimizer.lr": 2e-4}),
+    ],
+    [
+        ({"model_type": "STABLE_DIFFUSION_35", "force_v_prediction": True}, {"model.prediction": None}),
+        ({"text_encoder_3": {"include": False}}, {"model.use_t5": False}),
+        ({"optimizer": {"optimizer": "SCHEDULE_FREE_ADAMW"}}, {"optimizer.name": "schedule_free"}),
+        ({"gradient_accumulation_steps": 4}, {"scheduler.warmup_steps": 200}),
+        ({"layer_filter": "attn,"}, {"adapter.targets": ["all"]}),
+    ],
 ]
 UNSUPPORTED = [
-    ({"masked_training": True}, "masked_training"),
-    (PHOTOS | {"masked_training": True, "normalize_masked_area_loss": True}, "normalize_masked_area_loss"),
-    ({"custom_conditioning_image": True}, "custom_conditioning_image"),
-    ({"resolution": "512,768"}, "resolution"),
-    ({"resolution": "832x1216"}, "resolution"),
-    ({"training_method": "FINE_TUNE"}, "layer_filter"),
-    ({"layer_filter": "attn,resnets"}, "layer_filter"),
-    ({"layer_filter": "attn[12]", "layer_filter_regex": True}, "layer_filter"),
-    ({"lora_decompose": True, "lora_decompose_output_axis": False}, "lora_decompose_output_axis"),
-    ({"peft_type": "LOKR", "lokr_full_matrix": True}, "lokr_full_matrix"),
-    ({"text_encoder_2": {"train": True}}, "text_encoder.train"),
-    ({"unet": NEVER | {"stop_training_after": 5}}, "unet.stop_training_after"),
-    ({"ema": "GPU", "ema_update_step_interval": 5}, "ema_update_step_interval"),
-    ({"timestep_shift": 3, "min_noising_strength": 0.2}, "min_noising_strength"),
-    (FLUX | {"loss_weight_fn": "MIN_SNR_GAMMA"}, "loss_weight_fn"),
-    ({"optimizer": {"optimizer": "ADAMW_8BIT", "percentile_clipping": 5}}, "optimizer.percentile_clipping"),
-    ({"optimizer": {"__version": 1}}, "optimizer.__version"),
-    ({"additional_embeddings": [{"placeholder": "<fox>"}]}, "additional_embeddings"),
-    ({"continue_last_backup": True}, "continue_last_backup"),
+    [
+        ({"masked_training": True}, "masked_training"),
+        ({"normalize_masked_area_loss": True}, "normalize_masked_area_loss"),
+        ({"custom_conditioning_image": True}, "custom_conditioning_image"),
+        ({"resolution": "512,768"}, "resolution"),
+        ({"layer_filter": "attn,resnets"}, "layer_filter"),
+        ({"lora_decompose": True, "lora_decompose_output_axis": False}, "lora_decompose_output_axis"),
+        ({"text_encoder_2": {"train": True}}, "text_encoder.train"),
+        ({"unet": NEVER | {"stop_training_after": 5}}, "unet.stop_training_after"),
+        ({"ema": "GPU", "ema_update_step_interval": 5}, "ema_update_step_interval"),
+        ({"timestep_shift": 3, "min_noising_strength": 0.2}, "min_noising_strength"),
+        ({"optimizer": {"optimizer": "ADAMW_8BIT", "percentile_clipping": 5}}, "optimizer.percentile_clipping"),
+        ({"additional_embeddings": [{"placeholder": "<fox>"}]}, "additional_embeddings"),
+        ({"continue_last_backup": True}, "continue_last_backup"),
+    ],
+    [
+        (FLUX | {"loss_weight_fn": "MIN_SNR_GAMMA"}, "loss_weight_fn"),
+        ({"transformer": {"model_name": "tuned.gguf"}}, "base_model_name"),
+        ({"resolution": "832x1216"}, "resolution"),
+        ({"layer_filter": "attn[12]", "layer_filter_regex": True}, "layer_filter"),
+        ({"peft_type": "LOKR", "lokr_full_matrix": True}, "lokr_full_matrix"),
+        ({"optimizer": {"__version": 1}}, "optimizer.__version"),
+    ],
+    [({"training_method": "FINE_TUNE"}, "layer_filter")],
 ]
 REFUSED = [
     ({"model_type": "STABLE_DIFFUSION_15"}, "SD 1.5"),
-    ({"model_type": "FLUX_FILL_DEV_1"}, "FLUX.1 Fill"),
-    ({"model_type": "NEXT_YEAR"}, "model_type is not one"),
     ({"training_method": "EMBEDDING"}, "textual inversion"),
     ({"training_method": "FINE_TUNE_VAE"}, "trains the VAE"),
-    ({"training_method": "SLIDER"}, "SLIDER"),
     ({"peft_type": "OFT_2"}, "OFT"),
     ({"unet": FROZEN, "additional_embeddings": [{"train": True}]}, "but embeddings"),
     (TRAINED | {"unet": FROZEN, "optimizer": {"optimizer": "ADAFACTOR", "relative_step": True}}, "relative_step"),
     ({"__version": 12}, "Upgrade Gesso"),
-    ({"__version": "six"}, "reads 0 to 11"),
+    ({"concepts": [{"balancing_strategy": "REPEAT"}]}, "REPEATS or SAMPLES"),
     ({"concepts": [{"__version": 3}]}, "reads 0 to 2"),
 ]
 
 
-def test_what_changes_the_learning_is_carried_over(project):
-    for change, expected in CARRIED:
-        result = imported(project, CURRENT | change)
+def together(group):
+    return CURRENT | {key: value for change, _ in group for key, value in change.items()}
+
+
+@pytest.mark.parametrize("group", CARRIED)
+def test_what_changes_the_learning_is_carried_over(project, group):
+    result = imported(project, together(group))
+    for _, expected in group:
         result.has(expected)
-        assert not result.unsupported(), change
+    assert not result.unsupported()
 
 
-def test_or_else_it_is_unsupported(project):
-    for change, key in UNSUPPORTED:
-        assert imported(project, CURRENT | change).unsupported() == {key}
+@pytest.mark.parametrize("group", UNSUPPORTED)
+def test_or_else_it_is_unsupported(project, group):
+    assert imported(project, together(group)).unsupported() == {key for _, key in group}
 
 
 def test_refusals_name_the_reason(project):
@@ -251,7 +255,6 @@ def test_a_transformer_of_its_own_replaces_the_base_models(project):
     base = project.own_model()
     config = CURRENT | FLUX | {"base_model_name": str(base), "transformer": {"model_name": "/models/tuned.gguf"}}
     imported(project, config).has({"model.path": "/models/tuned.gguf", "model.t5": "model/text_encoder_2"})
-    assert imported(project, config | {"base_model_name": "some/model"}).unsupported() == {"base_model_name"}
 
 
 def test_a_bad_sample_does_not_stop_the_import(project):

@@ -68,11 +68,13 @@ void import_captions(Import& out, const std::string& data, const Settings& keys)
 
 void import_repeats(Import& out, const std::string& data, const Settings& keys) {
   const Setting balancing = keys["balancing"];
-  const bool repeats = keys["balancing_strategy"].word() == "repeats";
+  const Setting strategy = keys["balancing_strategy"];
+  if (!matches("repeats samples", strategy.word())) strategy.reject("REPEATS or SAMPLES");
+  const bool repeats = strategy.word() == "repeats";
   out.set(data + "repeats", repeats ? std::max(1LL, std::llround(balancing.number())) : 1, balancing);
   out.set(data + "numbered_folders", false, balancing);
   if (!repeats) {
-    for (const Setting& setting : {balancing, keys["balancing_strategy"]})
+    for (const Setting& setting : {balancing, strategy})
       setting.unsupported("Gesso draws no set number of pictures, and uses each once in an epoch");
   } else if (out.value(data + "repeats") != balancing.number()) {
     balancing.unsupported("Gesso repeats each picture a whole number of times, and at least once");

@@ -2,6 +2,8 @@
 
 #include <boost/algorithm/string.hpp>
 
+#include <cmath>
+
 #include "hub/repository.h"
 #include "import/onetrainer.h"
 #include "util/text.h"
@@ -126,6 +128,7 @@ std::optional<Setting> rate_of(const Settings& args, const std::string& part) {
     args.dismiss(concat(part, ".train ", part, ".learning_rate ", part, ".stop_*"), "that part is not trained");
     return std::nullopt;
   }
+  if (std::isinf(rate.number())) rate.reject("a number, such as 0.0001 or 1e-4");
   if (stops && (unit.word() != "epoch" || stop.number() < args["epochs"].number()))
     stop.unsupported("Gesso trains each part to the end");
   return rate;

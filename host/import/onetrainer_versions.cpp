@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <map>
 #include <vector>
 
@@ -21,13 +22,14 @@ class Migration {
  public:
   Migration(const Json& file, const char* what, int newest) {
     if (!file.is_object()) fail(what, " should be a table of settings, but is of the type ", file.type_name(), ".");
-    const auto stated = file.find("__version");
-    versioned_ = stated != file.end();
-    if (versioned_ && (!stated->is_number() || *stated < 0 || *stated > newest)) {
-      fail(what, " has OneTrainer's version ", to_text(*stated).substr(0, 40), ", and Gesso reads 0 to ", newest, ". ",
-           stated->is_number() && *stated > newest ? "Upgrade Gesso." : "Save it again from OneTrainer.");
+    versioned_ = file.contains("__version");
+    const Json stated = file.value("__version", Json(0));
+    const std::string text = stated.is_string() ? stated.get<std::string>() : to_text(stated);
+    const bool is_number = std::from_chars(text.data(), text.data() + text.size(), version_).ec == std::errc();
+    if (!is_number || version_ < 0 || version_ > newest) {
+      fail(what, " has OneTrainer's version ", to_text(stated).substr(0, 40), ", and Gesso reads 0 to ", newest, ". ",
+           version_ > newest ? "Upgrade Gesso." : "Save it again from OneTrainer.");
     }
-    version_ = versioned_ ? stated->get<int>() : 0;
     for (const auto& [name, value] : file.items()) add(name, value);
   }
 
