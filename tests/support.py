@@ -61,7 +61,7 @@ def call(*command, status=0, **options):
     result = subprocess.run(
         [*map(str, command)], capture_output=True, text=True, errors="replace", timeout=600, **options
     )
-    assert result.returncode == status, result.stderr
+    assert result.returncode in (status if isinstance(status, tuple) else [status]), result.stderr
     return result
 
 

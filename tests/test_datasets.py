@@ -129,6 +129,7 @@ def test_numbered_subfolders_are_read_as_kohya_reads_them(empty):
     expected = {(f"{index}.png", caption): repeats for index, (repeats, caption) in enumerate(folders.values())}
     assert counts(empty, settings) == expected | {("0.png", "again"): 5, ("own.BMP", "its own"): 2}
     assert set(reasons(empty, settings)) > set(passed_over)
+    assert counts(empty, settings | {"data.0.path": "photos/+04 _x"}) == {("3.png", "+04 _x"): 1}
 
 
 @pytest.mark.parametrize(

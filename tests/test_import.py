@@ -1,7 +1,6 @@
 """What holds for `gesso import` whatever the trainer."""
 
 import json
-import shutil
 import tomllib
 
 import pytest
@@ -72,9 +71,6 @@ def test_real_configs_import_plan_and_train(standin, tmp_path, name):
     assert stated <= result.fates.keys()
 
     paths = {"data.0.path": "photos", "output.dir": "run"}
-    if "kohya" in name:
-        shutil.copytree(project.photos, tmp_path / "img" / "1_photos")
-        paths["data.0.path"] = "img"
     parts = {"model.vae": "vae", "model.clip_l": "text_encoder", "model.t5": "text_encoder_2"}
     parts = {key: folder for key, folder in parts.items() if key in result.values}
     cards = (
@@ -128,3 +124,20 @@ def test_real_configs_import_plan_and_train(standin, tmp_path, name):
     if "simpletuner" in name:
         ran = json.loads((project.run / "plan.json").read_text())
         assert (ran["ranks"], ran["strategy"], ran["compile"]) == (2, "fsdp", "autotune")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("python -m musubi_tuner.flux_2_train_network --dit a.safetensors --network_dim 6", {"adapter.rank": 6}),
+        ("python sdxl_train_network.py --max_grad_norm inf", {"train.max_grad_norm": 0}),
+        (
+            "# or: python flux_train_ui.py --x\njob: extension\nconfig:\n  process:\n  - type: sd_trainer\n"
+            "    trigger_word: kim's\n    model: {is_flux: true}\n    datasets: [{folder_path: photos}]\n",
+            {"data.0.trigger": "kim's"},
+        ),
+    ],
+)
+def test_a_module_an_endless_limit_and_a_command_in_a_comment(project, text, expected):
+    (project.folder / "source").write_text(text)
+    Imported(project, "source").has(expected)

@@ -1,6 +1,7 @@
 #include "data/manifest.h"
 
 #include <gesso/error.h>
+#include <gesso/log.h>
 
 #include <algorithm>
 #include <set>
@@ -44,12 +45,21 @@ std::string below_minimum(const Dataset& dataset, Size size) {
   return "";
 }
 
+/// An imported config's path is often changed to the folder of the pictures themselves, where kohya would find none.
+Dataset as_laid_out(Dataset dataset) {
+  if (!dataset.only_numbered || !fs::is_directory(dataset.path) || has_numbered_folders(dataset.path)) return dataset;
+  log::warn(concat(dataset.key, ".subfolders is \"numbered\", but ", dataset.path.string(),
+                   " has no folder such as 10_name, so it is taken as false."));
+  dataset.only_numbered = dataset.subfolders = false;
+  return dataset;
+}
+
 /// Adds one dataset to the manifest.
 class Scanner {
  public:
   Scanner(const Dataset& dataset, const std::vector<Dataset>& all, const ScanSettings& settings, Manifest& manifest,
           Problems& problems)
-      : dataset_(std::make_shared<Dataset>(dataset)),
+      : dataset_(std::make_shared<Dataset>(as_laid_out(dataset))),
         settings_(settings),
         resolution_(dataset.resolution.value_or(settings.default_resolution)),
         manifest_(manifest),

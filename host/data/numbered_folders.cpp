@@ -44,6 +44,13 @@ std::optional<int64_t> kohya_repeats(const std::string& folder) {
   return number;
 }
 
+bool has_numbered_folders(const fs::path& folder) {
+  std::error_code unreadable;
+  return std::any_of(fs::directory_iterator(folder, unreadable), {}, [&](const fs::path& entry) {
+    return kohya_repeats(entry.filename()) && fs::is_directory(entry, unreadable);
+  });
+}
+
 std::string outside_numbered_folders(const std::string& name) {
   const size_t slash = name.find('/');
   const auto repeats = slash == std::string::npos ? std::nullopt : kohya_repeats(name.substr(0, slash));

@@ -10,6 +10,8 @@ namespace gesso {
 /// What Python's `int` makes of a folder's name up to its first underscore, if that is not negative.
 std::optional<int64_t> kohya_repeats(const std::string& folder);
 
+bool has_numbered_folders(const fs::path& folder);
+
 /// Why kohya does not look at the file with this path within the dataset. Empty if it does.
 std::string outside_numbered_folders(const std::string& name);
 

@@ -91,7 +91,9 @@ void Import::copy(const std::string& key, const Setting& from, const Option* opt
     case OptionType::interval: return set(key, from.integer(), from);
     case OptionType::numbers: return set(key, from.numbers(), from);
     case OptionType::number:
-      return std::isinf(from.number()) ? from.not_needed("it sets no limit") : set(key, from.number(), from);
+      if (std::isfinite(from.number())) return set(key, from.number(), from);
+      if (key.find(".max_") != std::string::npos) return set(key, 0, from, "it sets no limit");
+      return option != nullptr ? from.not_needed("it sets no limit") : from.reject("a finite number");
     default: return set(key, from.text(), from);
   }
 }

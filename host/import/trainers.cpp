@@ -26,13 +26,24 @@ constexpr std::array<Trainer, 6> trainers{{{"ai-toolkit", is_ai_toolkit, import_
                                            {"onetrainer", is_onetrainer, import_onetrainer},
                                            {"kohya", is_kohya, import_kohya}}};
 
+bool is_script(const std::string& word) {
+  return matches("*train*.py *fine_tune.py textual_inversion*.py", fs::path(portable_path(word)).filename());
+}
+
+/// `python -m package.script` becomes `python script.py`.
+std::vector<std::string> with_modules_as_files(std::vector<std::string> words) {
+  const auto flag = std::ranges::find(words, "-m");
+  if (flag == words.end() || flag + 1 == words.end()) return words;
+  const std::string file = flag[1].substr(flag[1].rfind('.') + 1) + ".py";
+  if (is_script(file)) *words.erase(flag) = file;
+  return words;
+}
+
 void find_command(Input& input) {
   const std::string text = boost::replace_all_copy(input.text, "\u00a0", " ");
-  const auto is_script = [](const std::string& word) {
-    return matches("*train*.py *fine_tune.py textual_inversion*.py", fs::path(portable_path(word)).filename());
-  };
-  if (std::ranges::none_of(split(text, " \t\n\"'"), is_script)) return;
-  for (const std::vector<std::string>& words : split_commands(text)) {
+  if (std::ranges::none_of(with_modules_as_files(split(text, " \t\n\"'")), is_script)) return;
+  for (const std::vector<std::string>& command : split_commands(text)) {
+    const std::vector<std::string> words = with_modules_as_files(command);
     const auto script = std::ranges::find_if(words, is_script);
     if (script == words.end() || script + 1 == words.end() || !script[1].starts_with("--")) continue;
     if (!input.script.empty())
@@ -45,8 +56,9 @@ void find_command(Input& input) {
 
 std::unique_ptr<Import> convert(const std::string& text, const Places& places, Catalog& catalog) {
   Input input{.file = places.file, .text = text};
-  // A log shows the command too, but the config file that it names is long gone.
-  if (text.find("Showing toml") == std::string::npos && !trim(text).starts_with('{')) find_command(input);
+  // A log shows the command too, but the config file that it names is long gone. A YAML job may have one in a comment.
+  const auto has = [&](const char* part) { return concat("\n", text).find(part) != std::string::npos; };
+  if (!has("Showing toml") && !has("\njob:") && !trim(text).starts_with('{')) find_command(input);
   if (input.script.empty() && looks_like_settings(text)) input.settings = parse_settings(text, input.file.filename());
   for (const Trainer& trainer : trainers) {
     if (!trainer.recognises(input)) continue;

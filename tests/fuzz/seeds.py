@@ -74,6 +74,14 @@ def import_files():
     ]
 
 
+def onetrainer_configs():
+    """Each version's steps run on today's keys, and on the oldest."""
+    today = json.loads((ROOT / "tests/foreign/onetrainer/config.json").read_text())
+    oldest = {"optimizer": "ADAMW", "optimizer_beta1": 0.9, "train_unet": True, "weight_dtype": "FLOAT_16"}
+    oldest |= {"min_snr_gamma": 5, "lora_layers": "attn", "save_after": 2, "concepts": [{"repeats": 2}]}
+    return [json.dumps(keys | {"__version": version}).encode() for keys in (today, oldest) for version in range(12)]
+
+
 def write_seeds(folder):
     table = 'Title\r\nFile Name;text;note\r\n"a;b.png";"a ""red""\ncafé";x\r\n'
     run = ROOT / "tests/stored/v1/run"
@@ -81,6 +89,7 @@ def write_seeds(folder):
         "safetensors": [save({"a": np.ones((2, 3), np.float16), "b": np.zeros((0,), np.int64)}, {"format": "pt"})],
         "gguf": [gguf_file(folder / "seed.gguf")],
         "import_files": import_files(),
+        "onetrainer_versions": onetrainer_configs(),
         "plugin_note": [(BUILD / "lib/test-plugins/witness.so").read_bytes()],
         "caption_table": [table.encode(), table.encode("utf-16"), b'{"file_name": "a.png", "text": ["a", "b"]}\n'],
         "checkpoint": [file.read_bytes() for file in (run / "ledger.jsonl", *run.glob("checkpoints/*/state.json"))],
