@@ -25,6 +25,7 @@ from tools.programs import ROOT, read_metrics
         ('{"model_family": "sd3",}', "line 1"),
         ('{"__version": 12, "model_type": "FLUX_2"}', "Upgrade"),
         ('{"__version": 11, "model_type": "FLUX_2", "concepts": [3]}', "concepts.0"),
+        ("[b]\nnetwork_dim = 8\n[a]\nnetwork_dim = 4", "network_dim is set in two sections"),
         ("Dear diary", "not a config"),
     ],
 )
@@ -133,7 +134,8 @@ def test_real_configs_import_plan_and_train(standin, tmp_path, name):
         ("python sdxl_train_network.py --max_grad_norm inf", {"train.max_grad_norm": 0}),
         (
             "# or: python flux_train_ui.py --x\njob: extension\nconfig:\n  process:\n  - type: sd_trainer\n"
-            "    trigger_word: kim's\n    model: {is_flux: true}\n    datasets: [{folder_path: photos}]\n",
+            "    trigger_word: kim's\n    model: {is_flux: true, name_or_path: a/b}\n"
+            "    datasets: [{folder_path: photos}]\n",
             {"data.0.trigger": "kim's"},
         ),
     ],

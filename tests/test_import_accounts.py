@@ -27,6 +27,8 @@ SAMPLES = {
     "simpletuner/config.json": "simpletuner",
 }
 ROUNDS = 4
+# These keys are parts of one value, and have lines of their own beside that value's.
+WITHIN_A_TEXT = r"^(optimizer_args|network_args|optimizer_config|additional_parameters|prompts)\."
 
 
 def read(file):
@@ -34,7 +36,10 @@ def read(file):
     if file.suffix == ".sh":  # shortened flags are reported under their whole names
         flags = re.findall(r"--(\w+)(?:[= ](\"[^\"]*\"|[^\s\\-]\S*))?", text[text.index(".py") :])
         return {name: value.strip('"') or True for name, value in flags if name not in ("train_batch", "gradient_acc")}
-    return json.loads(json.dumps({".toml": tomllib.loads, ".yaml": yaml.safe_load}.get(file.suffix, json.loads)(text)))
+    config = {".toml": tomllib.loads, ".yaml": yaml.safe_load}.get(file.suffix, json.loads)(text)
+    if "secrets" in config:  # OneTrainer's are reported as one key
+        config["secrets"] = "none"
+    return json.loads(json.dumps(config))  # without YAML's shared tables
 
 
 def written(config, file):
@@ -85,9 +90,7 @@ def test_every_key_is_accounted_for_exactly_once(tmp_path, sample):
         stated = [key for key in json.loads(result.stdout)["keys"] if key["stated"]]
         assert all(key["fate"] and (key["remark"] or key["targets"]) for key in stated)
         assert max(Counter(key["key"] for key in stated).values()) == 1
-        reported = Counter(
-            last_word(key["key"]) for key in stated if not re.search(r"_args\.|_config\.\w+=", key["key"])
-        )
+        reported = Counter(last_word(key["key"]) for key in stated if not re.search(WITHIN_A_TEXT, key["key"]))
         given = Counter(
             last_word(key)
             for table in tables(config)

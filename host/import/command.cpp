@@ -32,6 +32,25 @@ Json with_full_names(const Json& flags, const std::string& names) {
   return full;
 }
 
+Json without_sections(Import& out, const Json& config) {
+  if (!config.is_null() && !config.is_object()) fail("Its config file should be a table of settings.");
+  Json flat = Json::object();
+  const auto add = [&](const std::string& section, const std::string& name, const Json& value) {
+    if (!flat.contains(name)) return void(flat[name] = value);
+    if (flat[name] != value)
+      fail(name, " is set in two sections, to different values. Remove the one that is not meant.");
+    out.defaults("").with(section + ".", {{name, value}}).dismiss_own("*", "another section says the same");
+  };
+  for (const auto& entry : config.items()) {
+    if (entry.value().is_object()) {
+      for (const auto& inner : entry.value().items()) add(entry.key(), inner.key(), inner.value());
+    } else {
+      add("top", entry.key(), entry.value());
+    }
+  }
+  return flat;
+}
+
 void import_launch(Import& out, const Keys& args, const Json& launcher) {
   const Keys launch = out.defaults("").with("accelerate.", launcher);
   const Setting own = args["mixed_precision"];

@@ -3,6 +3,7 @@
 #include "import/kohya.h"
 
 #include "hub/repository.h"
+#include "import/command.h"
 #include "import/reading.h"
 #include "import/shell_words.h"
 #include "util/text.h"
@@ -134,13 +135,6 @@ bool has_datasets(const Json& settings) {
   return settings.contains("datasets") && has_any(settings["datasets"], "subsets");
 }
 
-/// The scripts take keys from any section.
-Json without_sections(const Json& config) {
-  Json flat = Json::object();
-  for (const auto& [name, value] : config.items()) value.is_object() ? flat.update(value) : void(flat[name] = value);
-  return flat;
-}
-
 /// `config` has a training script's arguments, or the GUI's fields. `command` has those of a command line, which win.
 struct KohyaFiles {
   Json config, command, datasets;
@@ -155,7 +149,7 @@ KohyaFiles files_of_command(Import& out, Json command) {
   if (named.has_value() && !fs::path(named.text()).has_extension() && !out.find(named.text()))
     named.key().value = named.text() + ".toml";
   const auto file = out.side_file(named, "all tables");
-  return {.config = file ? without_sections(read_settings(*file)) : Json(), .command = std::move(command)};
+  return {.config = file ? without_sections(out, read_settings(*file)) : Json(), .command = std::move(command)};
 }
 
 KohyaFiles files_of(Import& out, const Input& input) {
@@ -170,7 +164,7 @@ KohyaFiles files_of(Import& out, const Input& input) {
   } else if (!is_config(config)) {
     return {.config = {{"sample_prompts", fs::absolute(input.file).string()}}, .is_partial = true};
   }
-  return {.config = without_sections(config), .datasets = std::move(datasets), .is_partial = !is_config(config)};
+  return {.config = without_sections(out, config), .datasets = std::move(datasets), .is_partial = !is_config(config)};
 }
 
 /// Takes out of the GUI's fields those that it does not pass to this model's script.

@@ -157,26 +157,6 @@ void import_output(Import& out, const Keys& args) {
   out.set("output.hub.private", visibility.text() != "public", visibility);
 }
 
-/// The script takes keys from any section, and the last of a name wins. The others go to `hidden`.
-Json flattened(const Json& config, Json& hidden) {
-  if (!config.is_null() && !config.is_object()) fail("Its config_file should be a TOML file of settings.");
-  Json flat = Json::object();
-  Json sections = Json::object();
-  const auto add = [&](const std::string& section, const std::string& name, const Json& value) {
-    if (flat.contains(name)) hidden[concat(sections[name].get<std::string>(), ".", name)] = flat[name];
-    flat[name] = value;
-    sections[name] = section;
-  };
-  for (const auto& entry : config.items()) {
-    if (!entry.value().is_object()) {
-      add("top", entry.key(), entry.value());
-      continue;
-    }
-    for (const auto& inner : entry.value().items()) add(entry.key(), inner.key(), inner.value());
-  }
-  return flat;
-}
-
 bool is_dataset_file(const Json& settings) {
   return settings.is_object() && settings.contains("datasets") &&
          has_any(settings["datasets"], "image_directory video_directory *_jsonl_file cache_directory");
@@ -230,9 +210,7 @@ void import_musubi(Import& out, const Input& input) {
   }
   if (script.contains("refusal")) out.defaults_for_model({{"script", input.script}});
   Json flags = input.script.empty() ? Json::object() : with_full_names(input.flags, out.rules()["flags"]);
-  Json hidden = Json::object();
-  const Json config = flattened(input.script.empty() ? input.settings : take_config_file(out, flags), hidden);
-  out.defaults("").with("", hidden).dismiss("*", "a later section takes its place");
+  const Json config = without_sections(out, input.script.empty() ? input.settings : take_config_file(out, flags));
 
   Json stated = config;
   stated.update(flags);

@@ -118,6 +118,8 @@ bool is_trained(const Import& out, const Settings& keys) {
 void import_concepts(Import& out, const Settings& args, const Json& concepts) {
   bool any = false;
   for (int64_t index = 0; const Json& entry : concepts) {
+    if (!entry.is_object())
+      fail("concepts.", index, " should be a table of settings, but is a ", entry.type_name(), ".");
     const Settings keys(out.defaults("concept_defaults"), concat("concepts.", index++, "."), migrate_concept(entry));
     if (is_trained(out, keys)) {
       add_concept(out, args, keys);
