@@ -34,6 +34,8 @@ add_library(gesso_host_basics OBJECT
 target_link_libraries(gesso_host_basics
   PRIVATE gesso_host_headers Boost::filesystem OpenSSL::Crypto PkgConfig::curl PkgConfig::utf8proc PkgConfig::xxhash
   PkgConfig::yaml ZLIB::ZLIB ${CMAKE_DL_LIBS})
+target_precompile_headers(gesso_host_basics
+  PRIVATE <algorithm> <cmath> <deque> <filesystem> <functional> <optional> <set> <sstream> <variant> <nlohmann/json.hpp>)
 target_include_directories(gesso_host_basics SYSTEM PRIVATE "${GESSO_TOML_INCLUDE}")
 
 add_library(gesso_host STATIC

@@ -48,6 +48,7 @@ def test_another_job_never_takes_a_folders_checkpoint_unasked(project):
         ({"optimizer.lr": 1e-3}, "No update is left"),
     ]:
         project.refuses("output.dir", "--new", words, settings={"data.0.trigger": "qlv"} | settings)
+    assert "No update is left" in project.gesso("plan", settings={"data.0.trigger": "qlv", "train.seed": 1}).stderr
     other_pictures(project, "photos")
     longer = {"data.0.trigger": "qlv", "train.steps": 5}
     project.refuses("another job", "--from", settings=longer, words=("plan",))

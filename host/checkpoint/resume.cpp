@@ -83,14 +83,16 @@ std::vector<std::string> changed_settings(const RunState& saved, const RunState&
   return differences(before, after);
 }
 
-/// Of those lines, the ones that change what is learned. Files may move, and their contents are compared instead.
-std::vector<std::string> changes_in_learning(std::vector<std::string> lines) {
+/// Those that change what is learned. Files may move, and their contents are compared instead.
+std::vector<std::string> changes_in_learning(const RunState& saved, const RunState& now, const Config& config) {
   static const std::regex learning(
       R"(^((adapter|data|objective|optimizer|scheduler)\.|train\.(batch_size|accumulation|global_batch|seed|max_grad_|ema\.decay)|model\.(max_tokens|prediction|zero_terminal_snr)))");
   static const std::regex file(R"(^\S*\.(path|masks|table|init_from) )");
+  std::vector<std::string> lines = changed_settings(saved, now, config);
   std::erase_if(lines, [](const std::string& line) {
     return !std::regex_search(line, learning) || std::regex_search(line, file);
   });
+  if (saved.data != now.data) lines.insert(lines.begin(), "the pictures or captions have changed");
   return lines;
 }
 
@@ -150,9 +152,7 @@ void require_same_job(const Checkpoint& checkpoint, const Plan& plan, const Pipe
   const RunState& saved = checkpoint.state();
   const RunState now = initial_state(plan);
   const Config::Output& output = plan.config.output;
-  std::vector<std::string> changes = changes_in_learning(changed_settings(saved, now, plan.config));
-  if (saved.data != now.data) changes.insert(changes.begin(), "the pictures or captions have changed");
-
+  const std::vector<std::string> changes = changes_in_learning(saved, now, plan.config);
   std::vector<std::string> signs = signs_of_another_job(saved, now.data, plan, pipeline);
   // The name follows the folder's unless it is set. A new one alone only renames the exports.
   const std::string name = saved.settings.at("output").value("name", "");
@@ -163,11 +163,17 @@ void require_same_job(const Checkpoint& checkpoint, const Plan& plan, const Pipe
          ". Choose another output.dir, or pass --new. To go on from that job's weights, pass --from ",
          checkpoint.folder().string(), " to gesso train.");
   }
-  if (saved.step >= plan.updates && !changes.empty()) {
-    fail("output.dir (", output.dir.string(), ") has finished ", counted(saved.step, "update"), ", and since then ",
-         join_some(changes, 3, "; "), ". No update is left to learn that. Raise the length to go on, or start again ",
-         "with --new or another output.dir.");
-  }
+}
+
+std::optional<std::string> changes_too_late(const Checkpoint& checkpoint, const Plan& plan) {
+  const RunState& saved = checkpoint.state();
+  if (saved.step < plan.updates) return std::nullopt;
+  const std::vector<std::string> changes = changes_in_learning(saved, initial_state(plan), plan.config);
+  if (changes.empty()) return std::nullopt;
+  return concat("output.dir (", plan.config.output.dir.string(), ") has finished ", counted(saved.step, "update"),
+                ", and since then ", join_some(changes, 3, "; "),
+                ". No update is left to learn that. Raise the length to go on, or start again ",
+                "with --new or another output.dir.");
 }
 
 void check_resume(const Checkpoint& checkpoint, const Plan& plan) {

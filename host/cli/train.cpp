@@ -31,8 +31,12 @@ Plan plan_from(const Config& config, const Pipeline& pipeline, const std::option
       config, pipeline,
       checkpoint ? Inherited{checkpoint->state().global_batch, checkpoint->state().quantize} : Inherited(), world);
   require_possible_names(config, plan.updates);
-  if (checkpoint && arguments.from.empty()) require_same_job(*checkpoint, plan, pipeline);
-  if (checkpoint) check_resume(*checkpoint, plan);
+  if (!checkpoint) return plan;
+  if (arguments.from.empty()) require_same_job(*checkpoint, plan, pipeline);
+  check_resume(*checkpoint, plan);
+  // People plan their next run beside a finished one.
+  if (const auto late = arguments.from.empty() ? changes_too_late(*checkpoint, plan) : std::nullopt)
+    arguments.command == "plan" ? log::warn(*late) : fail(*late);
   return plan;
 }
 

@@ -29,12 +29,12 @@ Json take_options(std::string& text) {
   const size_t first = text.find("--");
   for (size_t start = first; start != std::string::npos;) {
     const size_t end = text.find("--", start + 2);
-    const std::string option = text.substr(start, end - start) + " ";
-    const std::string flag(trim(option.substr(0, option.find(' '))));
-    options[flag] = trim(option.substr(option.find(' ')));
+    const std::string_view option = std::string_view(text).substr(start, end - start);
+    const size_t space = std::min(option.find(' '), option.size());
+    options[std::string(trim(option.substr(0, space)))] = trim(option.substr(space));
     start = end;
   }
-  text = trim(text.substr(0, first));
+  text = std::string(trim(std::string_view(text).substr(0, first)));
   return options;
 }
 

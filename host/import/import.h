@@ -51,7 +51,7 @@ class Import {
   Json value(const std::string& key) const;
 
   /// Adds a line to those that the user should check.
-  void point_out(std::string line) { to_check_.push_back(std::move(line)); }
+  void point_out(std::string_view line) { to_check_.emplace_back(line); }
 
   /// A path that is not there is kept, and pointed out.
   void copy_path(const std::string& key, const Setting& from);

@@ -13,7 +13,11 @@ from pathlib import Path
 
 from tools.dev.shell import BUILD, CORES, HOME, ROOT, DevError, output, run, say
 
-SHARED_HEADER = "CMakeFiles/gesso_precompiled.dir/cmake_pch.hxx"
+# Each with a source that has its flags.
+SHARED_HEADERS = {
+    "CMakeFiles/gesso_precompiled.dir/cmake_pch.hxx": BUILD / "precompiled.cpp",
+    "host/CMakeFiles/gesso_host_basics.dir/cmake_pch.hxx": ROOT / "host/util/text.cpp",
+}
 INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
 
@@ -63,13 +67,13 @@ def check(program: str, source: Path, flags: list[str], passed: Path) -> bool:
     return True
 
 
-def precompile(program: str, commands: dict[Path, str]) -> list[str]:
-    """Has the clang of the same version precompile the build's shared header, which halves the time for a file."""
-    compiler, result = program.replace("clang-tidy", "clang++"), BUILD / "tidy.pch"
+def precompile(program: str, header: str, flags: list[str]) -> list[str]:
+    """Has the clang of the same version precompile a header that the build shares, which halves the time for a file."""
+    compiler, result = program.replace("clang-tidy", "clang++"), BUILD / "tidy" / f"{Path(header).parent.stem}.pch"
     if not shutil.which(compiler):
         return []
-    flags = clang_flags(commands[BUILD / "precompiled.cpp"])
-    run(compiler, "-xc++-header", BUILD / SHARED_HEADER, "-fpch-instantiate-templates", "-w", "-o", result, *flags)
+    result.parent.mkdir(exist_ok=True)
+    run(compiler, "-xc++-header", BUILD / header, "-fpch-instantiate-templates", "-w", "-o", result, *flags)
     return ["-include-pch", str(result)]
 
 
@@ -88,10 +92,11 @@ def tidy(program: str, sources: Sequence[Path]) -> None:
     setup = output(program, "--version").split("Host CPU")[0] + (ROOT / ".clang-tidy").read_text()
     receipts = {source: receipt(setup, source, flags) for source, flags in jobs.items()}
     waiting = [source for source in jobs if not receipts[source].exists()]
-    sharing = [source for source in waiting if SHARED_HEADER in commands[source]]
-    precompiled = precompile(program, commands) if len(sharing) > CORES else []
-    for source in sharing:
-        jobs[source] += precompiled
+    for header, example in SHARED_HEADERS.items():
+        sharing = [source for source in waiting if header in commands[source]]
+        precompiled = precompile(program, header, clang_flags(commands[example])) if len(sharing) > CORES else []
+        for source in sharing:
+            jobs[source] += precompiled
     with ThreadPoolExecutor(CORES) as pool:
         results = list(pool.map(lambda source: check(program, source, jobs[source], receipts[source]), waiting))
     if not all(results):

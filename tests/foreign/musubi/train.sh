@@ -1,3 +1,4 @@
+#!/bin/bash
 python src/musubi_tuner/flux_2_cache_latents.py --dataset_config dataset.toml --vae weights/ae.safetensors
 
 accelerate launch --num_cpu_threads_per_process 1 --mixed_precision bf16 src/musubi_tuner/flux_2_train_network.py \
