@@ -23,7 +23,7 @@ Json first_shown(const Import& out, const Json& stated, const std::array<const c
 
 /// The script is what really ran, so only the model's files can contradict it.
 Json reconciled(Import& out, const Json& stated, const Json& model) {
-  const Json by_script = out.model_shown(stated, "scripts");
+  Json by_script = out.model_shown(stated, "scripts");
   if (by_script.is_null() || by_script == model || model.contains("refusal")) return model;
   const std::string script = concat(stated["script"].get<std::string>(), " is for ", name_of(by_script));
   if (out.model_shown(stated, "files") == model) {
