@@ -63,7 +63,7 @@ def pack() -> Path:
             shutil.copytree(ROOT / name, top / name, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "pyproject.toml", top)
         run(PYTHON, "-m", "tools.photographs", top / "photographs")
-        run("tar", "-C", top, "-I", "xz -T0 -4", "-cf", BUNDLE, ".")
+        run("tar", "-C", top, "-I", "xz -T0 -6", "-cf", BUNDLE, ".")
     size = BUNDLE.stat().st_size / 2**20
     if size >= LARGEST_MIB:
         raise DevError(f"The bundle has {size:.1f} MiB, and must stay under {LARGEST_MIB}.")
