@@ -1,14 +1,8 @@
 #include "import/command.h"
 
-#include "import/reading.h"
-#include "util/embedded.h"
 #include "util/text.h"
 
 namespace gesso::import {
-
-Json rules_of(const std::string& trainer) {
-  return parse_settings(std::string(embedded_file("import/" + trainer + ".toml").value()), trainer);
-}
 
 Json model_of_script(const Json& rules, const std::string& script) {
   for (const Json& model : rules["models"]) {

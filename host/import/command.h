@@ -5,9 +5,6 @@
 /// What the scripts that argparse reads and accelerate starts have in common.
 namespace gesso::import {
 
-/// A trainer's file of rules, for use before there is an `Import`.
-Json rules_of(const std::string& trainer);
-
 /// The first of the rules' `models` that has the script among its signs. Null if there is none.
 Json model_of_script(const Json& rules, const std::string& script);
 

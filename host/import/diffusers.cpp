@@ -222,7 +222,7 @@ void import_output(Import& out, const Keys& args) {
 bool is_diffusers(const Input& input) {
   if (input.script.empty()) return false;
   return has_any(input.flags, "instance_prompt instance_data_dir") ||
-         !model_of_script(rules_of("diffusers"), input.script).is_null();
+         !model_of_script(Import::rules_of("diffusers"), input.script).is_null();
 }
 
 void import_diffusers(Import& out, const Input& input) {

@@ -186,7 +186,7 @@ bool copy_intervals(Import& out, const std::string& key, const Setting& steps, c
 
 bool is_musubi(const Input& input) {
   if (is_dataset_file(input.settings)) return true;
-  const Json rules = rules_of("musubi-tuner");
+  const Json rules = Import::rules_of("musubi-tuner");
   if (!input.script.empty() && !model_of_script(rules, input.script).is_null()) return true;
   const Json stated = dotted(input.script.empty() ? input.settings : input.flags);
   if (!stated.is_object()) return false;
