@@ -8,29 +8,28 @@ file(GLOB importers CONFIGURE_DEPENDS import/*.cpp)
 
 # The files that need no LibTorch.
 add_library(gesso_host_basics OBJECT
-  checkpoint/ledger.cpp checkpoint/moved_run.cpp checkpoint/run_folder.cpp checkpoint/state_file.cpp
-  checkpoint/suspects.cpp
+  checkpoint/ledger.cpp checkpoint/moved_run.cpp checkpoint/run_folder.cpp checkpoint/run_status.cpp
+  checkpoint/state_file.cpp checkpoint/suspects.cpp
   cli/arguments.cpp cli/config_from.cpp cli/import.cpp cli/serve.cpp
   config/check.cpp config/dataset.cpp config/document.cpp config/migration.cpp config/quantities.cpp config/schema.cpp
-  data/buckets.cpp data/caption_sources.cpp data/caption_table.cpp data/caption_warnings.cpp data/holdout.cpp
+  data/buckets.cpp data/caption_sources.cpp data/caption_table.cpp data/caption_warnings.cpp data/image_codec.cpp
   data/inspection.cpp data/listing.cpp data/manifest.cpp data/markers.cpp data/masks.cpp data/numbered_folders.cpp
-  data/order.cpp data/picture_codec.cpp data/side_pictures.cpp data/variants.cpp
-  files/atomic_write.cpp files/changes.cpp files/descriptor.cpp files/digest.cpp files/disk_space.cpp
-  files/gguf_header.cpp files/mapped_file.cpp files/paths.cpp files/safetensors_header.cpp files/text_file.cpp
+  data/order.cpp data/side_images.cpp data/validation.cpp data/variants.cpp
+  files/atomic_write.cpp files/changes.cpp files/child.cpp files/descriptor.cpp files/digest.cpp files/disk_space.cpp
+  files/gguf_header.cpp files/mapped_file.cpp files/paths.cpp files/safetensors_header.cpp files/shared_library.cpp
+  files/text_file.cpp
   hub/account.cpp hub/blob.cpp hub/destination.cpp hub/exchange.cpp hub/hash.cpp hub/http.cpp hub/lfs.cpp
-  hub/outgoing.cpp hub/pusher.cpp hub/repository.cpp hub/retry.cpp
-  ${importers}
-  memory/arena.cpp memory/driver.cpp
+  hub/outgoing.cpp hub/repository.cpp hub/retry.cpp
+  memory/arena.cpp memory/driver.cpp memory/memory_settings.cpp
   model/tekken.cpp
-  parallel/launcher.cpp parallel/place.cpp
-  plan/allocator_model.cpp plan/levers.cpp
-  plugins/catalog.cpp plugins/note.cpp plugins/shared_library.cpp
-  report/pace.cpp report/plan_text.cpp report/progress.cpp report/run_status.cpp report/tensorboard.cpp
-  report/trackers.cpp report/watchdog.cpp report/webhook.cpp
-  train/time_limit.cpp
-  util/child.cpp util/signals.cpp util/system.cpp util/text.cpp
+  parallel/launcher.cpp
+  plan/allocator_model.cpp
+  plugins/catalog.cpp plugins/note.cpp
+  report/pace.cpp report/plan_text.cpp report/pusher.cpp report/tensorboard.cpp report/trackers.cpp report/webhook.cpp
+  run/time_limit.cpp
+  util/place.cpp util/progress.cpp util/signals.cpp util/system.cpp util/text.cpp util/watchdog.cpp
   web/api.cpp web/form.cpp web/listener.cpp web/roots.cpp web/run_view.cpp web/runs.cpp web/server.cpp
-  "${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")
+  ${importers} "${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")
 target_link_libraries(gesso_host_basics
   PRIVATE gesso_host_headers Boost::filesystem OpenSSL::Crypto PkgConfig::curl PkgConfig::utf8proc PkgConfig::xxhash
   PkgConfig::yaml ZLIB::ZLIB ${CMAKE_DL_LIBS})
@@ -39,28 +38,31 @@ target_precompile_headers(gesso_host_basics
 target_include_directories(gesso_host_basics SYSTEM PRIVATE "${GESSO_TOML_INCLUDE}")
 
 add_library(gesso_host STATIC
-  adapters/adapter.cpp adapters/adapter_files.cpp adapters/adapter_keys.cpp adapters/adapter_reader.cpp
-  adapters/attach.cpp adapters/column_dora.cpp adapters/lokr.cpp adapters/lora.cpp adapters/peft_config.cpp
+  cache/demand.cpp cache/encoder_cache.cpp cache/encoding.cpp
   checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/export.cpp checkpoint/job.cpp
-  checkpoint/model_export.cpp checkpoint/pieces.cpp checkpoint/resume.cpp
+  checkpoint/resume.cpp
   cli/check_plugin.cpp cli/doctor.cpp cli/init.cpp cli/plugins.cpp cli/ranks.cpp cli/sample.cpp cli/train.cpp
   config/components.cpp config/config.cpp
   conformance/component.cpp conformance/family.cpp conformance/miniature.cpp conformance/optimizer.cpp
   conformance/rehearsal.cpp conformance/scheduler.cpp conformance/strategy.cpp conformance/suite.cpp
-  data/cache.cpp data/demand.cpp data/encoded.cpp data/encoding.cpp data/pixels.cpp
+  data/pixels.cpp
   doctor/doctor.cpp doctor/kernels.cpp
   files/safetensors.cpp
-  memory/device.cpp memory/gpu_allocator.cpp memory/loaded.cpp memory/pool.cpp memory/quantized_file.cpp
-  memory/streamer.cpp memory/tiles.cpp memory/transfer.cpp memory/units.cpp
-  model/comfy_layers.cpp model/comfy_packings.cpp model/file_tensor.cpp model/gguf_blocks.cpp model/gguf_file.cpp
-  model/layouts.cpp model/model_source.cpp model/pipeline.cpp model/weight_files.cpp
+  memory/block_swapper.cpp memory/device.cpp memory/gpu_allocator.cpp memory/loaded.cpp memory/pool.cpp
+  memory/quantized_file.cpp memory/tiles.cpp memory/transfer.cpp memory/units.cpp
+  model/comfy_layers.cpp model/comfy_packings.cpp model/disk_cache.cpp model/file_tensor.cpp model/gguf_blocks.cpp
+  model/gguf_file.cpp model/layouts.cpp model/model_source.cpp model/opened_model.cpp model/weight_files.cpp
   parallel/backends.cpp parallel/group.cpp parallel/heartbeat.cpp parallel/nccl.cpp parallel/sharder.cpp
   parallel/sharding.cpp parallel/unit_traffic.cpp parallel/world.cpp
   plan/choice.cpp plan/chooser.cpp plan/conflicts.cpp plan/cost.cpp plan/disk.cpp plan/forecast.cpp plan/plan.cpp
   plugins/loader.cpp
   report/fast_paths.cpp report/plan_json.cpp
-  train/averager.cpp train/batch.cpp train/kernels.cpp train/learner.cpp train/objective.cpp train/run.cpp
-  train/sampling.cpp train/trainer.cpp train/update.cpp train/updater.cpp
+  run/recovery.cpp run/trainer.cpp
+  step/batch.cpp step/gradient_reducer.cpp step/kernels.cpp step/objective.cpp step/optimizer_state.cpp step/pieces.cpp
+  step/sampling.cpp step/train_step.cpp step/training_model.cpp
+  trainables/adapter.cpp trainables/adapter_files.cpp trainables/adapter_keys.cpp trainables/adapter_reader.cpp
+  trainables/attach.cpp trainables/column_dora.cpp trainables/lokr.cpp trainables/lora.cpp trainables/model_export.cpp
+  trainables/peft_config.cpp
   util/outcome.cpp
   web/dataset_view.cpp)
 target_link_libraries(gesso_host PUBLIC gesso_host_headers Gesso::core Torch::cuda PRIVATE gesso_host_basics)

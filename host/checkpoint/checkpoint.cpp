@@ -7,7 +7,7 @@
 #include "config/migration.h"
 #include "files/digest.h"
 #include "files/mapped_file.h"
-#include "report/watchdog.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 

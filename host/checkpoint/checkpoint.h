@@ -1,8 +1,8 @@
 #pragma once
 
-#include "checkpoint/pieces.h"
 #include "checkpoint/state_file.h"
 #include "parallel/world.h"
+#include "step/pieces.h"
 
 namespace gesso {
 

@@ -4,8 +4,8 @@
 
 #include "files/digest.h"
 #include "files/safetensors.h"
-#include "report/progress.h"
-#include "report/watchdog.h"
+#include "util/progress.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 namespace {

@@ -5,8 +5,8 @@
 
 #include <climits>
 
-#include "adapters/adapter_files.h"
-#include "checkpoint/model_export.h"
+#include "trainables/adapter_files.h"
+#include "trainables/model_export.h"
 
 namespace gesso {
 namespace {
@@ -106,19 +106,19 @@ bool has_samples(const Config& config, int64_t step) {
   return true;
 }
 
-void write_exports(const Plan& plan, const Pipeline& pipeline, int64_t step, Weights which, RunFolder& folder) {
-  const Metadata metadata = metadata_for(plan, pipeline.info(), step);
+void write_exports(const Plan& plan, const OpenedModel& opened, int64_t step, Weights which, RunFolder& folder) {
+  const Metadata metadata = metadata_for(plan, opened.info(), step);
   const at::ScalarType type = plan.export_type();
   const std::vector<fs::path> names = names_for(plan.config, step, which);
   for (const fs::path& name : names) {
     const bool first = name == names[0];
     folder.add(step, name, [&](const fs::path& path) {
       if (plan.config.adapter) {
-        write_safetensors(path, lazily(first ? kohya_tensors(pipeline) : diffusers_tensors(pipeline), type), metadata);
+        write_safetensors(path, lazily(first ? kohya_tensors(opened) : diffusers_tensors(opened), type), metadata);
       } else if (first) {
-        write_model_folder(path, pipeline, type);
+        write_model_folder(path, opened, type);
       } else {
-        write_single_file(path, pipeline, type, metadata);
+        write_single_file(path, opened, type, metadata);
       }
     });
   }

@@ -2,7 +2,7 @@
 
 #include "checkpoint/run_folder.h"
 #include "plan/plan.h"
-#include "train/updater.h"
+#include "step/optimizer_state.h"
 
 namespace gesso {
 
@@ -22,6 +22,6 @@ fs::path sample_name(const Config& config, int64_t step, size_t prompt);
 bool has_samples(const Config& config, int64_t step);
 
 /// Writes the model's present weights, under the names for `which`.
-void write_exports(const Plan& plan, const Pipeline& pipeline, int64_t step, Weights which, RunFolder& folder);
+void write_exports(const Plan& plan, const OpenedModel& opened, int64_t step, Weights which, RunFolder& folder);
 
 }  // namespace gesso

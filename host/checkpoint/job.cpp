@@ -12,10 +12,10 @@ constexpr size_t sample_size = 256;
 constexpr size_t digest_digits = 12;
 constexpr int64_t a_few = 10;
 
-std::set<std::string> learned_pictures(const Plan& plan) {
+std::set<std::string> learned_images(const Plan& plan) {
   std::set<std::string> digests;
-  for (const Picture& picture : plan.manifest.pictures) {
-    if (!picture.dataset->regularize) digests.insert(picture.digest.substr(0, digest_digits));
+  for (const Image& image : plan.manifest.images) {
+    if (!image.dataset->regularize) digests.insert(image.digest.substr(0, digest_digits));
   }
   return digests;
 }
@@ -34,7 +34,7 @@ std::string listed(const std::set<std::string>& values) {
   return values.empty() ? "none" : join_some({values.begin(), values.end()}, 3);
 }
 
-/// An older checkpoint has one digest of all its pictures, and their folders, which may have moved.
+/// An older checkpoint has one digest of all its images, and their folders, which may have moved.
 std::optional<std::string> other_folders(const RunState& saved, const std::string& data, const Plan& plan) {
   if (saved.data == data) return std::nullopt;
   const std::set<std::string> before = in_datasets(saved.settings, "path");
@@ -45,24 +45,24 @@ std::optional<std::string> other_folders(const RunState& saved, const std::strin
     };
     if (std::ranges::any_of(now, is_it)) return std::nullopt;
   }
-  return concat("its pictures were in ", listed(before), " and are now in ", listed(now));
+  return concat("its images were in ", listed(before), " and are now in ", listed(now));
 }
 
-std::optional<std::string> other_pictures(const Job& saved, const Plan& plan) {
-  const std::set<std::string> now = learned_pictures(plan);
+std::optional<std::string> other_images(const Job& saved, const Plan& plan) {
+  const std::set<std::string> now = learned_images(plan);
   const auto found = std::ranges::count_if(saved.sample, [&](const std::string& one) { return now.contains(one); });
-  const int64_t kept = std::llround(static_cast<double>(saved.pictures) * static_cast<double>(found) /
+  const int64_t kept = std::llround(static_cast<double>(saved.images) * static_cast<double>(found) /
                                     static_cast<double>(saved.sample.size()));
-  if (2 * kept > saved.pictures && std::ssize(now) - kept <= std::max(kept, a_few)) return std::nullopt;
-  return concat("it was trained on ", counted(saved.pictures, "picture"), ", of which ", kept, " are among today's ",
+  if (2 * kept > saved.images && std::ssize(now) - kept <= std::max(kept, a_few)) return std::nullopt;
+  return concat("it was trained on ", counted(saved.images, "picture"), ", of which ", kept, " are among today's ",
                 now.size());
 }
 
 // A model that is not here would have to be downloaded to be compared.
-std::optional<std::string> other_model(const RunState& saved, const Plan& plan, const Pipeline& pipeline) {
+std::optional<std::string> other_model(const RunState& saved, const Plan& plan, const OpenedModel& opened) {
   const std::string before = saved.settings.at("model").value("path", "");
   if (before == plan.config.model) return std::nullopt;
-  if (pipeline.source().is_local(pipeline.network(Role::denoiser).spec.folder) && model_digest(pipeline) == saved.model)
+  if (opened.source().is_local(opened.network(Role::denoiser).spec.folder) && model_digest(opened) == saved.model)
     return std::nullopt;
   return concat("its model was ", before, " and is now ", plan.config.model);
 }
@@ -86,24 +86,23 @@ std::optional<std::string> other_trigger(const RunState& saved, const Plan& plan
 }  // namespace
 
 Job job_of(const Plan& plan) {
-  const std::set<std::string> digests = learned_pictures(plan);
-  Job job{.pictures = std::ssize(digests)};
+  const std::set<std::string> digests = learned_images(plan);
+  Job job{.images = std::ssize(digests)};
   std::copy_n(digests.begin(), std::min(digests.size(), sample_size), std::back_inserter(job.sample));
   if (plan.config.adapter && !plan.config.adapter->init_from.empty())
     job.start = sampled_digest({plan.config.adapter->init_from});
   return job;
 }
 
-std::string model_digest(const Pipeline& pipeline) {
-  return sampled_digest(pipeline.source().weights(pipeline.network(Role::denoiser).spec).files);
+std::string model_digest(const OpenedModel& opened) {
+  return sampled_digest(opened.source().weights(opened.network(Role::denoiser).spec).files);
 }
 
 std::vector<std::string> signs_of_another_job(const RunState& saved, const std::string& data, const Plan& plan,
-                                              const Pipeline& pipeline) {
+                                              const OpenedModel& opened) {
   std::vector<std::string> signs;
-  for (const auto& sign :
-       {saved.job.sample.empty() ? other_folders(saved, data, plan) : other_pictures(saved.job, plan),
-        other_model(saved, plan, pipeline), other_start(saved, plan), other_trigger(saved, plan)}) {
+  for (const auto& sign : {saved.job.sample.empty() ? other_folders(saved, data, plan) : other_images(saved.job, plan),
+                           other_model(saved, plan, opened), other_start(saved, plan), other_trigger(saved, plan)}) {
     if (sign) signs.push_back(*sign);
   }
   return signs;

@@ -9,11 +9,11 @@ namespace gesso {
 Job job_of(const Plan& plan);
 
 /// A digest of some of the denoiser's stored bytes.
-std::string model_digest(const Pipeline& pipeline);
+std::string model_digest(const OpenedModel& opened);
 
 /// Why the plan is for another job than the one that was saved. Empty if it is the same. `data` is the plan's
 /// `RunState::data`.
 std::vector<std::string> signs_of_another_job(const RunState& saved, const std::string& data, const Plan& plan,
-                                              const Pipeline& pipeline);
+                                              const OpenedModel& opened);
 
 }  // namespace gesso

@@ -92,15 +92,15 @@ std::vector<std::string> changes_in_learning(const RunState& saved, const RunSta
   std::erase_if(lines, [](const std::string& line) {
     return !std::regex_search(line, learning) || std::regex_search(line, file);
   });
-  if (saved.data != now.data) lines.insert(lines.begin(), "the pictures or captions have changed");
+  if (saved.data != now.data) lines.insert(lines.begin(), "the images or captions have changed");
   return lines;
 }
 
 /// A length in epochs grows with the data. That must not take a falling rate back up without anyone asking for it.
 void check_schedule(const RunState& saved, const RunState& now, const Plan& plan) {
-  if (saved.updates != now.updates)
-    log::info(concat("The run had ", counted(saved.updates, "update"), ", and now has ", now.updates, "."));
-  if (saved.step >= now.updates) return;
+  if (saved.steps != now.steps)
+    log::info(concat("The run had ", counted(saved.steps, "update"), ", and now has ", now.steps, "."));
+  if (saved.step >= now.steps) return;
   const double rate = plan.rate(saved.step + 1);
   if (rate == saved.next_rate) return;
   const auto kept = [&](const char* key) {
@@ -108,11 +108,11 @@ void check_schedule(const RunState& saved, const RunState& now, const Plan& plan
     return saved.settings.value(place, Json()) == now.settings.value(place, Json());
   };
   const std::string change = concat("from ", with_digits(saved.next_rate, 4), " to ", with_digits(rate, 4));
-  if (rate > saved.next_rate && now.updates > saved.updates &&
+  if (rate > saved.next_rate && now.steps > saved.steps &&
       std::ranges::all_of(std::array{"/train/steps", "/train/epochs", "/optimizer/lr", "/scheduler"}, kept)) {
-    fail("The data has grown since step ", saved.step, ", so train.epochs gives ", now.updates, " updates in place of ",
-         saved.updates, ", and the rate would climb back ", change, ". Pass --set train.steps=", saved.updates,
-         " to keep the schedule, or --set train.steps=", now.updates, " to accept that.");
+    fail("The data has grown since step ", saved.step, ", so train.epochs gives ", now.steps, " updates in place of ",
+         saved.steps, ", and the rate would climb back ", change, ". Pass --set train.steps=", saved.steps,
+         " to keep the schedule, or --set train.steps=", now.steps, " to accept that.");
   }
   log::warn("The next update's rate changes " + change + ".");
 }
@@ -121,13 +121,13 @@ void check_schedule(const RunState& saved, const RunState& now, const Plan& plan
 
 RunState initial_state(const Plan& plan) {
   Digest data;
-  for (const Picture& picture : plan.manifest.pictures) {
-    data.add(concat(picture.digest, picture.mask_digest, picture.caption, '\n', picture.bucket, ' ', picture.repeats));
+  for (const Image& image : plan.manifest.images) {
+    data.add(concat(image.digest, image.mask_digest, image.caption, '\n', image.bucket, ' ', image.repeats));
   }
-  RunState state{.updates = plan.updates,
+  RunState state{.steps = plan.steps,
                  .global_batch = plan.global_batch,
                  .family = plan.config.family.name,
-                 .quantize = plan.levers.quantize,
+                 .quantize = plan.memory.quantize,
                  .data = data.hex(),
                  .job = job_of(plan),
                  .settings = plan.config.settings};
@@ -144,16 +144,16 @@ void check_ranks_agree(const Plan& plan) {
   plan.world->together([&] {
     if (const auto lines = differences(all_settings(first), all_settings(own)); !lines.empty())
       fail("Its config differs from that of rank 0, where ", join(lines, "; "), ". Give every rank the same.");
-    if (first.data != own.data) fail("Its pictures or captions differ from those of rank 0. Give every rank the same.");
+    if (first.data != own.data) fail("Its images or captions differ from those of rank 0. Give every rank the same.");
   });
 }
 
-void require_same_job(const Checkpoint& checkpoint, const Plan& plan, const Pipeline& pipeline) {
+void require_same_job(const Checkpoint& checkpoint, const Plan& plan, const OpenedModel& opened) {
   const RunState& saved = checkpoint.state();
   const RunState now = initial_state(plan);
   const Config::Output& output = plan.config.output;
   const std::vector<std::string> changes = changes_in_learning(saved, now, plan.config);
-  std::vector<std::string> signs = signs_of_another_job(saved, now.data, plan, pipeline);
+  std::vector<std::string> signs = signs_of_another_job(saved, now.data, plan, opened);
   // The name follows the folder's unless it is set. A new one alone only renames the exports.
   const std::string name = saved.settings.at("output").value("name", "");
   if (signs.empty() && !changes.empty() && name != output.name && output.name != output.dir.filename())
@@ -167,7 +167,7 @@ void require_same_job(const Checkpoint& checkpoint, const Plan& plan, const Pipe
 
 std::optional<std::string> changes_too_late(const Checkpoint& checkpoint, const Plan& plan) {
   const RunState& saved = checkpoint.state();
-  if (saved.step < plan.updates) return std::nullopt;
+  if (saved.step < plan.steps) return std::nullopt;
   const std::vector<std::string> changes = changes_in_learning(saved, initial_state(plan), plan.config);
   if (changes.empty()) return std::nullopt;
   return concat("output.dir (", plan.config.output.dir.string(), ") has finished ", counted(saved.step, "update"),
@@ -186,7 +186,7 @@ void check_resume(const Checkpoint& checkpoint, const Plan& plan) {
   for (const std::string& line : changed_settings(saved, now, plan.config))
     log::info("Changed since the checkpoint: " + line);
   if (saved.data != now.data)
-    log::warn("The pictures or captions have changed since the checkpoint. The run goes on with them as they are now.");
+    log::warn("The images or captions have changed since the checkpoint. The run goes on with them as they are now.");
   check_schedule(saved, now, plan);
   if (saved.global_batch != plan.config.train.global_batch) {
     log::warn(concat("The run keeps its ", counted(saved.global_batch, "picture"),

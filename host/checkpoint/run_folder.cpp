@@ -11,10 +11,10 @@
 #include <set>
 #include <utility>
 
+#include "checkpoint/run_status.h"
 #include "files/atomic_write.h"
 #include "files/disk_space.h"
 #include "files/mapped_file.h"
-#include "report/run_status.h"
 
 namespace gesso {
 namespace {

@@ -24,9 +24,9 @@ bool has_possible_numbers(const Json& state) {
 
 std::string state_text(const StateFile& file) {
   const RunState& state = file.state;
-  const Json job{{"pictures", state.job.pictures}, {"sample", state.job.sample}, {"start", state.job.start}};
+  const Json job{{"pictures", state.job.images}, {"sample", state.job.sample}, {"start", state.job.start}};
   const Json fields{{"step", state.step},
-                    {"updates", state.updates},
+                    {"updates", state.steps},
                     {"ranks", file.ranks},
                     {"global_batch", state.global_batch},
                     {"next_rate", state.next_rate},
@@ -59,7 +59,7 @@ StateFile parse_state(std::string_view text, const std::string& checkpoint) {
       fail(damaged, "state.json has impossible numbers.");
     const Json job = state.value("job", Json::object());
     return {.state = {.step = state["step"],
-                      .updates = state["updates"],
+                      .steps = state["updates"],
                       .global_batch = state["global_batch"],
                       .next_rate = state.at("next_rate"),
                       .family = state.at("family"),
@@ -67,7 +67,7 @@ StateFile parse_state(std::string_view text, const std::string& checkpoint) {
                       .variants = state.value("variants", Json::object()),
                       .model = state.at("model"),
                       .data = state.at("data"),
-                      .job = {.pictures = job.value("pictures", int64_t{0}),
+                      .job = {.images = job.value("pictures", int64_t{0}),
                               .sample = job.value("sample", Json::array()),
                               .start = job.value("start", "")},
                       .settings = state.at("settings"),

@@ -27,13 +27,13 @@ class Parser {
     CLI::App* init = command("init", "Write a short, commented gesso.toml");
     add_path(init, "DIR", result_.folder, "Where to write it");
     add_path(init, "--model", result_.model, "A diffusers folder, a single file or a hub id")->required();
-    add_path(init, "--data", result_.data, "A folder of pictures, each with a .txt caption")->required();
+    add_path(init, "--data", result_.data, "A folder of images, each with a .txt caption")->required();
 
     add_json(run_command("plan", "Show what a run would do: data, steps, rates, memory and disk"));
     CLI::App* train = run_command("train", "Train, continuing from the newest good checkpoint");
     train->add_flag("--new", result_.fresh, "Start again in a numbered folder");
     add_path(train, "--from", result_.from, "Continue from this checkpoint");
-    run_command("cache", "Only encode pictures and captions")
+    run_command("cache", "Only encode images and captions")
         ->add_flag("--prune", result_.prune, "First delete the entries that this config does not use");
     add_sample();
     add_json(command("plugins", "List the plugins, their options, and each family's wrap classes and exclusions"));
@@ -155,7 +155,7 @@ class Parser {
   }
 
   void add_sample() {
-    CLI::App* app = command("sample", "Draw one picture");
+    CLI::App* app = command("sample", "Draw one image");
     add_path(app, "--config", result_.config, "Take the model and the settings from this config")
         ->excludes(add_path(app, "--model", result_.model, "A diffusers folder, a single file or a hub id"));
     app->add_option("--prompt", result_.prompt, "What to draw")->required();

@@ -3,7 +3,7 @@
 #include <iostream>
 
 #include "cli/commands.h"
-#include "data/picture_codec.h"
+#include "data/image_codec.h"
 #include "hub/repository.h"
 #include "util/outcome.h"
 
@@ -13,7 +13,7 @@ void doctor_command(const Arguments& arguments, Catalog& catalog) {
   for (Plugin& plugin : catalog.plugins()) Catalog::load(plugin);
   doctor::Section versions = doctor::libraries();
   try {
-    picture_codec();
+    image_codec();
   } catch (const Error& error) {
     versions.findings.push_back({error.what(), doctor::Finding::failure});
   }

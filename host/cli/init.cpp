@@ -5,7 +5,7 @@
 #include "cli/commands.h"
 #include "files/atomic_write.h"
 #include "hub/repository.h"
-#include "model/pipeline.h"
+#include "model/opened_model.h"
 
 namespace gesso {
 
@@ -14,9 +14,9 @@ void init_command(const Arguments& arguments, Catalog& catalog) {
   const fs::path file = folder / "gesso.toml";
   const fs::path data = resolve(fs::current_path(), arguments.data);
   if (fs::exists(file)) fail(file.string(), " already exists. Edit it, or name another folder.");
-  if (!fs::is_directory(data)) fail(data.string(), " is not a folder. Give --data the folder of pictures.");
+  if (!fs::is_directory(data)) fail(data.string(), " is not a folder. Give --data the folder of images.");
   const Config config = config_from(arguments, catalog, Need::model);
-  const ModelInfo info = Pipeline(config).info();
+  const ModelInfo info = OpenedModel(config).info();
 
   const std::string name = data.filename();
   const fs::path run = (is_within(folder, data) ? data.parent_path() : folder) / "runs" / name;
@@ -39,7 +39,7 @@ alpha = 16
 
 [[data]]
 path = )",
-                          quoted(data), R"(  # pictures, each with a .txt caption
+                          quoted(data), R"(  # images, each with a .txt caption
 resolution = )",
                           info.resolution, R"(  # the side of a square of the buckets' area
 

@@ -2,13 +2,13 @@
 
 #include <gesso/runtime/log_sinks.h>
 
+#include "checkpoint/run_status.h"
 #include "doctor/doctor.h"
 #include "files/changes.h"
 #include "memory/device.h"
 #include "parallel/launcher.h"
-#include "report/run_status.h"
-#include "report/watchdog.h"
 #include "util/signals.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 namespace {

@@ -2,7 +2,6 @@
 
 #include <iostream>
 
-#include "adapters/adapter_reader.h"
 #include "cli/commands.h"
 #include "data/pixels.h"
 #include "files/atomic_write.h"
@@ -11,8 +10,9 @@
 #include "memory/quantized_file.h"
 #include "memory/tiles.h"
 #include "plan/conflicts.h"
-#include "report/progress.h"
-#include "train/kernels.h"
+#include "step/kernels.h"
+#include "trainables/adapter_reader.h"
+#include "util/progress.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -21,31 +21,31 @@ namespace {
 /// Holds one network at a time, and streams any that would take most of the budget.
 class Sampler {
  public:
-  Sampler(const Config& config, const Pipeline& pipeline, const Platform& platform, StrategyTraits traits,
+  Sampler(const Config& config, const OpenedModel& opened, const Platform& platform, StrategyTraits traits,
           int64_t budget)
-      : config_(config), pipeline_(pipeline), platform_(platform), traits_(std::move(traits)), budget_(budget) {}
+      : config_(config), opened_(opened), platform_(platform), traits_(std::move(traits)), budget_(budget) {}
 
   Tensor denoise(const SampleJob& job) const {
     const auto texts = encode_prompts(job);
-    Network& denoiser = pipeline_.network(Role::denoiser);
+    Network& denoiser = opened_.network(Role::denoiser);
     Placement placement = placement_of(denoiser, platform_.type);
     const std::string& format = traits_.frozen_format.empty() ? config_.memory.quantize : traits_.frozen_format;
     placement.format = format == "auto" ? Format::plain : format_named(format);
-    const Loaded loaded(pipeline_, denoiser, placement);
+    const Loaded loaded(opened_, denoiser, placement);
     Progress progress("Sampling", 0, job.steps);
     return sample_latents(
-        pipeline_.model(), job, [&](const std::string& text) { return texts.at(text); }, platform_.device,
+        opened_.model(), job, [&](const std::string& text) { return texts.at(text); }, platform_.device,
         [&] { progress.advance(); });
   }
 
   Tensor decode(const Tensor& latents, const SampleJob& job) const {
-    Network& decoder = pipeline_.network(Role::picture_decoder);
-    const Loaded loaded(pipeline_, decoder, placement_of(decoder, type_for_encoders(platform_.type)));
+    Network& decoder = opened_.network(Role::picture_decoder);
+    const Loaded loaded(opened_, decoder, placement_of(decoder, type_for_encoders(platform_.type)));
     try {
-      return decode_in_tiles(pipeline_.model(), latents, job.size.width, config_.memory.vae_tile.value_or(0));
+      return decode_in_tiles(opened_.model(), latents, job.size.width, config_.memory.vae_tile.value_or(0));
     } catch (const std::exception& error) {
       if (!is_out_of_memory(error)) throw;
-      return decode_in_tiles(pipeline_.model(), latents, job.size.width, job.size.width / 4);
+      return decode_in_tiles(opened_.model(), latents, job.size.width, job.size.width / 4);
     }
   }
 
@@ -55,16 +55,16 @@ class Sampler {
     for (const auto& weight : network.weights) bytes += frozen_bytes(*weight, type);
     return {.compute = at::device(platform_.device).dtype(type),
             .cache_folder = config_.cache_dir,
-            .streamed = bytes > budget_ / 4 * 3 ? all_blocks : 0,
+            .swapped = bytes > budget_ / 4 * 3 ? all_blocks : 0,
             .channels_last = traits_.channels_last};
   }
 
   std::map<std::string, TensorMap> encode_prompts(const SampleJob& job) const {
     std::map<std::string, TensorMap> texts{{job.text, {}}};
     if (job.negative) texts.try_emplace(*job.negative);
-    for (const TextEncoder* encoder : pipeline_.model().text_encoders()) {
-      Network& network = pipeline_.network(*encoder);
-      const Loaded loaded(pipeline_, network, placement_of(network, type_for_encoders(platform_.type)));
+    for (const TextEncoder* encoder : opened_.model().text_encoders()) {
+      Network& network = opened_.network(*encoder);
+      const Loaded loaded(opened_, network, placement_of(network, type_for_encoders(platform_.type)));
       for (auto& [text, tensors] : texts) {
         const Tokens tokens = encoder->tokenize(text);
         if (tokens.cut)
@@ -76,7 +76,7 @@ class Sampler {
   }
 
   const Config& config_;
-  const Pipeline& pipeline_;
+  const OpenedModel& opened_;
   const Platform& platform_;
   StrategyTraits traits_;
   int64_t budget_;
@@ -90,12 +90,12 @@ void sample_command(const Arguments& arguments, Catalog& catalog) {
   }
   notice_changed_files();
   const Config config = config_from(arguments, catalog, Need::model);
-  const Pipeline pipeline(config);
+  const OpenedModel opened(config);
   Prompt prompt = config.sample.defaults;
   prompt.text = arguments.prompt;
   const auto resolution = config.data.empty() ? std::nullopt : config.data[0].resolution;
-  const SampleJob job = settle(prompt, pipeline.info(), resolution.value_or(pipeline.info().resolution));
-  pipeline.check_files();
+  const SampleJob job = settle(prompt, opened.info(), resolution.value_or(opened.info().resolution));
+  opened.check_files();
 
   const Device device(config.train.device);
   const Platform platform = device.platform(device.compute_type(config.train.precision), config.cache_dir);
@@ -103,11 +103,11 @@ void sample_command(const Arguments& arguments, Catalog& catalog) {
   const auto budget = config.memory.budget ? config.memory.budget : device.usable_bytes();
   device.activate(budget);
   const ActiveKernels kernels = start_kernels(platform, strategy);
-  if (!arguments.adapter.empty()) attach_file(pipeline, arguments.adapter, arguments.strength, device.get());
+  if (!arguments.adapter.empty()) attach_file(opened, arguments.adapter, arguments.strength, device.get());
   make_folder(fs::absolute(arguments.out).parent_path());
 
   const at::NoGradGuard no_grad;
-  const Sampler sampler(config, pipeline, platform, strategy.component->traits(platform, strategy.options), *budget);
+  const Sampler sampler(config, opened, platform, strategy.component->traits(platform, strategy.options), *budget);
   const Tensor latents = sampler.denoise(job);
   device.release_unused();
   const Tensor pixels = sampler.decode(latents, job);

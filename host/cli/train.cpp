@@ -5,34 +5,34 @@
 
 #include <iostream>
 
+#include "cache/encoding.h"
 #include "checkpoint/export.h"
 #include "checkpoint/resume.h"
 #include "checkpoint/suspects.h"
 #include "cli/ranks.h"
-#include "data/encoding.h"
 #include "memory/driver.h"
 #include "plan/disk.h"
 #include "report/plan_json.h"
 #include "report/plan_text.h"
-#include "train/kernels.h"
-#include "train/run.h"
+#include "run/recovery.h"
+#include "step/kernels.h"
 #include "util/text.h"
 
 namespace gesso {
 namespace {
 
-std::optional<Pipeline::Variants> variants_of(const std::optional<Checkpoint>& checkpoint) {
+std::optional<OpenedModel::Variants> variants_of(const std::optional<Checkpoint>& checkpoint) {
   return checkpoint ? std::optional(checkpoint->state().variants) : std::nullopt;
 }
 
-Plan plan_from(const Config& config, const Pipeline& pipeline, const std::optional<Checkpoint>& checkpoint,
+Plan plan_from(const Config& config, const OpenedModel& opened, const std::optional<Checkpoint>& checkpoint,
                const Arguments& arguments, const std::shared_ptr<World>& world) {
   Plan plan = make_plan(
-      config, pipeline,
+      config, opened,
       checkpoint ? Inherited{checkpoint->state().global_batch, checkpoint->state().quantize} : Inherited(), world);
-  require_possible_names(config, plan.updates);
+  require_possible_names(config, plan.steps);
   if (!checkpoint) return plan;
-  if (arguments.from.empty()) require_same_job(*checkpoint, plan, pipeline);
+  if (arguments.from.empty()) require_same_job(*checkpoint, plan, opened);
   check_resume(*checkpoint, plan);
   // People plan their next run beside a finished one.
   if (const auto late = arguments.from.empty() ? changes_too_late(*checkpoint, plan) : std::nullopt)
@@ -80,12 +80,12 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   const auto checkpoint = arguments.from.empty()
                               ? Checkpoint::newest(config.output.dir, *world)
                               : std::optional(Checkpoint(resolve(fs::current_path(), arguments.from), *world));
-  const Pipeline pipeline(config, variants_of(checkpoint));
+  const OpenedModel opened(config, variants_of(checkpoint));
   prepare_gpu(config, *world);
-  Plan plan = plan_from(config, pipeline, checkpoint, arguments, world);
+  Plan plan = plan_from(config, opened, checkpoint, arguments, world);
   check_ranks_agree(plan);
 
-  const int64_t last_step = std::max(plan.updates, steps_done(checkpoint));
+  const int64_t last_step = std::max(plan.steps, steps_done(checkpoint));
   if (steps_done(checkpoint) == last_step && arguments.from.empty() && has_exports(config, last_step) &&
       has_samples(config, last_step)) {
     if (!world->leads()) return;
@@ -100,29 +100,29 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
 
   require_fit(plan);
   world->on_leader([&] { require_run_space(plan); });
-  pipeline.check_files();
+  opened.check_files();
   const ActiveKernels kernels = start_device(plan, suspects);
-  log::info(trim(plan_text(plan_json(plan, pipeline, catalog, steps_done(checkpoint)))));
+  log::info(trim(plan_text(plan_json(plan, opened, catalog, steps_done(checkpoint)))));
   warn_of_slow_products(plan);
   world->on_leader([&] {
     trackers.hub.open();
     if (!folder) folder = std::make_unique<RunFolder>(config.output.dir);
     log::also_to_file(config.output.dir / "train.log");
-    trackers.open(plan.updates, export_names(config, last_step));
+    trackers.open(plan.steps, export_names(config, last_step));
   });
   require_shared(config.output.dir, *world);
 
-  run_plan(plan, pipeline, folder.get(), trackers, checkpoint, catalog);
+  run_plan(plan, opened, folder.get(), trackers, checkpoint, catalog);
   if (!world->leads()) return;
   for (const fs::path& name : export_names(config, last_step)) std::cout << (config.output.dir / name).string() << '\n';
   trackers.hub.finish();
 }
 
-void prune(const Plan& plan, const Pipeline& pipeline, const Encoded& encoded, const Demand& demand) {
+void prune(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded, const Demand& demand) {
   std::set<std::string> kept = encoded.keys(demand);
-  if (plan.config.memory.quantize != "none" || plan.levers.quantize != "none")
-    kept.insert(encoded.cache().identity(pipeline, pipeline.network(Role::denoiser)));
-  const Cache::Pruned pruned = encoded.cache().keep_only(kept);
+  if (plan.config.memory.quantize != "none" || plan.memory.quantize != "none")
+    kept.insert(encoded.cache().identity(opened, opened.network(Role::denoiser)));
+  const DiskCache::Pruned pruned = encoded.cache().keep_only(kept);
   std::cout << "Deleted " << counted(pruned.files, "file") << " of " << format_bytes(pruned.bytes)
             << " that this config does not use.\n";
 }
@@ -133,9 +133,9 @@ void plan_command(const Arguments& arguments, Catalog& catalog) {
   const Config config = config_from(arguments, catalog, Need::training);
   World alone{Place()};
   const auto checkpoint = Checkpoint::newest(config.output.dir, alone);
-  const Pipeline pipeline(config, variants_of(checkpoint));
-  const Plan plan = plan_from(config, pipeline, checkpoint, arguments, nullptr);
-  const Json report = plan_json(plan, pipeline, catalog, steps_done(checkpoint));
+  const OpenedModel opened(config, variants_of(checkpoint));
+  const Plan plan = plan_from(config, opened, checkpoint, arguments, nullptr);
+  const Json report = plan_json(plan, opened, catalog, steps_done(checkpoint));
   std::cout << (arguments.json ? to_text(report, 2) + "\n" : plan_text(report)) << std::flush;
   require_fit(plan);
   const Pusher only_checks(config.output);
@@ -143,19 +143,19 @@ void plan_command(const Arguments& arguments, Catalog& catalog) {
 
 void cache_command(const Arguments& arguments, Catalog& catalog) {
   on_all_ranks(arguments, catalog, [&](const Config& config, const std::shared_ptr<World>& world) {
-    const Pipeline pipeline(config, variants_of(Checkpoint::newest(config.output.dir, *world)));
-    const Plan plan = make_plan(config, pipeline, {}, world);
+    const OpenedModel opened(config, variants_of(Checkpoint::newest(config.output.dir, *world)));
+    const Plan plan = make_plan(config, opened, {}, world);
     const ActiveKernels kernels = start_device(plan);
-    const Encoded encoded(plan, pipeline);
+    const EncoderCache encoded(plan, opened);
     const Demand demand = whole_demand(plan);
     world->together([&] {
-      if (world->leads()) report_cut_texts(plan, pipeline, encoded);
-      if (arguments.prune && world->place().local_rank == 0) prune(plan, pipeline, encoded, demand);
+      if (world->leads()) report_cut_texts(plan, opened, encoded);
+      if (arguments.prune && world->place().local_rank == 0) prune(plan, opened, encoded, demand);
     });
-    const int64_t own = fill_cache(plan, pipeline, encoded, demand, Verify::all);
+    const int64_t own = fill_cache(plan, opened, encoded, demand, Verify::all);
     const int64_t made = std::llround(world->sum(static_cast<double>(own)));
     if (!world->leads()) return;
-    std::cout << counted(std::ssize(plan.manifest.pictures), "picture") << " and their captions are cached in "
+    std::cout << counted(std::ssize(plan.manifest.images), "picture") << " and their captions are cached in "
               << config.cache_dir.string() << " (" << counted(made, "new file") << ").\n";
   });
 }

@@ -18,7 +18,7 @@ std::optional<T> given(const Options& options, const std::string& name) {
 }
 
 std::optional<Interval> interval(const Options& options, const std::string& name) {
-  if (const auto updates = given<int64_t>(options, name)) return Interval{.steps = *updates};
+  if (const auto steps = given<int64_t>(options, name)) return Interval{.steps = *steps};
   return parse_interval(given<std::string>(options, name).value_or(""));
 }
 
@@ -132,7 +132,7 @@ class Reader {
   void read_data() {
     const Json list = root_.values.value("data", Json::array());
     if (!list.is_array() || !std::ranges::all_of(list, &Json::is_object) || (list.empty() && need_ == Need::training)) {
-      root_.reject("data", "Training needs a dataset. Add [[data]], and under it path = \"the folder of pictures\".");
+      root_.reject("data", "Training needs a dataset. Add [[data]], and under it path = \"the folder of images\".");
     }
     config_.settings["data"] = Json::array();
     for (const Json& entry : list) {
@@ -201,7 +201,7 @@ class Reader {
                      .max_grad_norm = options.get<double>("max_grad_norm"),
                      .max_grad_value = options.get<double>("max_grad_value"),
                      .weights = options.get<std::string>("weights"),
-                     .holdout_every = interval(options, "holdout_every"),
+                     .validate_every = interval(options, "holdout_every"),
                      .ema_decay = options.get<double>("ema.decay"),
                      .ema_on_host = options.get<std::string>("ema.place") == "host",
                      .deterministic = options.get<bool>("deterministic")};
@@ -303,13 +303,13 @@ class Reader {
     config_.memory = {.budget = parse_bytes(memory.get<std::string>("budget")),
                       .host_budget = parse_bytes(memory.get<std::string>("host_budget")),
                       .quantize = memory.get<std::string>("quantize"),
-                      .pass_size = count("pass_size"),
+                      .micro_batch = count("pass_size"),
                       .recompute = count("recompute"),
                       .stream = count("stream"),
                       .offload_inputs = given<bool>(memory, "offload_inputs"),
                       .pin = given<bool>(memory, "pin"),
                       .offload_optimizer = given<bool>(memory, "offload_optimizer"),
-                      .stream_encoders = given<bool>(memory, "stream_encoders"),
+                      .swap_encoders = given<bool>(memory, "stream_encoders"),
                       .save_in_background = given<bool>(memory, "save_in_background"),
                       .vae_tile = count("vae_tile")};
 

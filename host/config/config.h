@@ -5,7 +5,7 @@
 #include "config/dataset.h"
 #include "config/document.h"
 #include "config/quantities.h"
-#include "parallel/place.h"
+#include "util/place.h"
 
 namespace gesso {
 
@@ -61,7 +61,7 @@ struct Config {
     std::optional<std::string> precision;
     double max_grad_norm = 0, max_grad_value = 0;
     std::string weights;
-    std::optional<Interval> holdout_every;
+    std::optional<Interval> validate_every;
     double ema_decay = 0;
     bool ema_on_host = false;
     bool deterministic = false;
@@ -95,8 +95,8 @@ struct Config {
   struct Memory {
     std::optional<int64_t> budget, host_budget;
     std::string quantize;
-    std::optional<int64_t> pass_size, recompute, stream;
-    std::optional<bool> offload_inputs, pin, offload_optimizer, stream_encoders, save_in_background;
+    std::optional<int64_t> micro_batch, recompute, stream;
+    std::optional<bool> offload_inputs, pin, offload_optimizer, swap_encoders, save_in_background;
     std::optional<int64_t> vae_tile;
   } memory;
 

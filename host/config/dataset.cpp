@@ -29,7 +29,7 @@ CaptionFiles caption_files_from(const Table& table, const Options& options) {
                      .fallback = join(split(word(options, "captions.fallback"), "\r\n"), "\n")};
   if (!files.fallback.empty() && !files.missing.empty()) {
     table.reject("captions.fallback", table.path("captions.missing"), " and ", table.path("captions.fallback"),
-                 " both say what a picture without a caption gets. Keep one.");
+                 " both say what an image without a caption gets. Keep one.");
   }
   if (!files.extension.empty() && !files.extension.starts_with('.')) files.extension = concat(".", files.extension);
   if (!files.encoding.empty() && !is_known_encoding(files.encoding)) {
@@ -43,7 +43,7 @@ CaptionFiles caption_files_from(const Table& table, const Options& options) {
 
 Dataset dataset_from(const Table& table, const Options& options) {
   if (!table.values.contains("path"))
-    table.reject("path", table.path("path"), " is missing. Set it to the folder of pictures.");
+    table.reject("path", table.path("path"), " is missing. Set it to the folder of images.");
   const auto* trigger = options.find<std::string>("trigger");
   const std::string lines = word(options, "captions.lines");
   Dataset dataset{

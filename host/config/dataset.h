@@ -29,7 +29,7 @@ struct Dataset {
   fs::path path;
   std::optional<int64_t> resolution, repeats;
   bool subfolders = true, numbered_folders = true;
-  bool only_numbered = false;  ///< whether the pictures are those directly in its numbered subfolders, as for kohya
+  bool only_numbered = false;  ///< whether the images are those directly in its numbered subfolders, as for kohya
   double min_resolution = 0;
   int64_t min_side = 0;
   bool upscale = true, random_crop = false, flip = false;

@@ -8,7 +8,7 @@ namespace {
 using enum OptionType;
 
 constexpr double unbounded = std::numeric_limits<double>::infinity();
-constexpr double most_updates = 1e9;
+constexpr double most_steps = 1e9;
 const Value unset;
 
 Option plain(std::string name, OptionType type, Value fallback, std::string help) {
@@ -43,34 +43,34 @@ Option or_word(const char* word, Option option) {
 
 std::vector<Option> data_options() {
   return {
-      plain("path", path, unset, "A folder of pictures, each with a .txt caption"),
+      plain("path", path, unset, "A folder of images, each with a .txt caption"),
       automatic("resolution", integer, "The side of a square of the buckets' area; auto is the model's", 8, 8192),
-      automatic("repeats", integer, "How often each picture appears in an epoch; auto is 1, or the 10 of 10_name", 1,
+      automatic("repeats", integer, "How often each image appears in an epoch; auto is 1, or the 10 of 10_name", 1,
                 100000),
       or_word("numbered", plain("subfolders", boolean, true,
-                                "Whether the pictures in folders below it are used too; numbered takes only those "
+                                "Whether the images in folders below it are used too; numbered takes only those "
                                 "directly in folders such as 10_name, as kohya does")),
-      plain("numbered_folders", boolean, true, "Whether a folder called 10_name repeats its pictures 10 times"),
-      plain("upscale", boolean, true, "Whether small pictures are enlarged, or get smaller buckets"),
-      ranged("min_resolution", number, 0.0, 0, 1e5, "Pictures with less area than a square of this side are excluded"),
-      ranged("min_side", integer, 0, 0, 1e5, "Pictures with a side shorter than this are excluded"),
-      choice("crop", {"center", "centre", "random"}, "Which part of a picture fills its bucket"),
+      plain("numbered_folders", boolean, true, "Whether a folder called 10_name repeats its images 10 times"),
+      plain("upscale", boolean, true, "Whether small images are enlarged, or get smaller buckets"),
+      ranged("min_resolution", number, 0.0, 0, 1e5, "Images with less area than a square of this side are excluded"),
+      ranged("min_side", integer, 0, 0, 1e5, "Images with a side shorter than this are excluded"),
+      choice("crop", {"center", "centre", "random"}, "Which part of an image fills its bucket"),
       plain("flip", boolean, false, "Whether half of the uses are mirrored"),
-      choice("damaged", {"stop", "exclude"}, "What a damaged picture or caption does to the start"),
+      choice("damaged", {"stop", "exclude"}, "What a damaged image or caption does to the start"),
       plain("trigger", text, unset, "A phrase that every caption starts with"),
-      ranged("weight", number, 1.0, 0, unbounded, "Multiplies the loss on these pictures"),
-      plain("regularize", boolean, false, "Whether these are DreamBooth's regularisation pictures"),
-      plain("masks", path, unset, "A folder with a mask for each picture, under the same name; white is trained"),
-      plain("alpha_mask", boolean, false, "Whether each picture's transparency is its mask, in place of masks"),
-      ranged("holdout", number, 0.0, 0, 1e6, "Pictures that are only measured: a count, or a share below 1"),
+      ranged("weight", number, 1.0, 0, unbounded, "Multiplies the loss on these images"),
+      plain("regularize", boolean, false, "Whether these are DreamBooth's regularisation images"),
+      plain("masks", path, unset, "A folder with a mask for each image, under the same name; white is trained"),
+      plain("alpha_mask", boolean, false, "Whether each image's transparency is its mask, in place of masks"),
+      ranged("holdout", number, 0.0, 0, 1e6, "Images that are only measured: a count, or a share below 1"),
       plain("captions.extension", text, "auto",
             "That of caption files; auto is .txt or else .caption, and none reads no files"),
       or_word("none", automatic("captions.table", path, "A CSV or JSONL file; auto finds metadata.* and captions.*")),
       plain("captions.column", text, "auto", "The table's column of captions"),
       plain("captions.encoding", text, "auto", "That of files which are neither UTF-8 nor UTF-16, such as cp1252"),
       choice("captions.missing", {"auto", "stop", "exclude", "empty", "folder", "filename"},
-             "What a picture without a caption gets; auto stops, unless there is a trigger and no caption at all"),
-      plain("captions.fallback", text, unset, "The caption of a picture that has none, in place of captions.missing"),
+             "What an image without a caption gets; auto stops, unless there is a trigger and no caption at all"),
+      plain("captions.fallback", text, unset, "The caption of an image that has none, in place of captions.missing"),
       choice("captions.lines", {"join", "alternatives", "first"},
              "Whether a caption's lines are one text, each use takes one, or only the first counts"),
       plain("captions.trigger_anywhere", boolean, false,
@@ -94,7 +94,7 @@ std::vector<Option> objective_options() {
       choice("loss", {"l2", "l1", "huber", "smooth_l1"}, "The last two are l2 for small errors and l1 for large ones"),
       ranged("huber_c", number, 0.1, 1e-6, 100, "Where those two turn from l2 to l1"),
       choice("huber_schedule", {"constant", "snr", "exponential"},
-             "The last two start at 1 for clean pictures, and reach huber_c for noise"),
+             "The last two start at 1 for clean images, and reach huber_c for noise"),
       ranged("min_snr", number, 0.0, 0, unbounded, "The gamma of min-SNR weighting, such as 5; 0 turns it off"),
       ranged("noise_offset", number, 0.0, 0, 1, "The size of a random offset to each channel of the noise"),
       ranged("adaptive_noise_scale", number, 0.0, -10, 10,
@@ -102,7 +102,7 @@ std::vector<Option> objective_options() {
       ranged("pyramid_levels", integer, 0, 0, 20, "How many ever coarser layers are added to the noise"),
       ranged("pyramid_discount", number, 0.3, 0, 1, "The size of each such layer against the one before"),
       ranged("unmasked_weight", number, 0.0, 0, 1, "The weight of the loss where a mask is black"),
-      ranged("prior_weight", number, 1.0, 0, unbounded, "The weight of the loss on regularisation pictures")};
+      ranged("prior_weight", number, 1.0, 0, unbounded, "The weight of the loss on regularisation images")};
 }
 
 std::vector<Option> memory_options() {
@@ -114,7 +114,7 @@ std::vector<Option> memory_options() {
       automatic("host_budget", bytes, "The same for the host's memory"),
       choice("quantize", {"none", "auto", "int8", "fp8", "nf4"},
              "How frozen weights are stored, which changes the numbers"),
-      automatic("pass_size", integer, "Fewer pictures in a pass than train.batch_size, with more passes", 1, 65536),
+      automatic("pass_size", integer, "Fewer images in a pass than train.batch_size, with more passes", 1, 65536),
       blocks("recompute", "How many blocks run again in backward, in place of keeping their activations"),
       automatic("offload_inputs", boolean, "Whether those blocks' inputs wait on the host"),
       blocks("stream", "How many blocks' weights stay on the host, and come to the device when they are needed"),
@@ -141,7 +141,7 @@ std::vector<Option> distributed_options() {
 }
 
 /// What `[sample]` sets for all prompts and each prompt may set for itself.
-std::vector<Option> picture_options() {
+std::vector<Option> image_options() {
   return {plain("negative", text, unset, "What to steer away from, for models that take a negative prompt"),
           automatic("size", size, "Width and height; auto is a square of the first dataset's resolution"),
           ranged("seed", integer, 0, 0, unbounded, "The seed of the starting noise"),
@@ -151,7 +151,7 @@ std::vector<Option> picture_options() {
 }
 
 std::vector<Option> sample_options() {
-  std::vector<Option> options = picture_options();
+  std::vector<Option> options = image_options();
   options.insert(options.begin(), automatic("every", interval, "When to draw the prompts; auto is at every export"));
   return options;
 }
@@ -174,9 +174,9 @@ const std::vector<TableSchema>& host_schema() {
         ranged("dropout", number, 0.0, 0, 0.95,
                "For lora and dora, the share of the low-rank features that each pass drops"),
         ranged("rank_dropout", number, 0.0, 0, 0.95,
-               "For lora, the share of each layer's ranks that is dropped for a whole picture"),
+               "For lora, the share of each layer's ranks that is dropped for a whole image"),
         ranged("module_dropout", number, 0.0, 0, 0.95,
-               "For lora, the share of the layers whose adapter is left out for a picture"),
+               "For lora, the share of the layers whose adapter is left out for an image"),
         ranged("max_norm", number, 0.0, 0, unbounded,
                "For lora, each layer's update is scaled down to this norm after a step; 0 turns that off"),
         plain("targets", texts, std::vector<std::string>{"default"}, "Presets and patterns for the denoiser's layers"),
@@ -184,12 +184,12 @@ const std::vector<TableSchema>& host_schema() {
         plain("init_from", path, unset, "An adapter file to start from")}},
       {"data", data_options()},
       {"train",
-       {ranged("epochs", integer, unset, 1, most_updates, "The length in passes over the data, in place of steps"),
-        ranged("steps", integer, unset, 1, most_updates, "The length in updates"),
-        ranged("batch_size", integer, 1, 1, 65536, "Pictures in a pass, on each rank"),
+       {ranged("epochs", integer, unset, 1, most_steps, "The length in passes over the data, in place of steps"),
+        ranged("steps", integer, unset, 1, most_steps, "The length in updates"),
+        ranged("batch_size", integer, 1, 1, 65536, "Images in a pass, on each rank"),
         ranged("accumulation", integer, unset, 1, 65536,
                "Each rank's passes in an update; 1 unless global_batch is set"),
-        ranged("global_batch", integer, unset, 1, 1e7, "Pictures in an update, on all ranks together"),
+        ranged("global_batch", integer, unset, 1, 1e7, "Images in an update, on all ranks together"),
         ranged("seed", integer, 0, 0, unbounded, "Decides the order, the noise, the timesteps and the adapter's start"),
         plain("deterministic", boolean, false,
               "Makes a GPU give the same bits in every run and resume, at some cost in speed"),
@@ -212,7 +212,7 @@ const std::vector<TableSchema>& host_schema() {
         ranged("text_encoder_lr", number, unset, 0, unbounded, "The rate of trained text encoders; lr by default")}},
       {"scheduler",
        {plain("name", text, "constant", "A scheduler plugin's name"),
-        ranged("warmup_steps", integer, unset, 0, most_updates, "Updates in which the rate climbs from 0"),
+        ranged("warmup_steps", integer, unset, 0, most_steps, "Updates in which the rate climbs from 0"),
         ranged("warmup_share", number, unset, 0, 1, "The same as a share of the run, in place of warmup_steps"),
         ranged("final_lr", number, 0.0, 0, unbounded, "Where a falling rate ends")}},
       {"compile", {plain("name", text, "auto", "A compile strategy's name; auto is the fastest")}},
@@ -220,9 +220,9 @@ const std::vector<TableSchema>& host_schema() {
       {"distributed", distributed_options()},
       {"cache",
        {plain("dir", path, unset,
-              "Where encoded pictures and captions are kept; $XDG_CACHE_HOME/gesso/encoded by default"),
+              "Where encoded images and captions are kept; $XDG_CACHE_HOME/gesso/encoded by default"),
         ranged("variants", integer, 8, 1, 1000,
-               "How many random crops of each picture, and shuffles of each caption, are encoded"),
+               "How many random crops of each image, and shuffles of each caption, are encoded"),
         choice("fill", {"ahead", "on_demand"}, "on_demand encodes only what is needed up to the next checkpoint")}},
       {"sample", sample_options()},
       {"output",
@@ -230,9 +230,9 @@ const std::vector<TableSchema>& host_schema() {
         plain("name", text, unset, "What exports are called; the run folder's or the first dataset's name by default"),
         plain("save_every", interval, 250, R"(When to write a checkpoint; "250 steps, 1 epoch" is at both)"),
         plain("export_every", interval, unset, "When to export; save_every by default"),
-        ranged("keep", integer, 3, 1, most_updates, "How many checkpoints to keep"),
-        or_word("all", automatic("keep_exports", integer, "auto is all for adapters and keep for full models", 1,
-                                 most_updates)),
+        ranged("keep", integer, 3, 1, most_steps, "How many checkpoints to keep"),
+        or_word("all",
+                automatic("keep_exports", integer, "auto is all for adapters and keep for full models", 1, most_steps)),
         choice("dtype", {"auto", "fp32", "fp16", "bf16"}, "The type of exported weights; auto is the compute type"),
         plain("single_file", boolean, false, "Whether a whole model is also exported in the original layout"),
         ranged("disk_wait", integer, 3600, 0, 1e7, "The seconds for which a write is tried again on a full disk"),
@@ -248,7 +248,7 @@ const std::vector<Option>& host_options(const std::string& table) {
 }
 
 std::vector<Option> prompt_options() {
-  std::vector<Option> options = picture_options();
+  std::vector<Option> options = image_options();
   options.insert(options.begin(), plain("prompt", text, unset, "What to draw"));
   return options;
 }

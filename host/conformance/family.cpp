@@ -6,9 +6,9 @@
 #include "conformance/checks.h"
 #include "conformance/miniature.h"
 #include "conformance/rehearsal.h"
+#include "files/child.h"
 #include "model/layouts.h"
 #include "model/weight_files.h"
-#include "util/child.h"
 #include "util/text.h"
 
 namespace gesso::conformance {
@@ -22,9 +22,9 @@ constexpr double coarse = 0.2;
 
 void require_classes(const Config& config) {
   const Family& family = *config.family.component;
-  const Pipeline pipeline(config);
+  const OpenedModel opened(config);
   std::set<std::string> found;
-  for (const auto& block : pipeline.network(Role::denoiser).blocks) found.insert(block->class_name);
+  for (const auto& block : opened.network(Role::denoiser).blocks) found.insert(block->class_name);
   std::vector<std::string> declared = family.wrap_classes();
   if (declared.empty()) fail("It wraps no class, so FSDP would gather the whole model at once.");
   for (const auto& [name, reason] : family.exclusions()) {
@@ -38,8 +38,8 @@ void require_classes(const Config& config) {
   }
 }
 
-void run_bodies_twice(const Pipeline& pipeline) {
-  for (const auto& network : pipeline.networks()) {
+void run_bodies_twice(const OpenedModel& opened) {
+  for (const auto& network : opened.networks()) {
     for (const auto& block : network->blocks) {
       block->body = [body = block->body, path = block->path](const Tensors& inputs) {
         Tensors before;
@@ -59,8 +59,8 @@ void run_bodies_twice(const Pipeline& pipeline) {
 
 void require_samples(const Rehearsal& rehearsal) {
   const Size size = rehearsal.plan().samples.at(0).size;
-  for (const std::string& sampler : rehearsal.pipeline().info().samplers) {
-    const Tensor pixels = rehearsal.picture(sampler);
+  for (const std::string& sampler : rehearsal.opened().info().samplers) {
+    const Tensor pixels = rehearsal.image(sampler);
     if (pixels.sizes() != at::IntArrayRef{1, 3, size.height, size.width} || !pixels.isfinite().all().item<bool>())
       fail(sampler, " should give finite pixels of ", size, ", and gives ", pixels.sizes(), " with a sum of ",
            pixels.sum().item<double>(), ".");
@@ -81,14 +81,14 @@ void require_exports_load(Miniature& miniature, const Json& settings, const std:
 }
 
 void require_original_layout_loads(Miniature& miniature) {
-  const Pipeline pipeline(miniature.config(lora));
+  const OpenedModel opened(miniature.config(lora));
   const auto values = [](const Network& network, const StoredTensors& stored) {
     TensorMap all;
     for (const auto& [name, tensor] : open_weights(network, stored)) all[name] = tensor.value();
     return all;
   };
-  for (const auto& network : pipeline.networks()) {
-    const TensorMap declared = values(*network, pipeline.source().weights(network->spec));
+  for (const auto& network : opened.networks()) {
+    const TensorMap declared = values(*network, opened.source().weights(network->spec));
     const fs::path file = miniature.unused("original") += ".safetensors";
     write_safetensors(file, to_original(*network, lazily(declared)));
     require_close(network->spec.folder, joined(values(*network, read_headers({file}))), joined(declared), 0);
@@ -133,7 +133,7 @@ Tensor check_policies(Suite& suite, Miniature& miniature, const Json& trained) {
   const auto compare = [&](const std::string& claim, const Json& settings, double limit) {
     suite.check(whose + claim, [&] { require_close("With " + to_text(settings), gradients(settings), plain, limit); });
   };
-  compare("the same with fast kernels, a picture at a time", {{"memory.pass_size", 1}}, rounding);
+  compare("the same with fast kernels, an image at a time", {{"memory.pass_size", 1}}, rounding);
   compare("the same when recomputed", {{"memory.recompute", "all"}, {"memory.offload_inputs", true}}, rounding);
   compare("the same when streamed", {{"memory.stream", "all"}, {"memory.recompute", "none"}}, rounding);
   if (adapter) {
@@ -151,7 +151,7 @@ void check_family(Suite& suite, const std::string& name) {
   const bool opens = suite.check("it recognises its miniature, and plans for it", [&] {
     const Config config = made.emplace(suite, name).config(lora);
     if (!config.family.component->recognises(ModelSource(config.model, {}))) fail("`recognises` says no.");
-    make_plan(config, Pipeline(config));
+    make_plan(config, OpenedModel(config));
   });
   if (!opens) return;
   Miniature& miniature = *made;
@@ -161,7 +161,7 @@ void check_family(Suite& suite, const std::string& name) {
   suite.check("bodies can run twice", [&] {
     const Rehearsal twice(miniature.config(with(sampling, {{"cache.dir", miniature.unused("cache")}})),
                           run_bodies_twice);
-    twice.picture(twice.pipeline().info().samplers.at(0));
+    twice.image(twice.opened().info().samplers.at(0));
   });
   suite.check("each sampler draws", [&] { require_samples(Rehearsal(miniature.config(sampling))); });
   check_policies(suite, miniature, lora);

@@ -4,7 +4,7 @@
 #include "data/pixels.h"
 #include "files/atomic_write.h"
 #include "files/safetensors.h"
-#include "model/pipeline.h"
+#include "model/opened_model.h"
 
 namespace gesso::conformance {
 namespace {
@@ -17,9 +17,9 @@ Tensor random_weight(const WeightState::InFiles& tensor, bool is_buffer) {
   return 0.1 * values + (tensor.name.ends_with("weight") ? 1 : 0);
 }
 
-void write_weights(const fs::path& model, const Pipeline& pipeline) {
+void write_weights(const fs::path& model, const OpenedModel& opened) {
   std::map<std::string, TensorMap> by_folder;
-  for (const auto& network : pipeline.networks()) {
+  for (const auto& network : opened.networks()) {
     for (const auto& weight : network->weights) {
       for (const auto& tensor : weight->stored)
         by_folder[network->spec.folder][tensor.name] = random_weight(tensor, weight->is_buffer);
@@ -30,7 +30,7 @@ void write_weights(const fs::path& model, const Pipeline& pipeline) {
 }
 
 /// In two buckets, with captions of different lengths.
-void write_pictures(const fs::path& folder, int64_t unit) {
+void write_images(const fs::path& folder, int64_t unit) {
   for (int64_t i = 0; const char* caption : {"a cat", "a red boat", "fog", "two old trees"}) {
     const bool wide = i++ % 2 == 0;
     write_png(folder / concat(i, ".png"), 2 * at::rand({1, 3, (wide ? 4 : 6) * unit, (wide ? 8 : 6) * unit}) - 1);
@@ -45,13 +45,13 @@ Miniature::Miniature(const Suite& suite, const std::string& family)
   for (const auto& [name, contents] : dynamic_cast<const Family&>(catalog_.get(kind::family, family)).miniature())
     write_file(folder_ / "model" / name, contents);
   Json settings{{"model", {{"path", "model"}, {"family", family}, {"max_tokens", 16}}}};
-  const Pipeline pipeline(load_config(Document(config_file(), to_toml(settings)), catalog_, Need::model));
-  const int64_t unit = pipeline.info().size_multiple;
+  const OpenedModel opened(load_config(Document(config_file(), to_toml(settings)), catalog_, Need::model));
+  const int64_t unit = opened.info().size_multiple;
   at::manual_seed(0);
-  write_weights(folder_ / "model", pipeline);
-  write_pictures(folder_ / "pictures", unit);
+  write_weights(folder_ / "model", opened);
+  write_images(folder_ / "pictures", unit);
 
-  const auto encoders = pipeline.model().text_encoders();
+  const auto encoders = opened.model().text_encoders();
   settings["adapter"] = {{"text_encoders", std::ranges::any_of(encoders, &TextEncoder::trainable)}};
   settings["data"] = Json::array({{{"path", "pictures"}, {"resolution", 6 * unit}}});
   settings["train"] = {

@@ -2,8 +2,8 @@
 
 #include <gesso/runtime/op_table.h>
 
-#include "data/encoded.h"
-#include "train/learner.h"
+#include "cache/encoder_cache.h"
+#include "step/training_model.h"
 
 namespace gesso::conformance {
 
@@ -11,9 +11,9 @@ namespace gesso::conformance {
 class Rehearsal {
  public:
   /// `prepare` is called once the plan is made, and before any weight is read.
-  explicit Rehearsal(const Config& config, const std::function<void(const Pipeline&)>& prepare = {});
+  explicit Rehearsal(const Config& config, const std::function<void(const OpenedModel&)>& prepare = {});
 
-  const Pipeline& pipeline() const { return pipeline_; }
+  const OpenedModel& opened() const { return opened_; }
   const Plan& plan() const { return plan_; }
 
   /// Adds the same noise to what is trained in every rehearsal. A fresh adapter changes nothing, and half of its
@@ -25,18 +25,18 @@ class Rehearsal {
   /// For the first pass.
   Tensor prediction() const;
   /// Two steps of a sampler, decoded.
-  Tensor picture(const std::string& sampler) const;
+  Tensor image(const std::string& sampler) const;
   /// Returns their paths.
   std::vector<fs::path> write_exports() const;
 
  private:
   std::vector<Batch> batches() const;
 
-  Pipeline pipeline_;
+  OpenedModel opened_;
   Plan plan_;
   ActiveKernels kernels_;
-  Encoded encoded_;
-  std::optional<Learner> learner_;
+  EncoderCache encoded_;
+  std::optional<TrainingModel> training_;
 };
 
 }  // namespace gesso::conformance

@@ -12,13 +12,13 @@ double ratio(int64_t over, int64_t under) { return static_cast<double>(over) / s
 
 }  // namespace
 
-std::optional<Size> choose_bucket(Size picture, int64_t resolution, int64_t multiple, bool upscale) {
+std::optional<Size> choose_bucket(Size image, int64_t resolution, int64_t multiple, bool upscale) {
   int64_t step = multiple;
   while (step < 64 && 2 * step * 16 <= resolution) step *= 2;
   const auto rounded_down = [&](int64_t side) { return side / step * step; };
 
-  // Found for the picture lying on its long side.
-  const double aspect = ratio(std::max(picture.width, picture.height), std::min(picture.width, picture.height));
+  // Found for the image lying on its long side.
+  const double aspect = ratio(std::max(image.width, image.height), std::min(image.width, image.height));
   const auto mismatch = [&](Size size) { return std::fabs(std::log(ratio(size.width, size.height) / aspect)); };
   Size best{.width = rounded_down(resolution), .height = rounded_down(resolution)};
   for (int64_t height = best.height; height > 0; height -= step) {
@@ -26,19 +26,19 @@ std::optional<Size> choose_bucket(Size picture, int64_t resolution, int64_t mult
     if (candidate.width > widest_aspect * height) break;
     if (mismatch(candidate) < mismatch(best)) best = candidate;
   }
-  if (picture.height > picture.width) std::swap(best.width, best.height);
+  if (image.height > image.width) std::swap(best.width, best.height);
 
   if (!upscale) {
-    best = {.width = std::min(best.width, rounded_down(picture.width)),
-            .height = std::min(best.height, rounded_down(picture.height))};
+    best = {.width = std::min(best.width, rounded_down(image.width)),
+            .height = std::min(best.height, rounded_down(image.height))};
   }
   return best.area() > 0 ? std::optional(best) : std::nullopt;
 }
 
-Framing frame(Size picture, Size bucket, double place, bool mirrored) {
-  const double scale = std::max(ratio(bucket.width, picture.width), ratio(bucket.height, picture.height));
-  const Size scaled{.width = std::llround(scale * static_cast<double>(picture.width)),
-                    .height = std::llround(scale * static_cast<double>(picture.height))};
+Framing frame(Size image, Size bucket, double place, bool mirrored) {
+  const double scale = std::max(ratio(bucket.width, image.width), ratio(bucket.height, image.height));
+  const Size scaled{.width = std::llround(scale * static_cast<double>(image.width)),
+                    .height = std::llround(scale * static_cast<double>(image.height))};
   const auto cut = [&](int64_t margin) {
     return std::min(margin, static_cast<int64_t>(place * static_cast<double>(margin + 1) - 1e-9));
   };

@@ -6,26 +6,26 @@
 
 namespace gesso {
 
-/// The size that a picture trains at: the aspect nearest to its own, up to 4:1, among sizes whose area is close to
+/// The size that an image trains at: the aspect nearest to its own, up to 4:1, among sizes whose area is close to
 /// `resolution` squared and not above it. Sides are multiples of `multiple`, and of a coarser step (64 at a resolution
 /// of 1024) so that there are few buckets.
 ///
-/// Without `upscale`, a smaller picture gets a bucket that fits inside it, or none if a side is less than one step.
-std::optional<Size> choose_bucket(Size picture, int64_t resolution, int64_t multiple, bool upscale);
+/// Without `upscale`, a smaller image gets a bucket that fits inside it, or none if a side is less than one step.
+std::optional<Size> choose_bucket(Size image, int64_t resolution, int64_t multiple, bool upscale);
 
-/// How a picture fills its bucket: it is scaled to cover it, cut, and perhaps mirrored.
+/// How an image fills its bucket: it is scaled to cover it, cut, and perhaps mirrored.
 struct Framing {
   Size scaled, bucket;
   Size cut;  ///< from the left and from the top, before mirroring
   bool mirrored = false;
 
-  /// The same for the picture as it is seen.
+  /// The same for the image as it is seen.
   Size seen_cut() const {
     return {.width = mirrored ? scaled.width - bucket.width - cut.width : cut.width, .height = cut.height};
   }
 };
 
 /// `place` runs from 0, at the left or the top, to 1.
-Framing frame(Size picture, Size bucket, double place = 0.5, bool mirrored = false);
+Framing frame(Size image, Size bucket, double place = 0.5, bool mirrored = false);
 
 }  // namespace gesso

@@ -10,8 +10,8 @@
 
 #include "data/caption_table.h"
 #include "files/text_file.h"
-#include "report/watchdog.h"
 #include "util/text.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 namespace {
@@ -43,7 +43,7 @@ std::string folded(const std::string& name) {
 }
 
 struct Source {
-  std::string key;     ///< a picture's name, or its stem
+  std::string key;     ///< an image's name, or its stem
   std::string origin;  ///< a file; for a row, with its line
   std::optional<std::string> row;
   bool used = false;
@@ -51,9 +51,9 @@ struct Source {
 
 class Finder {
  public:
-  Finder(const Dataset& dataset, const std::vector<ListedFile>& pictures)
+  Finder(const Dataset& dataset, const std::vector<ListedFile>& images)
       : dataset_(dataset),
-        pictures_(pictures),
+        images_(images),
         rules_{.encoding = dataset.caption_files.encoding,
                .advice = concat("Save it as UTF-8, or set ", dataset.key, ".captions.encoding, as to \"cp1252\".")} {}
 
@@ -64,14 +64,14 @@ class Finder {
     }
     if (dataset_.caption_files.table.starts_with('/')) add_table(dataset_.caption_files.table);
 
-    std::vector<std::vector<Source*>> matches(pictures_.size());
+    std::vector<std::vector<Source*>> matches(images_.size());
     match(matches, std::identity());
     match(matches, folded);
     for (const std::vector<Source*>& own : matches) {
       try {
-        result_.by_picture.push_back({.text = choose(own)});
+        result_.by_image.push_back({.text = choose(own)});
       } catch (const Error& error) {
-        result_.by_picture.push_back({.fault = error.what()});
+        result_.by_image.push_back({.fault = error.what()});
       }
       note_progress();
     }
@@ -79,7 +79,7 @@ class Finder {
       if (source.used) continue;
       if (!source.row) add_unread(source.origin);
       result_.unused.push_back(
-          {source.origin, source.row ? "a row that no picture uses: " + source.key : "a caption that no picture uses"});
+          {source.origin, source.row ? "a row that no image uses: " + source.key : "a caption that no image uses"});
     }
     if (std::ranges::none_of(sources_, &Source::used)) {
       for (const fs::path& table : tables_) add_unread(table);
@@ -128,13 +128,13 @@ class Finder {
     return name(written);
   }
 
-  /// Gives the pictures that have no source yet those that nothing has taken.
+  /// Gives the images that have no source yet those that nothing has taken.
   void match(std::vector<std::vector<Source*>>& matches, const std::function<std::string(const std::string&)>& form) {
     std::unordered_map<std::string, std::vector<Source*>> by_key;
     for (Source& source : sources_) {
       if (!source.used) by_key[form(source.key)].push_back(&source);
     }
-    for (size_t i = 0; i < pictures_.size() && !by_key.empty(); ++i) {
+    for (size_t i = 0; i < images_.size() && !by_key.empty(); ++i) {
       if (!matches[i].empty()) continue;
       const auto take = [&](const std::string& key, bool only_rows) {
         const auto found = by_key.find(form(key));
@@ -143,8 +143,8 @@ class Finder {
           if (source->row || !only_rows) matches[i].emplace_back(source)->used = true;
         }
       };
-      take(pictures_[i].stem(), false);
-      if (pictures_[i].stem() != pictures_[i].name) take(pictures_[i].name, true);
+      take(images_[i].stem(), false);
+      if (images_[i].stem() != images_[i].name) take(images_[i].name, true);
     }
   }
 
@@ -172,7 +172,7 @@ class Finder {
       std::string text = text_of(*source);
       if (std::ranges::count(texts, text) > 0) continue;
       if (!texts.empty() && dataset_.captions.lines != CaptionRules::alternatives) {
-        fail(source->origin, " and ", own[0]->origin, " give one picture different captions. Remove one, set ",
+        fail(source->origin, " and ", own[0]->origin, " give one image different captions. Remove one, set ",
              dataset_.key, ".captions.table to a table or to \"none\", or set captions.lines = \"alternatives\".");
       }
       texts.push_back(std::move(text));
@@ -182,7 +182,7 @@ class Finder {
   }
 
   const Dataset& dataset_;
-  const std::vector<ListedFile>& pictures_;
+  const std::vector<ListedFile>& images_;
   TextRules rules_;
   std::vector<Source> sources_;
   std::vector<fs::path> tables_;
@@ -195,9 +195,9 @@ bool holds_captions(const Dataset& dataset, const ListedFile& file) {
   return is_caption(dataset, file) || is_table(dataset, file);
 }
 
-FoundCaptions find_captions(const Dataset& dataset, const std::vector<ListedFile>& pictures,
+FoundCaptions find_captions(const Dataset& dataset, const std::vector<ListedFile>& images,
                             const std::vector<ListedFile>& files) {
-  return Finder(dataset, pictures).find(files);
+  return Finder(dataset, images).find(files);
 }
 
 }  // namespace gesso

@@ -18,15 +18,15 @@ struct FoundCaption {
 };
 
 struct FoundCaptions {
-  std::vector<FoundCaption> by_picture;
+  std::vector<FoundCaption> by_image;
   std::vector<ExcludedFile> unused;
   std::vector<ListedFile> unread;     ///< the captions among those, and the tables if nothing is used
   std::vector<std::string> problems;  ///< of the tables
 };
 
-/// Pairs each picture with its caption among `files`, or with its rows in a table. A name that nothing matches exactly
+/// Pairs each image with its caption among `files`, or with its rows in a table. A name that nothing matches exactly
 /// may still match but for case, outer spaces and Unicode form, as on Windows or macOS.
-FoundCaptions find_captions(const Dataset& dataset, const std::vector<ListedFile>& pictures,
+FoundCaptions find_captions(const Dataset& dataset, const std::vector<ListedFile>& images,
                             const std::vector<ListedFile>& files);
 
 }  // namespace gesso

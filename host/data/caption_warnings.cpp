@@ -12,15 +12,15 @@
 #include "data/inspection.h"
 #include "data/markers.h"
 #include "files/text_file.h"
-#include "report/watchdog.h"
 #include "util/text.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 namespace {
 
 constexpr size_t shown = 5;
 
-/// In lower case. Empty if the file is not text, as the latents that trainers keep beside their pictures are not.
+/// In lower case. Empty if the file is not text, as the latents that trainers keep beside their images are not.
 std::string start_of_text(const fs::path& file) {
   std::array<char, 4096> start{};
   std::ifstream input(file, std::ios::binary);
@@ -35,9 +35,8 @@ std::string start_of_text(const fs::path& file) {
 
 std::string short_stem(const ListedFile& file) { return ascii_lowercase(fs::path(file.stem()).filename()); }
 
-/// Whether it may have the captions of many pictures, or of one whose name it does not quite have.
-bool may_hold_captions(const fs::path& folder, const ListedFile& file,
-                       const std::set<std::string>& picture_extensions) {
+/// Whether it may have the captions of many images, or of one whose name it does not quite have.
+bool may_hold_captions(const fs::path& folder, const ListedFile& file, const std::set<std::string>& image_extensions) {
   static const std::set<std::string> extensions{".txt", ".caption", ".json",    ".jsonl", ".ndjson",
                                                 ".csv", ".tsv",     ".parquet", ".xlsx"};
   const std::string stem = short_stem(file);
@@ -48,7 +47,7 @@ bool may_hold_captions(const fs::path& folder, const ListedFile& file,
     return [&whole](std::string_view part) { return !part.empty() && whole.find(part) != std::string::npos; };
   };
   return !text.empty() &&
-         (std::ranges::any_of(picture_extensions, is_in(text)) ||
+         (std::ranges::any_of(image_extensions, is_in(text)) ||
           std::ranges::any_of(std::array{"caption", "prompt", "tags"}, is_in(ascii_lowercase(file.name))));
 }
 
@@ -66,13 +65,13 @@ void warn_of_unread_captions(const Dataset& dataset, const std::vector<ListedFil
   if (bare.empty()) return;
   std::unordered_set<std::string> names;
   std::set<std::string> extensions;
-  for (const ListedFile& picture : bare) {
-    names.insert({short_stem(picture), short_stem(picture) + picture.extension()});
-    if (is_named_as_picture(picture)) extensions.insert(picture.extension());
+  for (const ListedFile& image : bare) {
+    names.insert({short_stem(image), short_stem(image) + image.extension()});
+    if (is_named_as_image(image)) extensions.insert(image.extension());
   }
   std::vector<std::string> found;
   for (const ListedFile& file : unread) {
-    if (is_named_as_picture(file)) continue;
+    if (is_named_as_image(file)) continue;
     if ((names.contains(short_stem(file)) && !start_of_text(dataset.path / file.name).empty()) ||
         (!any_was_read && may_hold_captions(dataset.path, file, extensions)))
       found.push_back(file.name);
@@ -81,18 +80,18 @@ void warn_of_unread_captions(const Dataset& dataset, const std::vector<ListedFil
   if (found.empty()) return;
   log::warn(concat("In ", dataset.path.string(), ", no caption was read for ", counted(std::ssize(bare), "picture"),
                    ", yet these files look like captions: ", join_some(found, shown), ". For plain text beside each ",
-                   "picture and under its name, set ", dataset.key, ".captions.extension. For a CSV or JSON Lines ",
+                   "image and under its name, set ", dataset.key, ".captions.extension. For a CSV or JSON Lines ",
                    "table, set ", dataset.key, ".captions.table. Convert other forms to one of those."));
 }
 
-void warn_of_markup(std::span<const Picture> pictures) {
-  if (pictures.empty()) return;
-  const Dataset& dataset = *pictures.front().dataset;
+void warn_of_markup(std::span<const Image> images) {
+  if (images.empty()) return;
+  const Dataset& dataset = *images.front().dataset;
   std::vector<std::string> marked;
   std::vector<std::string> for_kohya;
-  for (const Picture& picture : pictures) {
-    if (dataset.captions.trigger.empty() && count_markers(picture.caption) > 0) marked.push_back(picture.path);
-    if (has_kohya_markup(picture.caption)) for_kohya.push_back(picture.path);
+  for (const Image& image : images) {
+    if (dataset.captions.trigger.empty() && count_markers(image.caption) > 0) marked.push_back(image.path);
+    if (has_kohya_markup(image.caption)) for_kohya.push_back(image.path);
   }
   if (!marked.empty()) {
     log::warn(concat(dataset.key, ".trigger is not set, so [trigger] and [name] are dropped from the captions of ",

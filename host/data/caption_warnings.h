@@ -6,11 +6,11 @@
 
 namespace gesso {
 
-/// Warns of the files among `unread` that look like the captions of the `bare` pictures, which have none.
+/// Warns of the files among `unread` that look like the captions of the `bare` images, which have none.
 void warn_of_unread_captions(const Dataset& dataset, const std::vector<ListedFile>& bare,
                              const std::vector<ListedFile>& unread, bool any_was_read);
 
 /// Warns of other trainers' markup that is dropped, or trained as text. `pictures` are one dataset's.
-void warn_of_markup(std::span<const Picture> pictures);
+void warn_of_markup(std::span<const Image> images);
 
 }  // namespace gesso

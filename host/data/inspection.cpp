@@ -11,9 +11,9 @@
 #include "files/atomic_write.h"
 #include "files/digest.h"
 #include "files/mapped_file.h"
-#include "report/progress.h"
-#include "report/watchdog.h"
+#include "util/progress.h"
 #include "util/signals.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 namespace {
@@ -22,7 +22,7 @@ constexpr int64_t widest_aspect = 32;
 constexpr unsigned most_threads = 8;
 constexpr double seconds_worth_remembering = 1;
 constexpr double seconds_between_writes = 60;
-/// Raise it with any change to which pictures are good, or to what is kept of them.
+/// Raise it with any change to which images are good, or to what is kept of them.
 constexpr int memory_version = 2;
 
 /// These are TIFF files by content, in which a TIFF reader finds only a preview.
@@ -34,27 +34,27 @@ bool is_named_as_raw(const ListedFile& file) {
 
 Inspection inspect(const fs::path& folder, const ListedFile& file, std::optional<Layer> mask) {
   if (is_named_as_raw(file)) return {.reason = "a camera's raw file; develop it first"};
-  const Inspection::Verdict if_bad = is_named_as_picture(file) ? Inspection::damaged : Inspection::unusable;
+  const Inspection::Verdict if_bad = is_named_as_image(file) ? Inspection::damaged : Inspection::unusable;
   try {
     const MappedFile mapped(folder / file.name);
     if (mapped.bytes().empty()) fail("the file is empty");
-    const std::optional<Size> size = picture_codec().measure(mapped.bytes());
-    if (!size) fail("it is not a ", picture_formats, " picture");
+    const std::optional<Size> size = image_codec().measure(mapped.bytes());
+    if (!size) fail("it is not a ", image_formats, " image");
     if (size->area() > most_pixels)
       return {.reason = concat("too large (", *size, "): the limit is ", most_pixels / 1'000'000, " megapixels")};
     if (std::max(size->width, size->height) > widest_aspect * std::min(size->width, size->height))
       return {.reason = concat("too narrow (", *size, "): the limit is ", widest_aspect, " to 1")};
-    picture_codec().verify(mapped.bytes());
-    return {.verdict = Inspection::picture,
+    image_codec().verify(mapped.bytes());
+    return {.verdict = Inspection::image,
             .size = *size,
             .digest = digest(mapped.bytes()),
-            .mask = mask ? picture_codec().survey(mapped.bytes(), *mask) : MaskTraits()};
+            .mask = mask ? image_codec().survey(mapped.bytes(), *mask) : MaskTraits()};
   } catch (const Error& error) {
     return {.verdict = if_bad, .reason = error.what()};
   }
 }
 
-/// A file with a digest of the rest, and then a line for each picture: its key, its width, height, digest and traits.
+/// A file with a digest of the rest, and then a line for each image: its key, its width, height, digest and traits.
 class Memory {
  public:
   explicit Memory(fs::path file) : file_(std::move(file)) {
@@ -64,7 +64,7 @@ class Memory {
     const std::string_view lines = mapped.bytes().substr(mapped.bytes().find('\n') + 1);
     if (!mapped.bytes().starts_with(digest(lines))) return;
     std::istringstream words{std::string(lines)};
-    Inspection found{.verdict = Inspection::picture};
+    Inspection found{.verdict = Inspection::image};
     auto& [white, dark, black_on_clear, as_seen] = found.mask;
     for (std::string key; words >> key >> found.size.width >> found.size.height >> found.digest >> white >> dark >>
                           black_on_clear >> as_seen;)
@@ -80,7 +80,7 @@ class Memory {
     std::ostringstream lines;
     for (size_t i = 0; i < files.size(); ++i) {
       const Inspection& one = results[i];
-      if (one.verdict != Inspection::picture || files[i].stamp.empty()) continue;
+      if (one.verdict != Inspection::image || files[i].stamp.empty()) continue;
       lines << key(files[i]) << ' ' << one.size.width << ' ' << one.size.height << ' ' << one.digest;
       for (const bool trait : {one.mask.white, one.mask.dark, one.mask.black_on_clear, one.mask.as_seen})
         lines << ' ' << trait;
@@ -89,7 +89,7 @@ class Memory {
     try {
       write_file(file_, digest(lines.view()) + "\n" + lines.str());
     } catch (const Error& error) {
-      log::warn(concat("The pictures will have to be checked again next time. ", error.what()));
+      log::warn(concat("The images will have to be checked again next time. ", error.what()));
     }
   }
 
@@ -113,7 +113,7 @@ void on_all_cores(size_t first, size_t end, const std::function<void(size_t)>& w
 
 }  // namespace
 
-bool is_named_as_picture(const ListedFile& file) {
+bool is_named_as_image(const ListedFile& file) {
   static const std::set<std::string> extensions{".jpg",  ".jpeg", ".jpe",  ".jfif", ".png", ".apng", ".webp", ".tif",
                                                 ".tiff", ".avif", ".heic", ".heif", ".hif", ".jxl",  ".gif",  ".bmp",
                                                 ".tga",  ".ppm",  ".pgm",  ".pnm",  ".jp2", ".j2k"};
@@ -130,7 +130,7 @@ std::vector<Inspection> inspect_files(const fs::path& folder, const std::vector<
     const Inspection* known = memory.find(files[i]);
     known != nullptr ? void(results[i] = *known) : unknown.push_back(i);
   }
-  if (!unknown.empty()) picture_codec();  // if it is missing, that is not each picture's fault
+  if (!unknown.empty()) image_codec();  // if it is missing, that is not each image's fault
 
   constexpr size_t at_a_time = 64;
   const Stopwatch watch;
@@ -139,7 +139,7 @@ std::vector<Inspection> inspect_files(const fs::path& folder, const std::vector<
   for (size_t first = 0; first < unknown.size() && !stop_requested(); first += at_a_time) {
     const size_t end = std::min(first + at_a_time, unknown.size());
     if (!progress && watch.seconds() > seconds_worth_remembering)
-      progress.emplace("Checking pictures", static_cast<int64_t>(first), std::ssize(unknown));
+      progress.emplace("Checking images", static_cast<int64_t>(first), std::ssize(unknown));
     on_all_cores(first, end, [&](size_t i) { results[unknown[i]] = inspect(folder, files[unknown[i]], mask); });
     if (progress) progress->advance("", static_cast<int64_t>(end - first));
     if (since_write.seconds() < seconds_between_writes) continue;

@@ -8,8 +8,8 @@
 
 #include "data/numbered_folders.h"
 #include "files/stamp.h"
-#include "report/watchdog.h"
 #include "util/text.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 namespace {
@@ -48,7 +48,7 @@ class Lister {
   void enter(const std::string& prefix, int64_t depth) {
     const fs::path folder = root_ / prefix;
     if (depth > deepest_folder)
-      fail(folder.string(), " is nested more than ", deepest_folder, " deep. Move its pictures up.");
+      fail(folder.string(), " is nested more than ", deepest_folder, " deep. Move its images up.");
     if (!skipped_.empty() && depth > 0 && is_within(folder, skipped_)) return;
     if (depth > 0 && is_within(root_, folder)) return exclude(prefix, "a link to a folder that holds the dataset");
     const bool counts_again = numbered_ && depth == 1 && kohya_repeats(prefix.substr(0, prefix.size() - 1));
@@ -67,7 +67,7 @@ class Lister {
     }
   }
 
-  // A link to nothing is listed, so that it is reported as the picture or the caption that it should be.
+  // A link to nothing is listed, so that it is reported as the image or the caption that it should be.
   void add(const std::string& name, bool hidden, int64_t depth) {
     struct stat status = {};
     const bool found = stat(concat(root_.native(), "/", name).c_str(), &status) == 0;

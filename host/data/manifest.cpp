@@ -10,12 +10,12 @@
 #include "data/buckets.h"
 #include "data/caption_sources.h"
 #include "data/caption_warnings.h"
-#include "data/holdout.h"
 #include "data/inspection.h"
 #include "data/markers.h"
 #include "data/masks.h"
 #include "data/numbered_folders.h"
-#include "data/side_pictures.h"
+#include "data/side_images.h"
+#include "data/validation.h"
 #include "files/text_file.h"
 #include "util/text.h"
 
@@ -36,7 +36,7 @@ struct Problems {
   }
 };
 
-/// The reason to exclude a picture of this size, if there is one. A side that is a square root need not square exactly.
+/// The reason to exclude an image of this size, if there is one. A side that is a square root need not square exactly.
 std::string below_minimum(const Dataset& dataset, Size size) {
   if (std::min(size.width, size.height) < dataset.min_side)
     return concat("too small (", size, ") for min_side = ", dataset.min_side);
@@ -45,7 +45,7 @@ std::string below_minimum(const Dataset& dataset, Size size) {
   return "";
 }
 
-/// An imported config's path is often changed to the folder of the pictures themselves, where kohya would find none.
+/// An imported config's path is often changed to the folder of the images themselves, where kohya would find none.
 Dataset as_laid_out(Dataset dataset) {
   if (!dataset.only_numbered || !fs::is_directory(dataset.path) || has_numbered_folders(dataset.path)) return dataset;
   log::warn(concat(dataset.key, ".subfolders is \"numbered\", but ", dataset.path.string(),
@@ -67,7 +67,7 @@ class Scanner {
         sides_(dataset, all) {
     if (!fs::is_directory(dataset.path)) {
       fail("The dataset ", dataset.path.string(), " is not a folder. Set ", dataset.key,
-           ".path to the folder of pictures.");
+           ".path to the folder of images.");
     }
     if (resolution_ < settings.size_multiple)
       fail(dataset.key, ".resolution is ", resolution_, ", but this model needs at least ", settings.size_multiple,
@@ -76,28 +76,28 @@ class Scanner {
 
   void scan() {
     Files files = sort_files();
-    const std::vector<Inspection> found = keep_pictures(files.pictures);
-    FoundCaptions captions = find_captions(*dataset_, files.pictures, files.captions);
+    const std::vector<Inspection> found = keep_images(files.images);
+    FoundCaptions captions = find_captions(*dataset_, files.images, files.captions);
     std::ranges::copy(captions.problems, std::back_inserter(problems_.lines));
     tables_failed_ = !captions.problems.empty();
     missing_ = dataset_->caption_files.missing;
     if (missing_.empty()) missing_ = !dataset_->captions.trigger.empty() && files.captions.empty() ? "empty" : "stop";
 
     Masks masks(*dataset_, std::move(files.masks), settings_.cache_folder, manifest_.excluded);
-    const size_t first = manifest_.pictures.size();
-    for (size_t i = 0; i < found.size(); ++i) add(files.pictures[i], found[i], captions.by_picture[i], masks);
+    const size_t first = manifest_.images.size();
+    for (size_t i = 0; i < found.size(); ++i) add(files.images[i], found[i], captions.by_image[i], masks);
     std::ranges::move(captions.unused, std::back_inserter(manifest_.excluded));
 
-    const auto added = std::span(manifest_.pictures).subspan(first);
+    const auto added = std::span(manifest_.images).subspan(first);
     masks.report(added, manifest_.excluded);
     warn_of_markup(added);
     std::ranges::move(captions.unread, std::back_inserter(unread_));
-    warn_of_unread_captions(*dataset_, bare_, unread_, std::ranges::any_of(added, &Picture::has_caption));
+    warn_of_unread_captions(*dataset_, bare_, unread_, std::ranges::any_of(added, &Image::has_caption));
   }
 
  private:
   struct Files {
-    std::vector<ListedFile> pictures, captions, masks;
+    std::vector<ListedFile> images, captions, masks;
   };
 
   /// By their names alone.
@@ -117,13 +117,13 @@ class Scanner {
         own_masks ? files.masks.push_back(std::move(file))
                   : exclude(file, "a mask; set masks to the dataset's own path to use it");
       } else {
-        (holds_captions(*dataset_, file) ? files.captions : files.pictures).push_back(std::move(file));
+        (holds_captions(*dataset_, file) ? files.captions : files.images).push_back(std::move(file));
       }
     }
     return files;
   }
 
-  /// Why `subfolders` leaves it out, if it does. A table at the top may caption the pictures below.
+  /// Why `subfolders` leaves it out, if it does. A table at the top may caption the images below.
   std::string out_of_reach(const ListedFile& file) const {
     const bool at_top = file.name.find('/') == std::string::npos;
     if (dataset_->only_numbered)
@@ -131,12 +131,12 @@ class Scanner {
     return dataset_->subfolders || at_top ? "" : "in a subfolder, and subfolders is false";
   }
 
-  /// Excludes the other files. A damaged picture stays, so that its caption is not reported as a stray.
-  std::vector<Inspection> keep_pictures(std::vector<ListedFile>& files) {
+  /// Excludes the other files. A damaged image stays, so that its caption is not reported as a stray.
+  std::vector<Inspection> keep_images(std::vector<ListedFile>& files) {
     std::vector<Inspection> all = inspect_files(dataset_->path, files, settings_.cache_folder,
                                                 dataset_->alpha_mask ? std::optional(Layer::alpha) : std::nullopt);
-    for (const ListedFile& file : files) sides_.add_picture(file);
-    std::vector<ListedFile> pictures;
+    for (const ListedFile& file : files) sides_.add_image(file);
+    std::vector<ListedFile> images;
     std::vector<Inspection> found;
     for (size_t i = 0; ListedFile & file : files) {
       Inspection& one = all[i++];
@@ -148,11 +148,11 @@ class Scanner {
       } else if (dataset_->only_numbered && !has_kohya_extension(file)) {
         exclude(file, R"(kohya passes over this extension, and subfolders is "numbered")");
       } else {
-        pictures.push_back(std::move(file));
+        images.push_back(std::move(file));
         found.push_back(std::move(one));
       }
     }
-    files = std::move(pictures);
+    files = std::move(images);
     return found;
   }
 
@@ -219,13 +219,13 @@ class Scanner {
     if (const std::string reason = below_minimum(*dataset_, found.size); !reason.empty()) return exclude(file, reason);
     const auto bucket = choose_bucket(found.size, resolution_, settings_.size_multiple, dataset_->upscale);
     if (!bucket) return exclude(file, concat("too small (", found.size, ") without upscale"));
-    Picture picture{.path = path(file),
-                    .dataset = dataset_,
-                    .digest = found.digest,
-                    .original = found.size,
-                    .bucket = *bucket,
-                    .repeats = repeats};
-    const std::string mask_fault = masks.attach(picture, file, found);
+    Image image{.path = path(file),
+                .dataset = dataset_,
+                .digest = found.digest,
+                .original = found.size,
+                .bucket = *bucket,
+                .repeats = repeats};
+    const std::string mask_fault = masks.attach(image, file, found);
     if (!caption.fault.empty()) return note_damage(file, "", caption.fault);
     if (!mask_fault.empty()) return note_damage(file, "", mask_fault);
     if (is_bare) bare_.push_back(file);
@@ -236,9 +236,9 @@ class Scanner {
                          concat("with the trigger at its ", markers, " markers, the caption is longer than ",
                                 longest_caption >> 10, " KiB. Shorten it."));
     }
-    picture.caption = *text;
-    picture.has_caption = caption.text.has_value();
-    manifest_.pictures.push_back(std::move(picture));
+    image.caption = *text;
+    image.has_caption = caption.text.has_value();
+    manifest_.images.push_back(std::move(image));
   }
 
   std::shared_ptr<const Dataset> dataset_;
@@ -246,10 +246,10 @@ class Scanner {
   int64_t resolution_;
   Manifest& manifest_;
   Problems& problems_;
-  SidePictures sides_;
+  SideImages sides_;
   std::string missing_;  ///< `captions.missing`, with "auto" settled
   bool tables_failed_ = false;
-  std::vector<ListedFile> bare_, unread_;  ///< pictures without a caption, and files that may be theirs
+  std::vector<ListedFile> bare_, unread_;  ///< images without a caption, and files that may be theirs
 };
 
 }  // namespace
@@ -263,22 +263,22 @@ Manifest scan_datasets(const std::vector<Dataset>& datasets, const ScanSettings&
   Manifest manifest;
   Problems problems;
   for (const Dataset& dataset : datasets) {
-    const size_t first = manifest.pictures.size();
+    const size_t first = manifest.images.size();
     const size_t first_excluded = manifest.excluded.size();
     const size_t known_problems = problems.lines.size();
     Scanner(dataset, datasets, settings, manifest, problems).scan();
     if (problems.lines.size() > known_problems) continue;
-    if (manifest.pictures.size() == first) {
+    if (manifest.images.size() == first) {
       const auto example = std::span(manifest.excluded).subspan(first_excluded);
-      fail("The dataset ", dataset.path.string(), " has no picture to train on",
+      fail("The dataset ", dataset.path.string(), " has no image to train on",
            example.empty() ? "" : concat(" (", example[0].path.filename().string(), ": ", example[0].reason, ")"),
-           ". Put pictures there, each with a .txt caption.");
+           ". Put images there, each with a .txt caption.");
     }
   }
   problems.report();
-  hold_out(manifest);
+  choose_validation(manifest);
   int64_t samples = 0;
-  for (const Picture& picture : manifest.pictures) samples += std::min(picture.repeats, 1000 * most_samples);
+  for (const Image& image : manifest.images) samples += std::min(image.repeats, 1000 * most_samples);
   if (samples > most_samples)
     fail("An epoch would have ", samples, " samples, and the limit is ", most_samples, ". Lower the repeats.");
   return manifest;

@@ -9,7 +9,7 @@
 
 namespace gesso {
 
-struct Picture {
+struct Image {
   fs::path path;
   std::shared_ptr<const Dataset> dataset;
   std::string digest;       ///< of the file
@@ -23,7 +23,7 @@ struct Picture {
 
 /// Every file in the datasets, used or excluded with a reason.
 struct Manifest {
-  std::vector<Picture> pictures;
+  std::vector<Image> images;
   std::vector<ExcludedFile> excluded;
   std::map<std::string, int64_t> numbered_folders;  ///< with the repeats that their names give
 };
@@ -36,7 +36,7 @@ struct ScanSettings {
 /// The 10 of kohya's "10_name". More than three digits are a date.
 std::optional<int64_t> leading_number(const std::string& folder);
 
-/// Decodes the pictures and reads the captions. All that is damaged or missing is reported in one `Error`.
+/// Decodes the images and reads the captions. All that is damaged or missing is reported in one `Error`.
 Manifest scan_datasets(const std::vector<Dataset>& datasets, const ScanSettings& settings);
 
 }  // namespace gesso

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "data/side_pictures.h"
+#include "data/side_images.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -30,47 +30,47 @@ Masks::Masks(const Dataset& dataset, std::vector<ListedFile> beside, const fs::p
   }
 }
 
-std::string Masks::attach(Picture& picture, const ListedFile& file, const Inspection& found) {
-  if (dataset_.alpha_mask) apply(picture, picture.path, found.mask);
+std::string Masks::attach(Image& image, const ListedFile& file, const Inspection& found) {
+  if (dataset_.alpha_mask) apply(image, image.path, found.mask);
   if (dataset_.masks.empty()) return "";
   const auto entry = files_.find(file.stem());
   if (entry == files_.end() && beside_) return "";
   if (entry == files_.end())
-    return concat(picture.path.string(), ": it has no mask. Save one as ", (dataset_.masks / file.stem()).string(),
+    return concat(image.path.string(), ": it has no mask. Save one as ", (dataset_.masks / file.stem()).string(),
                   ".png");
   auto& [path, mask, used] = entry->second;
   used = true;
   if (mask.verdict == Inspection::damaged) return concat(path, ": ", mask.reason);
-  const double aspects = static_cast<double>(mask.size.width * picture.original.height) /
-                         static_cast<double>(mask.size.height * picture.original.width);
+  const double aspects = static_cast<double>(mask.size.width * image.original.height) /
+                         static_cast<double>(mask.size.height * image.original.width);
   if (std::fabs(std::log(aspects)) > 0.03)
-    return concat(path, ": it is ", mask.size, ", which is not the shape of its picture (", picture.original, ")");
-  picture.mask = path;
-  picture.mask_digest = concat(mask.digest, mask.mask.as_seen ? "" : repainted_mark);
-  apply(picture, path, mask.mask);
+    return concat(path, ": it is ", mask.size, ", which is not the shape of its image (", image.original, ")");
+  image.mask = path;
+  image.mask_digest = concat(mask.digest, mask.mask.as_seen ? "" : repainted_mark);
+  apply(image, path, mask.mask);
   return "";
 }
 
-void Masks::apply(Picture& picture, const std::string& source, const MaskTraits& traits) {
-  picture.masked = !traits.white;
+void Masks::apply(Image& image, const std::string& source, const MaskTraits& traits) {
+  image.masked = !traits.white;
   if (traits.dark) dark_.push_back(source);
   if (traits.black_on_clear) black_on_clear_.push_back(source);
 }
 
 std::string Masks::why_none_applies() const {
-  if (dataset_.alpha_mask) return concat("alpha_mask is set, but no mask was found: no picture has transparent parts");
+  if (dataset_.alpha_mask) return concat("alpha_mask is set, but no mask was found: no image has transparent parts");
   if (std::ranges::any_of(files_, [](const auto& entry) { return entry.second.used; }))
     return "masks is set, but no mask leaves anything out: each is white, or has full red, all over";
-  return concat("masks is set, but no mask was found: no picture has a NAME", mask_suffix, ".png beside it");
+  return concat("masks is set, but no mask was found: no image has a NAME", mask_suffix, ".png beside it");
 }
 
-void Masks::report(std::span<const Picture> pictures, std::vector<ExcludedFile>& excluded) const {
+void Masks::report(std::span<const Image> images, std::vector<ExcludedFile>& excluded) const {
   for (const auto& [stem, file] : files_) {
-    if (beside_ && !file.used) excluded.push_back({file.path, "a mask that no picture uses"});
+    if (beside_ && !file.used) excluded.push_back({file.path, "a mask that no image uses"});
   }
   const bool asked = dataset_.alpha_mask || !dataset_.masks.empty();
-  if (asked && !pictures.empty() && std::ranges::none_of(pictures, &Picture::masked)) {
-    log::warn(concat(dataset_.key, ".", why_none_applies(), ". So the pictures in ", dataset_.path.string(),
+  if (asked && !images.empty() && std::ranges::none_of(images, &Image::masked)) {
+    log::warn(concat(dataset_.key, ".", why_none_applies(), ". So the images in ", dataset_.path.string(),
                      " are trained whole. Add the masks, or remove that setting."));
   }
   constexpr size_t shown = 5;

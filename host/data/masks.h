@@ -11,18 +11,18 @@ namespace gesso {
 /// seen.
 constexpr std::string_view repainted_mark = "+mask";
 
-/// A dataset's masks: files, or its pictures' transparency.
+/// A dataset's masks: files, or its images' transparency.
 class Masks {
  public:
-  /// `beside` are the masks among its pictures.
+  /// `beside` are the masks among its images.
   Masks(const Dataset& dataset, std::vector<ListedFile> beside, const fs::path& cache_folder,
         std::vector<ExcludedFile>& excluded);
 
   /// Returns what is wrong with its mask, if anything is.
-  std::string attach(Picture& picture, const ListedFile& file, const Inspection& found);
+  std::string attach(Image& image, const ListedFile& file, const Inspection& found);
 
   /// Warns of masks that do nothing, or perhaps not what was meant. `pictures` are all that the dataset gives.
-  void report(std::span<const Picture> pictures, std::vector<ExcludedFile>& excluded) const;
+  void report(std::span<const Image> images, std::vector<ExcludedFile>& excluded) const;
 
  private:
   struct File {
@@ -31,12 +31,12 @@ class Masks {
     bool used = false;
   };
 
-  void apply(Picture& picture, const std::string& source, const MaskTraits& traits);
+  void apply(Image& image, const std::string& source, const MaskTraits& traits);
   std::string why_none_applies() const;
 
   const Dataset& dataset_;
   bool beside_;
-  std::map<std::string, File> files_;  ///< by the stem of their pictures
+  std::map<std::string, File> files_;  ///< by the stem of their images
   std::vector<std::string> dark_, black_on_clear_;
 };
 

@@ -6,11 +6,11 @@
 
 namespace gesso {
 
-Order::Order(std::vector<Entry> pictures, int64_t global_batch, int64_t seed)
-    : pictures_(std::move(pictures)), global_batch_(global_batch), seed_(seed) {
-  for (size_t i = 0; i < pictures_.size(); ++i) {
-    auto& list = pictures_[i].regularizes ? regularizers_ : subjects_;
-    list.insert(list.end(), pictures_[i].repeats, i);
+Order::Order(std::vector<Entry> images, int64_t global_batch, int64_t seed)
+    : images_(std::move(images)), global_batch_(global_batch), seed_(seed) {
+  for (size_t i = 0; i < images_.size(); ++i) {
+    auto& list = images_[i].regularizes ? regularizers_ : subjects_;
+    list.insert(list.end(), images_[i].repeats, i);
   }
   samples_ = std::ssize(subjects_) * (regularizers_.empty() ? 1 : 2);
 }
@@ -32,12 +32,12 @@ std::vector<size_t> Order::members_of(int64_t epoch) const {
 std::vector<size_t> Order::shuffled(int64_t epoch) const {
   Random random(seed_, Purpose::order, epoch);
   std::map<Size, std::vector<size_t>> by_bucket;
-  for (const size_t picture : members_of(epoch)) by_bucket[pictures_[picture].bucket].push_back(picture);
+  for (const size_t image : members_of(epoch)) by_bucket[images_[image].bucket].push_back(image);
 
-  std::vector<std::vector<size_t>> updates;
+  std::vector<std::vector<size_t>> steps;
   const auto take_whole_updates = [&](std::vector<size_t>& from) {
     for (; std::ssize(from) >= global_batch_; from.resize(from.size() - global_batch_)) {
-      updates.emplace_back(from.end() - global_batch_, from.end());
+      steps.emplace_back(from.end() - global_batch_, from.end());
     }
   };
   std::vector<std::vector<size_t>> remainders;
@@ -50,11 +50,11 @@ std::vector<size_t> Order::shuffled(int64_t epoch) const {
   std::vector<size_t> left;
   for (const auto& remainder : remainders) left.insert(left.end(), remainder.begin(), remainder.end());
   take_whole_updates(left);
-  random.shuffle(updates);
-  updates.push_back(left);
+  random.shuffle(steps);
+  steps.push_back(left);
 
   std::vector<size_t> order;
-  for (const auto& update : updates) order.insert(order.end(), update.begin(), update.end());
+  for (const auto& update : steps) order.insert(order.end(), update.begin(), update.end());
   return order;
 }
 
@@ -63,22 +63,22 @@ Draws Order::update(int64_t step) const {
     known_epoch_ = epoch(step);
     known_order_ = shuffled(known_epoch_);
   }
-  const int64_t first = (step - 1) % updates_per_epoch() * global_batch_;
+  const int64_t first = (step - 1) % steps_per_epoch() * global_batch_;
   Draws draws;
   for (int64_t i = first; i < std::min(first + global_batch_, samples_); ++i) {
-    draws.push_back({.picture = known_order_[i], .position = (known_epoch_ - 1) * samples_ + i});
+    draws.push_back({.image = known_order_[i], .position = (known_epoch_ - 1) * samples_ + i});
   }
   return draws;
 }
 
-std::vector<Draws> Order::passes(const Draws& update, int64_t batch_size) const {
-  std::vector<Draws> passes;
+std::vector<Draws> Order::micro_batches(const Draws& update, int64_t batch_size) const {
+  std::vector<Draws> micro_batches;
   for (const Draw& draw : update) {
-    const bool joins = !passes.empty() && std::ssize(passes.back()) < batch_size &&
-                       pictures_[passes.back()[0].picture].bucket == pictures_[draw.picture].bucket;
-    (joins ? passes.back() : passes.emplace_back()).push_back(draw);
+    const bool joins = !micro_batches.empty() && std::ssize(micro_batches.back()) < batch_size &&
+                       images_[micro_batches.back()[0].image].bucket == images_[draw.image].bucket;
+    (joins ? micro_batches.back() : micro_batches.emplace_back()).push_back(draw);
   }
-  return passes;
+  return micro_batches;
 }
 
 }  // namespace gesso

@@ -7,9 +7,9 @@
 
 namespace gesso {
 
-/// One use of a picture. All that is random about it is a function of the seed and `position`.
+/// One use of an image. All that is random about it is a function of the seed and `position`.
 struct Draw {
-  size_t picture = 0;
+  size_t image = 0;
   int64_t position = 0;  ///< how many draws the run makes before it
 
   bool operator==(const Draw&) const = default;
@@ -17,7 +17,7 @@ struct Draw {
 
 using Draws = std::vector<Draw>;
 
-/// The one clock: which pictures each update holds. It knows the size of an update, and nothing of how that is cut
+/// The one clock: which images each update holds. It knows the size of an update, and nothing of how that is cut
 /// into passes or ranks.
 class Order {
  public:
@@ -28,23 +28,23 @@ class Order {
     bool regularizes = false;
   };
 
-  Order(std::vector<Entry> pictures, int64_t global_batch, int64_t seed);
+  Order(std::vector<Entry> images, int64_t global_batch, int64_t seed);
 
   int64_t samples() const { return samples_; }
-  int64_t updates_per_epoch() const { return (samples_ + global_batch_ - 1) / global_batch_; }
+  int64_t steps_per_epoch() const { return (samples_ + global_batch_ - 1) / global_batch_; }
 
   /// Steps and epochs count from 1.
-  int64_t epoch(int64_t step) const { return (step - 1) / updates_per_epoch() + 1; }
+  int64_t epoch(int64_t step) const { return (step - 1) / steps_per_epoch() + 1; }
   Draws update(int64_t step) const;
 
-  /// Cuts an update into passes of one bucket and at most `batch_size` pictures.
-  std::vector<Draws> passes(const Draws& update, int64_t batch_size) const;
+  /// Cuts an update into passes of one bucket and at most `batch_size` images.
+  std::vector<Draws> micro_batches(const Draws& update, int64_t batch_size) const;
 
  private:
   std::vector<size_t> members_of(int64_t epoch) const;
   std::vector<size_t> shuffled(int64_t epoch) const;
 
-  std::vector<Entry> pictures_;
+  std::vector<Entry> images_;
   int64_t global_batch_, seed_;
   std::vector<size_t> subjects_, regularizers_;  ///< with their repeats
   int64_t samples_ = 0;

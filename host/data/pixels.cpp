@@ -5,8 +5,8 @@
 #include <gesso/runtime/on_host.h>
 #include <unistd.h>
 
+#include "data/image_codec.h"
 #include "data/masks.h"
-#include "data/picture_codec.h"
 #include "files/atomic_write.h"
 #include "files/descriptor.h"
 #include "files/digest.h"
@@ -32,7 +32,7 @@ Tensor read_layer(const fs::path& file, const std::string& expected_digest, cons
   try {
     if (!expected_digest.starts_with(digest(contents)))
       fail("it has changed since this run began. Run the command again");
-    rgb = picture_codec().decode(contents, framing, layer);
+    rgb = image_codec().decode(contents, framing, layer);
   } catch (const Error& error) {
     fail(file.string(), ": ", error.what(), ".");
   }
@@ -42,15 +42,14 @@ Tensor read_layer(const fs::path& file, const std::string& expected_digest, cons
 
 }  // namespace
 
-Pixels read_pixels(const Picture& picture, const Framing& framing) {
+Pixels read_pixels(const Image& image, const Framing& framing) {
   const OnHost host;
-  const bool own_mask = picture.dataset->alpha_mask;
-  Pixels pixels{.colours =
-                    read_layer(picture.path, picture.digest, framing, own_mask ? Layer::colour : Layer::on_white)};
-  if (own_mask) pixels.mask = read_layer(picture.path, picture.digest, framing, Layer::alpha);
-  if (!picture.mask.empty()) {
-    pixels.mask = read_layer(picture.mask, picture.mask_digest, framing,
-                             picture.mask_digest.ends_with(repainted_mark) ? Layer::mask : Layer::on_white);
+  const bool own_mask = image.dataset->alpha_mask;
+  Pixels pixels{.colours = read_layer(image.path, image.digest, framing, own_mask ? Layer::colour : Layer::on_white)};
+  if (own_mask) pixels.mask = read_layer(image.path, image.digest, framing, Layer::alpha);
+  if (!image.mask.empty()) {
+    pixels.mask = read_layer(image.mask, image.mask_digest, framing,
+                             image.mask_digest.ends_with(repainted_mark) ? Layer::mask : Layer::on_white);
   }
   return pixels;
 }
@@ -59,12 +58,12 @@ void write_png(const fs::path& file, const Tensor& pixels) {
   const OnHost on_host;
   const Tensor host = pixels[0].cpu();
   if (!host.isfinite().all().item<bool>()) {
-    fail("The picture for ", file.string(),
+    fail("The image for ", file.string(),
          " came out as NaN, so it was not written. Check the model's and the adapter's weights.");
   }
   const Tensor rgb = ((host / 2 + 0.5).clamp(0, 1) * 255).round().to(at::kByte).permute({1, 2, 0}).contiguous();
   write_file(file,
-             picture_codec().encode_png(rgb.const_data_ptr<uint8_t>(), {.width = rgb.size(1), .height = rgb.size(0)}));
+             image_codec().encode_png(rgb.const_data_ptr<uint8_t>(), {.width = rgb.size(1), .height = rgb.size(0)}));
 }
 
 }  // namespace gesso

@@ -5,16 +5,16 @@
 #include "data/buckets.h"
 #include "data/manifest.h"
 
-/// Between picture files and tensors [1, 3, height, width] that run from -1 to 1.
+/// Between image files and tensors [1, 3, height, width] that run from -1 to 1.
 namespace gesso {
 
 struct Pixels {
   Tensor colours;
-  Tensor mask;  ///< undefined if the picture has none
+  Tensor mask;  ///< undefined if the image has none
 };
 
 /// It is an `Error` if a file is no longer what the manifest saw.
-Pixels read_pixels(const Picture& picture, const Framing& framing);
+Pixels read_pixels(const Image& image, const Framing& framing);
 
 void write_png(const fs::path& file, const Tensor& pixels);
 

@@ -10,10 +10,10 @@
 namespace gesso {
 namespace {
 
-std::vector<std::string> alternatives(const Picture& picture) {
-  const CaptionRules::Lines rule = picture.dataset->captions.lines;
-  if (rule == CaptionRules::joined || picture.caption.empty()) return {picture.caption};
-  std::vector<std::string> lines = split(picture.caption, "\n");
+std::vector<std::string> alternatives(const Image& image) {
+  const CaptionRules::Lines rule = image.dataset->captions.lines;
+  if (rule == CaptionRules::joined || image.caption.empty()) return {image.caption};
+  std::vector<std::string> lines = split(image.caption, "\n");
   if (rule == CaptionRules::first) lines.resize(1);
   return lines;
 }
@@ -67,48 +67,48 @@ std::string variant_of(const std::string& caption, const CaptionRules& rules, ui
 
 }  // namespace
 
-std::vector<Framing> framings_of(const Picture& picture, int64_t variants) {
-  const Dataset& dataset = *picture.dataset;
-  if (picture.repeats == 0) return {frame(picture.original, picture.bucket)};
+std::vector<Framing> framings_of(const Image& image, int64_t variants) {
+  const Dataset& dataset = *image.dataset;
+  if (image.repeats == 0) return {frame(image.original, image.bucket)};
   const int64_t sides = dataset.flip ? 2 : 1;
   const int64_t count = dataset.random_crop ? (variants + sides - 1) / sides * sides : sides;
   std::vector<Framing> framings;
   for (int64_t i = 0; i < count; ++i) {
     const double place =
         (static_cast<double>(i) + Random(0, Purpose::framing, i).uniform()) / static_cast<double>(count);
-    framings.push_back(frame(picture.original, picture.bucket, dataset.random_crop ? place : 0.5, i % sides == 1));
+    framings.push_back(frame(image.original, image.bucket, dataset.random_crop ? place : 0.5, i % sides == 1));
   }
   return framings;
 }
 
-std::vector<std::string> captions_of(const Picture& picture, int64_t variants) {
-  if (picture.repeats == 0) return {whole_captions(picture)[0]};
-  const CaptionRules& rules = picture.dataset->captions;
+std::vector<std::string> captions_of(const Image& image, int64_t variants) {
+  if (image.repeats == 0) return {whole_captions(image)[0]};
+  const CaptionRules& rules = image.dataset->captions;
   std::set<std::string> texts;
   if (rules.dropout > 0) texts.insert("");
-  for (const std::string& caption : alternatives(picture)) {
+  for (const std::string& caption : alternatives(image)) {
     for (int64_t variant = 0; variant < (varies(rules) ? variants : 1); ++variant)
       texts.insert(variant_of(caption, rules, variant));
   }
   return {texts.begin(), texts.end()};
 }
 
-int64_t most_captions_of(const Picture& picture, int64_t variants) {
-  return std::ssize(alternatives(picture)) * (varies(picture.dataset->captions) ? variants : 1);
+int64_t most_captions_of(const Image& image, int64_t variants) {
+  return std::ssize(alternatives(image)) * (varies(image.dataset->captions) ? variants : 1);
 }
 
-std::string draw_caption(const Picture& picture, std::optional<int64_t> variants, Random random) {
-  if (picture.repeats == 0) return whole_captions(picture)[0];
-  const CaptionRules& rules = picture.dataset->captions;
+std::string draw_caption(const Image& image, std::optional<int64_t> variants, Random random) {
+  if (image.repeats == 0) return whole_captions(image)[0];
+  const CaptionRules& rules = image.dataset->captions;
   if (random.uniform() < rules.dropout) return "";
-  const std::vector<std::string> captions = alternatives(picture);
+  const std::vector<std::string> captions = alternatives(image);
   const std::string& caption = captions[random.next() % captions.size()];
   return variant_of(caption, rules, variants ? random.next() % *variants : random.next());
 }
 
-std::vector<std::string> whole_captions(const Picture& picture) {
-  std::vector<std::string> captions = alternatives(picture);
-  for (std::string& caption : captions) caption = whole(caption, picture.dataset->captions);
+std::vector<std::string> whole_captions(const Image& image) {
+  std::vector<std::string> captions = alternatives(image);
+  for (std::string& caption : captions) caption = whole(caption, image.dataset->captions);
   return captions;
 }
 

@@ -10,7 +10,7 @@
 #include <shared_mutex>
 #include <thread>
 
-#include "data/picture_codec.h"
+#include "data/image_codec.h"
 #include "data/vips_image.h"
 #include "data/vips_masks.h"
 
@@ -19,7 +19,7 @@ namespace {
 
 /// Returns whether it is grey or RGB in 8 or 16 bits, with or without alpha.
 bool read_all(std::string_view bytes, const std::string& options) {
-  const Image image = open_image(bytes, "access=sequential," + options);
+  const VipsPointer image = open_image(bytes, "access=sequential," + options);
   if (vips_image_get_bands(image.get()) >
       (vips_image_get_interpretation(image.get()) == VIPS_INTERPRETATION_CMYK ? 5 : 4))
     fail("it has channels other than colour and transparency");
@@ -50,7 +50,7 @@ bool read_jpeg(std::string_view bytes) {
 }
 
 /// A converter that changes the pixels' kind may leave the old profile, whose header says what it is for.
-bool suits_its_profile(const Image& image) {
+bool suits_its_profile(const VipsPointer& image) {
   const void* profile = nullptr;
   size_t length = 0;
   if (vips_image_get_blob(image.get(), VIPS_META_ICC_NAME, &profile, &length) != 0 || length < 20) return false;
@@ -59,16 +59,16 @@ bool suits_its_profile(const Image& image) {
   return vips_image_get_bands(image.get()) < 3 ? kind == "GRAY" : kind != "GRAY" && kind != "CMYK";
 }
 
-bool has_profile(const Image& image) { return vips_image_get_typeof(image.get(), VIPS_META_ICC_NAME) != 0; }
+bool has_profile(const VipsPointer& image) { return vips_image_get_typeof(image.get(), VIPS_META_ICC_NAME) != 0; }
 
-Image without_profile(const Image& image) {
-  Image bare = with_own_metadata(image);
+VipsPointer without_profile(const VipsPointer& image) {
+  VipsPointer bare = with_own_metadata(image);
   vips_image_remove(bare.get(), VIPS_META_ICC_NAME);
   return bare;
 }
 
 /// Scaling multiplies by alpha, which would blacken the transparent parts, so the layer is chosen first.
-Image opaque(Image image, Layer layer) {
+VipsPointer opaque(VipsPointer image, Layer layer) {
   if (vips_image_hasalpha(image.get()) == 0) return image;
   const int colours = vips_image_get_bands(image.get()) - 1;
   if (layer == Layer::on_white) {
@@ -97,7 +97,7 @@ std::string load_options(std::string_view bytes, Size wanted) {
   return concat("access=sequential,fail_on=error", shrink > 1 ? concat(",shrink=", shrink) : "");
 }
 
-Image scaled(Image image, Size size, Layer layer) {
+VipsPointer scaled(VipsPointer image, Size size, Layer layer) {
   image = opaque(std::move(image), layer);
   // Without a profile, the null ends the list of options early.
   const bool converts = layer != Layer::alpha && has_profile(image);
@@ -115,10 +115,10 @@ Image scaled(Image image, Size size, Layer layer) {
 }
 
 /// Viewers pass over a profile that does not suit the pixels, or cannot be applied.
-Image scaled_layer(std::string_view bytes, Size size, Layer layer) {
+VipsPointer scaled_layer(std::string_view bytes, Size size, Layer layer) {
   if (layer == Layer::mask) return scaled(open_mask(bytes), size, layer);
   const std::string options = load_options(bytes, size);
-  Image image = open_image(bytes, options);
+  VipsPointer image = open_image(bytes, options);
   if (!has_profile(image)) return scaled(std::move(image), size, layer);
   try {
     if (suits_its_profile(image)) return scaled(std::move(image), size, layer);
@@ -131,7 +131,7 @@ Image scaled_layer(std::string_view bytes, Size size, Layer layer) {
 std::vector<uint8_t> framed_pixels(std::string_view bytes, const Framing& framing, Layer layer) {
   if (layer == Layer::alpha && vips_image_hasalpha(open_image(bytes).get()) == 0)
     return std::vector<uint8_t>(3 * framing.bucket.area(), 255);
-  Image image = scaled_layer(bytes, framing.scaled, layer);
+  VipsPointer image = scaled_layer(bytes, framing.scaled, layer);
   // Rounding can leave a thumbnail one pixel short, so the edge is repeated.
   image = produce([&](VipsImage** out) {
     return vips_embed(image.get(), out, static_cast<int>(-framing.cut.width), static_cast<int>(-framing.cut.height),
@@ -149,9 +149,9 @@ std::vector<uint8_t> framed_pixels(std::string_view bytes, const Framing& framin
   return {pixels.get(), pixels.get() + length};
 }
 
-class VipsCodec final : public PictureCodec {
+class VipsCodec final : public ImageCodec {
   /// All threads share libvips' error text, so what fails runs again, alone, for its reason. Some decoders hold the
-  /// whole picture, so a large one runs alone from the start.
+  /// whole image, so a large one runs alone from the start.
   template <class Work>
   auto guarded(std::string_view bytes, const Work& work) const {
     constexpr int64_t most_pixels_in_company = 30'000'000;
@@ -194,7 +194,7 @@ class VipsCodec final : public PictureCodec {
   }
 
   std::string encode_png(const uint8_t* rgb, Size size) const override {
-    const Image image = produce([&](VipsImage** out) {
+    const VipsPointer image = produce([&](VipsImage** out) {
       *out = vips_image_new_from_memory(rgb, 3 * size.area(), static_cast<int>(size.width),
                                         static_cast<int>(size.height), 3, VIPS_FORMAT_UCHAR);
       return 0;
@@ -213,7 +213,7 @@ class VipsCodec final : public PictureCodec {
 }  // namespace
 }  // namespace gesso
 
-extern "C" GESSO_API const gesso::PictureCodec* gesso_picture_codec() {
+extern "C" GESSO_API const gesso::ImageCodec* gesso_picture_codec() {
   static const gesso::VipsCodec codec;
   return &codec;
 }

@@ -15,7 +15,7 @@ bool is_netpbm(std::string_view bytes) {
   return bytes.size() > 2 && bytes[0] == 'P' && (bytes[1] == '5' || bytes[1] == '6') && g_ascii_isspace(bytes[2]);
 }
 
-Image as_grey_or_rgb(const Image& image) {
+VipsPointer as_grey_or_rgb(const VipsPointer& image) {
   const bool deep = vips_image_get_format(image.get()) == VIPS_FORMAT_USHORT;
   const VipsInterpretation grey = deep ? VIPS_INTERPRETATION_GREY16 : VIPS_INTERPRETATION_B_W;
   const VipsInterpretation rgb = deep ? VIPS_INTERPRETATION_RGB16 : VIPS_INTERPRETATION_sRGB;
@@ -36,9 +36,9 @@ void check_jp2_colours(std::string_view bytes) {
     fail("it is JPEG 2000 in neither RGB nor grey; save it as PNG");
 }
 
-Image open_bitmap(std::string_view bytes) {
+VipsPointer open_bitmap(std::string_view bytes) {
   Bitmap bitmap = read_bitmap(bytes);
-  const Image image = produce([&](VipsImage** out) {
+  const VipsPointer image = produce([&](VipsImage** out) {
     *out = vips_image_new_from_memory(bitmap.rows.get(), bitmap.size.area() * bitmap.bands,
                                       static_cast<int>(bitmap.size.width), static_cast<int>(bitmap.size.height),
                                       bitmap.bands, VIPS_FORMAT_UCHAR);
@@ -48,8 +48,8 @@ Image open_bitmap(std::string_view bytes) {
   return as_grey_or_rgb(image);
 }
 
-/// libvips' own loader takes a broken header for a picture of one pixel, and does not scale to the header's white.
-Image open_netpbm(std::string_view bytes) {
+/// libvips' own loader takes a broken header for an image of one pixel, and does not scale to the header's white.
+VipsPointer open_netpbm(std::string_view bytes) {
   std::istringstream header{std::string(bytes.substr(2, 4096))};
   std::array<int, 3> numbers{};
   for (int& number : numbers) {
@@ -62,7 +62,7 @@ Image open_netpbm(std::string_view bytes) {
   if (!g_ascii_isspace(header.get())) fail("it is damaged (in its header)");
   const std::string_view rows = bytes.substr(2 + header.tellg());
   const int bands = bytes[1] == '5' ? 1 : 3;
-  Image image = produce([&](VipsImage** out) {
+  VipsPointer image = produce([&](VipsImage** out) {
     *out = vips_image_new_from_memory(rows.data(), rows.size(), width, height, bands,
                                       white > 255 ? VIPS_FORMAT_USHORT : VIPS_FORMAT_UCHAR);
     return 0;
@@ -70,7 +70,7 @@ Image open_netpbm(std::string_view bytes) {
   image = as_grey_or_rgb(image);
   if (white > 255) image = produce([&](VipsImage** out) { return vips_byteswap(image.get(), out, nullptr); });
   if (white == most_alpha(image)) return image;
-  const Image full =
+  const VipsPointer full =
       produce([&](VipsImage** out) { return vips_linear1(image.get(), out, most_alpha(image) / white, 0.5, nullptr); });
   return produce(
       [&](VipsImage** out) { return vips_cast(full.get(), out, vips_image_get_format(image.get()), nullptr); });
@@ -103,16 +103,16 @@ std::optional<std::string_view> format_of(std::string_view bytes) {
 
 Size upright_size(std::string_view bytes) {
   if (const auto size = bitmap_size(bytes)) return *size;
-  const Image image = open_image(bytes, "fail_on=error");
+  const VipsPointer image = open_image(bytes, "fail_on=error");
   const Size stored{.width = vips_image_get_width(image.get()), .height = vips_image_get_height(image.get())};
   return vips_image_get_orientation_swap(image.get()) != 0 ? Size{.width = stored.height, .height = stored.width}
                                                            : stored;
 }
 
-Image open_image(std::string_view bytes, const std::string& options) {
+VipsPointer open_image(std::string_view bytes, const std::string& options) {
   if (bitmap_size(bytes)) return open_bitmap(bytes);
   if (is_netpbm(bytes)) return open_netpbm(bytes);
-  Image image = produce([&](VipsImage** out) {
+  VipsPointer image = produce([&](VipsImage** out) {
     *out = vips_image_new_from_buffer(bytes.data(), bytes.size(), options.c_str(), nullptr);
     return 0;
   });
@@ -123,11 +123,11 @@ Image open_image(std::string_view bytes, const std::string& options) {
   return image;
 }
 
-Image with_own_metadata(const Image& image) {
+VipsPointer with_own_metadata(const VipsPointer& image) {
   return produce([&](VipsImage** out) { return vips_copy(image.get(), out, nullptr); });
 }
 
-double most_alpha(const Image& image) {
+double most_alpha(const VipsPointer& image) {
   switch (vips_image_get_interpretation(image.get())) {
     case VIPS_INTERPRETATION_GREY16:
     case VIPS_INTERPRETATION_RGB16: return 65535;

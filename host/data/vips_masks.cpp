@@ -19,14 +19,14 @@ using Colour = std::array<float, 3>;
 /// Visits the stored pixels in order, each with its colour on black, in the file's own units, and its alpha up to 1.
 /// Values are weights, so no profile applies.
 template <class Visit>
-void for_each_pixel(const Image& file, const Visit& visit) {
+void for_each_pixel(const VipsPointer& file, const Visit& visit) {
   const VipsInterpretation space = vips_image_get_interpretation(file.get());
-  const Image values = produce([&](VipsImage** out) {
+  const VipsPointer values = produce([&](VipsImage** out) {
     return space == VIPS_INTERPRETATION_LAB || space == VIPS_INTERPRETATION_LABQ || space == VIPS_INTERPRETATION_LABS
                ? vips_colourspace(file.get(), out, VIPS_INTERPRETATION_sRGB, nullptr)
                : vips_copy(file.get(), out, nullptr);
   });
-  const Image image = produce([&](VipsImage** out) { return vips_cast_float(values.get(), out, nullptr); });
+  const VipsPointer image = produce([&](VipsImage** out) { return vips_cast_float(values.get(), out, nullptr); });
   const int bands = vips_image_get_bands(image.get());
   const int colours = bands - vips_image_hasalpha(values.get());
   const bool inks = space == VIPS_INTERPRETATION_CMYK && colours == 4;
@@ -58,7 +58,7 @@ struct Range {
 };
 
 struct Survey {
-  explicit Survey(const Image& image) {
+  explicit Survey(const VipsPointer& image) {
     for_each_pixel(image, [&](const Colour& colour, float opacity) {
       for (size_t i = 0; i < colour.size(); ++i) channels[i].add(colour[i]);
       alpha.add(opacity);
@@ -83,7 +83,7 @@ struct Survey {
 }  // namespace
 
 MaskTraits survey_mask(std::string_view bytes, Layer layer) {
-  const Image image = open_image(bytes);
+  const VipsPointer image = open_image(bytes);
   if (layer == Layer::alpha && vips_image_hasalpha(image.get()) == 0) return {.white = true};
   if (vips_image_get_format(image.get()) == VIPS_FORMAT_CHAR) fail("its bytes are signed; save it as PNG");
   const Survey found(image);
@@ -100,10 +100,10 @@ MaskTraits survey_mask(std::string_view bytes, Layer layer) {
                      vips_image_get_typeof(image.get(), VIPS_META_ICC_NAME) == 0};
 }
 
-Image open_mask(std::string_view bytes) {
+VipsPointer open_mask(std::string_view bytes) {
   const Survey found(open_image(bytes));
-  const Image file = open_image(bytes);
-  Image mask = produce([](VipsImage** out) {
+  const VipsPointer file = open_image(bytes);
+  VipsPointer mask = produce([](VipsImage** out) {
     *out = vips_image_new_memory();
     return 0;
   });

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "data/picture_codec.h"
+#include "data/image_codec.h"
 #include "data/vips_image.h"
 
 namespace gesso {
@@ -9,6 +9,6 @@ namespace gesso {
 MaskTraits survey_mask(std::string_view bytes, Layer layer);
 
 /// `Layer::mask`, as 8-bit grey.
-Image open_mask(std::string_view bytes);
+VipsPointer open_mask(std::string_view bytes);
 
 }  // namespace gesso

@@ -8,7 +8,7 @@
 #include "files/atomic_write.h"
 #include "files/mapped_file.h"
 #include "files/stamp.h"
-#include "report/watchdog.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 

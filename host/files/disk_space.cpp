@@ -5,9 +5,9 @@
 #include <atomic>
 #include <thread>
 
-#include "report/watchdog.h"
 #include "util/signals.h"
 #include "util/text.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 namespace {

@@ -6,8 +6,8 @@
 #include "files/atomic_write.h"
 #include "files/changes.h"
 #include "files/digest.h"
-#include "report/watchdog.h"
 #include "util/json.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 namespace {

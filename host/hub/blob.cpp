@@ -19,8 +19,8 @@
 #include "files/disk_space.h"
 #include "files/mapped_file.h"
 #include "hub/hash.h"
-#include "report/watchdog.h"
 #include "util/signals.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 

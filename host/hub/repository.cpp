@@ -9,8 +9,8 @@
 #include "files/atomic_write.h"
 #include "hub/account.h"
 #include "hub/retry.h"
-#include "report/progress.h"
 #include "util/json.h"
+#include "util/progress.h"
 #include "util/system.h"
 #include "util/text.h"
 

@@ -8,10 +8,10 @@
 #include <set>
 #include <thread>
 
-#include "report/progress.h"
-#include "report/watchdog.h"
+#include "util/progress.h"
 #include "util/signals.h"
 #include "util/text.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 namespace {

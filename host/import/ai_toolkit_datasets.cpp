@@ -21,7 +21,7 @@ void import_trigger(Import& out, const std::string& data, const Keys& keys, cons
   const Setting own = keys["trigger_word"];
   const Setting trigger = own.has_value() ? own : common;
   if (!trigger.has_value()) return;
-  if (keys["is_reg"].flag()) return trigger.not_needed("regularisation pictures do not get it");
+  if (keys["is_reg"].flag()) return trigger.not_needed("regularisation images do not get it");
   out.set(data + "trigger", trigger.text(), trigger, "Gesso puts a comma after it");
   out.set(data + "captions.trigger_anywhere", true, trigger);
   if (own.has_value() && common.has_value() && own.text() != common.text())
@@ -66,7 +66,7 @@ void import_masks(Import& out, const std::string& data, const Keys& keys) {
   if (alpha.flag()) keys.dismiss_own("mask_path", "alpha_mask takes its place");
   if (keys["invert_mask"].flag()) {
     for (const Setting& setting : {source, keys["invert_mask"]})
-      setting.unsupported("Gesso cannot invert masks, so whole pictures are trained; invert them, and set data.masks");
+      setting.unsupported("Gesso cannot invert masks, so whole images are trained; invert them, and set data.masks");
     return least.not_needed("its masks are left out");
   }
   alpha.flag() ? out.copy(data + "alpha_mask", alpha) : out.copy_path(data + "masks", source);
@@ -77,7 +77,7 @@ void import_masks(Import& out, const std::string& data, const Keys& keys) {
       : least.unsupported("Gesso has one such weight, and takes that of the first dataset with masks");
 }
 
-void import_pictures(Import& out, const std::string& data, const Keys& keys, const Shared& shared) {
+void import_images(Import& out, const std::string& data, const Keys& keys, const Shared& shared) {
   if (const Setting path = keys["dataset_path folder_path"]; matches("*.json", path.text())) {
     path.unsupported("Gesso reads folders; set " + data + "path, and captions.table for a CSV or JSONL table");
   } else {
@@ -88,7 +88,7 @@ void import_pictures(Import& out, const std::string& data, const Keys& keys, con
   // The length is in steps, so only the datasets' shares count.
   const bool doubles = flip.flag() && !shared.all_flip;
   out.set(data + "repeats", std::clamp<int64_t>(repeats.integer(), 1, 1'000'000) * (doubles ? 2 : 1), repeats,
-          doubles ? "twice that, since flip_x adds a mirrored copy of each picture" : "");
+          doubles ? "twice that, since flip_x adds a mirrored copy of each image" : "");
   out.set(data + "numbered_folders", false, repeats);
   out.copy_if_on(data + "flip", flip);
   out.copy_if_on(data + "regularize", keys["is_reg"]);
@@ -122,7 +122,7 @@ void import_ai_toolkit_datasets(Import& out, const Keys& args, const Json& datas
       if (side != std::trunc(side) || std::fabs(side) > 1e9) resolution.reject("one or more whole numbers");
       out.set(data + "resolution", std::llround(side), resolution);
       out.set(data + "upscale", false, resolution);
-      import_pictures(out, data, keys, shared);
+      import_images(out, data, keys, shared);
       import_captions(out, data, keys, shared);
       import_masks(out, data, keys);
     }

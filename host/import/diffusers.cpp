@@ -95,13 +95,13 @@ void import_run(Import& out, const Keys& args) {
   } else {
     out.copy("train.epochs", epochs);
     if (prior.flag())
-      epochs.unsupported("Gesso's epoch is one pass over the instance pictures, however many class pictures there are");
+      epochs.unsupported("Gesso's epoch is one pass over the instance images, however many class images there are");
   }
   const Setting batch = args["train_batch_size"];
   out.copy("train.batch_size", batch);
   if (prior.flag()) {
     out.set("train.batch_size", 2 * batch.integer(), batch,
-            "doubled, since the script adds a class picture to each one, and Gesso counts those too");
+            "doubled, since the script adds a class image to each one, and Gesso counts those too");
   }
   out.copy("train.accumulation", args["gradient_accumulation_steps"]);
   out.copy("train.seed", args["seed"]);
@@ -131,9 +131,9 @@ void import_optimizer(Import& out, const Keys& args) {
   }
   if (const Setting scale = args["scale_lr"]; scale.flag()) {
     const Json ranks = out.value("distributed.nproc");
-    const double pictures = args["train_batch_size"].number() * args["gradient_accumulation_steps"].number() *
-                            (ranks.is_null() ? 1 : ranks.get<double>());
-    out.set("optimizer.lr", rate.number() * pictures, rate);
+    const double images = args["train_batch_size"].number() * args["gradient_accumulation_steps"].number() *
+                          (ranks.is_null() ? 1 : ranks.get<double>());
+    out.set("optimizer.lr", rate.number() * images, rate);
     Import::credit("optimizer.lr", scale);
   }
 }

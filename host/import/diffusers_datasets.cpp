@@ -1,4 +1,4 @@
-// The instance pictures, the class pictures and the captioned folders of diffusers' scripts.
+// The instance images, the class images and the captioned folders of diffusers' scripts.
 
 #include "hub/repository.h"
 #include "import/diffusers.h"
@@ -22,14 +22,14 @@ std::string add_folder(Import& out, const Keys& args, const Setting& folder) {
     args.dismiss("resolution use_aspect_ratio_buckets", "aspect_ratio_buckets takes its place");
   } else {
     out.copy(data + "resolution", args["resolution"]);
-    keeps_aspect.flag() ? keeps_aspect.not_needed("Gesso always sorts pictures into buckets")
-                        : keeps_aspect.unsupported("Gesso keeps each picture's aspect, where the script crops squares");
+    keeps_aspect.flag() ? keeps_aspect.not_needed("Gesso always sorts images into buckets")
+                        : keeps_aspect.unsupported("Gesso keeps each image's aspect, where the script crops squares");
   }
   return data;
 }
 
 void give_one_caption(Import& out, const std::string& data, const Setting& prompt) {
-  if (!prompt.has_value()) fail("It has no --", prompt.key().name, ", which is the caption of its pictures. Add it.");
+  if (!prompt.has_value()) fail("It has no --", prompt.key().name, ", which is the caption of its images. Add it.");
   out.set(data + "captions.table", "none", prompt);
   out.copy(data + "captions.fallback", prompt);
 }
@@ -39,11 +39,11 @@ void choose_split(const Import& out, const Setting& name) {
   if (out.find(name.text() + "/train")) {
     name.key().value = name.text() + "/train";
   } else if (!out.find(name.text()) && is_hub_id(name.text())) {
-    name.unsupported("Gesso reads no dataset from the hub; save its pictures in a folder, with a metadata.jsonl");
+    name.unsupported("Gesso reads no dataset from the hub; save its images in a folder, with a metadata.jsonl");
   }
 }
 
-void import_class_pictures(Import& out, const Keys& args) {
+void import_class_images(Import& out, const Keys& args) {
   const Setting prior = args["with_prior_preservation"];
   if (!prior.flag())
     return args.dismiss("class_* num_class_images prior_loss_weight", "with_prior_preservation is off");
@@ -54,7 +54,7 @@ void import_class_pictures(Import& out, const Keys& args) {
   out.set(data + "regularize", true, prior);
   give_one_caption(out, data, args["class_prompt"]);
   out.copy("objective.prior_weight", args["prior_loss_weight"]);
-  args["num_class_images"].unsupported("Gesso uses all the pictures in class_data_dir, and draws none itself");
+  args["num_class_images"].unsupported("Gesso uses all the images in class_data_dir, and draws none itself");
 }
 
 }  // namespace
@@ -63,7 +63,7 @@ void import_diffusers_datasets(Import& out, const Keys& args) {
   const Setting folder = args["dataset_name instance_data_dir train_data_dir"];
   const bool plain = folder.key().name == "instance_data_dir";
   if (!folder.has_value())
-    fail("It names no pictures. Add --instance_data_dir, --train_data_dir or --dataset_name, as its script wants.");
+    fail("It names no images. Add --instance_data_dir, --train_data_dir or --dataset_name, as its script wants.");
   if (folder.key().name == "dataset_name") choose_split(out, folder);
   const std::string data = add_folder(out, args, folder);
   out.set(data + "subfolders", !plain, folder);
@@ -77,7 +77,7 @@ void import_diffusers_datasets(Import& out, const Keys& args) {
     give_one_caption(out, data, args["instance_prompt"]);
   }
   if (plain) args.dismiss("*_column", "the script reads it only with dataset_name");
-  import_class_pictures(out, args);
+  import_class_images(out, args);
 }
 
 }  // namespace gesso::import

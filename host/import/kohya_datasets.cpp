@@ -31,8 +31,8 @@ void import_buckets(Import& out, const std::string& data, const Keys& keys) {
   const Setting size = keys["resolution max_resolution"];
   if (size.has_value()) out.set(data + "resolution", side_of_area(size), size);
   const Setting buckets = keys["enable_bucket"];
-  buckets.flag() ? buckets.not_needed("Gesso always sorts pictures into buckets")
-                 : buckets.unsupported("Gesso keeps each picture's aspect, where kohya crops all to one size");
+  buckets.flag() ? buckets.not_needed("Gesso always sorts images into buckets")
+                 : buckets.unsupported("Gesso keeps each image's aspect, where kohya crops all to one size");
   const bool upscale = !(buckets.flag() && keys["bucket_no_upscale"].flag());
   out.set(data + "upscale", upscale, keys["bucket_no_upscale"]);
   if (!buckets.flag() || !upscale || !size.has_value()) return;
@@ -90,7 +90,7 @@ void import_numbered(Import& out, const Keys& args, const Setting& parent, bool 
   const bool flat = is_flat(out.find(parent.text()).value_or(""));
   out.set(data + "subfolders", flat ? Json(false) : Json("numbered"), parent);
   if (flat) {
-    out.point_out(concat(parent.key().label(), " has no folder such as 10_name, so kohya finds no picture there. ",
+    out.point_out(concat(parent.key().label(), " has no folder such as 10_name, so kohya finds no image there. ",
                          "Gesso takes those directly in it"));
   }
   if (out.value(data + "captions.fallback").is_null()) out.set(data + "captions.missing", "folder", parent);
@@ -98,7 +98,7 @@ void import_numbered(Import& out, const Keys& args, const Setting& parent, bool 
   args["dataset_repeats"].not_needed("the folders' names give the repeats");
 }
 
-/// kohya's fine-tuning method: the pictures of one folder, whatever its name.
+/// kohya's fine-tuning method: the images of one folder, whatever its name.
 void import_listed(Import& out, const Keys& args, const Setting& folder) {
   const std::string data = add_subset(out, args);
   out.copy_path(data + "path", folder);
@@ -157,7 +157,7 @@ void import_kohya_datasets(Import& out, const KohyaJob& job, Json datasets) {
     import_numbered(out, args, args["reg_data_dir"], true);
   }
   if (const Setting masked = args["masked_loss"]; masked.flag() && masked.key().targets.empty()) {
-    masked.unsupported("no mask was found, so whole pictures are trained");
+    masked.unsupported("no mask was found, so whole images are trained");
     out.point_out(
         "masked_loss is on, but no mask was found: no dataset has conditioning_data_dir or alpha_mask. Set data.masks "
         "or data.alpha_mask");

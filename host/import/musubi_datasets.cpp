@@ -28,7 +28,7 @@ fs::path common_folder(const fs::path& one, const fs::path& other) {
   return common;
 }
 
-/// The folder under which Gesso finds all the pictures of a list by their paths there.
+/// The folder under which Gesso finds all the images of a list by their paths there.
 fs::path folder_of_list(const Import& out, const fs::path& list) {
   std::optional<fs::path> common;
   std::istringstream lines(read_text(list, {.most_mebibytes = largest_list}));
@@ -43,10 +43,10 @@ fs::path folder_of_list(const Import& out, const fs::path& list) {
     const fs::path folder = fs::path(portable_path(row["image_path"])).lexically_normal().parent_path();
     common = common_folder(common.value_or(folder), folder);
   }
-  if (!common) fail(list.string(), " lists no picture. Add a line for each.");
+  if (!common) fail(list.string(), " lists no image. Add a line for each.");
   if (common->is_absolute() ? common->has_relative_path() : is_windows_path(*common)) return *common;
   if (common->is_absolute() || (!common->empty() && *common->begin() == ".."))
-    fail(list.string(), " has no one folder that holds its pictures. Give them full paths, and each folder its list.");
+    fail(list.string(), " has no one folder that holds its images. Give them full paths, and each folder its list.");
   // A table's relative path may start with its dataset's name, but with no more.
   return common->empty() ? list.parent_path() : *common->begin();
 }
@@ -81,8 +81,8 @@ void import_dataset(Import& out, const Keys& keys) {
   const Setting buckets = keys["enable_bucket"];
   const Setting stay_small = keys["bucket_no_upscale"];
   out.set(data + "upscale", !buckets.flag() || !stay_small.flag(), stay_small);
-  buckets.flag() ? buckets.not_needed("Gesso always sorts pictures into buckets")
-                 : buckets.unsupported("Gesso keeps each picture's aspect, where the script crops all to one size");
+  buckets.flag() ? buckets.not_needed("Gesso always sorts images into buckets")
+                 : buckets.unsupported("Gesso keeps each image's aspect, where the script crops all to one size");
 
   const Setting batch = keys["batch_size"];
   if (out.value("train.batch_size").is_null()) out.copy("train.batch_size", batch);

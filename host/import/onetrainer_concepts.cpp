@@ -15,10 +15,10 @@ void import_resolution(Import& out, const std::string& data, const Setting& size
   out.set(data + "resolution", several ? std::llround(std::ranges::max(size.numbers())) : side_of_area(size), size);
   if (several) {
     size.unsupported(
-        "OneTrainer draws one of these for each use of a picture, and Gesso takes the largest; for the others, repeat "
+        "OneTrainer draws one of these for each use of an image, and Gesso takes the largest; for the others, repeat "
         "the [[data]] table and divide the epochs by the number of tables");
   } else if (size.numbers().size() > 1) {
-    size.unsupported("OneTrainer crops every picture to this shape, and Gesso keeps its aspect at the same area");
+    size.unsupported("OneTrainer crops every image to this shape, and Gesso keeps its aspect at the same area");
   }
 }
 
@@ -75,9 +75,9 @@ void import_repeats(Import& out, const std::string& data, const Settings& keys) 
   out.set(data + "numbered_folders", false, balancing);
   if (!repeats) {
     for (const Setting& setting : {balancing, strategy})
-      setting.unsupported("Gesso draws no set number of pictures, and uses each once in an epoch");
+      setting.unsupported("Gesso draws no set number of images, and uses each once in an epoch");
   } else if (out.value(data + "repeats") != balancing.number()) {
-    balancing.unsupported("Gesso repeats each picture a whole number of times, and at least once");
+    balancing.unsupported("Gesso repeats each image a whole number of times, and at least once");
   }
 }
 
@@ -89,7 +89,7 @@ void add_concept(Import& out, const Settings& args, const Settings& keys) {
   import_resolution(out, data, overrides.flag() ? keys["image.resolution_override"] : args["resolution"]);
   if (overrides.flag()) Import::credit(data + "resolution", overrides);
   if (!args["aspect_ratio_bucketing"].flag())
-    args["aspect_ratio_bucketing"].unsupported("OneTrainer crops squares, and Gesso keeps each picture's aspect");
+    args["aspect_ratio_bucketing"].unsupported("OneTrainer crops squares, and Gesso keeps each image's aspect");
   import_repeats(out, data, keys);
   if (keys["loss_weight"].number() != 1) out.copy(data + "weight", keys["loss_weight"]);
   out.set(data + "crop", keys["image.enable_crop_jitter"].flag() ? "random" : "center",
@@ -97,7 +97,7 @@ void add_concept(Import& out, const Settings& args, const Settings& keys) {
   out.copy_if_on(data + "flip", keys["image.enable_random_flip"]);
   if (const Setting masked = args["masked_training"]; masked.flag()) {
     keys["path"].has_value() ? out.set(data + "masks", out.value(data + "path"), masked)
-                             : masked.unsupported("no folder of pictures is known; set data.masks to data.path");
+                             : masked.unsupported("no folder of images is known; set data.masks to data.path");
   }
   import_captions(out, data, keys);
   import_caption_dropout(out, data, args);

@@ -129,11 +129,11 @@ void import_rates(Import& out, const Keys& args) {
   });
   if (args["train_text_encoder"].flag()) out.copy("optimizer.text_encoder_lr", args["text_encoder_lr"]);
   if (!args["lr_scale"].flag() || out.value("optimizer.lr").is_null()) return;
-  const double pictures = args["train_batch_size"].number() * args["gradient_accumulation_steps"].number() *
-                          std::max(args["num_processes"].number(), 1.0);
+  const double images = args["train_batch_size"].number() * args["gradient_accumulation_steps"].number() *
+                        std::max(args["num_processes"].number(), 1.0);
   const Setting by_root = args["lr_scale_sqrt"];
-  out.set("optimizer.lr", args["learning_rate"].number() * (by_root.flag() ? std::sqrt(pictures) : pictures),
-          args["lr_scale"], "scaled by the pictures in an update, on the GPUs that num_processes counts");
+  out.set("optimizer.lr", args["learning_rate"].number() * (by_root.flag() ? std::sqrt(images) : images),
+          args["lr_scale"], "scaled by the images in an update, on the GPUs that num_processes counts");
   if (by_root.flag()) Import::credit("optimizer.lr", by_root);
 }
 
@@ -184,7 +184,7 @@ void import_objective(Import& out, const Keys& args) {
       out.copy("objective.noise_offset", args["noise_offset"]);
       Import::credit("objective.noise_offset", args["offset_noise"]);
       if (args["noise_offset_probability"].number() < 1)
-        args["noise_offset_probability"].unsupported("Gesso offsets the noise of every picture");
+        args["noise_offset_probability"].unsupported("Gesso offsets the noise of every image");
     }
   }
   out.copy("objective.loss", args["loss_type"]);

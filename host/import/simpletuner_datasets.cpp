@@ -29,7 +29,7 @@ void import_minimum(Import& out, const std::string& data, const Keys& keys) {
   const std::string unit = keys["resolution_type"].word();
   const double size = minimum.number();
   if (size <= 0) return;
-  if (size > 1e5) minimum.reject("the side of a picture");
+  if (size > 1e5) minimum.reject("the side of an image");
   if (unit == "pixel") return out.set(data + "min_side", std::llround(std::ceil(size)), minimum);
   if (unit == "area" && size > most_megapixels) minimum.reject("megapixels, 5 at most, since resolution_type is area");
   // Under pixel_area, SimpleTuner takes only a dataset's own value for a side.
@@ -38,21 +38,21 @@ void import_minimum(Import& out, const std::string& data, const Keys& keys) {
   if (in_megapixels) {
     const double pixels = std::ceil(size * 1e6 - 1e-6);
     side = std::sqrt(pixels);
-    if (side * side > pixels) side = std::nextafter(side, 0);  // a picture of just that area stays
+    if (side * side > pixels) side = std::nextafter(side, 0);  // an image of just that area stays
   }
   out.set(data + "min_resolution", side, minimum);
   if (keys["crop"].flag() && keys["crop_aspect"].word() == "square")
     out.set(data + "min_side", static_cast<int64_t>(side), minimum);
 }
 
-/// With both of these, a crop is cut from a picture of target_downsample_size, and so shows only a part of it.
+/// With both of these, a crop is cut from an image of target_downsample_size, and so shows only a part of it.
 void import_zoom(const Keys& keys) {
   const Setting scaled = keys["target_downsample_size"];
   const Setting largest = keys["maximum_image_size"];
   const bool zooms = keys["crop"].flag() && largest.is_on() && scaled.number() > keys["resolution"].number();
   for (const Setting& setting : {scaled, largest}) {
-    zooms ? setting.unsupported("Gesso scales each picture to its bucket, and cuts no crop from a larger size")
-          : setting.not_needed("each picture is scaled to its bucket, as it is in Gesso");
+    zooms ? setting.unsupported("Gesso scales each image to its bucket, and cuts no crop from a larger size")
+          : setting.not_needed("each image is scaled to its bucket, as it is in Gesso");
   }
 }
 
@@ -61,7 +61,7 @@ void import_size(Import& out, const std::string& data, const Keys& keys) {
   const Setting unit = keys["resolution_type"];
   if (!matches("pixel area pixel_area", unit.word()))
     unit.unsupported("SimpleTuner has no such unit; it is taken for pixel_area");
-  if (size.number() <= 0 || size.number() > 1e5) size.reject("the side of a picture, or its megapixels");
+  if (size.number() <= 0 || size.number() > 1e5) size.reject("the side of an image, or its megapixels");
   import_minimum(out, data, keys);
   import_zoom(keys);
   const double side = unit.word() == "area" ? 64 * std::round(std::sqrt(size.number()) * 1000 / 64) : size.number();
@@ -70,15 +70,14 @@ void import_size(Import& out, const std::string& data, const Keys& keys) {
   if (unit.word() == "pixel")
     unit.unsupported(
         "Gesso's buckets have the area of a square of that side, where SimpleTuner's have that shorter side");
-  if (!keys["crop"].flag())
-    return keys.dismiss_own("crop*", "pictures keep their aspect, as they do in Gesso's buckets");
+  if (!keys["crop"].flag()) return keys.dismiss_own("crop*", "images keep their aspect, as they do in Gesso's buckets");
   const Setting style = keys["crop_style"];
   out.set(data + "crop", style.word() == "random" ? "random" : "center", style);
   Import::credit(data + "crop", keys["crop"]);
   if (!matches("random center centre", style.word())) style.unsupported("Gesso crops to the centre, or at random");
   const Setting aspect = keys["crop_aspect"];
   matches("preserve closest", aspect.word()) ? aspect.not_needed("Gesso takes the nearest aspect")
-                                             : aspect.unsupported("Gesso keeps each picture's aspect");
+                                             : aspect.unsupported("Gesso keeps each image's aspect");
 }
 
 void import_captions(Import& out, const std::string& data, const Keys& keys) {
@@ -91,11 +90,11 @@ void import_captions(Import& out, const std::string& data, const Keys& keys) {
     if (only.flag()) Import::credit(data + "captions.extension", only);
     if (const Json& several = prompt.key().value; several.is_array() && several.size() > 1) {
       out.set(data + "captions.fallback", several[0], prompt);
-      prompt.unsupported("Gesso gives every picture the first of them");
+      prompt.unsupported("Gesso gives every image the first of them");
     } else {
       out.copy(data + "captions.fallback", prompt);
     }
-    prepend.not_needed("the instance prompt is every picture's caption");
+    prepend.not_needed("the instance prompt is every image's caption");
   } else if (strategy.word() == "filename") {
     out.set(data + "captions.extension", "none", strategy);
     out.set(data + "captions.missing", "filename", strategy);
@@ -132,16 +131,16 @@ void import_mask(Import& out, const std::string& data, const Keys& keys, const K
     return masks.dismiss_own("*", "masked_loss_probability is 0");
   }
   if (masks["type"].word() != "local" || !folder.has_value())
-    return link.unsupported("no picture is masked, since Gesso reads masks from a folder; set " + data + "masks");
+    return link.unsupported("no image is masked, since Gesso reads masks from a folder; set " + data + "masks");
   if (!out.value(data + "masks").is_null()) return link.unsupported("Gesso takes only the first folder of masks");
   out.copy_path(data + "masks", folder);
   for (const Setting& setting : {link, type}) Import::credit(data + "masks", setting);
   if (is_segmentation)
     type.unsupported("Gesso weighs the loss by a mask's brightness; make all that is not black white");
-  masks.dismiss_own("*", "masks are cut as their pictures are");
+  masks.dismiss_own("*", "masks are cut as their images are");
 }
 
-/// Other datasets that conditioning_data names, and pictures that SimpleTuner generates.
+/// Other datasets that conditioning_data names, and images that SimpleTuner generates.
 void import_conditioning(Import& out, const std::string& data, const Keys& keys, const std::vector<Keys>& all) {
   const auto as_list = [](const Setting& one) {
     return one.key().value.is_array() ? one.key().value : Json::array({one.key().value});
@@ -161,7 +160,7 @@ void import_conditioning(Import& out, const std::string& data, const Keys& keys,
       if (!matches(mask_types, one.value("conditioning_type", "")))
         refuse_if_listed(out, "control_pictures", generated);
     }
-    generated.unsupported("no picture is masked, since Gesso makes no masks; set " + data + "masks");
+    generated.unsupported("no image is masked, since Gesso makes no masks; set " + data + "masks");
   }
 }
 
@@ -170,7 +169,7 @@ void add_dataset(Import& out, const Keys& keys, const std::vector<Keys>& all) {
     refuse_if_listed(out, "sliders", strength);
   const std::string data = out.add_dataset();
   if (const Setting type = keys["type"]; type.word() != "local")
-    type.unsupported("Gesso reads folders; download the pictures, and set " + data + "path");
+    type.unsupported("Gesso reads folders; download the images, and set " + data + "path");
   out.copy_path(data + "path", keys["instance_data_dir instance_data_root"]);
   out.set(data + "repeats", keys["repeats"].integer() + 1, keys["repeats"],
           "SimpleTuner counts the passes after the first");
@@ -178,7 +177,7 @@ void add_dataset(Import& out, const Keys& keys, const std::vector<Keys>& all) {
   const Setting regularize = keys["is_regularisation_data is_regularization_data"];
   out.copy_if_on(data + "regularize", regularize);
   if (regularize.is_on() && out.value("adapter.name") != "none")
-    regularize.unsupported("Gesso trains on these pictures, where SimpleTuner trains on the base model's predictions");
+    regularize.unsupported("Gesso trains on these images, where SimpleTuner trains on the base model's predictions");
   import_size(out, data, keys);
   import_captions(out, data, keys);
   import_conditioning(out, data, keys, all);
@@ -197,9 +196,9 @@ void leave_out(const Import& out, const Keys& keys) {
       filter.unsupported("Gesso does not filter captions; edit them");
     return keys.dismiss_own("*", "Gesso keeps its own cache");
   } else if (kind == "eval") {
-    type.unsupported("it is left out, and never trained on; data.holdout measures some of a dataset's own pictures");
+    type.unsupported("it is left out, and never trained on; data.holdout measures some of a dataset's own images");
   } else if (kind == "conditioning") {
-    if (type.key().fate == Fate::open) type.unsupported("these pictures are left out, and mask nothing");
+    if (type.key().fate == Fate::open) type.unsupported("these images are left out, and mask nothing");
   } else {
     refuse_if_listed(out, kind, type);
     type.reject("a dataset_type of SimpleTuner's, such as image");

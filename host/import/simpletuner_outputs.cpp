@@ -1,4 +1,4 @@
-// SimpleTuner's checkpoints, uploads and validation pictures.
+// SimpleTuner's checkpoints, uploads and validation images.
 
 #include <algorithm>
 

@@ -12,7 +12,7 @@
 #include "memory/driver.h"
 #include "memory/gpu_allocator.h"
 #include "memory/pool.h"
-#include "report/progress.h"
+#include "util/progress.h"
 #include "util/system.h"
 #include "util/text.h"
 

@@ -3,7 +3,7 @@
 #include <gesso/strategy.h>
 
 #include "files/paths.h"
-#include "parallel/place.h"
+#include "util/place.h"
 
 namespace gesso {
 

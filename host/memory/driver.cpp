@@ -8,7 +8,7 @@
 #include <array>
 #include <fstream>
 
-#include "plugins/shared_library.h"
+#include "files/shared_library.h"
 #include "util/system.h"
 
 namespace gesso::driver {

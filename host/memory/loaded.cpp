@@ -2,10 +2,10 @@
 
 #include <gesso/log.h>
 
+#include "memory/block_swapper.h"
 #include "memory/quantized_file.h"
-#include "memory/streamer.h"
-#include "report/watchdog.h"
 #include "util/signals.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 namespace {
@@ -18,14 +18,14 @@ Format format_in(const WeightState& weight, const Placement& placement) {
 /// Gives each weight its values, one at a time.
 class Filler {
  public:
-  Filler(const Pipeline& pipeline, const Network& network, const Placement& placement)
+  Filler(const OpenedModel& opened, const Network& network, const Placement& placement)
       : placement_(placement),
         device_(placement.compute.device()),
         type_(placement.trained_type.value_or(placement.compute.dtype().toScalarType())) {
     if (device_.is_meta()) return;
-    files_ = open_weights(network, pipeline.source().weights(network.spec));
+    files_ = open_weights(network, opened.source().weights(network.spec));
     if (placement.format != Format::plain)
-      quantized_ = open_quantized(pipeline, network, placement.format, placement.cache_folder);
+      quantized_ = open_quantized(opened, network, placement.format, placement.cache_folder);
   }
 
   FileTensors files() && { return std::move(files_); }
@@ -40,51 +40,51 @@ class Filler {
       member->value = whole.value.narrow(0, std::exchange(row, row + member->shape[0]), member->shape[0]);
   }
 
-  void fill(WeightState& weight, bool streamed) const {
+  void fill(WeightState& weight, bool swapped) const {
     weight.compute_type = placement_.compute.dtype().toScalarType();
     const auto shard = placement_.shards.find(&weight);
     const bool sharded = shard != placement_.shards.end();
-    const bool stays_in_file = streamed && placement_.mapped && !placement_.trained_type && !sharded;
+    const bool stays_in_file = swapped && placement_.mapped && !placement_.trained_type && !sharded;
     weight.format = format_in(weight, placement_);
     if (is_quantized_in(weight, placement_.format))
-      return fill_quantized(weight, sharded ? &shard->second : nullptr, streamed, stays_in_file);
+      return fill_quantized(weight, sharded ? &shard->second : nullptr, swapped, stays_in_file);
     if (stays_in_file) return;
     if (weight.format == Format::packed)
-      return fill_packed(weight, sharded ? shard->second : Rows{.count = weight.shape[0]}, streamed);
+      return fill_packed(weight, sharded ? shard->second : Rows{.count = weight.shape[0]}, swapped);
 
-    sharded ? read_rows(weight, shard->second, streamed) : read_whole(weight, streamed);
+    sharded ? read_rows(weight, shard->second, swapped) : read_whole(weight, swapped);
     if (!placement_.trained_type || weight.is_buffer) return;
     const Tensor stand_in = at::zeros({}, placement_.compute.dtype(sharded ? weight.compute_type : type_));
-    weight.leaf = streamed || sharded ? stand_in.expand(weight.shape).detach() : weight.value;
+    weight.leaf = swapped || sharded ? stand_in.expand(weight.shape).detach() : weight.value;
     weight.leaf.requires_grad_();
   }
 
  private:
-  Tensor room(at::IntArrayRef shape, at::ScalarType type, bool streamed) const {
-    return streamed ? host_empty(shape, type, device_) : at::empty(shape, at::device(device_).dtype(type));
+  Tensor room(at::IntArrayRef shape, at::ScalarType type, bool swapped) const {
+    return swapped ? host_empty(shape, type, device_) : at::empty(shape, at::device(device_).dtype(type));
   }
 
-  void read_whole(WeightState& weight, bool streamed) const {
-    if (placement_.channels_last && weight.shape.size() == 4 && !placement_.trained_type && !streamed)
+  void read_whole(WeightState& weight, bool swapped) const {
+    if (placement_.channels_last && weight.shape.size() == 4 && !placement_.trained_type && !swapped)
       weight.value = at::empty(weight.shape, placement_.compute, at::MemoryFormat::ChannelsLast);
-    if (!weight.value.defined()) weight.value = room(weight.shape, type_, streamed);
+    if (!weight.value.defined()) weight.value = room(weight.shape, type_, swapped);
     for (const auto& [name, part] : device_.is_meta() ? TensorMap() : parts_of(weight, weight.value))
       files_.at(name).copy_to(part);
   }
 
-  void read_rows(WeightState& weight, const Rows& rows, bool streamed) const {
+  void read_rows(WeightState& weight, const Rows& rows, bool swapped) const {
     Shape shape = weight.shape;
     shape[0] = rows.count;
-    weight.value = room(shape, type_, streamed);
+    weight.value = room(shape, type_, swapped);
     for_pieces(weight, rows, [&](const FileTensor& piece, int64_t row) {
       piece.copy_to(weight.value.narrow(0, row, piece.shape[0]));
     });
   }
 
-  void fill_packed(WeightState& weight, const Rows& rows, bool streamed) const {
+  void fill_packed(WeightState& weight, const Rows& rows, bool swapped) const {
     const Packing& packing = *weight.packing;
-    weight.value = room({rows.count, packing.row_bytes}, at::kByte, streamed);
-    if (packing.scale_bytes > 0) weight.scales = room({rows.count, packing.scale_bytes}, at::kByte, streamed);
+    weight.value = room({rows.count, packing.row_bytes}, at::kByte, swapped);
+    if (packing.scale_bytes > 0) weight.scales = room({rows.count, packing.scale_bytes}, at::kByte, swapped);
     for_pieces(weight, rows, [&](const FileTensor& piece, int64_t row) {
       const OnHost host;
       const Stored in_file = piece.read();
@@ -105,11 +105,11 @@ class Filler {
     }
   }
 
-  void fill_quantized(WeightState& weight, const Rows* rows, bool streamed, bool stays_in_file) const {
+  void fill_quantized(WeightState& weight, const Rows* rows, bool swapped, bool stays_in_file) const {
     const auto placed = [&](const Tensor& in_file) {
       if (stays_in_file) return in_file;
       const Tensor own = rows != nullptr ? in_file.slice(0, rows->first, rows->first + rows->count) : in_file;
-      Tensor copy = room(own.sizes(), own.scalar_type(), streamed);
+      Tensor copy = room(own.sizes(), own.scalar_type(), swapped);
       if (!device_.is_meta()) copy_from_file(copy, own);
       return copy;
     };
@@ -152,7 +152,7 @@ std::vector<BlockState*> outermost_blocks(const Network& network) {
   return found;
 }
 
-std::vector<BlockState*> streamed_blocks(const Network& network, int64_t count) {
+std::vector<BlockState*> swapped_blocks(const Network& network, int64_t count) {
   const std::vector<BlockState*> all = outermost_blocks(network);
   std::vector<BlockState*> chosen;
   for (uint32_t i = 0; i < all.size(); ++i) {
@@ -168,17 +168,17 @@ int64_t frozen_bytes(const WeightState& weight, at::ScalarType type) {
                         : c10::multiply_integers(weight.shape) * static_cast<int64_t>(at::elementSize(type));
 }
 
-Loaded::Loaded(const Pipeline& pipeline, Network& network, const Placement& placement) : network_(&network, &unload) {
+Loaded::Loaded(const OpenedModel& opened, Network& network, const Placement& placement) : network_(&network, &unload) {
   std::vector<Units::Unit> units;
   const auto& shards = placement.shards;
-  for (const BlockState* block : streamed_blocks(network, placement.streamed)) {
+  for (const BlockState* block : swapped_blocks(network, placement.swapped)) {
     Units::Unit& unit = units.emplace_back();
     for (const auto& weight : block->weights) {
-      if (shards.empty() || shards.contains(weight.get())) streamed_.insert(unit.emplace_back(weight.get()));
+      if (shards.empty() || shards.contains(weight.get())) swapped_.insert(unit.emplace_back(weight.get()));
     }
   }
 
-  Filler filler(pipeline, network, placement);
+  Filler filler(opened, network, placement);
   for (const Joined& joined : network.joined) {
     const WeightState& first = *joined.members[0];
     const auto is_plain = [&](const auto& member) { return format_in(*member, placement) == Format::plain; };
@@ -192,7 +192,7 @@ Loaded::Loaded(const Pipeline& pipeline, Network& network, const Placement& plac
     note_progress();
   }
   if (!units.empty() && shards.empty())
-    units_ = std::make_unique<Streamer>(std::move(units), std::move(filler).files(), placement.compute.device());
+    units_ = std::make_unique<BlockSwapper>(std::move(units), std::move(filler).files(), placement.compute.device());
 }
 
 Loaded::~Loaded() {

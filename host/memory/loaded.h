@@ -3,7 +3,7 @@
 #include <set>
 
 #include "memory/units.h"
-#include "model/pipeline.h"
+#include "model/opened_model.h"
 #include "parallel/sharding.h"
 
 namespace gesso {
@@ -16,7 +16,7 @@ struct Placement {
   std::optional<at::ScalarType> trained_type;  ///< set if they take gradients
   Format format = Format::plain;  ///< with plain, the frozen block matrices of a quantised file stay as it has them
   fs::path cache_folder;          ///< for quantised weights
-  int64_t streamed = 0;           ///< how many of the outermost blocks
+  int64_t swapped = 0;            ///< how many of the outermost blocks
   bool mapped = true;             ///< whether frozen ones stream from their files, and not from a pinned copy
   bool channels_last = false;
   /// Under FSDP, the weights of which this rank holds only some rows. Their residence is the caller's to give.
@@ -27,7 +27,7 @@ struct Placement {
 std::vector<BlockState*> outermost_blocks(const Network& network);
 
 /// `count` of them, spread evenly so that each has time to arrive. A larger count only adds to a smaller one's.
-std::vector<BlockState*> streamed_blocks(const Network& network, int64_t count);
+std::vector<BlockState*> swapped_blocks(const Network& network, int64_t count);
 
 /// What it takes without `memory.quantize`.
 int64_t frozen_bytes(const WeightState& weight, at::ScalarType type);
@@ -35,20 +35,20 @@ int64_t frozen_bytes(const WeightState& weight, at::ScalarType type);
 /// A network's weights, ready for use until this ends.
 class Loaded {
  public:
-  Loaded(const Pipeline& pipeline, Network& network, const Placement& placement);
+  Loaded(const OpenedModel& opened, Network& network, const Placement& placement);
   ~Loaded();
   Loaded(const Loaded&) = delete;
   Loaded& operator=(const Loaded&) = delete;
 
   /// Frees the weights that are on the device only in passing.
   void release() const;
-  bool on_host(const WeightState& weight) const { return streamed_.contains(&weight); }
+  bool on_host(const WeightState& weight) const { return swapped_.contains(&weight); }
 
  private:
   static void unload(Network* network);
 
   std::unique_ptr<Network, void (*)(Network*)> network_;
-  std::set<const WeightState*> streamed_;
+  std::set<const WeightState*> swapped_;
   std::unique_ptr<Units> units_;
 };
 

@@ -3,10 +3,10 @@
 #include <gesso/log.h>
 #include <gesso/runtime/on_host.h>
 
-#include "data/cache.h"
 #include "files/changes.h"
+#include "model/disk_cache.h"
 #include "model/layouts.h"
-#include "report/progress.h"
+#include "util/progress.h"
 #include "util/signals.h"
 
 namespace gesso {
@@ -37,8 +37,8 @@ void quantize_from(const FileTensor& tensor, Format format, const Stored& into) 
   });
 }
 
-void write_quantized(const fs::path& file, const Pipeline& pipeline, const Network& network, Format format) {
-  const auto files = open_weights(network, pipeline.source().weights(network.spec));
+void write_quantized(const fs::path& file, const OpenedModel& opened, const Network& network, Format format) {
+  const auto files = open_weights(network, opened.source().weights(network.spec));
   Progress progress(
       "Quantising to " + name_of(format), 0,
       std::ranges::count_if(network.weights, [&](const auto& weight) { return is_quantized_in(*weight, format); }));
@@ -63,13 +63,13 @@ void write_quantized(const fs::path& file, const Pipeline& pipeline, const Netwo
 
 }  // namespace
 
-std::map<std::string, Stored> open_quantized(const Pipeline& pipeline, const Network& network, Format format,
+std::map<std::string, Stored> open_quantized(const OpenedModel& opened, const Network& network, Format format,
                                              const fs::path& cache_folder) {
   const OnHost host;
-  const Cache cache(cache_folder);
-  const fs::path file = cache.file(concat(cache.identity(pipeline, network), "-", name_of(format)));
+  const DiskCache cache(cache_folder);
+  const fs::path file = cache.file(concat(cache.identity(opened, network), "-", name_of(format)));
   if (!cache.is_sealed(file)) {
-    write_quantized(file, pipeline, network, format);
+    write_quantized(file, opened, network, format);
     cache.seal(file);
   }
   watch_file(file);

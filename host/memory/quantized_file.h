@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/pipeline.h"
+#include "model/opened_model.h"
 
 namespace gesso {
 
@@ -10,7 +10,7 @@ inline bool is_quantized_in(const WeightState& weight, Format format) {
 
 /// A network's block matrices in that format, as views of a mapped file in the cache, by their first declared names.
 /// The file is made, a tensor at a time, if it is missing or damaged.
-std::map<std::string, Stored> open_quantized(const Pipeline& pipeline, const Network& network, Format format,
+std::map<std::string, Stored> open_quantized(const OpenedModel& opened, const Network& network, Format format,
                                              const fs::path& cache_folder);
 
 /// As in `memory.quantize`, both ways.

@@ -59,7 +59,7 @@ Tensor host_empty(at::IntArrayRef shape, at::ScalarType type, at::Device device)
 }
 
 // LibTorch also reuses a pinned buffer only for the same power of two. Pieces of one size serve every bucket.
-std::function<Tensor()> park_on_host(const Tensor& x) {
+std::function<Tensor()> offload_to_host(const Tensor& x) {
   const int64_t length = std::min((4 << 20) / x.element_size(), power_of_two_for(x.numel()));
   std::vector<Tensor> pieces;
   for (const Tensor& part : x.reshape(-1).split(length)) {

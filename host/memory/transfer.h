@@ -15,10 +15,10 @@ Tensor host_empty(at::IntArrayRef shape, at::ScalarType type, at::Device device)
 /// What that takes of the host's memory for a GPU.
 int64_t pinned_size(int64_t bytes);
 /// Is enough for the staging buffers and the batches.
-constexpr int64_t pinned_for_passes = 128 << 20;
+constexpr int64_t pinned_for_batches = 128 << 20;
 
 /// For a tensor that waits there briefly. The result brings it back.
-std::function<Tensor()> park_on_host(const Tensor& x);
+std::function<Tensor()> offload_to_host(const Tensor& x);
 /// For one that stays.
 Tensor moved_to_host(const Tensor& x);
 /// A tensor of the host's, in a pinned buffer if the device is a GPU and there is one to be had.

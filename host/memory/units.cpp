@@ -2,7 +2,7 @@
 
 #include <torch/csrc/autograd/graph_task.h>
 
-#include "report/watchdog.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 

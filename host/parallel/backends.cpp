@@ -10,7 +10,7 @@
 #include <future>
 #include <thread>
 
-#include "report/progress.h"
+#include "util/progress.h"
 #include "util/signals.h"
 #include "util/text.h"
 

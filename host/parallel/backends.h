@@ -3,7 +3,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "parallel/place.h"
+#include "util/place.h"
 
 /// The parts of c10d that Gesso uses.
 namespace gesso {

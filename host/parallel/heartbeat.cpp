@@ -7,9 +7,9 @@
 #include <future>
 #include <thread>
 
-#include "report/watchdog.h"
 #include "util/system.h"
 #include "util/text.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 namespace {

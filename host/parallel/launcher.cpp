@@ -15,8 +15,8 @@
 #include <utility>
 
 #include "files/paths.h"
-#include "parallel/place.h"
-#include "report/progress.h"
+#include "util/place.h"
+#include "util/progress.h"
 #include "util/signals.h"
 
 namespace gesso {

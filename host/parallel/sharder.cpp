@@ -5,7 +5,7 @@
 
 #include <set>
 
-#include "report/watchdog.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 namespace {
@@ -78,12 +78,12 @@ void Sharder::advance(size_t end) {
   }
 }
 
-void Sharder::begin_pass() {
+void Sharder::begin_micro_batch() {
   release();
   done_ = 0;
 }
 
-void Sharder::finish_pass() {
+void Sharder::finish_micro_batch() {
   if (!done_) return;
   const at::NoGradGuard no_grad;
   advance(schedule_.size());

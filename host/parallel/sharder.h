@@ -7,7 +7,7 @@ namespace gesso {
 /// FSDP: gathers sharded weights when they are fetched, and sends their gradients to the ranks that own them.
 ///
 /// The collectives of a training pass are a fixed list, and a fetch only says how far to go in it. So ranks stay in
-/// step whatever their buckets and kernels, and one that has no pictures, or has failed, just runs through the rest.
+/// step whatever their buckets and kernels, and one that has no images, or has failed, just runs through the rest.
 /// Outside training, ranks tell each other what they need, since each may be doing something else.
 class Sharder final : public Residence {
  public:
@@ -19,9 +19,9 @@ class Sharder final : public Residence {
   Stored fetch(const WeightState& weight) override;
   Tensor whole_value(const WeightState& weight) override;
 
-  void begin_pass();
+  void begin_micro_batch();
   /// Runs what is left of the pass that was begun, if any.
-  void finish_pass();
+  void finish_micro_batch();
 
   /// Ends a time of fetching outside a pass: helps the other ranks until none needs anything. All must call it.
   void serve();

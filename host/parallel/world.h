@@ -3,7 +3,7 @@
 #include <chrono>
 
 #include "parallel/group.h"
-#include "parallel/place.h"
+#include "util/place.h"
 
 namespace gesso {
 

@@ -14,22 +14,22 @@ namespace gesso {
 namespace {
 
 /// Returns why it does not fit, if it does not.
-std::string choose_encoding(Plan& plan, const Pipeline& pipeline, const Chooser& chooser) {
+std::string choose_encoding(Plan& plan, const OpenedModel& opened, const Chooser& chooser) {
   const auto fits = [&] {
-    plan.forecast.encoding = trace_encoding(plan, pipeline);
+    plan.forecast.encoding = trace_encoding(plan, opened);
     return plan.budgets.hold(with_headroom(plan, plan.forecast.encoding));
   };
-  for (const bool streams : either(plan.config.memory.stream_encoders)) {
-    plan.stream_encoders = streams;
+  for (const bool streams : either(plan.config.memory.swap_encoders)) {
+    plan.swap_encoders = streams;
     if (fits()) return "";
   }
   const Phase least = plan.forecast.encoding;
   std::string advice = "Lower the resolution or model.max_tokens, or use more memory.";
   Plan other = plan;
-  other.stream_encoders = true;
+  other.swap_encoders = true;
   for (const int64_t tile : {plan.encode_tile, int64_t{512}, int64_t{256}}) {
     other.encode_tile = tile;
-    const Bytes needed = with_headroom(plan, trace_encoding(other, pipeline));
+    const Bytes needed = with_headroom(plan, trace_encoding(other, opened));
     if (!plan.budgets.hold(needed)) continue;
     advice = concat("It fits with ",
                     tile == plan.encode_tile ? "memory.stream_encoders = true" : concat("memory.vae_tile = ", tile),
@@ -50,7 +50,7 @@ std::string choose_saving(Plan& plan) {
                                  return plan.budgets.hold(with_headroom(plan, phase));
                                });
   };
-  const bool saves_midway = plan.config.output.save_every.next(0, plan.order.updates_per_epoch()) < plan.updates;
+  const bool saves_midway = plan.config.output.save_every.next(0, plan.order.steps_per_epoch()) < plan.steps;
   plan.save_in_background = saves_midway && chosen.value_or(fits(2 * copy));
   if (!plan.save_in_background) return "";
   const bool holds = fits(copy);
@@ -65,9 +65,9 @@ std::string choose_saving(Plan& plan) {
 /// Why "auto" does not take a strategy that fixes addresses, however much memory there is. Empty if it may.
 std::string against_fixed_addresses(const Plan& plan) {
   constexpr int driver_550 = 12040;
-  const Levers& levers = plan.levers;
+  const MemorySettings& settings = plan.memory;
   if (!plan.world->alone()) return "with several ranks it runs only if compile.name names it";
-  if (levers.streamed > 0 || levers.inputs_on_host || levers.optimizer_on_host)
+  if (settings.swapped > 0 || settings.offload_activations || settings.optimizer_on_host)
     return "it needs tensors to stay where they are, and the plan moves some to the host";
   const at::Device device = plan.device.get();
   if (device.is_cuda() && plan.device.present() && driver::describe(device.index()).driver_version < driver_550)
@@ -78,7 +78,7 @@ std::string against_fixed_addresses(const Plan& plan) {
 /// A strategy that fixes addresses needs more memory, so "auto" takes it only if that costs no lever.
 void upgrade_strategy(Plan& plan, Chooser& chooser, const std::vector<Chosen<Strategy>>& strategies,
                       const Budgets& budgets) {
-  const Levers found = plan.levers;
+  const MemorySettings found = plan.memory;
   const Chosen<Strategy> base = plan.strategy;
   for (const Chosen<Strategy>& better : strategies) {
     chooser.use(better);
@@ -96,9 +96,9 @@ bool fit_on_ranks(Plan& plan, Chooser& chooser) {
   };
   if (distributed.strategy == "ddp" || !can_shard(plan)) return chooser.fit(chooser.space(), plan.budgets).has_value();
   if (distributed.strategy == "fsdp") return fits(distributed.shard_ranks);
-  LeverSpace resident = chooser.space();
-  resident.streamed.most = resident.streamed.least;
-  resident.optimizer_on_host.resize(resident.streamed.least > 0 ? resident.optimizer_on_host.size() : 1);
+  MemoryChoices resident = chooser.space();
+  resident.swapped.most = resident.swapped.least;
+  resident.optimizer_on_host.resize(resident.swapped.least > 0 ? resident.optimizer_on_host.size() : 1);
   resident.quantize.resize(1);
   if (chooser.fit(resident, plan.budgets) || fits(distributed.shard_ranks) || fits(1)) return true;
   chooser.shard_over(distributed.shard_ranks);
@@ -147,18 +147,18 @@ Chosen<Strategy> base_strategy(const Plan& plan, const std::vector<Chosen<Strate
 
 }  // namespace
 
-void choose_memory(Plan& plan, const Pipeline& pipeline, const std::optional<std::string>& inherited_quantize) {
+void choose_memory(Plan& plan, const OpenedModel& opened, const std::optional<std::string>& inherited_quantize) {
   const Config::Memory& memory = plan.config.memory;
   check_settings(plan.config);
   plan.budgets = find_budgets(plan);
-  plan.sharding = sharding_for(plan.config, pipeline.network(Role::denoiser));
+  plan.sharding = sharding_for(plan.config, opened.network(Role::denoiser));
   plan.encode_tile = memory.vae_tile.value_or(0);
 
   const std::vector<Chosen<Strategy>> strategies = usable_strategies(plan.config, plan.platform());
-  Chooser chooser(plan, pipeline, inherited_quantize);
+  Chooser chooser(plan, opened, inherited_quantize);
   chooser.use(base_strategy(plan, strategies));
-  plan.work = trace_work(plan, pipeline);
-  chooser.needs({.pass_size = std::min(plan.config.train.batch_size, plan.pictures_per_rank()),
+  plan.work = trace_work(plan, opened);
+  chooser.needs({.micro_batch = std::min(plan.config.train.batch_size, plan.images_per_rank()),
                  .mapped = plan.device.get().is_cpu()});
   plan.plain_peak = plan.forecast.update.device.total();
   plan.speeds = speeds_for_ranking(plan);
@@ -167,7 +167,7 @@ void choose_memory(Plan& plan, const Pipeline& pipeline, const std::optional<std
   } else if (plan.strategy.name != strategies[0].name && against_fixed_addresses(plan).empty()) {
     upgrade_strategy(plan, chooser, strategies, plan.budgets);
   }
-  for (const std::string& misfit : {choose_encoding(plan, pipeline, chooser), choose_saving(plan)}) {
+  for (const std::string& misfit : {choose_encoding(plan, opened, chooser), choose_saving(plan)}) {
     if (plan.refusal.empty()) plan.refusal = misfit;
   }
 }
@@ -181,23 +181,23 @@ void note_faster_strategies(const Plan& plan) {
   }
 }
 
-bool tighten(Plan& plan, const Pipeline& pipeline) {
+bool tighten(Plan& plan, const OpenedModel& opened) {
   constexpr double share = 0.85;
   Plan tighter = plan;
-  Chooser chooser(tighter, pipeline, plan.levers.quantize);
+  Chooser chooser(tighter, opened, plan.memory.quantize);
   chooser.use(base_strategy(plan, usable_strategies(plan.config, plan.platform())));
   tighter.budgets.device = std::llround(share * static_cast<double>(plan.forecast.update.device.total()));
   tighter.samples.clear();  // they have a guard of their own
   if (!chooser.fit(chooser.space(), tighter.budgets)) {
-    chooser.needs(
-        leanest(chooser.space(), tighter.budgets, [&](const Levers& levers) { return chooser.needs(levers); }));
+    chooser.needs(leanest(chooser.space(), tighter.budgets,
+                          [&](const MemorySettings& settings) { return chooser.needs(settings); }));
     if (tighter.forecast.update.device.total() >= plan.forecast.update.device.total()) return false;
   }
   plan.strategy = tighter.strategy;
   plan.traits = tighter.traits;
-  plan.levers = tighter.levers;
+  plan.memory = tighter.memory;
   const Phase encoding = plan.forecast.encoding;
-  plan.forecast = trace_training(plan, pipeline);
+  plan.forecast = trace_training(plan, opened);
   plan.forecast.encoding = encoding;
   if (!choose_saving(plan).empty()) plan.save_in_background = false;
   return true;

@@ -32,11 +32,11 @@ bool can_shard(const Plan& plan) {
   return plan.config.distributed.shard_ranks > 1 && !plan.traits.fixes_addresses && optimizer_takes_shards(plan.config);
 }
 
-Chooser::Chooser(Plan& plan, const Pipeline& pipeline, std::optional<std::string> fixed_quantize)
+Chooser::Chooser(Plan& plan, const OpenedModel& opened, std::optional<std::string> fixed_quantize)
     : plan_(plan),
-      pipeline_(pipeline),
+      opened_(opened),
       memory_(plan.config.memory),
-      denoiser_(pipeline.network(Role::denoiser)),
+      denoiser_(opened.network(Role::denoiser)),
       fixed_quantize_(std::move(fixed_quantize)) {}
 
 void Chooser::use(const Chosen<Strategy>& strategy) {
@@ -50,7 +50,7 @@ void Chooser::shard_over(int64_t ranks) {
   traced_.clear();
 }
 
-LeverSpace Chooser::space() const {
+MemoryChoices Chooser::space() const {
   const bool may_move = !plan_.traits.fixes_addresses;
   const auto range = [](std::optional<int64_t> chosen, size_t blocks, bool possible) {
     const auto all = static_cast<int64_t>(blocks);
@@ -58,44 +58,45 @@ LeverSpace Chooser::space() const {
   };
   const bool steps_separately =
       plan_.config.optimizer.component->traits(plan_.config.optimizer.options).steps_separately;
-  LeverSpace space{.quantize = {memory_.quantize},
-                   .pass_sizes = {},
-                   .recomputed = range(memory_.recompute, denoiser_.blocks.size(), true),
-                   .streamed = range(memory_.stream, outermost_blocks(denoiser_).size(), may_move),
-                   .inputs_on_host = either(memory_.offload_inputs, may_move),
-                   .mapped = memory_.pin || plan_.device.get().is_cpu() ? std::vector{memory_.pin != true}
-                                                                        : std::vector{false, true},
-                   .optimizer_on_host = either(memory_.offload_optimizer, may_move && steps_separately),
-                   .streaming_needs_optimizer_on_host = !plan_.config.adapter};
+  MemoryChoices space{.quantize = {memory_.quantize},
+                      .micro_batches = {},
+                      .checkpointed = range(memory_.recompute, denoiser_.blocks.size(), true),
+                      .swapped = range(memory_.stream, outermost_blocks(denoiser_).size(), may_move),
+                      .offload_activations = either(memory_.offload_inputs, may_move),
+                      .mapped = memory_.pin || plan_.device.get().is_cpu() ? std::vector{memory_.pin != true}
+                                                                           : std::vector{false, true},
+                      .optimizer_on_host = either(memory_.offload_optimizer, may_move && steps_separately),
+                      .swap_needs_optimizer_on_host = !plan_.config.adapter};
   if (plan_.sharded()) space.mapped = {false};
   if (memory_.quantize == "auto") space.quantize = {"none", "int8", "nf4"};
   if (memory_.quantize == "auto" && (fixed_quantize_ || !plan_.config.adapter))
     space.quantize = {fixed_quantize_.value_or("none")};
   if (!plan_.traits.frozen_format.empty()) space.quantize = {plan_.traits.frozen_format};
   // Each size is the least that gives its number of passes.
-  const int64_t most = std::min(plan_.config.train.batch_size, plan_.pictures_per_rank());
-  for (int64_t passes = 1; space.pass_sizes.empty() || space.pass_sizes.back() > 1; passes += (passes + 1) / 2)
-    space.pass_sizes.push_back((most + passes - 1) / passes);
-  if (memory_.pass_size) space.pass_sizes = {std::min(*memory_.pass_size, most)};
+  const int64_t most = std::min(plan_.config.train.batch_size, plan_.images_per_rank());
+  for (int64_t micro_batches = 1; space.micro_batches.empty() || space.micro_batches.back() > 1;
+       micro_batches += (micro_batches + 1) / 2)
+    space.micro_batches.push_back((most + micro_batches - 1) / micro_batches);
+  if (memory_.micro_batch) space.micro_batches = {std::min(*memory_.micro_batch, most)};
   return space;
 }
 
-Bytes Chooser::needs(Levers levers) {
-  plan_.levers = levers;
-  if (levers.streamed == 0) levers.mapped = true;  // these then make no difference, which saves traces
-  if (levers.recomputed == 0) levers.inputs_on_host = false;
-  if (!traced_.contains(levers)) {
+Bytes Chooser::needs(MemorySettings settings) {
+  plan_.memory = settings;
+  if (settings.swapped == 0) settings.mapped = true;  // these then make no difference, which saves traces
+  if (settings.checkpointed == 0) settings.offload_activations = false;
+  if (!traced_.contains(settings)) {
     plan_.decode_tile = memory_.vae_tile.value_or(0);
-    Forecast forecast = trace_training(plan_, pipeline_);
+    Forecast forecast = trace_training(plan_, opened_);
     const auto fits = [&](const Phase& phase) { return plan_.budgets.hold(with_headroom(plan_, phase)); };
     if (!memory_.vae_tile && !fits(forecast.sampling) &&
         forecast.sampling.device.total() > forecast.update.device.total()) {
       plan_.decode_tile = std::max(plan_.samples[0].size.width, plan_.samples[0].size.height) / 4;
-      forecast = trace_training(plan_, pipeline_);
+      forecast = trace_training(plan_, opened_);
     }
-    traced_[levers] = {forecast, plan_.decode_tile};
+    traced_[settings] = {forecast, plan_.decode_tile};
   }
-  std::tie(plan_.forecast, plan_.decode_tile) = traced_.at(levers);
+  std::tie(plan_.forecast, plan_.decode_tile) = traced_.at(settings);
   Bytes most;
   for (const Phase* phase : {&plan_.forecast.update, &plan_.forecast.sampling, &plan_.forecast.saving}) {
     const Bytes needed = with_headroom(plan_, *phase);
@@ -104,22 +105,23 @@ Bytes Chooser::needs(Levers levers) {
   return most;
 }
 
-double Chooser::cost(const Levers& levers) const {
-  return update_seconds(plan_, denoiser_, levers, plan_.speeds) * quality_penalty.at(levers.quantize);
+double Chooser::cost(const MemorySettings& settings) const {
+  return step_seconds(plan_, denoiser_, settings, plan_.speeds) * quality_penalty.at(settings.quantize);
 }
 
-std::optional<Levers> Chooser::fit(const LeverSpace& within, const Budgets& budgets) {
+std::optional<MemorySettings> Chooser::fit(const MemoryChoices& within, const Budgets& budgets) {
   const auto found = cheapest_fit(
-      within, budgets, [&](const Levers& levers) { return needs(levers); },
-      [&](const Levers& levers) { return cost(levers); });
+      within, budgets, [&](const MemorySettings& settings) { return needs(settings); },
+      [&](const MemorySettings& settings) { return cost(settings); });
   if (found) needs(*found);
   return found;
 }
 
 std::string Chooser::explain_misfit() {
-  const LeverSpace allowed = space();
+  const MemoryChoices allowed = space();
   const std::string advice = way_out(allowed);
-  const Bytes least = needs(leanest(allowed, plan_.budgets, [&](const Levers& levers) { return needs(levers); }));
+  const Bytes least =
+      needs(leanest(allowed, plan_.budgets, [&](const MemorySettings& settings) { return needs(settings); }));
   return shortfall(least, "This run") + advice;
 }
 
@@ -134,8 +136,8 @@ std::string Chooser::shortfall(const Bytes& least, const std::string& what) cons
                 " at least and the budget is ", format_bytes(together ? *budgets.both : *budgets.device), ". ");
 }
 
-std::string Chooser::way_out(const LeverSpace& allowed) {
-  const auto fitting = [&](const std::string& setting, const LeverSpace& within) {
+std::string Chooser::way_out(const MemoryChoices& allowed) {
+  const auto fitting = [&](const std::string& setting, const MemoryChoices& within) {
     const auto found = fit(within, plan_.budgets);
     return found ? concat("It fits with ", setting, " (", format_bytes(needs(*found).device), ").") : "";
   };
@@ -147,7 +149,7 @@ std::string Chooser::way_out(const LeverSpace& allowed) {
   free("recompute", memory_.recompute);
   free("stream", memory_.stream);
   free("pin", memory_.pin);
-  free("pass_size", memory_.pass_size);
+  free("pass_size", memory_.micro_batch);
   free("offload_inputs", memory_.offload_inputs);
   free("offload_optimizer", memory_.offload_optimizer);
   if (std::exchange(plan_.traits.fixes_addresses, false)) freed.emplace_back("compile.name = \"auto\"");
@@ -162,7 +164,7 @@ std::string Chooser::way_out(const LeverSpace& allowed) {
     shard_over(1);
   }
   for (const char* format : {"int8", "nf4"}) {
-    LeverSpace quantized = allowed;
+    MemoryChoices quantized = allowed;
     quantized.quantize = {format};
     if (advice.empty() && plan_.config.adapter && plan_.traits.frozen_format.empty())
       advice = fitting(concat("memory.quantize = \"", format, "\""), quantized);

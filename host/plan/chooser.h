@@ -15,36 +15,36 @@ bool can_shard(const Plan& plan);
 /// Tries levers on a plan by tracing it, and remembers each trace.
 class Chooser {
  public:
-  Chooser(Plan& plan, const Pipeline& pipeline, std::optional<std::string> fixed_quantize);
+  Chooser(Plan& plan, const OpenedModel& opened, std::optional<std::string> fixed_quantize);
 
   void use(const Chosen<Strategy>& strategy);
   void shard_over(int64_t ranks);
 
   /// What the config, the strategy and the optimizer leave open.
-  LeverSpace space() const;
+  MemoryChoices space() const;
 
   /// Leaves the plan with those levers, and with tiled samples if they would not fit otherwise.
-  Bytes needs(Levers levers);
+  Bytes needs(MemorySettings settings);
 
   /// Leaves the plan with the result, if there is one.
-  std::optional<Levers> fit(const LeverSpace& within, const Budgets& budgets);
+  std::optional<MemorySettings> fit(const MemoryChoices& within, const Budgets& budgets);
 
   /// Leaves the plan at its leanest.
   std::string explain_misfit();
   std::string shortfall(const Bytes& least, const std::string& what) const;
 
  private:
-  double cost(const Levers& levers) const;
+  double cost(const MemorySettings& settings) const;
 
   /// Tries, one at a time, the settings that hold the choice back.
-  std::string way_out(const LeverSpace& allowed);
+  std::string way_out(const MemoryChoices& allowed);
 
   Plan& plan_;
-  const Pipeline& pipeline_;
+  const OpenedModel& opened_;
   Config::Memory memory_;
   const Network& denoiser_;
   std::optional<std::string> fixed_quantize_;
-  std::map<Levers, std::pair<Forecast, int64_t>> traced_;
+  std::map<MemorySettings, std::pair<Forecast, int64_t>> traced_;
 };
 
 }  // namespace gesso

@@ -8,7 +8,7 @@ namespace gesso {
 Speeds nominal_speeds(at::Device device);
 
 /// An estimate of an update's seconds. docs/memory.md states it.
-double update_seconds(const Plan& plan, const Network& denoiser, const Levers& levers, const Speeds& speeds);
+double step_seconds(const Plan& plan, const Network& denoiser, const MemorySettings& settings, const Speeds& speeds);
 
 /// Whether it takes time for more than launching its kernels.
 inline bool is_worth_timing(const Plan& plan) { return plan.work.flops >= 1e11; }

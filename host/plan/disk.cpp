@@ -16,7 +16,7 @@ namespace {
 int64_t bytes_for(int64_t values, at::ScalarType type) { return values * static_cast<int64_t>(at::elementSize(type)); }
 
 int64_t times(const Plan& plan, const Interval& every) {
-  return every.times(plan.updates - 1, plan.order.updates_per_epoch()) + 1;
+  return every.times(plan.steps - 1, plan.order.steps_per_epoch()) + 1;
 }
 
 /// A new one is whole before an old one is deleted.
@@ -39,18 +39,18 @@ DiskUse run_folder_use(const Plan& plan) {
           .samples = times(plan, plan.config.sample.every) * drawn};
 }
 
-int64_t cache_bytes(const Plan& plan, const Pipeline& pipeline) {
+int64_t cache_bytes(const Plan& plan, const OpenedModel& opened) {
   const int64_t variants = plan.config.cache_variants;
   int64_t total = 0;
   int64_t texts = 0;
   std::unordered_set<std::string_view> seen;
-  for (const Picture& picture : plan.manifest.pictures) {
-    total += latent_bytes(plan, picture.bucket) * std::ssize(framings_of(picture, variants));
-    if (seen.insert(picture.caption).second) texts += most_captions_of(picture, variants);
+  for (const Image& image : plan.manifest.images) {
+    total += latent_bytes(plan, image.bucket) * std::ssize(framings_of(image, variants));
+    if (seen.insert(image.caption).second) texts += most_captions_of(image, variants);
   }
   total += texts * text_bytes(plan);
-  const Format format = format_named(plan.levers.quantize);
-  for (const auto& weight : pipeline.network(Role::denoiser).weights) {
+  const Format format = format_named(plan.memory.quantize);
+  for (const auto& weight : opened.network(Role::denoiser).weights) {
     if (!is_quantized_in(*weight, format)) continue;
     const Stored stored = empty_quantized(weight->shape, format, at::kMeta);
     total += static_cast<int64_t>(stored.values.nbytes() + stored.scales.nbytes());
@@ -86,9 +86,9 @@ int64_t text_bytes(const Plan& plan) {
   return total;
 }
 
-DiskUse disk_use(const Plan& plan, const Pipeline& pipeline) {
+DiskUse disk_use(const Plan& plan, const OpenedModel& opened) {
   DiskUse use = run_folder_use(plan);
-  use.cache = cache_bytes(plan, pipeline);
+  use.cache = cache_bytes(plan, opened);
   return use;
 }
 

@@ -9,7 +9,7 @@ struct DiskUse {
   int64_t checkpoints = 0, exports = 0, samples = 0, cache = 0;
 };
 
-DiskUse disk_use(const Plan& plan, const Pipeline& pipeline);
+DiskUse disk_use(const Plan& plan, const OpenedModel& opened);
 
 /// Of one of each.
 int64_t checkpoint_bytes(const Plan& plan);

@@ -3,14 +3,14 @@
 #include <gesso/runtime/meta_trace.h>
 #include <gesso/runtime/op_table.h>
 
-#include "adapters/attach.h"
-#include "data/encoding.h"
+#include "cache/encoding.h"
 #include "memory/gpu_allocator.h"
 #include "memory/tiles.h"
 #include "memory/transfer.h"
 #include "plan/allocator_model.h"
-#include "report/watchdog.h"
-#include "train/learner.h"
+#include "step/training_model.h"
+#include "trainables/attach.h"
+#include "util/watchdog.h"
 
 namespace gesso {
 namespace {
@@ -36,12 +36,12 @@ int64_t bytes_of_all(const TensorMap& tensors) {
   return total;
 }
 
-/// The bucket whose pass has the most pixels, and the pictures in that pass.
-std::pair<Size, int64_t> fullest_pass(const Plan& plan, int64_t pass_size) {
+/// The bucket whose pass has the most pixels, and the images in that pass.
+std::pair<Size, int64_t> fullest_micro_batch(const Plan& plan, int64_t micro_batch) {
   std::pair<Size, int64_t> fullest;
   for (const auto& [bucket, samples] : plan.buckets()) {
-    const int64_t pictures = std::min({pass_size, plan.pictures_per_rank(), samples});
-    if (bucket.area() * pictures > fullest.first.area() * fullest.second) fullest = {bucket, pictures};
+    const int64_t images = std::min({micro_batch, plan.images_per_rank(), samples});
+    if (bucket.area() * images > fullest.first.area() * fullest.second) fullest = {bucket, images};
   }
   return fullest;
 }
@@ -70,10 +70,10 @@ int64_t cublas_bytes(const Plan& plan) {
 
 class Tracer {
  public:
-  Tracer(const Plan& plan, const Pipeline& pipeline)
+  Tracer(const Plan& plan, const OpenedModel& opened)
       : plan_(plan),
-        pipeline_(pipeline),
-        model_(pipeline.model()),
+        opened_(opened),
+        model_(opened.model()),
         kernels_(yielding_on_failure(plan.strategy.component->kernels(plan.platform(), plan.strategy.options))),
         allocator_(allocator_for(plan)),
         trace_(traced_on(allocator_, plan)) {}
@@ -85,15 +85,15 @@ class Tracer {
                                                                    : encode_text(*encoder, 1);
       for (const auto& [name, tensor] : outputs) work.text[name] = {tensor.sizes().vec(), tensor.scalar_type()};
     }
-    const Size bucket = work.bucket = fullest_pass(plan_, plan_.config.train.batch_size).first;
-    work.latents = encode_picture(bucket).sizes().vec();
+    const Size bucket = work.bucket = fullest_micro_batch(plan_, plan_.config.train.batch_size).first;
+    work.latents = encode_image(bucket).sizes().vec();
 
-    Learner learner(plan_, pipeline_, at::kMeta);
-    note_sizes(learner, work);
+    TrainingModel training(plan_, opened_, at::kMeta);
+    note_sizes(training, work);
     const Batch batch = make_batch(work, bucket, work.latents, 1);
-    for (const auto& block : pipeline_.network(Role::denoiser).blocks) {
-      block->recompute = true;
-      block->park = [&](const Tensor& input) {
+    for (const auto& block : opened_.network(Role::denoiser).blocks) {
+      block->checkpointed = true;
+      block->offload = [&](const Tensor& input) {
         work.input_bytes += static_cast<double>(input.nbytes());
         return [input] { return input; };
       };
@@ -117,26 +117,25 @@ class Tracer {
       encode_text(*encoder, plan_.captions_at_a_time());
       note();
     }
-    encode_picture(std::ranges::max(plan_.manifest.pictures, {}, [](const Picture& picture) {
-                     return picture.bucket.area();
-                   }).bucket);
+    encode_image(
+        std::ranges::max(plan_.manifest.images, {}, [](const Image& image) { return image.bucket.area(); }).bucket);
     note();
     return most;
   }
 
   Forecast training() {
-    const auto [bucket, pictures] = fullest_pass(plan_, plan_.levers.pass_size);
-    const Shape latents = bucket == plan_.work.bucket ? plan_.work.latents : encode_picture(bucket).sizes().vec();
-    Learner learner(plan_, pipeline_, at::kMeta);
-    const Phase resident = resident_split(learner);
+    const auto [bucket, images] = fullest_micro_batch(plan_, plan_.memory.micro_batch);
+    const Shape latents = bucket == plan_.work.bucket ? plan_.work.latents : encode_image(bucket).sizes().vec();
+    TrainingModel training(plan_, opened_, at::kMeta);
+    const Phase resident = resident_split(training);
     Forecast result;
-    trace_update(learner, resident, bucket, latents, pictures, result);
+    trace_step(training, resident, bucket, latents, images, result);
 
     restart();
-    learner.with_weights(plan_.config.train.ema_decay > 0 ? Weights::ema : Weights::plain, [] {});
+    training.with_weights(plan_.config.train.ema_decay > 0 ? Weights::ema : Weights::plain, [] {});
     result.saving = peak(resident);
     result.saving.host.activations += 2 * largest_trained_;
-    if (!plan_.samples.empty()) result.sampling = trace_sampling(learner, resident);
+    if (!plan_.samples.empty()) result.sampling = trace_sampling(training, resident);
     if (plan_.traits.fixes_addresses) {  // its pool stays, beside whatever else runs
       const Split pool = result.update.device;
       for (Phase* phase : {&result.update, &result.sampling, &result.saving}) {
@@ -165,26 +164,26 @@ class Tracer {
   TensorMap encode_text(const TextEncoder& encoder, int64_t count) {
     const at::NoGradGuard no_grad;
     restart();
-    const Loaded loaded(pipeline_, pipeline_.network(encoder), encoder_placement(plan_, Role::text_encoder, at::kMeta));
+    const Loaded loaded(opened_, opened_.network(encoder), encoder_placement(plan_, Role::text_encoder, at::kMeta));
     weight_bytes_ = trace_.live_bytes();
     return encoder.encode(ids(encoder, count));
   }
 
-  Tensor encode_picture(Size size) {
+  Tensor encode_image(Size size) {
     const at::NoGradGuard no_grad;
     restart();
-    const Loaded loaded(pipeline_, pipeline_.network(Role::picture_encoder),
+    const Loaded loaded(opened_, opened_.network(Role::picture_encoder),
                         encoder_placement(plan_, Role::picture_encoder, at::kMeta));
     weight_bytes_ = trace_.live_bytes();
     return encode_in_tiles(model_, at::empty({1, 3, size.height, size.width}, at::kMeta), plan_.encode_tile).mean;
   }
 
-  void note_sizes(const Learner& learner, Work& work) const {
-    work.trained_bytes = static_cast<double>(bytes_of_all(learner.updater().values()));
-    work.optimizer_bytes = static_cast<double>(bytes_of_all(learner.updater().state()));
-    for (const auto& [name, tensor] : learner.updater().values()) work.parameters += tensor.numel();
-    work.ranks = ranks_of(pipeline_);
-    for (const BlockState* block : outermost_blocks(pipeline_.network(Role::denoiser))) {
+  void note_sizes(const TrainingModel& training, Work& work) const {
+    work.trained_bytes = static_cast<double>(bytes_of_all(training.optimizer().values()));
+    work.optimizer_bytes = static_cast<double>(bytes_of_all(training.optimizer().state()));
+    for (const auto& [name, tensor] : training.optimizer().values()) work.parameters += tensor.numel();
+    work.ranks = ranks_of(opened_);
+    for (const BlockState* block : outermost_blocks(opened_.network(Role::denoiser))) {
       for (const auto& weight : block->weights) {
         const auto values = static_cast<double>(c10::multiply_integers(weight->shape));
         work.block_values += values;
@@ -193,7 +192,7 @@ class Tracer {
         work.packed_bytes += static_cast<double>(frozen_bytes(*weight, plan_.type));
       }
     }
-    for (const auto& network : pipeline_.networks()) {
+    for (const auto& network : opened_.networks()) {
       for (const auto& weight : network->weights) {
         if (!weight->value.defined())
           work.encoder_bytes +=
@@ -203,7 +202,7 @@ class Tracer {
   }
 
   /// What stays between updates, with the gradients that an update adds to it.
-  Phase resident_split(const Learner& learner) {
+  Phase resident_split(const TrainingModel& training) {
     Phase phase;
     int64_t rounding = 0;  // of pinned buffers
     const auto add = [&](int64_t Split::* part, bool on_host, const Tensor& tensor) {
@@ -212,8 +211,8 @@ class Tracer {
       place.*part += bytes;
       if (on_host) rounding += pinned_size(bytes) - bytes;
     };
-    const bool offloaded = plan_.levers.optimizer_on_host;
-    for (const Trained& one : learner.updater().trained()) {
+    const bool offloaded = plan_.memory.optimizer_on_host;
+    for (const Trained& one : training.optimizer().trained()) {
       largest_trained_ = std::max(largest_trained_, static_cast<int64_t>(one.value.nbytes()));
       for (const auto& [name, tensor] : one.state) add(&Split::optimizer, offloaded, tensor);
       if (one.average.defined()) add(&Split::optimizer, one.average_on_host, one.average);
@@ -222,7 +221,7 @@ class Tracer {
     }
     phase.device.weights = trace_.live_bytes() - phase.device.tensors();
     phase.host.weights = trace_.live_host_bytes() - phase.host.tensors();
-    if (allocator_ && keeps_state_on_host(plan_)) phase.host.overhead = pinned_for_passes + rounding;
+    if (allocator_ && keeps_state_on_host(plan_)) phase.host.overhead = pinned_for_batches + rounding;
     return phase;
   }
 
@@ -250,7 +249,7 @@ class Tracer {
     return tensors;
   }
 
-  static Batch make_batch(const Work& work, Size bucket, const Shape& latents, int64_t pictures) {
+  static Batch make_batch(const Work& work, Size bucket, const Shape& latents, int64_t images) {
     const Batch on_host = [&] {
       const OnHost host;
       const Tensor empty = at::empty(latents, at::kMeta);
@@ -260,22 +259,22 @@ class Tracer {
                       .levels = level_row({}),
                       .seeds = at::zeros({1}, at::kLong),
                       .conditioning = conditioning_for(text(work), 1, bucket, frame(bucket, bucket))};
-      return join_batches(std::vector(pictures, one));
+      return join_batches(std::vector(images, one));
     }();
     return on_host.to(at::kMeta);
   }
 
-  void trace_update(Learner& learner, Phase resident, Size bucket, const Shape& latents, int64_t pictures,
-                    Forecast& result) {
+  void trace_step(TrainingModel& training, Phase resident, Size bucket, const Shape& latents, int64_t images,
+                  Forecast& result) {
     // A later pass starts with the gradients of the earlier ones.
-    const bool accumulates = plan_.pictures_per_rank() > plan_.levers.pass_size ||
-                             (plan_.buckets().size() > 1 && plan_.pictures_per_rank() > 1);
-    if (accumulates) learner.updater().pretend_gradients();
+    const bool accumulates = plan_.images_per_rank() > plan_.memory.micro_batch ||
+                             (plan_.buckets().size() > 1 && plan_.images_per_rank() > 1);
+    if (accumulates) training.optimizer().pretend_gradients();
     restart(/*margin_percent=*/6);
-    learner.find_gradients(
-        1, [&] { learner.accumulate(make_batch(plan_.work, bucket, latents, pictures), 1, {.last = true}); });
+    training.find_gradients(
+        1, [&] { training.accumulate(make_batch(plan_.work, bucket, latents, images), 1, {.last = true}); });
     result.flops = trace_.flops() * static_cast<double>(std::min(plan_.global_batch, plan_.order.samples())) /
-                   static_cast<double>(pictures);
+                   static_cast<double>(images);
     const int64_t before_step = trace_.live_bytes();
     if (resident.device.gradients == 0) resident.device.gradients = before_step - resident.device.total();
     result.update = peak(resident);
@@ -283,7 +282,7 @@ class Tracer {
     trace_.restart();
     std::optional<AllocatorModel> reserving = allocator_ ? std::optional(*allocator_) : std::nullopt;
     Counters counters;
-    learner.updater().step(1, {1, 1}, counters);
+    training.optimizer().step(1, {1, 1}, counters);
     result.step_bytes = trace_.peak_bytes() - before_step;
     Split stepping = peak(resident).device;
     if (reserving && result.step_bytes > 0) {  // a run first takes the step's memory in one piece
@@ -296,16 +295,16 @@ class Tracer {
     most.overhead += total - most.total();
   }
 
-  Phase trace_sampling(const Learner& learner, const Phase& resident) {
+  Phase trace_sampling(const TrainingModel& training, const Phase& resident) {
     SampleJob job =
         std::ranges::max(plan_.samples, {}, [](const SampleJob& candidate) { return candidate.size.area(); });
     job.steps = 1;
     restart();
-    learner.with_weights(Weights::plain, [&] {
+    training.with_weights(Weights::plain, [&] {
       const Tensor latents =
           sample_latents(model_, job, [&](const std::string&) { return text(plan_.work); }, at::kMeta, [] {});
-      learner.release_weights();
-      const Loaded loaded(pipeline_, pipeline_.network(Role::picture_decoder),
+      training.release_weights();
+      const Loaded loaded(opened_, opened_.network(Role::picture_decoder),
                           encoder_placement(plan_, Role::picture_decoder, at::kMeta));
       decode_in_tiles(model_, latents, job.size.width, plan_.decode_tile);
     });
@@ -313,7 +312,7 @@ class Tracer {
   }
 
   const Plan& plan_;
-  const Pipeline& pipeline_;
+  const OpenedModel& opened_;
   const Model& model_;
   ActiveKernels kernels_;
   std::shared_ptr<AllocatorModel> allocator_;
@@ -325,11 +324,11 @@ class Tracer {
 
 }  // namespace
 
-Work trace_work(const Plan& plan, const Pipeline& pipeline) { return Tracer(plan, pipeline).work(); }
-Phase trace_encoding(const Plan& plan, const Pipeline& pipeline) { return Tracer(plan, pipeline).encoding(); }
-Forecast trace_training(const Plan& plan, const Pipeline& pipeline) {
+Work trace_work(const Plan& plan, const OpenedModel& opened) { return Tracer(plan, opened).work(); }
+Phase trace_encoding(const Plan& plan, const OpenedModel& opened) { return Tracer(plan, opened).encoding(); }
+Forecast trace_training(const Plan& plan, const OpenedModel& opened) {
   note_progress();
-  return Tracer(plan, pipeline).training();
+  return Tracer(plan, opened).training();
 }
 
 }  // namespace gesso

@@ -5,12 +5,12 @@
 /// Each of these runs a part of the plan on meta tensors, with its strategy's kernels. No network may be loaded.
 namespace gesso {
 
-Work trace_work(const Plan& plan, const Pipeline& pipeline);
+Work trace_work(const Plan& plan, const OpenedModel& opened);
 
 /// The others need the plan's `work`.
-Phase trace_encoding(const Plan& plan, const Pipeline& pipeline);
+Phase trace_encoding(const Plan& plan, const OpenedModel& opened);
 
 /// All phases but encoding.
-Forecast trace_training(const Plan& plan, const Pipeline& pipeline);
+Forecast trace_training(const Plan& plan, const OpenedModel& opened);
 
 }  // namespace gesso

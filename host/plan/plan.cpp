@@ -10,7 +10,7 @@
 namespace gesso {
 namespace {
 
-/// Gesso must never write among its inputs, nor read its own samples as training pictures.
+/// Gesso must never write among its inputs, nor read its own samples as training images.
 void check_folders(const Config& config) {
   std::vector<std::pair<std::string, fs::path>> inputs;
   if (fs::path(config.model).is_absolute()) inputs.emplace_back("model.path", config.model);
@@ -43,18 +43,17 @@ void check_folders(const Config& config) {
 
 Order make_order(const Manifest& manifest, int64_t global_batch, int64_t seed) {
   std::vector<Order::Entry> entries;
-  entries.reserve(manifest.pictures.size());
-  for (const Picture& picture : manifest.pictures)
-    entries.push_back(
-        {.bucket = picture.bucket, .repeats = picture.repeats, .regularizes = picture.dataset->regularize});
+  entries.reserve(manifest.images.size());
+  for (const Image& image : manifest.images)
+    entries.push_back({.bucket = image.bucket, .repeats = image.repeats, .regularizes = image.dataset->regularize});
   return {std::move(entries), global_batch, seed};
 }
 
-int64_t warmup_updates(const Config::Rates& rates, int64_t updates) {
+int64_t warmup_steps(const Config::Rates& rates, int64_t steps) {
   const int64_t warmup =
-      rates.warmup_steps.value_or(std::llround(rates.warmup_share.value_or(0) * static_cast<double>(updates)));
-  if (warmup > updates) {
-    log::warn(concat("scheduler.warmup_steps is ", warmup, ", but the run has ", counted(updates, "update"),
+      rates.warmup_steps.value_or(std::llround(rates.warmup_share.value_or(0) * static_cast<double>(steps)));
+  if (warmup > steps) {
+    log::warn(concat("scheduler.warmup_steps is ", warmup, ", but the run has ", counted(steps, "update"),
                      ", so the rate never reaches optimizer.lr."));
   }
   return warmup;
@@ -77,7 +76,7 @@ void point_out_other_ranks(const AdapterSettings& adapter, const std::vector<Ran
 double rate_for(const Plan& plan, int64_t step, double peak) {
   const Config::Rates& rates = plan.config.rates;
   const Schedule schedule{.done = step - 1,
-                          .total = plan.updates,
+                          .total = plan.steps,
                           .warmup = plan.warmup,
                           .peak = peak,
                           .final = rates.final > 0 ? rates.final * (peak / rates.peak) : 0};
@@ -92,15 +91,15 @@ double Plan::text_encoder_rate(int64_t step) const { return rate_for(*this, step
 
 std::map<Size, int64_t> Plan::buckets() const {
   std::map<Size, int64_t> counts;
-  for (const Picture& picture : manifest.pictures) {
-    if (picture.repeats > 0) counts[picture.bucket] += picture.repeats;
+  for (const Image& image : manifest.images) {
+    if (image.repeats > 0) counts[image.bucket] += image.repeats;
   }
   return counts;
 }
 
-Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherited, std::shared_ptr<World> world) {
+Plan make_plan(Config config, const OpenedModel& opened, const Inherited& inherited, std::shared_ptr<World> world) {
   check_folders(config);
-  const ModelInfo& info = pipeline.info();
+  const ModelInfo& info = opened.info();
   const ScanSettings scan{
       .default_resolution = info.resolution, .size_multiple = info.size_multiple, .cache_folder = config.cache_dir};
   std::optional<Manifest> scanned;
@@ -123,10 +122,10 @@ Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherit
             .manifest = std::move(manifest),
             .order = std::move(order),
             .global_batch = global_batch};
-  plan.updates = plan.config.train.length.next(0, plan.order.updates_per_epoch());
-  plan.warmup = warmup_updates(plan.config.rates, plan.updates);
+  plan.steps = plan.config.train.length.next(0, plan.order.steps_per_epoch());
+  plan.warmup = warmup_steps(plan.config.rates, plan.steps);
   plan.caches_text = std::ranges::any_of(
-      pipeline.model().text_encoders(), [&](const TextEncoder* encoder) { return !is_trained(*encoder, plan.config); });
+      opened.model().text_encoders(), [&](const TextEncoder* encoder) { return !is_trained(*encoder, plan.config); });
   plan.timesteps = plan.config.objective.timesteps.value_or(info.timesteps);
   plan.guidance = plan.config.objective.guidance.value_or(info.training_guidance);
   const std::string& trigger = plan.config.data[0].captions.trigger;
@@ -139,7 +138,7 @@ Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherit
                      " is larger than the dataset, so each update holds ", "its ",
                      counted(plan.order.samples(), "sample"), " and no more. Lower the batch, or raise data.repeats."));
   }
-  choose_memory(plan, pipeline, inherited.quantize);
+  choose_memory(plan, opened, inherited.quantize);
   if (plan.config.adapter) point_out_other_ranks(*plan.config.adapter, plan.work.ranks);
   return plan;
 }

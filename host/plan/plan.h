@@ -1,14 +1,14 @@
 #pragma once
 
-#include "adapters/rank.h"
 #include "data/manifest.h"
 #include "data/order.h"
 #include "memory/device.h"
-#include "model/pipeline.h"
+#include "memory/memory_settings.h"
+#include "model/opened_model.h"
 #include "parallel/sharding.h"
 #include "parallel/world.h"
-#include "plan/levers.h"
-#include "train/sampling.h"
+#include "step/sampling.h"
+#include "trainables/rank.h"
 
 namespace gesso {
 
@@ -36,9 +36,9 @@ struct Forecast {
 /// What does not depend on the levers.
 struct Work {
   Size bucket;                                                   ///< the one with the fullest pass
-  Shape latents;                                                 ///< of a picture there
+  Shape latents;                                                 ///< of an image there
   std::map<std::string, std::pair<Shape, at::ScalarType>> text;  ///< what a caption becomes
-  double flops = 0, forward_flops = 0, input_bytes = 0;          ///< for one picture; the last is of all blocks' inputs
+  double flops = 0, forward_flops = 0, input_bytes = 0;          ///< for one image; the last is of all blocks' inputs
   double block_values = 0, trained_bytes = 0, optimizer_bytes = 0;
   double packed_values = 0, packed_bytes = 0;  ///< of the block values, those that can stay as their file has them
   int64_t parameters = 0;                      ///< the number of trained values
@@ -61,7 +61,7 @@ struct Plan {
   at::ScalarType type = at::kFloat;
   Manifest manifest;
   Order order;
-  int64_t global_batch = 1, updates = 0, warmup = 0;
+  int64_t global_batch = 1, steps = 0, warmup = 0;
   bool caches_text = true;  ///< not if every text encoder is trained
   std::string timesteps;
   double guidance = 1;
@@ -70,8 +70,8 @@ struct Plan {
   Chosen<Strategy> strategy;
   StrategyTraits traits;
   Budgets budgets;  ///< the device's is unknown if it is absent, unless the config states it
-  Levers levers;
-  bool stream_encoders = false, save_in_background = false;
+  MemorySettings memory;
+  bool swap_encoders = false, save_in_background = false;
   int64_t encode_tile = 0, decode_tile = 0;  ///< in pixels; 0 for none
   Work work;
   Speeds speeds;  ///< by which the levers were ranked
@@ -82,10 +82,10 @@ struct Plan {
   Platform platform() const { return device.platform(type, config.cache_dir); }
   bool sharded() const { return sharding.ranks > 1; }
   /// At the most: an update ends with its epoch.
-  int64_t pictures_per_update() const { return std::min(global_batch, order.samples()); }
-  int64_t pictures_per_rank() const { return (pictures_per_update() - 1) / world->place().ranks + 1; }
+  int64_t images_per_step() const { return std::min(global_batch, order.samples()); }
+  int64_t images_per_rank() const { return (images_per_step() - 1) / world->place().ranks + 1; }
   /// Streaming an encoder once for several captions saves time. A CPU's entries must not depend on their neighbours.
-  int64_t captions_at_a_time() const { return stream_encoders && device.get().is_cuda() ? 8 : 1; }
+  int64_t captions_at_a_time() const { return swap_encoders && device.get().is_cuda() ? 8 : 1; }
   at::TensorOptions compute() const { return at::device(device.get()).dtype(type); }
   at::ScalarType encoder_type() const { return type_for_encoders(type); }
   at::ScalarType export_type() const { return config.output.dtype ? type_named(*config.output.dtype) : type; }
@@ -96,10 +96,10 @@ struct Plan {
 
   /// Whether something that recurs is due after this step. Everything is due after the last.
   bool due(const Interval& every, int64_t step) const {
-    return step == updates || step == every.next(step - 1, order.updates_per_epoch());
+    return step == steps || step == every.next(step - 1, order.steps_per_epoch());
   }
 
-  int64_t held_out() const { return std::ranges::count(manifest.pictures, 0, &Picture::repeats); }
+  int64_t validation_images() const { return std::ranges::count(manifest.images, 0, &Image::repeats); }
 
   /// The number of samples in each bucket, repeats included.
   std::map<Size, int64_t> buckets() const;
@@ -113,7 +113,7 @@ struct Inherited {
 
 /// Finds every conflict, and reads no weight. A plan that does not fit has a `refusal`. Its memory is that of the rank
 /// that needs most. Without a world, it is only for showing, or for one process.
-Plan make_plan(Config config, const Pipeline& pipeline, const Inherited& inherited = {},
+Plan make_plan(Config config, const OpenedModel& opened, const Inherited& inherited = {},
                std::shared_ptr<World> world = nullptr);
 
 /// An `Error` if it does not fit.

@@ -7,8 +7,8 @@
 #include <gesso/strategy.h>
 
 #include "config/schema.h"
+#include "files/shared_library.h"
 #include "plugins/catalog.h"
-#include "plugins/shared_library.h"
 
 namespace gesso {
 namespace {

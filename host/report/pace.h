@@ -8,7 +8,7 @@ namespace gesso {
 /// Notices updates that are several times slower than they were, or than the device's rate predicts.
 class Pace {
  public:
-  /// `predicted` is the seconds of an update that has all its pictures.
+  /// `predicted` is the seconds of an update that has all its images.
   explicit Pace(std::optional<double> predicted) : predicted_(predicted) {}
 
   /// `share` is the update's pixels over those of the update that was predicted. Gives a warning once for each spell.

@@ -3,7 +3,7 @@
 #include <gesso/prediction.h>
 #include <gesso/version.h>
 
-#include "data/demand.h"
+#include "cache/demand.h"
 #include "plan/disk.h"
 #include "plugins/catalog.h"
 #include "report/plan_text.h"
@@ -55,14 +55,14 @@ Json prediction_json(const Model& model) {
           {"from", origin != nullptr ? origin : "the family"}};
 }
 
-/// The first that the run uses, of a picture that is to be learned.
+/// The first that the run uses, of an image that is to be learned.
 Json example_caption(const Plan& plan) {
   constexpr int64_t most_draws = 1000;
-  for (int64_t step = 1; step <= std::min(plan.updates, most_draws); ++step) {
+  for (int64_t step = 1; step <= std::min(plan.steps, most_draws); ++step) {
     for (const Draw& draw : plan.order.update(step)) {
-      const Picture& picture = plan.manifest.pictures[draw.picture];
+      const Image& image = plan.manifest.images[draw.image];
       const std::string text = use_of(plan, draw).caption;
-      if (!text.empty() && !picture.dataset->regularize) return {{"picture", picture.path.string()}, {"text", text}};
+      if (!text.empty() && !image.dataset->regularize) return {{"picture", image.path.string()}, {"text", text}};
       if (draw.position > most_draws) return {};
     }
   }
@@ -77,9 +77,9 @@ std::string export_forms(const Config& config) {
 
 /// The rates of evenly spaced updates, from the first to the last.
 std::vector<double> rate_curve(const Plan& plan) {
-  std::vector<double> rates(std::min<int64_t>(plan.updates, 200));
+  std::vector<double> rates(std::min<int64_t>(plan.steps, 200));
   for (int64_t i = 0; i < std::ssize(rates); ++i)
-    rates[i] = plan.rate(1 + i * (plan.updates - 1) / std::max<int64_t>(1, std::ssize(rates) - 1));
+    rates[i] = plan.rate(1 + i * (plan.steps - 1) / std::max<int64_t>(1, std::ssize(rates) - 1));
   return rates;
 }
 
@@ -91,23 +91,22 @@ Json data_json(const Plan& plan) {
   Json excluded = Json::array();
   for (const auto& [path, reason] : plan.manifest.excluded)
     excluded.push_back({{"path", path.string()}, {"reason", reason}});
-  const auto count = [&](const auto& condition) { return std::ranges::count_if(plan.manifest.pictures, condition); };
+  const auto count = [&](const auto& condition) { return std::ranges::count_if(plan.manifest.images, condition); };
   const auto with_lines = [&](CaptionRules::Lines rule) {
-    return count([&](const Picture& p) {
-      return p.dataset->captions.lines == rule && p.caption.find('\n') != std::string::npos;
-    });
+    return count(
+        [&](const Image& p) { return p.dataset->captions.lines == rule && p.caption.find('\n') != std::string::npos; });
   };
-  return {{"pictures", plan.manifest.pictures.size()},
+  return {{"pictures", plan.manifest.images.size()},
           {"samples", plan.order.samples()},
-          {"held_out", plan.held_out()},
-          {"regularization", count([](const Picture& p) { return p.dataset->regularize; })},
-          {"upscaled", count([](const Picture& p) {
+          {"held_out", plan.validation_images()},
+          {"regularization", count([](const Image& p) { return p.dataset->regularize; })},
+          {"upscaled", count([](const Image& p) {
              return p.bucket.width > p.original.width || p.bucket.height > p.original.height;
            })},
-          {"masked", count([](const Picture& p) { return p.masked; })},
+          {"masked", count([](const Image& p) { return p.masked; })},
           {"example_caption", example_caption(plan)},
-          {"empty_captions", count([](const Picture& p) { return p.has_caption && p.caption.empty(); })},
-          {"missing_captions", count([](const Picture& p) { return !p.has_caption; })},
+          {"empty_captions", count([](const Image& p) { return p.has_caption && p.caption.empty(); })},
+          {"missing_captions", count([](const Image& p) { return !p.has_caption; })},
           {"joined_captions", with_lines(CaptionRules::joined)},
           {"alternative_captions", with_lines(CaptionRules::alternatives)},
           {"first_line_captions", with_lines(CaptionRules::first)},
@@ -131,18 +130,18 @@ Json ranks_json(const Plan& plan) {
           {"exclusions", exclusions}};
 }
 
-Json quantised_json(const Plan& plan, const Pipeline& pipeline) {
+Json quantised_json(const Plan& plan, const OpenedModel& opened) {
   Json parts = Json::object();
-  for (const auto& network : pipeline.networks()) {
+  for (const auto& network : opened.networks()) {
     const NetworkSpec& spec = network->spec;
-    if (!pipeline.quantised_parts().contains(spec.folder)) continue;
+    if (!opened.quantised_parts().contains(spec.folder)) continue;
     const bool is_denoiser = spec.role == Role::denoiser;
     std::string held = name_of(is_denoiser ? plan.type : plan.encoder_type());
     if (std::ranges::any_of(network->weights, [](const auto& weight) { return weight->packing != nullptr; }))
       held = "stored";
-    if (is_denoiser && plan.levers.quantize != "none") held = plan.levers.quantize;
-    if (pipeline.trains_weights_of(*network, plan.config)) held = plan.config.train.weights;
-    parts[spec.folder] = {{"stored_as", pipeline.quantised_parts().at(spec.folder)}, {"held_as", held}};
+    if (is_denoiser && plan.memory.quantize != "none") held = plan.memory.quantize;
+    if (opened.trains_weights_of(*network, plan.config)) held = plan.config.train.weights;
+    parts[spec.folder] = {{"stored_as", opened.quantised_parts().at(spec.folder)}, {"held_as", held}};
   }
   return parts;
 }
@@ -155,9 +154,9 @@ Json split_json(const Split& split) {
 
 Json or_null(const std::optional<int64_t>& value) { return value ? Json(*value) : Json(); }
 
-Json memory_json(const Plan& plan, const Pipeline& pipeline) {
+Json memory_json(const Plan& plan, const OpenedModel& opened) {
   const Forecast& forecast = plan.forecast;
-  const Levers& levers = plan.levers;
+  const MemorySettings& settings = plan.memory;
   Json phases;
   for (const auto& [name, phase] : {std::pair("encoding", &forecast.encoding),
                                     {"update", &forecast.update},
@@ -165,7 +164,7 @@ Json memory_json(const Plan& plan, const Pipeline& pipeline) {
                                     {"saving", &forecast.saving}}) {
     phases[name] = {{"device", split_json(phase->device)}, {"host", split_json(phase->host)}};
   }
-  const DiskUse disk = disk_use(plan, pipeline);
+  const DiskUse disk = disk_use(plan, opened);
   return {{"peak_bytes", forecast.update.device.total()},
           {"budget_bytes", or_null(plan.budgets.device)},
           {"host_budget_bytes", or_null(plan.budgets.host)},
@@ -173,14 +172,14 @@ Json memory_json(const Plan& plan, const Pipeline& pipeline) {
           {"plain_peak_bytes", plan.plain_peak},
           {"phases", phases},
           {"levers",
-           {{"quantize", levers.quantize},
-            {"pass_size", levers.pass_size},
-            {"recompute", levers.recomputed},
-            {"offload_inputs", levers.inputs_on_host},
-            {"stream", levers.streamed},
-            {"pin", levers.streamed > 0 && !levers.mapped},
-            {"offload_optimizer", levers.optimizer_on_host},
-            {"stream_encoders", plan.stream_encoders},
+           {{"quantize", settings.quantize},
+            {"pass_size", settings.micro_batch},
+            {"recompute", settings.checkpointed},
+            {"offload_inputs", settings.offload_activations},
+            {"stream", settings.swapped},
+            {"pin", settings.swapped > 0 && !settings.mapped},
+            {"offload_optimizer", settings.optimizer_on_host},
+            {"stream_encoders", plan.swap_encoders},
             {"save_in_background", plan.save_in_background},
             {"encode_tile", plan.encode_tile},
             {"sample_tile", plan.decode_tile}}},
@@ -200,38 +199,38 @@ Json sharding_json(const Family& family) {
   return {{"wrap_classes", family.wrap_classes()}, {"exclusions", exclusions}};
 }
 
-Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int64_t resumes_at) {
+Json plan_json(const Plan& plan, const OpenedModel& opened, Catalog& catalog, int64_t resumes_at) {
   const Config& config = plan.config;
   const Forecast& forecast = plan.forecast;
   Json blocks = Json::object();
-  for (const auto& block : pipeline.network(Role::denoiser).blocks)
+  for (const auto& block : opened.network(Role::denoiser).blocks)
     blocks[block->class_name] = blocks.value(block->class_name, 0) + 1;
   Json tokens = Json::object();
-  for (const TextEncoder* encoder : pipeline.model().text_encoders()) tokens[encoder->folder()] = encoder->length();
+  for (const TextEncoder* encoder : opened.model().text_encoders()) tokens[encoder->folder()] = encoder->length();
 
   Json report{{"family", config.family.name},
-              {"model", pipeline.info().name},
-              {"quantised_parts", quantised_json(plan, pipeline)},
+              {"model", opened.info().name},
+              {"quantised_parts", quantised_json(plan, opened)},
               {"device", plan.device.get().str()},
               {"precision", name_of(plan.type)},
               {"compile", plan.strategy.name},
               {"adapter", adapter_json(plan)},
-              {"prediction", prediction_json(pipeline.model())},
+              {"prediction", prediction_json(opened.model())},
               {"trained_parameters", plan.work.parameters},
               {"tokens", tokens}};
   report.update(data_json(plan));
-  report.update({{"updates", plan.updates},
-                 {"updates_per_epoch", plan.order.updates_per_epoch()},
+  report.update({{"updates", plan.steps},
+                 {"updates_per_epoch", plan.order.steps_per_epoch()},
                  {"resumes_at", resumes_at},
-                 {"global_batch", plan.pictures_per_update()},
+                 {"global_batch", plan.images_per_step()},
                  {"batch_size", config.train.batch_size},
-                 {"full_pass", std::min(config.train.batch_size, plan.pictures_per_rank())},
+                 {"full_pass", std::min(config.train.batch_size, plan.images_per_rank())},
                  {"optimizer", config.optimizer.name},
                  {"scheduler", config.scheduler.name},
                  {"lr",
                   {{"peak", config.rates.peak},
                    {"warmup_steps", plan.warmup},
-                   {"final", plan.rate(plan.updates + 1)},
+                   {"final", plan.rate(plan.steps + 1)},
                    {"curve", rate_curve(plan)}}},
                  {"timesteps", plan.timesteps},
                  {"guidance", plan.guidance},
@@ -239,9 +238,9 @@ Json plan_json(const Plan& plan, const Pipeline& pipeline, Catalog& catalog, int
                  {"flops", forecast.flops},
                  {"output", config.output.dir.string()},
                  {"exports", export_forms(config)}});
-  report.update(memory_json(plan, pipeline));
+  report.update(memory_json(plan, opened));
   report.update(ranks_json(plan));
-  report["levers_text"] = levers_text(report);
+  report["levers_text"] = memory_settings_text(report);
   report["versions"] = versions(catalog);
   return report;
 }

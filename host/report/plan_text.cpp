@@ -15,7 +15,7 @@ std::string data_text(const Json& plan) {
   std::string text =
       concat(counted(plan["pictures"], "picture"), ", ", counted(plan["samples"], "sample"), " an epoch");
   if (plan["regularization"] > 0)
-    text += concat(", half of them from ", counted(plan["regularization"], "regularisation picture"));
+    text += concat(", half of them from ", counted(plan["regularization"], "regularisation image"));
   if (plan["held_out"] > 0) text += concat("; ", plan["held_out"], " held out");
   if (plan["upscaled"] > 0) text += concat("; ", plan["upscaled"], " enlarged");
   std::vector<std::string> folders;
@@ -81,7 +81,7 @@ std::string ranks_text(const Json& plan) {
 std::string memory_text(const Json& plan) {
   std::ostringstream out;
   const auto budget = [](const Json& bytes) { return bytes.is_null() ? "not known" : format_bytes(bytes); };
-  out << levers_text(plan) << '\n';
+  out << memory_settings_text(plan) << '\n';
   if (plan["plain_peak_bytes"] > plan["peak_bytes"])
     out << "without that, an update would take " << format_bytes(plan["plain_peak_bytes"]) << '\n';
   out << "the budget is " << budget(plan["budget_bytes"]) << ", and the host's " << budget(plan["host_budget_bytes"])
@@ -121,23 +121,23 @@ std::string disk_text(const Json& plan) {
 
 }  // namespace
 
-std::string levers_text(const Json& plan) {
-  const Json& levers = plan["levers"];
+std::string memory_settings_text(const Json& plan) {
+  const Json& settings = plan["levers"];
   std::vector<std::string> used;
   const auto add = [&](bool condition, const auto&... words) {
     if (condition) used.push_back(concat(words...));
   };
   add(plan["shard_ranks"] > 1, "weights sharded over ", plan["shard_ranks"], " ranks");
-  add(levers["quantize"] != "none", "frozen weights in ", levers["quantize"].get<std::string>());
-  add(levers["pass_size"] < plan["full_pass"], "passes of ", levers["pass_size"]);
-  add(levers["recompute"] > 0, counted(levers["recompute"], "block"), " recomputed");
-  add(levers["offload_inputs"], "their inputs on the host");
-  add(levers["stream"] > 0, counted(levers["stream"], "block"), " streamed from ",
-      levers["pin"] == true || plan["adapter"]["name"] == "none" ? "the host" : "disk");
-  add(levers["offload_optimizer"], "gradients and optimizer on the host");
-  add(levers["stream_encoders"], "text encoders streamed");
-  add(levers["encode_tile"] > 0, "pictures encoded in tiles");
-  add(levers["sample_tile"] > 0, "samples decoded in tiles");
+  add(settings["quantize"] != "none", "frozen weights in ", settings["quantize"].get<std::string>());
+  add(settings["pass_size"] < plan["full_pass"], "passes of ", settings["pass_size"]);
+  add(settings["recompute"] > 0, counted(settings["recompute"], "block"), " recomputed");
+  add(settings["offload_inputs"], "their inputs on the host");
+  add(settings["stream"] > 0, counted(settings["stream"], "block"), " streamed from ",
+      settings["pin"] == true || plan["adapter"]["name"] == "none" ? "the host" : "disk");
+  add(settings["offload_optimizer"], "gradients and optimizer on the host");
+  add(settings["stream_encoders"], "text encoders streamed");
+  add(settings["encode_tile"] > 0, "images encoded in tiles");
+  add(settings["sample_tile"] > 0, "samples decoded in tiles");
   return used.empty() ? "everything on the device" : join(used);
 }
 

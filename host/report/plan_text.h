@@ -8,6 +8,6 @@ namespace gesso {
 std::string plan_text(const Json& plan);
 
 /// One line on what was chosen to save memory.
-std::string levers_text(const Json& plan);
+std::string memory_settings_text(const Json& plan);
 
 }  // namespace gesso

@@ -80,17 +80,17 @@ void Tensorboard::add_scalars(int64_t step, const std::map<std::string, double>&
 
 void Tensorboard::add_png(int64_t step, const std::string& tag, std::string_view bytes) const {
   constexpr size_t width_offset = 16;
-  if (bytes.size() < width_offset + 8) fail("The picture for ", tag, " is cut short.");
+  if (bytes.size() < width_offset + 8) fail("The image for ", tag, " is cut short.");
   const auto* size = reinterpret_cast<const unsigned char*>(bytes.data()) + width_offset;
   append(make_event(step, [&](pbf_writer& writer) {
     pbf_writer summary(writer, event::summary);
     pbf_writer entry(summary, only_field);
     entry.add_string(value::tag, tag);
-    pbf_writer picture(entry, value::image);
-    picture.add_int32(image::height, boost::endian::load_big_s32(size + 4));
-    picture.add_int32(image::width, boost::endian::load_big_s32(size));
-    picture.add_int32(image::colorspace, rgb);
-    picture.add_bytes(image::encoded, bytes.data(), bytes.size());
+    pbf_writer png(entry, value::image);
+    png.add_int32(image::height, boost::endian::load_big_s32(size + 4));
+    png.add_int32(image::width, boost::endian::load_big_s32(size));
+    png.add_int32(image::colorspace, rgb);
+    png.add_bytes(image::encoded, bytes.data(), bytes.size());
   }));
 }
 

@@ -8,14 +8,14 @@
 #include <csignal>
 #include <thread>
 
+#include "checkpoint/run_status.h"
 #include "files/atomic_write.h"
 #include "files/disk_space.h"
 #include "files/mapped_file.h"
-#include "report/progress.h"
-#include "report/run_status.h"
 #include "report/tensorboard.h"
 #include "report/webhook.h"
 #include "util/outcome.h"
+#include "util/progress.h"
 #include "util/system.h"
 #include "util/text.h"
 
@@ -49,15 +49,15 @@ struct Trackers::State {
   std::optional<Tensorboard> board;
   std::optional<Stopwatch> since_progress;
   std::vector<std::string> exports;
-  std::atomic<int64_t> step = 0, updates = 0;
+  std::atomic<int64_t> step = 0, steps = 0;
   bool board_failed = false;
 
   /// Slack shows "text", and Discord "content".
   void post(const char* event, const std::string& words, const Json& more = Json::object()) const {
     if (!webhook) return;
     const std::string text = concat(name, ": ", words).substr(0, longest_text);
-    Json message{{"event", event}, {"run", name},    {"step", step.load()}, {"updates", updates.load()},
-                 {"text", text},   {"content", text}};
+    Json message{{"event", event},          {"run", name},  {"step", step.load()},
+                 {"updates", steps.load()}, {"text", text}, {"content", text}};
     message.update(more);
     webhook->post(message);
   }
@@ -71,7 +71,7 @@ struct Trackers::State {
   }
 
   void end(const Outcome& outcome) {
-    if (outcome.status == done) step = std::max(step.load(), updates.load());
+    if (outcome.status == done) step = std::max(step.load(), steps.load());
     const char* state = outcome.status == done ? "finished" : (outcome.status > first_signal ? "stopped" : "failed");
     Json status{{"state", state}, {"exit_status", outcome.status}};
     if (outcome.status == done) status["exports"] = exports;
@@ -100,9 +100,9 @@ Trackers::Trackers(const fs::path& folder, const std::string& name, std::functio
   before_exit([state = state_](const Outcome& outcome) { state->end(outcome); });
 }
 
-void Trackers::open(int64_t updates, const std::vector<fs::path>& exports) const {
+void Trackers::open(int64_t steps, const std::vector<fs::path>& exports) const {
   if (!state_) return;
-  state_->updates = updates;
+  state_->steps = steps;
   state_->exports.assign(exports.begin(), exports.end());
   // One that was left for an earlier process must not stop this one.
   if (!is_marked_alive(state_->folder / "console.log")) take_request(state_->folder, "stop");
@@ -137,7 +137,7 @@ void Trackers::updated(const Json& metrics) const {
   state_->since_progress.emplace();
   state_->post(
       "progress",
-      concat("step ", metrics["step"], " of ", state_->updates.load(), ", loss ", with_digits(metrics["loss"], 4)),
+      concat("step ", metrics["step"], " of ", state_->steps.load(), ", loss ", with_digits(metrics["loss"], 4)),
       values);
 }
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "files/paths.h"
-#include "hub/pusher.h"
+#include "report/pusher.h"
 #include "util/json.h"
 
 namespace gesso {
@@ -20,7 +20,7 @@ class Trackers {
   Trackers(const fs::path& folder, const std::string& name, std::function<std::string()> diagnose);
 
   /// Until the folder is this run's own, only the webhook hears of anything. `exports` are those that mean success.
-  void open(int64_t updates, const std::vector<fs::path>& exports) const;
+  void open(int64_t steps, const std::vector<fs::path>& exports) const;
 
   /// The run folder has a new name, or has been made anew.
   void moved(const fs::path& folder) const;

@@ -14,7 +14,7 @@ std::string join(const std::vector<std::string>& items, std::string_view separat
 /// The first few items, and how many more there are.
 std::string join_some(std::vector<std::string> items, size_t most, std::string_view separator = ", ");
 
-/// "1 picture", "2 pictures".
+/// "1 image", "2 images".
 std::string counted(int64_t count, std::string_view noun);
 
 std::string with_digits(double value, int significant);

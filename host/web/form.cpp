@@ -8,12 +8,12 @@
 #include "checkpoint/run_folder.h"
 #include "config/check.h"
 #include "config/schema.h"
+#include "files/child.h"
 #include "files/mapped_file.h"
 #include "hub/repository.h"
 #include "import/import.h"
 #include "import/reading.h"
 #include "plugins/catalog.h"
-#include "util/child.h"
 #include "util/text.h"
 #include "web/server.h"
 

@@ -31,7 +31,7 @@ class Form {
   /// From `gesso plan`: "toml", "warnings", the "plan" if there is one, and an "error" with its "key" if it is refused.
   Json plan(const Checked& checked) const;
 
-  /// The "pictures" with their buckets, crops and captions, and the "excluded" files.
+  /// The "images" with their buckets, crops and captions, and the "excluded" files.
   Json dataset(const Checked& checked) const;
 
   /// The "settings" in a config of Gesso's or of another trainer's, and for those a "report".
@@ -49,7 +49,7 @@ class Form {
   Json schema_;
 };
 
-/// A PNG of the whole picture, for the dataset's view.
+/// A PNG of the whole image, for the dataset's view.
 std::string thumbnail(const fs::path& file);
 
 }  // namespace gesso::web

@@ -87,7 +87,7 @@ fs::path Roots::upload(const std::string& dataset, const std::string& name, std:
   if (!is_table && !has_extension(file,
                                   ".jpg .jpeg .jfif .png .webp .tif .tiff .avif .heic .heif .jxl .gif .bmp .tga .ppm "
                                   ".pgm .pnm .jp2 .txt .caption"))
-    throw Refusal(415, name + " is neither a picture nor a caption.");
+    throw Refusal(415, name + " is neither an image nor a caption.");
   if (fs::exists(file) && MappedFile(file).bytes() != bytes)
     throw Refusal(409, file.string() + " already exists, with other contents. Rename the new one.");
   write_file(file, bytes);

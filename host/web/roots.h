@@ -25,7 +25,7 @@ class Roots {
   /// For choosing a path: the subfolders, and the files that may be models or configs. The roots, for no folder.
   Json list(const std::string& folder) const;
 
-  /// Keeps a picture or a caption under uploads/, and returns the dataset's folder. It overwrites nothing.
+  /// Keeps an image or a caption under uploads/, and returns the dataset's folder. It overwrites nothing.
   fs::path upload(const std::string& dataset, const std::string& name, std::string_view bytes) const;
 
  private:

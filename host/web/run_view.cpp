@@ -5,12 +5,12 @@
 #include <fstream>
 #include <set>
 
+#include "checkpoint/run_status.h"
 #include "config/document.h"
+#include "files/child.h"
 #include "files/mapped_file.h"
 #include "files/safetensors_header.h"
 #include "files/text_file.h"
-#include "report/run_status.h"
-#include "util/child.h"
 #include "util/system.h"
 #include "util/text.h"
 

@@ -5,9 +5,9 @@
 
 #include <csignal>
 
+#include "checkpoint/run_status.h"
 #include "files/atomic_write.h"
-#include "report/run_status.h"
-#include "util/child.h"
+#include "files/child.h"
 #include "util/outcome.h"
 #include "web/run_view.h"
 #include "web/server.h"

@@ -22,7 +22,7 @@ struct Reply {
   int status = 200;
   std::string type = "application/json";
   std::string body;
-  fs::path file;  ///< sent in place of `body`; as a download, unless it is a picture
+  fs::path file;  ///< sent in place of `body`; as a download, unless it is an image
 };
 
 /// An `Error` with an HTTP status of its own. Any other is answered with 400.

@@ -4,7 +4,7 @@ foreach(source IN ITEMS
     checkpoint/ledger checkpoint/state_file data/caption_table files/atomic_write files/changes files/descriptor
     files/digest files/disk_space files/gguf_header files/mapped_file files/paths files/safetensors_header
     files/text_file import/onetrainer_versions import/reading import/shell_words import/yaml plugins/note
-    report/watchdog util/signals util/system util/text)
+    util/watchdog util/signals util/system util/text)
   target_sources(gesso_fuzzed PRIVATE "${PROJECT_SOURCE_DIR}/host/${source}.cpp")
 endforeach()
 target_link_libraries(gesso_fuzzed PUBLIC gesso_host_headers PRIVATE gesso_core_basics PkgConfig::xxhash PkgConfig::yaml)

@@ -12,7 +12,7 @@ using namespace gesso;
 TEST_CASE("a tensor comes back whole from the host, in however many pieces it waits there") {
   for (const int64_t rows : {1, 1024, 2500}) {
     const Tensor x = at::randn({1024, rows}).to(test::device().get()).t();
-    CHECK(park_on_host(x)().equal(x));
+    CHECK(offload_to_host(x)().equal(x));
   }
 }
 

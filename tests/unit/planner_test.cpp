@@ -4,10 +4,10 @@
 #include <iostream>
 #include <sstream>
 
-#include "plan/levers.h"
+#include "memory/memory_settings.h"
 #include "report/pace.h"
-#include "report/watchdog.h"
 #include "util/random.h"
+#include "util/watchdog.h"
 
 using namespace gesso;
 
@@ -25,51 +25,51 @@ struct Toy {
     optimizer = up_to(2000);
     bus_cost = random.uniform() * 2;
     space = {.quantize = {"none", "int8"},
-             .pass_sizes = {4, 2, 1},
-             .recomputed = {0, blocks},
-             .streamed = {0, blocks},
-             .inputs_on_host = {false, true},
+             .micro_batches = {4, 2, 1},
+             .checkpointed = {0, blocks},
+             .swapped = {0, blocks},
+             .offload_activations = {false, true},
              .mapped = {false, true},
              .optimizer_on_host = {false, true},
-             .streaming_needs_optimizer_on_host = up_to(2) == 1};
+             .swap_needs_optimizer_on_host = up_to(2) == 1};
     if (up_to(3) == 1) space.quantize = {"none"};
-    if (up_to(4) == 1) space.recomputed.least = space.recomputed.most = up_to(blocks);
-    if (up_to(4) == 1) space.streamed.least = space.streamed.most = up_to(blocks + 1) - 1;
+    if (up_to(4) == 1) space.checkpointed.least = space.checkpointed.most = up_to(blocks);
+    if (up_to(4) == 1) space.swapped.least = space.swapped.most = up_to(blocks + 1) - 1;
   }
 
-  Bytes needs(const Levers& levers) const {
-    const int64_t shrink = levers.quantize == "none" ? 1 : 2;
-    const int64_t inputs = 5 * levers.recomputed * levers.pass_size;
-    Bytes bytes{.device = (weights.back() - weights[levers.streamed]) / shrink + (levers.streamed > 0 ? 300 : 0) +
-                          (activations.back() - activations[levers.recomputed]) * levers.pass_size,
-                .host = levers.mapped ? 0 : weights[levers.streamed] / shrink};
-    (levers.inputs_on_host ? bytes.host : bytes.device) += inputs;
-    (levers.optimizer_on_host ? bytes.host : bytes.device) += optimizer;
+  Bytes needs(const MemorySettings& settings) const {
+    const int64_t shrink = settings.quantize == "none" ? 1 : 2;
+    const int64_t inputs = 5 * settings.checkpointed * settings.micro_batch;
+    Bytes bytes{.device = (weights.back() - weights[settings.swapped]) / shrink + (settings.swapped > 0 ? 300 : 0) +
+                          (activations.back() - activations[settings.checkpointed]) * settings.micro_batch,
+                .host = settings.mapped ? 0 : weights[settings.swapped] / shrink};
+    (settings.offload_activations ? bytes.host : bytes.device) += inputs;
+    (settings.optimizer_on_host ? bytes.host : bytes.device) += optimizer;
     return bytes;
   }
 
-  double cost(const Levers& levers) const {
-    const auto counts = static_cast<double>(levers.recomputed) +
-                        bus_cost * static_cast<double>(levers.streamed) * (levers.mapped ? 3 : 1);
-    return (20 + counts + 4 / static_cast<double>(levers.pass_size) + (levers.inputs_on_host ? 1 : 0) +
-            (levers.optimizer_on_host ? 5 : 0)) *
-           (levers.quantize == "none" ? 1 : 1.2);
+  double cost(const MemorySettings& settings) const {
+    const auto counts = static_cast<double>(settings.checkpointed) +
+                        bus_cost * static_cast<double>(settings.swapped) * (settings.mapped ? 3 : 1);
+    return (20 + counts + 4 / static_cast<double>(settings.micro_batch) + (settings.offload_activations ? 1 : 0) +
+            (settings.optimizer_on_host ? 5 : 0)) *
+           (settings.quantize == "none" ? 1 : 1.2);
   }
 
-  std::vector<Levers> everything() const {
-    std::vector<Levers> all;
+  std::vector<MemorySettings> everything() const {
+    std::vector<MemorySettings> all;
     for (const std::string& quantize : space.quantize) {
-      for (const int64_t size : space.pass_sizes) {
-        for (int64_t recomputed = space.recomputed.least; recomputed <= space.recomputed.most; ++recomputed) {
-          for (int64_t choice = 8 * space.streamed.least; choice < 8 * (space.streamed.most + 1); ++choice) {
+      for (const int64_t size : space.micro_batches) {
+        for (int64_t checkpointed = space.checkpointed.least; checkpointed <= space.checkpointed.most; ++checkpointed) {
+          for (int64_t choice = 8 * space.swapped.least; choice < 8 * (space.swapped.most + 1); ++choice) {
             all.push_back(
-                {quantize, size, recomputed, (choice & 1) != 0, choice / 8, (choice & 2) != 0, (choice & 4) != 0});
+                {quantize, size, checkpointed, (choice & 1) != 0, choice / 8, (choice & 2) != 0, (choice & 4) != 0});
           }
         }
       }
     }
-    std::erase_if(all, [&](const Levers& one) {
-      return one.streamed > 0 && space.streaming_needs_optimizer_on_host && !one.optimizer_on_host;
+    std::erase_if(all, [&](const MemorySettings& one) {
+      return one.swapped > 0 && space.swap_needs_optimizer_on_host && !one.optimizer_on_host;
     });
     return all;
   }
@@ -77,7 +77,7 @@ struct Toy {
   std::vector<int64_t> weights{0}, activations{0};  ///< running totals
   int64_t optimizer = 0;
   double bus_cost = 0;
-  LeverSpace space;
+  MemoryChoices space;
 };
 
 }  // namespace
@@ -88,10 +88,10 @@ TEST_CASE("the choice is allowed, fits if anything does, and is close to the che
     Random random(seed, Purpose::order, 0);
     const Toy toy(random);
     const Budgets budgets{.device = 100 + random.next() % 5000, .host = random.next() % 5000};
-    const auto needs = [&](const Levers& levers) { return toy.needs(levers); };
-    const auto cost = [&](const Levers& levers) { return toy.cost(levers); };
-    std::vector<Levers> fitting = toy.everything();
-    std::erase_if(fitting, [&](const Levers& levers) { return !budgets.hold(needs(levers)); });
+    const auto needs = [&](const MemorySettings& settings) { return toy.needs(settings); };
+    const auto cost = [&](const MemorySettings& settings) { return toy.cost(settings); };
+    std::vector<MemorySettings> fitting = toy.everything();
+    std::erase_if(fitting, [&](const MemorySettings& settings) { return !budgets.hold(needs(settings)); });
 
     const auto chosen = cheapest_fit(toy.space, budgets, needs, cost);
     REQUIRE(chosen.has_value() == !fitting.empty());
@@ -101,16 +101,16 @@ TEST_CASE("the choice is allowed, fits if anything does, and is close to the che
     }
     CHECK(std::ranges::count(fitting, *chosen) == 1);
     CHECK(cost(*chosen) <= 1.2 * cost(std::ranges::min(fitting, {}, cost)));
-    const Levers cheapest = std::ranges::min(toy.everything(), {}, cost);
+    const MemorySettings cheapest = std::ranges::min(toy.everything(), {}, cost);
     CHECK((!budgets.hold(needs(cheapest)) || cost(*chosen) == cost(cheapest)));
   }
 }
 
 TEST_CASE("a slow spell gets one warning, and a slow start, a single slow update or a short one gets none") {
-  const auto warnings = [](std::optional<double> predicted, const std::vector<std::pair<double, double>>& updates) {
+  const auto warnings = [](std::optional<double> predicted, const std::vector<std::pair<double, double>>& steps) {
     Pace pace(predicted);
     std::string all;
-    for (const auto& [seconds, share] : updates) all += pace.add(seconds, share).value_or("").substr(0, 48);
+    for (const auto& [seconds, share] : steps) all += pace.add(seconds, share).value_or("").substr(0, 48);
     return all;
   };
   CHECK(warnings(1, {{30, 1}, {1.3, 1}, {9, 1}, {0.2, 0.1}, {1.3, 1}, {1.4, 1}, {1.3, 1}}).empty());

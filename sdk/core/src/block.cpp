@@ -53,29 +53,29 @@ Tensors rerun_and_differentiate(const BlockState& block, const Backward& pass) {
 }
 
 /// Small inputs are mostly shared with other blocks, so moving them would free nothing.
-std::map<size_t, std::function<Tensor()>> park_large(const BlockState& block, Tensors& saved) {
-  std::map<size_t, std::function<Tensor()>> parked;
-  if (!block.park) return parked;
+std::map<size_t, std::function<Tensor()>> offload_large(const BlockState& block, Tensors& saved) {
+  std::map<size_t, std::function<Tensor()>> offloaded;
+  if (!block.offload) return offloaded;
   const auto size = [](const Tensor& x) { return x.defined() ? x.numel() : 0; };
   const int64_t largest = size(std::ranges::max(saved, {}, size));
   for (size_t i = 0; i < saved.size(); ++i) {
-    if (4 * size(saved[i]) > largest) parked[i] = block.park(std::exchange(saved[i], {}));
+    if (4 * size(saved[i]) > largest) offloaded[i] = block.offload(std::exchange(saved[i], {}));
   }
-  return parked;
+  return offloaded;
 }
 
 }  // namespace
 
 Tensors Block::operator()(const Tensors& inputs) const {
-  if (!state_->recompute || !at::GradMode::is_enabled()) return state_->body(inputs);
+  if (!state_->checkpointed || !at::GradMode::is_enabled()) return state_->body(inputs);
 
   // Under an adapter the first block's inputs take no gradient, so the node must depend on what is trained as well.
   Tensors dependencies = inputs;
   std::ranges::copy(trainable_tensors(*state_), std::back_inserter(dependencies));
   return with_backward(dependencies, [&] {
     Forward forward{.outputs = state_->body(inputs), .saved = inputs};
-    forward.backward = [block = state_, parked = park_large(*state_, forward.saved)](Backward pass) {
-      for (const auto& [place, give_back] : parked) pass.saved[place] = give_back();
+    forward.backward = [block = state_, offloaded = offload_large(*state_, forward.saved)](Backward pass) {
+      for (const auto& [place, give_back] : offloaded) pass.saved[place] = give_back();
       return rerun_and_differentiate(*block, pass);
     };
     return forward;

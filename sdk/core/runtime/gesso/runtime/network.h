@@ -75,9 +75,9 @@ struct BlockState {
   std::vector<std::shared_ptr<WeightState>> weights;
   std::vector<std::shared_ptr<LinearSite>> linears;
   /// Keep only the inputs, and run the body again in backward.
-  bool recompute = false;
+  bool checkpointed = false;
   /// If set, the large ones among those inputs wait on the host. The result gives each one back.
-  std::function<std::function<Tensor()>(const Tensor&)> park;
+  std::function<std::function<Tensor()>(const Tensor&)> offload;
 };
 
 struct Network {

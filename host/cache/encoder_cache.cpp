@@ -1,0 +1,80 @@
+#include "cache/encoder_cache.h"
+
+#include "files/digest.h"
+#include "step/batch.h"
+#include "util/watchdog.h"
+
+namespace gesso {
+namespace {
+
+/// Raise it with any change to the pixels that a file gives.
+constexpr int preparation_version = 1;
+
+}  // namespace
+
+EncoderCache::EncoderCache(const Plan& plan, const OpenedModel& opened)
+    : model_(opened.model()), cache_(plan.config.cache_dir) {
+  note_activity("reading the encoders' weights");
+  const auto identity = [&](const Network& network) {
+    return concat(plan.config.family.name, ' ', network.spec.folder, ' ', cache_.identity(opened, network), ' ',
+                  plan.device.get().type(), ' ', plan.encoder_type(), opened.info().encoding_revision);
+  };
+  image_encoder_ =
+      concat(identity(opened.network(Role::picture_encoder)), ' ', plan.encode_tile, ' ', preparation_version);
+  for (const TextEncoder* encoder : model_.text_encoders()) {
+    if (!is_trained(*encoder, plan.config)) text_encoders_[encoder] = identity(opened.network(*encoder));
+  }
+  for (const auto& [name, described] : plan.work.text) text_outputs_.insert(name);
+}
+
+std::string EncoderCache::key(const Image& image, const Framing& framing) const {
+  return digest(concat(image_encoder_, ' ', image.digest, ' ', framing.bucket, ' ', framing.cut, ' ', framing.mirrored,
+                       ' ', image.dataset->alpha_mask, ' ', image.mask_digest));
+}
+
+std::string EncoderCache::key(const TextEncoder& encoder, const Tokens& tokens) const {
+  const std::string_view ids(reinterpret_cast<const char*>(tokens.ids.data()), tokens.ids.size() * sizeof(int64_t));
+  return Digest().add(text_encoders_.at(&encoder)).add(ids).hex();
+}
+
+std::set<std::string> EncoderCache::keys(const Demand& demand) const {
+  std::set<std::string> all;
+  for (const auto& [image, framing] : demand.images) all.insert(key(*image, framing));
+  for (const auto& [words, source] : demand.texts) {
+    for (const auto& [encoder, identity] : text_encoders_) all.insert(key(*encoder, tokenize(*encoder, words)));
+  }
+  return all;
+}
+
+Tokens EncoderCache::tokenize(const TextEncoder& encoder, const std::string& words) const {
+  const std::scoped_lock lock(tokenizing_);
+  note_progress();
+  return encoder.tokenize(words);
+}
+
+TensorMap EncoderCache::read(const std::string& key) const {
+  try {
+    return cache_.read(key);
+  } catch (const Error&) {
+    faulted_ = true;
+    throw;
+  }
+}
+
+TensorMap EncoderCache::text(const std::string& words) const {
+  TensorMap tensors;
+  for (const TextEncoder* encoder : model_.text_encoders()) {
+    const Tokens tokens = tokenize(*encoder, words);
+    if (is_cached(*encoder)) {
+      // An earlier release's entry may have an output that the encoder no longer gives.
+      for (auto& [name, tensor] : read(key(*encoder, tokens))) {
+        if (text_outputs_.contains(name)) tensors[name] = std::move(tensor);
+      }
+    } else {
+      tensors[ids_name(*encoder)] = at::tensor(tokens.ids).unsqueeze(0);
+    }
+  }
+  return tensors;
+}
+
+}  // namespace gesso

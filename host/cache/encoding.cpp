@@ -1,0 +1,196 @@
+#include "cache/encoding.h"
+
+#include <gesso/runtime/log_sinks.h>
+
+#include <future>
+
+#include "data/pixels.h"
+#include "memory/tiles.h"
+#include "memory/transfer.h"
+#include "plan/disk.h"
+#include "util/progress.h"
+#include "util/signals.h"
+#include "util/text.h"
+#include "util/watchdog.h"
+
+namespace gesso {
+namespace {
+
+/// By their keys; a text with where it comes from.
+using NeededImages = std::map<std::string, std::pair<const Image*, Framing>>;
+using NeededTexts = std::map<std::string, const std::pair<const std::string, std::string>*>;
+
+class Filler {
+ public:
+  Filler(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded, Verify verify)
+      : plan_(plan),
+        opened_(opened),
+        encoded_(encoded),
+        bytes_to_verify_(verify == Verify::all ? std::numeric_limits<int64_t>::max() : int64_t{1} << 30) {}
+
+  int64_t fill(const Demand& demand) {
+    NeededImages images;
+    std::map<const TextEncoder*, NeededTexts> texts;
+    plan_.world->together([&] {
+      int64_t bytes = 0;
+      for (const auto& framed : demand.images) {
+        const std::string key = encoded_.key(*framed.first, framed.second);
+        if (lacks(key) && images.emplace(key, framed).second) bytes += latent_bytes(plan_, framed.second.bucket);
+      }
+      for (const auto& text : demand.texts) bytes += add_text(texts, text) ? text_bytes(plan_) : 0;
+      require_cache_space(plan_, bytes);
+    });
+
+    share_out(std::move(images), [&](const NeededImages& own) { make_latents(own); });
+    for (const TextEncoder* encoder : opened_.model().text_encoders())
+      share_out(std::move(texts[encoder]), [&](const NeededTexts& own) { make_texts(*encoder, own); });
+    return made_;
+  }
+
+ private:
+  bool lacks(const std::string& key) {
+    stop_if_requested();
+    note_progress();
+    const DiskCache& cache = encoded_.cache();
+    if (!looked_at_.insert(key).second) return false;
+    if (bytes_to_verify_ <= 0) return !cache.has(key);
+    if (!cache.has_whole(key)) return true;
+    std::error_code gone;
+    bytes_to_verify_ -= static_cast<int64_t>(fs::file_size(cache.file(key), gone));
+    return false;
+  }
+
+  /// Returns whether any encoder needs it.
+  bool add_text(std::map<const TextEncoder*, NeededTexts>& needed,
+                const std::pair<const std::string, std::string>& text) {
+    bool added = false;
+    for (const TextEncoder* encoder : opened_.model().text_encoders()) {
+      if (!encoded_.is_cached(*encoder)) continue;
+      const std::string key = encoded_.key(*encoder, encoded_.tokenize(*encoder, text.first));
+      if (lacks(key)) added |= needed[encoder].emplace(key, &text).second;
+    }
+    return added;
+  }
+
+  /// All ranks share the entries. Then, since the cache may be a machine's own, the ranks of each machine share those
+  /// that it still lacks.
+  template <class Entry>
+  void share_out(std::map<std::string, Entry> needed, const auto& make) const {
+    const Place& place = plan_.world->place();
+    const auto make_share = [&](int64_t rank, int64_t ranks) {
+      std::map<std::string, Entry> own = needed;
+      std::erase_if(
+          own, [&](const auto& entry) { return std::stoll(entry.first.substr(0, 8), nullptr, 16) % ranks != rank; });
+      if (!own.empty()) make(own);
+      plan_.device.release_unused();
+    };
+    plan_.world->together([&] { make_share(place.rank, place.ranks); });
+    if (plan_.world->least(place.local_ranks) == place.ranks) return;
+    plan_.world->together([&] {
+      std::erase_if(needed, [&](const auto& entry) { return encoded_.cache().has_whole(entry.first); });
+      make_share(place.local_rank, place.local_ranks);
+    });
+  }
+
+  void make_latents(const NeededImages& needed) {
+    const at::Device device = plan_.device.get();
+    const Loaded loaded(opened_, opened_.network(Role::picture_encoder),
+                        encoder_placement(plan_, Role::picture_encoder, device));
+    Progress progress("Encoding images", 0, std::ssize(needed));
+    // The next image is decoded while the device encodes this one.
+    const auto decode = [&](NeededImages::const_iterator entry) {
+      if (entry == needed.end()) return std::future<Pixels>();
+      return std::async(std::launch::async,
+                        [entry] { return read_pixels(*entry->second.first, entry->second.second); });
+    };
+    std::future<Pixels> ahead = decode(needed.begin());
+    for (auto entry = needed.begin(); entry != needed.end(); ++entry, progress.advance()) {
+      stop_if_requested();
+      const Pixels pixels = ahead.get();
+      ahead = decode(std::next(entry));
+      const Posterior posterior =
+          encode_in_tiles(opened_.model(), to_device(pixels.colours, device), plan_.encode_tile);
+      TensorMap tensors{{"mean", posterior.mean}, {"deviation", posterior.deviation}};
+      if (pixels.mask.defined()) {
+        tensors["mask"] = at::adaptive_avg_pool2d(to_device(pixels.mask, device).mean(1, true) / 2 + 0.5,
+                                                  posterior.mean.sizes().slice(2));
+      }
+      store(entry->first, tensors, entry->second.first->path);
+    }
+  }
+
+  void make_texts(const TextEncoder& encoder, const NeededTexts& needed) {
+    const Loaded loaded(opened_, opened_.network(encoder),
+                        encoder_placement(plan_, Role::text_encoder, plan_.device.get()));
+    Progress progress("Encoding text with " + encoder.folder(), 0, std::ssize(needed));
+    for (auto next = needed.begin(); next != needed.end();) {
+      stop_if_requested();
+      auto entry = next;
+      Tensors ids;
+      for (; next != needed.end() && std::ssize(ids) < plan_.captions_at_a_time(); ++next)
+        ids.push_back(at::tensor(encoded_.tokenize(encoder, next->second->first).ids));
+      const TensorMap outputs = encoder.encode(at::stack(ids).to(plan_.device.get()));
+      for (int64_t row = 0; entry != next; ++entry, ++row, progress.advance()) {
+        TensorMap own;
+        for (const auto& [name, tensor] : outputs) own[name] = tensor.narrow(0, row, 1);
+        store(entry->first, own, entry->second->second);
+      }
+    }
+  }
+
+  void store(const std::string& key, const TensorMap& tensors, const std::string& source) {
+    for (const auto& [name, tensor] : tensors) {
+      if (!std::isfinite(tensor.sum(at::kFloat).item<double>())) {
+        fail("The model's encoder gave values that are not finite for ", source,
+             ". The fault is in its weights, not in that file. ",
+             "Download the model again, or set train.precision = \"fp32\".");
+      }
+    }
+    encoded_.cache().write(key, tensors);
+    ++made_;
+  }
+
+  const Plan& plan_;
+  const OpenedModel& opened_;
+  const EncoderCache& encoded_;
+  int64_t bytes_to_verify_;
+  std::set<std::string> looked_at_;
+  int64_t made_ = 0;
+};
+
+}  // namespace
+
+int64_t fill_cache(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded, const Demand& demand,
+                   Verify verify) {
+  const at::NoGradGuard no_grad;
+  note_activity("encoding images and captions");
+  return Filler(plan, opened, encoded, verify).fill(demand);
+}
+
+void report_cut_texts(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded) {
+  for (const TextEncoder* encoder : opened.model().text_encoders()) {
+    const auto is_cut = [&](const std::string& words) { return encoded.tokenize(*encoder, words).cut; };
+    std::vector<std::string> cut;
+    for (const Image& image : plan.manifest.images) {
+      if (std::ranges::any_of(whole_captions(image), is_cut)) cut.push_back(image.path);
+    }
+    for (size_t i = 0; i < plan.samples.size(); ++i) {
+      if (is_cut(plan.samples[i].text) || is_cut(plan.samples[i].negative.value_or("")))
+        cut.push_back(concat("sample.prompts.", i));
+    }
+    if (cut.empty()) continue;
+    const std::string start = concat(encoder->folder(), " reads ", encoder->length(), " tokens, which cuts ",
+                                     counted(std::ssize(cut), "caption"));
+    constexpr size_t shown = 10;
+    log::warn(concat(start, ": ", join_some(cut, shown), cut.size() > shown ? ". train.log lists them." : "."));
+    if (cut.size() > shown) log::record(concat(start, ":\n  ", join(cut, "\n  ")));
+  }
+}
+
+Placement encoder_placement(const Plan& plan, Role role, at::Device device) {
+  return {.compute = at::device(device).dtype(plan.encoder_type()),
+          .swapped = role == Role::text_encoder && plan.swap_encoders ? all_blocks : 0,
+          .channels_last = plan.traits.channels_last};
+}
+
+}  // namespace gesso

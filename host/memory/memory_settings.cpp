@@ -1,0 +1,142 @@
+#include "memory/memory_settings.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace gesso {
+namespace {
+
+using Needs = std::function<Bytes(const MemorySettings&)>;
+
+/// Every combination of the levers that are not counts, with the counts at their least.
+std::vector<MemorySettings> combinations(const MemoryChoices& space) {
+  std::vector<MemorySettings> all{{.checkpointed = space.checkpointed.least, .swapped = space.swapped.least}};
+  const auto vary = [&](auto lever, const auto& values) {
+    std::vector<MemorySettings> varied;
+    for (MemorySettings settings : all) {
+      for (const auto& value : values) {
+        settings.*lever = value;
+        varied.push_back(settings);
+      }
+    }
+    all = varied;
+  };
+  vary(&MemorySettings::quantize, space.quantize);
+  vary(&MemorySettings::micro_batch, space.micro_batches);
+  vary(&MemorySettings::offload_activations, space.offload_activations);
+  vary(&MemorySettings::mapped, space.mapped);
+  vary(&MemorySettings::optimizer_on_host, space.optimizer_on_host);
+  std::erase_if(all, [&](const MemorySettings& settings) {
+    return settings.swapped > 0 && space.swap_needs_optimizer_on_host && !settings.optimizer_on_host;
+  });
+  return all;
+}
+
+MemorySettings with(MemorySettings settings, int64_t MemorySettings::* count, int64_t value) {
+  settings.*count = value;
+  return settings;
+}
+
+int64_t most_swapped(const MemoryChoices& space, const MemorySettings& settings) {
+  return space.swap_needs_optimizer_on_host && !settings.optimizer_on_host ? 0 : space.swapped.most;
+}
+
+class Search {
+ public:
+  Search(const MemoryChoices& space, const Budgets& budgets, const Needs& needs,
+         const std::function<double(const MemorySettings&)>& cost)
+      : space_(space), budgets_(budgets), needs_(needs), cost_(cost) {}
+
+  std::optional<MemorySettings> run() && {
+    std::vector<MemorySettings> starts = combinations(space_);
+    std::ranges::stable_sort(starts, {}, cost_);
+    for (const MemorySettings& start : starts) {
+      if (!could_win(start) || offer(start)) continue;
+      const int64_t all = most_swapped(space_, start);
+      const auto recomputing = [&](const MemorySettings& from) {
+        return raise(from, &MemorySettings::checkpointed, space_.checkpointed.most);
+      };
+      const auto swapping = [&](const MemorySettings& from) { return raise(from, &MemorySettings::swapped, all); };
+      // Recompute only; stream all and recompute what is still needed; recompute all and stream what is still needed.
+      if (const auto found = recomputing(start)) offer(*found);
+      if (all == start.swapped) continue;
+      const auto found = recomputing(with(start, &MemorySettings::swapped, all));
+      for (const int64_t checkpointed :
+           {found ? found->checkpointed : space_.checkpointed.most, space_.checkpointed.most}) {
+        if (const auto fewest = swapping(with(start, &MemorySettings::checkpointed, checkpointed))) offer(*fewest);
+      }
+    }
+    return best_;
+  }
+
+ private:
+  bool could_win(const MemorySettings& settings) const { return !best_ || cost_(settings) < cost_(*best_); }
+
+  bool offer(const MemorySettings& settings) {
+    const bool fits = budgets_.hold(needs_(settings));
+    if (fits && could_win(settings)) best_ = settings;
+    return fits;
+  }
+
+  /// Negative if the device has room to spare.
+  double excess(const MemorySettings& settings) const {
+    const Bytes needed = needs_(settings);
+    const auto over = [](int64_t bytes, std::optional<int64_t> budget) {
+      return budget ? static_cast<double>(bytes - *budget) : -1e18;
+    };
+    return std::max(over(needed.device, budgets_.device), over(needed.device + needed.host, budgets_.both));
+  }
+
+  /// The least count, up to `most`, at which the device has room. Memory is close to linear in it, so each guess is
+  /// interpolated. Nothing if there is none, or if it would cost more than the best so far.
+  std::optional<MemorySettings> raise(const MemorySettings& from, int64_t MemorySettings::* count, int64_t most) const {
+    if (!could_win(from)) return std::nullopt;
+    int64_t low = from.*count;
+    int64_t high = most;
+    while (!could_win(with(from, count, high))) --high;
+    if (excess(with(from, count, high)) > 0) return std::nullopt;
+    if (excess(from) <= 0) return from;
+    for (int round = 0; high - low > 1; ++round) {
+      const double too_much = excess(with(from, count, low));
+      const double share = round % 3 == 2 ? 0.5 : too_much / (too_much - excess(with(from, count, high)));
+      const int64_t guess =
+          std::clamp(low + static_cast<int64_t>(std::ceil(share * static_cast<double>(high - low))), low + 1, high - 1);
+      (excess(with(from, count, guess)) > 0 ? low : high) = guess;
+    }
+    return with(from, count, high);
+  }
+
+  const MemoryChoices& space_;
+  const Budgets& budgets_;
+  const Needs& needs_;
+  const std::function<double(const MemorySettings&)>& cost_;
+  std::optional<MemorySettings> best_;
+};
+
+}  // namespace
+
+bool Budgets::hold(const Bytes& needed) const {
+  const auto within = [](int64_t bytes, std::optional<int64_t> budget) { return !budget || bytes <= *budget; };
+  return within(needed.device, device) && within(needed.host, host) && within(needed.device + needed.host, both);
+}
+
+std::optional<MemorySettings> cheapest_fit(const MemoryChoices& space, const Budgets& budgets, const Needs& needs,
+                                           const std::function<double(const MemorySettings&)>& cost) {
+  return Search(space, budgets, needs, cost).run();
+}
+
+MemorySettings leanest(const MemoryChoices& space, const Budgets& budgets, const Needs& needs) {
+  std::vector<MemorySettings> extremes;
+  for (MemorySettings settings : combinations(space)) {
+    if (settings.micro_batch != std::ranges::min(space.micro_batches)) continue;
+    settings.checkpointed = space.checkpointed.most;
+    extremes.insert(extremes.end(),
+                    {settings, with(settings, &MemorySettings::swapped, most_swapped(space, settings))});
+  }
+  return std::ranges::min(extremes, {}, [&](const MemorySettings& settings) {
+    const Bytes needed = needs(settings);
+    return std::pair(std::max<int64_t>(0, needed.host - budgets.host.value_or(needed.host)), needed.device);
+  });
+}
+
+}  // namespace gesso

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+/// The choice of how an update saves memory. It knows a model only through the two functions that it is given.
+namespace gesso {
+
+struct MemorySettings {
+  std::string quantize = "none";
+  int64_t micro_batch = 1;
+  int64_t checkpointed = 0;  ///< blocks, from the first
+  bool offload_activations = false;
+  int64_t swapped = 0;  ///< blocks
+  bool mapped = true;   ///< whether frozen weights stream from their files, and not from a pinned copy
+  bool optimizer_on_host = false;
+
+  auto operator<=>(const MemorySettings&) const = default;
+};
+
+struct Range {
+  int64_t least = 0, most = 0;
+};
+
+/// The values that each lever may take.
+struct MemoryChoices {
+  std::vector<std::string> quantize{"none"};
+  std::vector<int64_t> micro_batches{1};
+  Range checkpointed, swapped;
+  std::vector<bool> offload_activations{false}, mapped{true}, optimizer_on_host{false};
+  /// Trained weights can be streamed only if the optimizer is on the host too.
+  bool swap_needs_optimizer_on_host = false;
+};
+
+struct Bytes {
+  int64_t device = 0, host = 0;
+};
+
+struct Budgets {
+  std::optional<int64_t> device, host;
+  std::optional<int64_t> both;  ///< where the device is a CPU, the two come out of one memory
+
+  bool hold(const Bytes& needed) const;
+};
+
+/// The cheapest levers that fit, if any do. Device memory must not rise, nor the cost fall, with more blocks recomputed
+/// or streamed; but the first few streamed blocks may cost more room than they free. `needs` is slow, and is called
+/// sparingly.
+std::optional<MemorySettings> cheapest_fit(const MemoryChoices& space, const Budgets& budgets,
+                                           const std::function<Bytes(const MemorySettings&)>& needs,
+                                           const std::function<double(const MemorySettings&)>& cost);
+
+/// Those that need the least device memory, within the host's budget if any are.
+MemorySettings leanest(const MemoryChoices& space, const Budgets& budgets,
+                       const std::function<Bytes(const MemorySettings&)>& needs);
+
+}  // namespace gesso

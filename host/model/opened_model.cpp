@@ -1,0 +1,88 @@
+#include "model/opened_model.h"
+
+#include "hub/repository.h"
+#include "memory/device.h"
+#include "model/layouts.h"
+
+namespace gesso {
+
+OpenedModel::OpenedModel(const Config& config, const std::optional<Variants>& kept)
+    : source_(config.model, config.tokenizers),
+      model_(config.family.component->open(source_, config.family.options, *this)),
+      info_(model_->info()) {
+  wish_variants(config, kept);
+  for (const auto& network : networks_) {
+    if (source_.is_local(network->spec.folder)) note_quantised(*network);
+  }
+}
+
+// A run in 16 bits rounds what a frozen part gives anyway, so half the download serves. A run without a record of its
+// variants began with the plain files.
+void OpenedModel::wish_variants(const Config& config, const std::optional<Variants>& kept) {
+  // The device is asked only for a download, since a command that reads no weights needs no working GPU.
+  const auto by_compute = [device = config.train.device, precision = config.train.precision] {
+    const at::ScalarType type = Device(device).compute_type(precision);
+    return type == at::kFloat ? "" : "." + name_of(type);
+  };
+  for (const auto& network : networks_) {
+    const std::string& folder = network->spec.folder;
+    VariantWish wish;
+    if (kept && kept->contains(folder)) wish.kept = kept->at(folder);
+    if (!kept && is_hub_id(config.model) && !trains_weights_of(*network, config)) wish.to_download = by_compute;
+    source_.wish(folder, wish);
+  }
+}
+
+void OpenedModel::note_quantised(const Network& network) {
+  FileTensors files;
+  try {
+    files = open_weights(network, source_.weights(network.spec));
+  } catch (const Error&) {
+    return;  // a plan needs no weights, and `check_files` reports this to the commands that do
+  }
+  std::map<std::string, int64_t> values;
+  for (const auto& [name, tensor] : files) {
+    if (!tensor.quantised.empty()) values[tensor.quantised] += c10::multiply_integers(tensor.shape);
+  }
+  if (values.empty()) return;
+  std::vector<std::string>& formats = quantised_[network.spec.folder] = {};
+  for (const auto& [format, count] : values) formats.push_back(format);
+  std::ranges::stable_sort(formats, std::greater(), [&](const std::string& format) { return values.at(format); });
+
+  for (const auto& weight : network.weights) {
+    const auto packing = files.at(weight->stored[0].name).packing;
+    const auto alike = [&](const WeightState::InFiles& part) { return files.at(part.name).packing == packing; };
+    if (weight->is_block_matrix && std::ranges::all_of(weight->stored, alike)) weight->packing = packing;
+  }
+}
+
+Scope OpenedModel::add(NetworkSpec spec) {
+  networks_.push_back(std::make_shared<Network>(Network{.spec = std::move(spec)}));
+  return Scope(std::make_shared<const ScopeState>(ScopeState{.network = networks_.back()}));
+}
+
+Network& OpenedModel::network(Role role) const {
+  for (const auto& network : networks_) {
+    if (network->spec.role == role) return *network;
+  }
+  fail("The family of ", info_.name, " must declare a denoiser, an image encoder and an image decoder.");
+}
+
+Network& OpenedModel::network(const TextEncoder& encoder) const {
+  for (const auto& network : networks_) {
+    if (network->spec.role == Role::text_encoder && network->spec.folder == encoder.folder()) return *network;
+  }
+  fail("The family of ", info_.name, " declares no text encoder network in ", encoder.folder(), ".");
+}
+
+bool OpenedModel::trains_weights_of(const Network& part, const Config& config) const {
+  const auto is_this = [&](const TextEncoder* one) { return is_trained(*one, config) && &network(*one) == &part; };
+  return !config.adapter && (part.spec.role == Role::denoiser || std::ranges::any_of(model_->text_encoders(), is_this));
+}
+
+void OpenedModel::check_files() const {
+  for (const TextEncoder* encoder : model_->text_encoders()) encoder->tokenize("");
+  for (const auto& network : networks_) open_weights(*network, source_.weights(network->spec));
+}
+
+}  // namespace gesso

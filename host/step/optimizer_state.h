@@ -1,0 +1,99 @@
+#pragma once
+
+#include <gesso/optimizer.h>
+
+#include "config/config.h"
+#include "parallel/sharding.h"
+#include "parallel/world.h"
+#include "step/counters.h"
+#include "step/pieces.h"
+
+namespace gesso {
+
+/// The rates of one update.
+struct Rates {
+  double denoiser = 0, text_encoders = 0;
+};
+
+/// A tensor in training.
+struct Trained {
+  std::string name;
+  Tensor value;
+  Tensor leaf;  ///< what autograd gives the gradient to; for a shard, only a place to keep it
+  std::optional<Rows> shard;
+  bool in_text_encoder = false;
+  bool value_on_host = false, average_on_host = false;
+  TensorMap state;
+  Tensor average;  ///< the EMA, in fp32
+
+  /// With the optimizer on the host: the update's gradient there, and its norm on the device if it has one yet.
+  Tensor gradient, norm;
+
+  /// Its size, or for a shard one that is the same on all ranks.
+  int64_t padded_values() const {
+    return shard ? shard->most * c10::multiply_integers(value.sizes().slice(1)) : value.numel();
+  }
+};
+
+/// Which values the model has while it is sampled, measured or exported.
+enum class Weights : bool { plain, ema };
+
+/// Turns gradients into new values: their norm, the optimizer with its state, and the moving average.
+class OptimizerState {
+ public:
+  struct Setup {
+    at::Device device = at::kCPU;
+    /// Gradients go to the host as they finish. They come back with their state for the step, a few at a time.
+    bool on_host = false;
+    /// Gradients keep their addresses, and are zeroed in place of being freed.
+    bool fixed_gradients = false;
+    Group shards;
+    /// If set, it is told the index of each tensor whose gradient backward has finished.
+    std::function<void(size_t)> arrived;
+  };
+
+  OptimizerState(const Config& config, std::vector<Trained> trained, Setup setup);
+  OptimizerState(const OptimizerState&) = delete;
+  OptimizerState& operator=(const OptimizerState&) = delete;
+
+  const std::vector<Trained>& trained() const { return trained_; }
+  TensorMap values() const;
+  TensorMap gradients();
+  /// The optimizer's, and the moving average. These are the live tensors.
+  TensorMap state() const;
+  /// The values and that state, with their places in the whole tensors.
+  Snapshot snapshot() const;
+
+  /// On the device.
+  Tensor gradient(size_t index) { return gradient_of(trained_[index]); }
+  /// These take a tensor on the device, which they may keep.
+  void add_gradient(size_t index, const Tensor& gradient);
+  void replace_gradient(size_t index, const Tensor& gradient);
+
+  /// The sum of the squares of the gradients of those tensors that count.
+  Tensor squared_norm(const std::function<bool(const Trained&)>& counts);
+  void drop_gradients();
+  /// For a trace: acts as if a pass had run.
+  void pretend_gradients();
+
+  /// Multiplies the gradients by `factor`, applies them, and drops them.
+  void step(double factor, Rates rates, Counters& counters);
+
+  /// Calls `use` while the model has the weights that are meant for use, which for some optimizers are not those in
+  /// training. Afterwards it has the same bits as before.
+  void with_weights(Weights which, const std::function<void()>& use) const;
+
+ private:
+  void note_gradient(Trained& trained);
+  void move_gradient_to_host(Trained& trained) const;
+  Tensor gradient_of(Trained& trained) const;
+  /// On the device, without its gradient.
+  Parameter parameter(const Trained& trained) const;
+  void finish(const Trained& trained, const Parameter& stepped, int64_t applied) const;
+
+  const Config& config_;
+  std::vector<Trained> trained_;
+  Setup setup_;
+};
+
+}  // namespace gesso

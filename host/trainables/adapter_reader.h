@@ -1,0 +1,11 @@
+#pragma once
+
+#include "model/opened_model.h"
+
+namespace gesso {
+
+/// Attaches the adapters in a file of any trainer to the layers that it names, times `strength`.
+/// A tensor that fits no layer is an `Error`: leaving it out would silently give another image.
+void attach_file(const OpenedModel& opened, const fs::path& file, double strength, at::Device device);
+
+}  // namespace gesso

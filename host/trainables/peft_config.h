@@ -1,0 +1,24 @@
+#pragma once
+
+#include "files/safetensors_header.h"
+#include "trainables/adapter.h"
+#include "util/json.h"
+
+namespace gesso {
+
+/// PEFT keeps alpha in a config. diffusers has that in the file's header, and PEFT itself in a file beside the weights.
+class PeftConfig {
+ public:
+  PeftConfig(const fs::path& file, const Metadata& metadata);
+
+  /// Gives an update, which is for the network in `folder`, its scale. Without a config it does nothing.
+  void apply(AdapterTensors& update, const std::string& folder) const;
+
+ private:
+  [[noreturn]] void damaged(const std::exception& error) const;
+
+  std::string file_;
+  Json keys_;
+};
+
+}  // namespace gesso
