@@ -1,7 +1,17 @@
 import functools
+import os
 
 import pytest
+from axes import left_out
 from support import TEST_PLUGINS, Project
+
+
+@pytest.hookimpl(tryfirst=True)  # before -k, which then picks among the same cases as a whole run has
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("GESSO_MATRIX"):
+        others = left_out(items)
+        config.hook.pytest_deselected(items=[item for item in items if item in others])
+        items[:] = [item for item in items if item not in others]
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from axes import FAMILIES
 from diffusers.loaders.lora_conversion_utils import _convert_kohya_flux_lora_to_diffusers
 from lycoris.modules.lokr import LokrModule
 from parity import (
@@ -31,7 +32,6 @@ from tools.reference.families import load_reference
 from tools.standin import sizes
 from tools.standin.releases import write_standin
 
-FAMILIES = ["sdxl-base", "sd3.5-medium", "flux1-dev", "flux2-klein-base-4b"]
 TRAINING = PICTURE | {"adapter.rank": RANK, "adapter.alpha": ALPHA, "optimizer.lr": 0.05, "sample.prompts": [PROMPT]}
 KOHYA, DIFFUSERS = "cat-000004.safetensors", "cat-000004.diffusers.safetensors"
 
@@ -43,6 +43,7 @@ def train(folder, model, settings=None):
     return project.run / "exports", Image.open(project.run / "samples/cat-000004-1.png").copy()
 
 
+@pytest.mark.covering(release=["flux1-dev"])
 @pytest.mark.parametrize("release", FAMILIES)
 def test_dora_trains_as_pefts(standin, tmp_path, release):
     settings = UPDATE | {"adapter.name": "dora", "memory.recompute": "all"}
@@ -154,6 +155,8 @@ def merged_as_comfyui_does(weight, parts):
     return (weight + change) * (parts["dora_scale"] / weight.norm(dim=1, keepdim=True) if "dora_scale" in parts else 1)
 
 
+@pytest.mark.covering(release=["flux1-dev"])
+@pytest.mark.covering(kind=["lora"])
 @pytest.mark.parametrize("kind", ["lora", "dora", "lokr"])
 @pytest.mark.parametrize("release", FAMILIES)
 def test_merging_the_file_into_the_original_layout_gives_the_trained_model(standin, tmp_path, release, kind):
@@ -187,6 +190,7 @@ def test_a_lora_that_peft_wrote(standin, tmp_path):
     assert_same(picture, their_picture(reference))
 
 
+@pytest.mark.covering(release=["sdxl-base"])
 @pytest.mark.parametrize("release", FAMILIES)
 def test_diffusers_loads_a_full_fine_tune(standin, tmp_path, release):
     settings = {"adapter.name": "none", "adapter.text_encoders": "flux2" not in release, "optimizer.lr": 1e-3}

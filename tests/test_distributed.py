@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from axes import FAMILIES
 from parity import assert_same
 from PIL import Image
 from ranks import RUN, assert_same_change, assert_same_metrics, exported, on
@@ -25,8 +26,9 @@ def train_in(project, name, settings):
     return project.folder / name
 
 
+@pytest.mark.covering(release=["sdxl-base"])
 @pytest.mark.parametrize("adapter", ["lora", "none"])
-@pytest.mark.parametrize("release", ["sdxl-base", "sd3.5-medium", "flux1-dev", "flux2-klein-base-4b"])
+@pytest.mark.parametrize("release", FAMILIES)
 def test_any_number_of_ranks_gives_the_same_run(standin, tmp_path, release, adapter):
     project, settings = Project(tmp_path, standin(release)), EVERY | {"adapter.name": adapter, "model.max_tokens": 16}
     alone = train_in(project, "alone", settings | on(1, "fsdp"))
@@ -161,6 +163,8 @@ def test_ranks_share_the_encoding(project):
     assert "(0 new files)" in project.gesso("cache").stdout
 
 
+@pytest.mark.covering(strategy=["fsdp"])
+@pytest.mark.covering(more=[FULL])
 @pytest.mark.parametrize(
     "more", [FULL, FULL | {"memory.recompute": "all", "train.accumulation": 2}, {"memory.quantize": "int8"}]
 )

@@ -8,6 +8,7 @@ import os
 import random
 
 import pytest
+from axes import FAMILIES, covering
 from on_mock import assert_trains_as, needs_mock, on_mock
 from parity import difference
 from PIL import Image
@@ -18,7 +19,7 @@ from tools.programs import BUILD
 pytestmark = needs_mock
 
 AXES = {
-    "family": {name: {} for name in ("sdxl-base", "sd3.5-medium", "flux1-dev", "flux2-klein-base-4b")},
+    "family": {name: {} for name in FAMILIES},
     "strategy": {name: {"compile.name": name} for name in ("eager", "fused", "autotune", "cuda-graph")},
     "memory": {
         "resident": {},
@@ -58,11 +59,8 @@ def makes_sense(case):
 def chosen_cases():
     """A seeded order of all that make sense. The first few have every value of every axis, and are the default."""
     cases = list(filter(makes_sense, itertools.product(*AXES.values())))
+    first = covering(cases, tuple)
     random.Random(0).shuffle(cases)
-    first, seen = [], set()
-    while new := max((case for case in cases if set(case) - seen), key=lambda case: len(set(case) - seen), default=()):
-        first.append(new)
-        seen |= set(new)
     wanted = os.environ.get("GESSO_MOCK_CASES", len(first))
     return (first + [case for case in cases if case not in first])[: None if wanted == "all" else int(wanted)]
 

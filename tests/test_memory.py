@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from axes import FAMILIES
 from parity import PICTURE, PROMPT, UPDATE, assert_same, check_update, difference, our_picture
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -16,7 +17,6 @@ from tools.reference.dumps import under
 from tools.standin import sizes
 from tools.standin.releases import write_standin
 
-FAMILIES = ["sdxl-base", "sd3.5-medium", "flux1-dev", "flux2-klein-base-4b"]
 NO_LEVER = {"recompute": "none", "stream": "none", "offload_inputs": False, "offload_optimizer": False}
 LOSSLESS = [
     {"pass_size": 1},
@@ -45,6 +45,7 @@ def flat(tensors):
     return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
 
 
+@pytest.mark.covering(release=["sdxl-base"])
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 @pytest.mark.parametrize("release", FAMILIES)
 def test_lossless_levers_give_the_plain_loss_and_gradients(standin, tmp_path, release, adapter):
@@ -123,7 +124,12 @@ def rounded(matrix, quantize):
 
 @pytest.mark.parametrize(
     ("release", "quantize", "stream"),
-    [(FAMILIES[0], "nf4", 3), (FAMILIES[1], "fp8", "none"), (FAMILIES[2], "int8", "all"), (FAMILIES[3], "nf4", "none")],
+    [
+        ("sdxl-base", "nf4", 3),
+        ("sd3.5-medium", "fp8", "none"),
+        ("flux1-dev", "int8", "all"),
+        ("flux2-klein-base-4b", "nf4", "none"),
+    ],
 )
 def test_quantised_weights_train_as_their_widened_values_do_in_diffusers(standin, tmp_path, release, quantize, stream):
     project = Project(tmp_path, standin(release, "SINGLE_FILE"))
@@ -149,6 +155,7 @@ def test_quantised_weights_are_cached_repaired_and_kept_on_resume(project):
     assert project.plan({"memory.quantize": "auto", "output.dir": "fresh"})["levers"]["quantize"] == "none"
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(
     "more",
     [{}, {"compile.name": "eager"}, {"adapter.name": "none"}, {"memory.quantize": "nf4", "train.accumulation": 2}],

@@ -159,6 +159,7 @@ def test_8_bit_state_is_small_and_trains_the_demo_as_well(project, name, rate):
     assert sizes[1] <= 0.27 * sizes[0]
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     "more", [{"train.ema.decay": 0.9, "adapter.dropout": 0.2}, {"adapter.name": "none", "train.weights": "bf16"}]

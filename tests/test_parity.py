@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from axes import FAMILIES
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from parity import (
     IN_ORDER,
@@ -27,12 +28,13 @@ from tools.reference.families import load_reference
 from tools.reference.trained import gradients_of
 from tools.standin.releases import RELEASES, write_standin
 
-FAMILIES = ["sdxl-base", "sd3.5-medium", "flux1-dev", "flux2-klein-base-4b"]
-# Every release runs the default way, and one of each family the other ways too.
+# Every release runs the default way. In the full product, one of each family runs all the other ways too.
 WAYS = [(release, "fused", "none") for release in RELEASES]
 WAYS += [(release, *way) for release in FAMILIES for way in (("eager", "none"), ("eager", "all"), ("fused", "all"))]
 
 
+@pytest.mark.covering(adapter=["lora"], strategy=["fused"], recompute=["none"])
+@pytest.mark.covering(adapter=["none"], release=FAMILIES)
 @pytest.mark.parametrize(("release", "strategy", "recompute"), WAYS)
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 def test_ids_encoders_latents_prediction_loss_and_gradients(standin, tmp_path, release, strategy, recompute, adapter):
@@ -43,13 +45,15 @@ def test_ids_encoders_latents_prediction_loss_and_gradients(standin, tmp_path, r
     check_update(standin(release), dump, settings)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(("release", "strategy"), [way[:2] for way in WAYS if way[2] == "none"])
 def test_the_pipelines_picture(standin, tmp_path, release, strategy):
     picture = our_picture(standin(release), tmp_path, settings={"compile.name": strategy})
     assert_same(picture, their_picture(load_reference(standin(release))))
 
 
-@pytest.mark.parametrize("release", FAMILIES[:3])
+@pytest.mark.covering
+@pytest.mark.parametrize("release", ["sdxl-base", "sd3.5-medium", "flux1-dev"])
 @pytest.mark.parametrize(("adapter", "recompute"), [("lora", "all"), ("none", "none")])
 def test_trained_clip_encoders(standin, tmp_path, release, adapter, recompute):
     settings = UPDATE | {"adapter.name": adapter, "adapter.text_encoders": True, "memory.recompute": recompute}
@@ -96,6 +100,8 @@ def test_sdxl_is_told_each_pictures_size_and_crop(standin, tmp_path):
             assert geometry == pytest.approx([height, width, *crop, rows, columns], abs=0.99)
 
 
+@pytest.mark.covering(release=["flux1-dev"])
+@pytest.mark.covering(layout=["resaved"])
 @pytest.mark.parametrize("layout", ["resaved", "sharded", "fp16", "bf16", "fp16 variant"])
 @pytest.mark.parametrize("release", ["flux1-dev", "flux2-dev"])
 def test_folders_as_people_have_them(standin, tmp_path, release, layout):

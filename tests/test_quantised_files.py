@@ -70,6 +70,7 @@ def test_every_tensor_is_decoded_as_by_its_package(project, pair):
     assert set(formats) == ({kind.name for kind in GGUF_TYPES[:10]} if pair.file.suffix == ".gguf" else comfy)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(
     "more",
     [{}, {"memory.stream": "all", "memory.recompute": "all"}, {"memory.stream": 2, "memory.pin": True}, on(2, "fsdp")],
@@ -80,6 +81,7 @@ def test_it_trains_as_its_twin(project, pair, more, monkeypatch):
     assert_trains_as(project.train(pair.settings | more), pair.expected)
 
 
+@pytest.mark.covering
 @needs_mock
 @pytest.mark.parametrize(
     "more", [{"compile.name": "cuda-graph", "train.steps": 4}, {"memory.stream": "all", "memory.pin": False}]
@@ -90,6 +92,7 @@ def test_it_is_widened_on_the_gpu(project, pair, more):
     assert ("graph" in result.taken) == ("compile.name" in more)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("more", [{"memory.quantize": "nf4"}, {"adapter.name": "none"}, {"train.precision": "bf16"}])
 def test_it_is_converted_as_its_twin_is(project, pair, more):
     twin = project.train(pair.settings | more | {"model.path": pair.twin, "output.dir": "twin"})

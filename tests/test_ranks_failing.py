@@ -286,6 +286,7 @@ def test_slow_sampling_on_one_rank_counts_as_progress(project):
     assert len(project.names("samples")) == 2
 
 
+@pytest.mark.covering
 @pytest.mark.falls_back
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ def eager(project):
     return project.train(RUN | {"compile.name": "eager", "output.dir": "eager"})
 
 
+@pytest.mark.covering(during=["forward"], recompute=["none"])
+@pytest.mark.covering(during=["backward"], recompute=["all"])
 @pytest.mark.falls_back
 @pytest.mark.parametrize("recompute", ["none", "all"])
 @pytest.mark.parametrize("during", ["forward", "backward"])
@@ -66,6 +68,7 @@ def test_replayed_graphs_train_as_plain_passes_do(project, more):
     assert_same_run(project, project.train(settings | {"compile.name": "eager", "output.dir": "eager"}))
 
 
+@pytest.mark.covering(release=["sdxl-base"])
 @pytest.mark.parametrize("release", ["sdxl-base", "flux1-dev"])
 def test_autotune_is_right_and_keeps_its_choices(standin, tmp_path, release):
     project, settings = Project(tmp_path, standin(release, "SINGLE_FILE")), UPDATE | {"compile.name": "autotune"}

@@ -17,8 +17,15 @@ ON_LOOPBACK = 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && exec "$
 PROGRAMS: dict[str, tuple[str, list[str | Path]]] = {
     "demo": ("fine-tune the miniature model, and draw it before and after", [PYTHON, "-m", "demo.run"]),
     "test": (
-        "run every test; -k WORD picks among the Python ones",
+        "run the tests; -k WORD picks among the Python ones",
         ["ctest", "--test-dir", BUILD, "--verbose", "--no-tests=error"],
+    ),
+    "matrix": (
+        "run the Python tests with the full product of their axes, of which `test` takes a sample",
+        [
+            *("env", "GESSO_MATRIX=1", "OMP_NUM_THREADS=1", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"),
+            *(PYTHON, "-m", "pytest", "--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile"),
+        ],
     ),
     "kills": (
         "kill runs at 200 random moments, and compare each with the unbroken one",
@@ -89,7 +96,7 @@ def main() -> None:
         print(package.pack(BUILD, BUILD))
         return
     build()
-    if args.command in ("test", "bench"):
+    if args.command in ("test", "matrix", "bench"):
         # Ubuntu has Chromium only as a snap, and the tests that need it say that they are skipped.
         system.install_where_offered(["chromium", "chromium-driver"])
     if args.command == "bench":
