@@ -269,7 +269,8 @@ def test_biases_norms_and_embeddings_as_comfyui_and_lycoris_save_them(standin, t
     unread = {"text_projection": update_of("lora", torch.eye(16))[0]}  # ComfyUI gives every CLIP one
     tensors |= in_form(unread, stem.removesuffix("text_model."))
     file, expected = saved(tmp_path, tensors), their_picture(reference)
-    assert "bundle_emb.mochi" in gesso_sample(model, tmp_path / "out.png", "--adapter", file).stderr
+    printed = gesso_sample(model, tmp_path / "out.png", "--adapter", file, "--size", "64x64", "--steps", 1).stderr
+    assert "bundle_emb.mochi" in printed
     assert_same(our_picture(model, tmp_path, "--adapter", file), expected)
     assert_same(our_picture(model, tmp_path, "--adapter", file, "--strength", 0), their_picture(load_reference(model)))
     assert_carries_on(tmp_path, model, file, "lora", expected, **{"adapter.text_encoders": True})

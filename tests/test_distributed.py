@@ -8,7 +8,7 @@ from axes import FAMILIES
 from parity import assert_same
 from PIL import Image
 from ranks import RUN, assert_same_change, assert_same_metrics, exported, on
-from support import TEST_PLUGINS, Project, column, release_data
+from support import MINIATURE, TEST_PLUGINS, Project, column, release_data
 
 from tools.programs import read_metrics
 
@@ -84,12 +84,15 @@ def test_ranks_combine_with_the_other_settings(project, count, strategy, more):
         assert_same(*(Image.open(folder / f"samples/cat-000003-{index}.png") for folder in (run, alone)))
 
 
+@pytest.mark.covering(model=["miniature"])
+@pytest.mark.covering(model=["sdxl-base"], optimizer=["adafactor"])  # which factors a convolution's filters
+@pytest.mark.parametrize("model", ["miniature", "sdxl-base"])
 @pytest.mark.parametrize(
     "optimizer", ["adamw", "adamw8bit", "lion", "lion8bit", "adafactor", "prodigy", "schedule_free", "sgd"]
 )
-def test_every_optimizer_is_right_on_shards_and_its_state_moves_between_them(standin, tmp_path, optimizer):
+def test_every_optimizer_is_right_on_shards_and_its_state_moves_between_them(standin, tmp_path, optimizer, model):
     """An update is one picture, to whose gradients the other ranks add zeros, so those have the same bits."""
-    project = Project(tmp_path, standin("sdxl-base"))
+    project = Project(tmp_path, MINIATURE if model == "miniature" else standin(model))
     settings = FULL | {
         "optimizer.name": optimizer,
         "train.global_batch": 1,

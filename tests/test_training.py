@@ -103,7 +103,12 @@ def test_sampling_does_not_change_training(project):
 
 @pytest.mark.parametrize(
     "more",
-    [{}, {"memory.recompute": "all", "compile.name": "eager"}, {"adapter.name": "none"}, {"train.precision": "bf16"}],
+    [
+        {},
+        {"memory.recompute": "all", "compile.name": "eager"},
+        {"adapter.name": "none"},
+        {"train.precision": "bf16", "data.0.resolution": 32},  # most CPUs are slow in bf16
+    ],
 )
 def test_a_stopped_and_resumed_run_is_the_unbroken_one_bit_for_bit(project, more):
     settings = LONG | more | {"output.save_every": 7}
