@@ -43,8 +43,9 @@ add_library(gesso_host STATIC
   checkpoint/resume.cpp
   cli/check_plugin.cpp cli/doctor.cpp cli/init.cpp cli/plugins.cpp cli/ranks.cpp cli/sample.cpp cli/train.cpp
   config/components.cpp config/config.cpp
-  conformance/component.cpp conformance/family.cpp conformance/miniature.cpp conformance/optimizer.cpp
-  conformance/rehearsal.cpp conformance/scheduler.cpp conformance/strategy.cpp conformance/suite.cpp
+  conformance/adapter.cpp conformance/component.cpp conformance/family.cpp conformance/gradients.cpp
+  conformance/miniature.cpp conformance/objective.cpp conformance/optimizer.cpp conformance/rehearsal.cpp
+  conformance/scheduler.cpp conformance/strategy.cpp conformance/suite.cpp
   data/pixels.cpp
   doctor/doctor.cpp doctor/kernels.cpp
   files/safetensors.cpp
@@ -58,11 +59,10 @@ add_library(gesso_host STATIC
   plugins/loader.cpp
   report/fast_paths.cpp report/plan_json.cpp
   run/recovery.cpp run/trainer.cpp
-  step/batch.cpp step/gradient_reducer.cpp step/kernels.cpp step/objective.cpp step/optimizer_state.cpp step/pieces.cpp
-  step/sampling.cpp step/train_step.cpp step/training_model.cpp
-  trainables/adapter.cpp trainables/adapter_files.cpp trainables/adapter_keys.cpp trainables/adapter_reader.cpp
-  trainables/attach.cpp trainables/column_dora.cpp trainables/lokr.cpp trainables/lora.cpp trainables/model_export.cpp
-  trainables/peft_config.cpp
+  step/batch.cpp step/gradient_reducer.cpp step/kernels.cpp step/objective_pass.cpp step/optimizer_state.cpp
+  step/pieces.cpp step/sampling.cpp step/train_step.cpp step/training_model.cpp
+  trainables/adapter.cpp trainables/adapter_keys.cpp trainables/adapter_reader.cpp trainables/attach.cpp
+  trainables/exports.cpp trainables/model_export.cpp trainables/peft_config.cpp trainables/trainables.cpp
   util/outcome.cpp
   web/dataset_view.cpp)
 target_link_libraries(gesso_host PUBLIC gesso_host_headers Gesso::core Torch::cuda PRIVATE gesso_host_basics)

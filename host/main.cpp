@@ -1,6 +1,7 @@
 #include <map>
 
 #include "cli/commands.h"
+#include "config/schema.h"
 #include "util/outcome.h"
 
 namespace {
@@ -14,7 +15,7 @@ void run(const Arguments& arguments) {
       {"sample", sample_command},   {"import", import_command},
       {"plugins", plugins_command}, {"doctor", doctor_command},
       {"serve", serve_command},     {"check-plugin", check_plugin_command}};
-  Catalog catalog(arguments.plugins, arguments.plugin_folders);
+  Catalog catalog(arguments.plugins, arguments.plugin_folders, host_options);
   commands.at(arguments.command)(arguments, catalog);
 }
 

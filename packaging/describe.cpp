@@ -77,7 +77,7 @@ std::string components_of(const std::string& kind, Catalog& catalog) {
 }
 
 std::string settings() {
-  Catalog catalog({}, {});
+  Catalog catalog({}, {}, host_options);
   std::erase_if(catalog.plugins(), [](const Plugin& plugin) { return !is_within(plugin.file, library_folder()); });
   std::string text = R"(# Settings
 
@@ -90,7 +90,7 @@ for all of them. `./dev lint --fix` writes this page from the declarations in th
     if (table.name == "sample")
       text += "\n`prompts` is a list of texts, or of tables with a `prompt` and any of these keys but `every`.\n";
     text += table_of(table.options);
-    for (const std::string& kind : {kind::family, kind::optimizer, kind::scheduler, kind::compile}) {
+    for (const std::string& kind : kind::all) {
       if (kind::table_of(kind) == table.name) text += components_of(kind, catalog);
     }
   }

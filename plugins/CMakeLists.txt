@@ -1,5 +1,5 @@
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gesso/plugins")
-foreach(plugin IN ITEMS compile flux optimizers schedulers sd3 sdxl)
+foreach(plugin IN ITEMS adapters compile flux objectives optimizers schedulers sd3 sdxl)
   add_subdirectory(${plugin})
   install(TARGETS ${plugin} DESTINATION lib/gesso/plugins)
 endforeach()

@@ -16,12 +16,13 @@
 
 #include "cache/encoding.h"
 #include "cli/commands.h"
+#include "config/schema.h"
 #include "data/pixels.h"
 #include "files/safetensors.h"
 #include "memory/transfer.h"
 #include "model/layouts.h"
+#include "plan/plan.h"
 #include "step/kernels.h"
-#include "step/objective.h"
 #include "step/training_model.h"
 #include "trainables/model_export.h"
 #include "util/errors.h"
@@ -54,9 +55,9 @@ void add_all(TensorMap& dump, const std::string& prefix, const TensorMap& tensor
 }
 
 void add_images(TensorMap& dump, const Plan& plan, const Model& model, const EncoderCache& encoded) {
-  for (size_t i = 0; i < plan.manifest.images.size(); ++i) {
-    const Image& image = plan.manifest.images[i];
-    const Use use = use_of(plan, {.image = i});
+  for (size_t i = 0; i < plan.data.manifest.images.size(); ++i) {
+    const Image& image = plan.data.manifest.images[i];
+    const Use use = use_of(plan.data, {.image = i});
     TensorMap tensors = encoded.text(use.caption);
     tensors.merge(encoded.latents(image, use.framing));
     tensors["pixels"] = read_pixels(image, use.framing).colours;
@@ -66,24 +67,26 @@ void add_images(TensorMap& dump, const Plan& plan, const Model& model, const Enc
   }
 }
 
-std::vector<Batch> add_update(TensorMap& dump, const Plan& plan, const Model& model, const EncoderCache& encoded,
-                              int64_t step) {
+std::vector<Batch> add_update(TensorMap& dump, const Plan& plan, const BatchBuilder& builder, int64_t step) {
   std::vector<Batch> batches;
-  for (const Draws& pass : plan.order.micro_batches(plan.order.update(step), plan.memory.micro_batch)) {
-    const Batch batch = draw_batch(plan, model, encoded, pass);
-    TensorMap tensors = batch.conditioning;
-    tensors.insert({{"latents", batch.latents}, {"noise", batch.noise}, {"time", batch.levels.select(1, time_column)}});
+  for (const Draws& pass :
+       plan.data.order.micro_batches(plan.data.order.draws_of(step), plan.execution.memory.micro_batch)) {
+    const Batch batch = builder.build(pass);
+    TensorMap tensors = batch.conditioning();
+    const TensorMap own = batch.fields();
+    tensors.insert({{"latents", own.at("latents")}, {"noise", own.at("noise")}, {"time", own.at("time").flatten()}});
     Shape images;
     for (const Draw& draw : pass) images.push_back(static_cast<int64_t>(draw.image));
     tensors["pictures"] = at::tensor(images);
     add_all(dump, concat("updates/", step, "/", batches.size()), tensors);
-    batches.push_back(batch.to(plan.device.get()));
+    batches.push_back(batch.to(plan.execution.device.get()));
   }
   return batches;
 }
 
 void add_gradients(TensorMap& dump, const Plan& plan, const OpenedModel& opened, const std::vector<Batch>& batches) {
-  TrainingModel training(plan, opened, plan.device.get());
+  World alone{Place()};
+  TrainingModel training(plan.config, plan.execution, opened, alone, plan.execution.device.get());
   const TensorMap trained = training.optimizer().values();
   add_all(dump, "initial", trained);
   for (const auto& weight : opened.network(Role::denoiser).weights) {
@@ -91,16 +94,17 @@ void add_gradients(TensorMap& dump, const Plan& plan, const OpenedModel& opened,
   }
   // A fresh adapter changes nothing, and half of its gradients are zero.
   at::manual_seed(0);
-  for (const auto& [name, tensor] : plan.config.adapter ? trained : TensorMap()) {
+  for (const auto& [name, tensor] : plan.config.is_frozen(Role::denoiser) ? trained : TensorMap()) {
     tensor.add_(0.1 * at::randn(tensor.sizes()).to(tensor.device()));
   }
   add_all(dump, "weights", trained);
 
-  const double share = 1 / static_cast<double>(plan.order.update(1).size());
+  const double share = 1 / static_cast<double>(plan.data.order.draws_of(1).size());
   Tensors losses;
   for (const Batch& batch : batches) {
-    dump[concat("updates/1/", losses.size(), "/prediction")] = predict(opened.model(), batch, "l2").value.detach();
-    losses.push_back(training.accumulate(batch, share, {}));
+    dump[concat("updates/1/", losses.size(), "/prediction")] =
+        training.forward(batch, plan.config.objective.kind.options).prediction.detach();
+    losses.push_back(training.forward_backward(batch, share, {}));
   }
   dump["loss"] = at::stack(losses).sum() * share;
   add_all(dump, "gradients", training.optimizer().gradients());
@@ -120,7 +124,7 @@ TensorMap follow_gradients(const Config& config, const fs::path& file) {
     trained.push_back({.name = name,
                        .value = own,
                        .leaf = own.detach().requires_grad_(),
-                       .in_text_encoder = name.starts_with("text")});
+                       .trainable = name.starts_with("text") ? 1U : 0U});
   }
   OptimizerState optimizer(config, trained, {.device = device.get()});
   Counters counters;
@@ -140,7 +144,7 @@ TensorMap follow_gradients(const Config& config, const fs::path& file) {
     }();
     device.synchronize();
     const Stopwatch watch;
-    optimizer.step(1, {share * config.rates.peak, share * config.rates.text_encoder_peak}, counters);
+    optimizer.step(1, {share * config.rates.peak, share * config.trainables.back().rate}, counters);
     device.synchronize();
     seconds.push_back(at::scalar_tensor(watch.seconds()));
   }
@@ -152,23 +156,24 @@ TensorMap follow_gradients(const Config& config, const fs::path& file) {
   return dump;
 }
 
-void print_saved_bytes(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded) {
-  const TrainingModel training(plan, opened, plan.device.get());
+void print_saved_bytes(const Plan& plan, const OpenedModel& opened, const BatchBuilder& builder) {
+  World alone{Place()};
+  TrainingModel training(plan.config, plan.execution, opened, alone, plan.execution.device.get());
   const auto live_bytes = [&] {
-    plan.device.restart_peak();
-    return plan.device.peak_bytes();
+    plan.execution.device.restart_peak();
+    return plan.execution.device.peak_bytes();
   };
   const int64_t before = live_bytes();
-  const Prediction kept = predict(
-      opened.model(), draw_batch(plan, opened.model(), encoded, plan.order.update(1)).to(plan.device.get()), "l2");
+  const Loss kept = training.forward(builder.build(plan.data.order.draws_of(1)).to(plan.execution.device.get()),
+                                     plan.config.objective.kind.options);
   std::cout << live_bytes() - before << '\n';
 }
 
 void print_uses(const Plan& plan) {
-  for (int64_t step = 1; step <= plan.steps; ++step) {
-    for (const Draw& draw : plan.order.update(step)) {
-      const Use use = use_of(plan, draw);
-      const fs::path& path = plan.manifest.images[draw.image].path;
+  for (int64_t step = 1; step <= plan.schedule.steps; ++step) {
+    for (const Draw& draw : plan.data.order.draws_of(step)) {
+      const Use use = use_of(plan.data, draw);
+      const fs::path& path = plan.data.image(draw).path;
       std::cout << to_text({{"name", path.filename().string()},
                             {"caption", use.caption},
                             {"cut", {use.framing.cut.width, use.framing.cut.height}},
@@ -180,7 +185,7 @@ void print_uses(const Plan& plan) {
 
 void print_decoding_seconds(const Plan& plan) {
   const Stopwatch watch;
-  for (const Image& image : plan.manifest.images) read_pixels(image, frame(image.original, image.bucket));
+  for (const Image& image : plan.data.manifest.images) read_pixels(image, frame(image.original, image.bucket));
   std::cout << watch.seconds() << '\n';
 }
 
@@ -190,24 +195,26 @@ void run(int count, char** words) {
 
   const int skipped = std::set<std::string>{"tensors", "saved", "uses", "decode"}.contains(command) ? 1 : 2;
   const Arguments arguments = parse_arguments(count - skipped, words + skipped).value();
-  Catalog catalog(arguments.plugins, arguments.plugin_folders);
+  Catalog catalog(arguments.plugins, arguments.plugin_folders, host_options);
   const Config config = config_from(arguments, catalog, Need::training);
   if (command == "steps") return void(write_safetensors(words[2], lazily(follow_gradients(config, words[2]))));
-  const OpenedModel opened(config);
+  const OpenedModel opened = open_model(config);
   if (command == "tensors") return list_tensors(opened);
   if (command == "single-file") return write_single_file(words[2], opened, at::kFloat, {});
 
   const Plan plan = make_plan(config, opened);
   if (command == "uses") return print_uses(plan);
   if (command == "decode") return print_decoding_seconds(plan);
-  const ActiveKernels kernels = start_device(plan);
-  const EncoderCache encoded(plan, opened);
-  fill_cache(plan, opened, encoded, whole_demand(plan), Verify::all);
-  if (command == "saved") return print_saved_bytes(plan, opened, encoded);
+  const ActiveKernels kernels = start_device(plan.execution);
+  const EncoderCache encoded(plan.config, plan.execution, opened, plan.forecast.work.shapes);
+  const BatchBuilder builder(plan.config.objective, plan.data, opened, encoded);
+  World alone{Place()};
+  fill_cache(plan.execution, alone, opened, encoded, whole_demand(plan.data), Verify::all);
+  if (command == "saved") return print_saved_bytes(plan, opened, builder);
   TensorMap dump;
   add_images(dump, plan, opened.model(), encoded);
-  for (int64_t step = 1; step <= plan.steps; ++step) {
-    const std::vector<Batch> batches = add_update(dump, plan, opened.model(), encoded, step);
+  for (int64_t step = 1; step <= plan.schedule.steps; ++step) {
+    const std::vector<Batch> batches = add_update(dump, plan, builder, step);
     if (step == 1 && command == "gradients") add_gradients(dump, plan, opened, batches);
   }
   write_safetensors(words[2], lazily(dump));

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "data/data_plan.h"
 #include "data/variants.h"
-#include "plan/plan.h"
 
 namespace gesso {
 
@@ -11,7 +11,7 @@ struct Use {
   std::string caption;
 };
 
-Use use_of(const Plan& plan, const Draw& draw);
+Use use_of(const DataPlan& data, const Draw& draw);
 
 /// What must be in the cache. It may name a thing twice.
 struct Demand {
@@ -20,10 +20,9 @@ struct Demand {
 };
 
 /// Every variant of every image and caption, and the prompts.
-Demand whole_demand(const Plan& plan);
+Demand whole_demand(const DataPlan& data);
 
-/// What a run needs when it has done `step` updates: all of it, or with `cache.fill = "on_demand"`, enough to reach its
-/// next checkpoint.
-Demand demand_after(const Plan& plan, int64_t step);
+/// Enough for the steps after `step`, up to `last`.
+Demand demand_between(const DataPlan& data, int64_t step, int64_t last);
 
 }  // namespace gesso

@@ -1,7 +1,7 @@
 #include "cache/encoder_cache.h"
 
 #include "files/digest.h"
-#include "step/batch.h"
+#include "trainables/trainables.h"
 #include "util/watchdog.h"
 
 namespace gesso {
@@ -12,19 +12,32 @@ constexpr int preparation_version = 1;
 
 }  // namespace
 
-EncoderCache::EncoderCache(const Plan& plan, const OpenedModel& opened)
-    : model_(opened.model()), cache_(plan.config.cache_dir) {
+int64_t EncodedShapes::latent_bytes(Size other_bucket) const {
+  return 2 * c10::multiply_integers(latents) * int64_t{sizeof(float)} * other_bucket.area() / bucket.area();
+}
+
+int64_t EncodedShapes::text_bytes() const {
+  int64_t total = 0;
+  for (const auto& [name, described] : text) {
+    const auto& [shape, type] = described;
+    if (type != at::kLong) total += c10::multiply_integers(shape) * static_cast<int64_t>(at::elementSize(type));
+  }
+  return total;
+}
+
+EncoderCache::EncoderCache(const Config& config, const Execution& execution, const OpenedModel& opened,
+                           EncodedShapes shapes)
+    : model_(opened.model()), cache_(config.cache_dir), shapes_(std::move(shapes)) {
   note_activity("reading the encoders' weights");
   const auto identity = [&](const Network& network) {
-    return concat(plan.config.family.name, ' ', network.spec.folder, ' ', cache_.identity(opened, network), ' ',
-                  plan.device.get().type(), ' ', plan.encoder_type(), opened.info().encoding_revision);
+    return concat(config.family.name, ' ', network.spec.folder, ' ', cache_.identity(opened, network), ' ',
+                  execution.device.get().type(), ' ', execution.encoder_type(), opened.info().encoding_revision);
   };
   image_encoder_ =
-      concat(identity(opened.network(Role::picture_encoder)), ' ', plan.encode_tile, ' ', preparation_version);
+      concat(identity(opened.network(Role::picture_encoder)), ' ', execution.encode_tile, ' ', preparation_version);
   for (const TextEncoder* encoder : model_.text_encoders()) {
-    if (!is_trained(*encoder, plan.config)) text_encoders_[encoder] = identity(opened.network(*encoder));
+    if (!is_trained(*encoder, config)) text_encoders_[encoder] = identity(opened.network(*encoder));
   }
-  for (const auto& [name, described] : plan.work.text) text_outputs_.insert(name);
 }
 
 std::string EncoderCache::key(const Image& image, const Framing& framing) const {
@@ -68,7 +81,7 @@ TensorMap EncoderCache::text(const std::string& words) const {
     if (is_cached(*encoder)) {
       // An earlier release's entry may have an output that the encoder no longer gives.
       for (auto& [name, tensor] : read(key(*encoder, tokens))) {
-        if (text_outputs_.contains(name)) tensors[name] = std::move(tensor);
+        if (shapes_.text.contains(name)) tensors[name] = std::move(tensor);
       }
     } else {
       tensors[ids_name(*encoder)] = at::tensor(tokens.ids).unsqueeze(0);

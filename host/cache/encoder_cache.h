@@ -4,19 +4,40 @@
 #include <mutex>
 
 #include "cache/demand.h"
+#include "memory/execution.h"
 #include "model/disk_cache.h"
+#include "model/opened_model.h"
 
 namespace gesso {
 
-/// A plan's images and texts as its encoders give them, from the cache that `fill_cache` fills. Any thread may read.
-class EncoderCache {
- public:
-  EncoderCache(const Plan& plan, const OpenedModel& opened);
+/// What the encoders give, as a trace finds it.
+struct EncodedShapes {
+  Size bucket;
+  Shape latents;                                                 ///< of an image there
+  std::map<std::string, std::pair<Shape, at::ScalarType>> text;  ///< what a caption becomes
 
-  /// "mean", "deviation" and, if it has one, "mask" at the same size. They are on the host, with a batch of one.
-  TensorMap latents(const Image& image, const Framing& framing) const { return read(key(image, framing)); }
+  /// Of one entry.
+  int64_t latent_bytes(Size other_bucket) const;
+  int64_t text_bytes() const;
+};
+
+/// What batches are built from. Its tensors are on the host, with a batch of one. Any thread may read.
+class BatchSource {
+ public:
+  virtual ~BatchSource() = default;
+  /// "mean", "deviation" and, if it has one, "mask" at the same size.
+  virtual TensorMap latents(const Image& image, const Framing& framing) const = 0;
   /// For an encoder that is being trained, it has the ids in place of the outputs.
-  TensorMap text(const std::string& words) const;
+  virtual TensorMap text(const std::string& words) const = 0;
+};
+
+/// A run's images and texts as its encoders give them, from the cache that `fill_cache` fills.
+class EncoderCache final : public BatchSource {
+ public:
+  EncoderCache(const Config& config, const Execution& execution, const OpenedModel& opened, EncodedShapes shapes);
+
+  TensorMap latents(const Image& image, const Framing& framing) const override { return read(key(image, framing)); }
+  TensorMap text(const std::string& words) const override;
 
   /// Whether a read has failed, for an entry that was missing or damaged, since that was last taken.
   bool has_fault() const { return faulted_; }
@@ -30,6 +51,7 @@ class EncoderCache {
   Tokens tokenize(const TextEncoder& encoder, const std::string& words) const;
   bool is_cached(const TextEncoder& encoder) const { return text_encoders_.contains(&encoder); }
   const DiskCache& cache() const { return cache_; }
+  const EncodedShapes& shapes() const { return shapes_; }
 
  private:
   TensorMap read(const std::string& key) const;
@@ -38,7 +60,7 @@ class EncoderCache {
   DiskCache cache_;
   std::string image_encoder_;                                ///< its identity
   std::map<const TextEncoder*, std::string> text_encoders_;  ///< the frozen ones'
-  std::set<std::string> text_outputs_;
+  EncodedShapes shapes_;
   mutable std::mutex tokenizing_;
   mutable std::atomic<bool> faulted_ = false;
 };

@@ -5,9 +5,9 @@
 #include <future>
 
 #include "data/pixels.h"
+#include "files/disk_space.h"
 #include "memory/tiles.h"
 #include "memory/transfer.h"
-#include "plan/disk.h"
 #include "util/progress.h"
 #include "util/signals.h"
 #include "util/text.h"
@@ -20,10 +20,20 @@ namespace {
 using NeededImages = std::map<std::string, std::pair<const Image*, Framing>>;
 using NeededTexts = std::map<std::string, const std::pair<const std::string, std::string>*>;
 
+void require_space(const fs::path& folder, int64_t bytes) {
+  if (const auto free = free_bytes(folder); free && *free < bytes) {
+    fail("The cache needs ", format_bytes(bytes), " more in ", folder.string(), ", and its disk has ",
+         format_bytes(*free),
+         " free. Free some space, run `gesso cache --prune`, lower cache.variants, or choose another cache.dir.");
+  }
+}
+
 class Filler {
  public:
-  Filler(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded, Verify verify)
-      : plan_(plan),
+  Filler(const Execution& execution, World& world, const OpenedModel& opened, const EncoderCache& encoded,
+         Verify verify)
+      : execution_(execution),
+        world_(world),
         opened_(opened),
         encoded_(encoded),
         bytes_to_verify_(verify == Verify::all ? std::numeric_limits<int64_t>::max() : int64_t{1} << 30) {}
@@ -31,14 +41,15 @@ class Filler {
   int64_t fill(const Demand& demand) {
     NeededImages images;
     std::map<const TextEncoder*, NeededTexts> texts;
-    plan_.world->together([&] {
+    world_.together([&] {
       int64_t bytes = 0;
       for (const auto& framed : demand.images) {
         const std::string key = encoded_.key(*framed.first, framed.second);
-        if (lacks(key) && images.emplace(key, framed).second) bytes += latent_bytes(plan_, framed.second.bucket);
+        if (lacks(key) && images.emplace(key, framed).second)
+          bytes += encoded_.shapes().latent_bytes(framed.second.bucket);
       }
-      for (const auto& text : demand.texts) bytes += add_text(texts, text) ? text_bytes(plan_) : 0;
-      require_cache_space(plan_, bytes);
+      for (const auto& text : demand.texts) bytes += add_text(texts, text) ? encoded_.shapes().text_bytes() : 0;
+      require_space(execution_.cache_folder, bytes);
     });
 
     share_out(std::move(images), [&](const NeededImages& own) { make_latents(own); });
@@ -76,26 +87,26 @@ class Filler {
   /// that it still lacks.
   template <class Entry>
   void share_out(std::map<std::string, Entry> needed, const auto& make) const {
-    const Place& place = plan_.world->place();
+    const Place& place = world_.place();
     const auto make_share = [&](int64_t rank, int64_t ranks) {
       std::map<std::string, Entry> own = needed;
       std::erase_if(
           own, [&](const auto& entry) { return std::stoll(entry.first.substr(0, 8), nullptr, 16) % ranks != rank; });
       if (!own.empty()) make(own);
-      plan_.device.release_unused();
+      execution_.device.release_unused();
     };
-    plan_.world->together([&] { make_share(place.rank, place.ranks); });
-    if (plan_.world->least(place.local_ranks) == place.ranks) return;
-    plan_.world->together([&] {
+    world_.together([&] { make_share(place.rank, place.ranks); });
+    if (world_.least(place.local_ranks) == place.ranks) return;
+    world_.together([&] {
       std::erase_if(needed, [&](const auto& entry) { return encoded_.cache().has_whole(entry.first); });
       make_share(place.local_rank, place.local_ranks);
     });
   }
 
   void make_latents(const NeededImages& needed) {
-    const at::Device device = plan_.device.get();
+    const at::Device device = execution_.device.get();
     const Loaded loaded(opened_, opened_.network(Role::picture_encoder),
-                        encoder_placement(plan_, Role::picture_encoder, device));
+                        encoder_placement(execution_, Role::picture_encoder, device));
     Progress progress("Encoding images", 0, std::ssize(needed));
     // The next image is decoded while the device encodes this one.
     const auto decode = [&](NeededImages::const_iterator entry) {
@@ -109,7 +120,7 @@ class Filler {
       const Pixels pixels = ahead.get();
       ahead = decode(std::next(entry));
       const Posterior posterior =
-          encode_in_tiles(opened_.model(), to_device(pixels.colours, device), plan_.encode_tile);
+          encode_in_tiles(opened_.model(), to_device(pixels.colours, device), execution_.encode_tile);
       TensorMap tensors{{"mean", posterior.mean}, {"deviation", posterior.deviation}};
       if (pixels.mask.defined()) {
         tensors["mask"] = at::adaptive_avg_pool2d(to_device(pixels.mask, device).mean(1, true) / 2 + 0.5,
@@ -121,15 +132,15 @@ class Filler {
 
   void make_texts(const TextEncoder& encoder, const NeededTexts& needed) {
     const Loaded loaded(opened_, opened_.network(encoder),
-                        encoder_placement(plan_, Role::text_encoder, plan_.device.get()));
+                        encoder_placement(execution_, Role::text_encoder, execution_.device.get()));
     Progress progress("Encoding text with " + encoder.folder(), 0, std::ssize(needed));
     for (auto next = needed.begin(); next != needed.end();) {
       stop_if_requested();
       auto entry = next;
       Tensors ids;
-      for (; next != needed.end() && std::ssize(ids) < plan_.captions_at_a_time(); ++next)
+      for (; next != needed.end() && std::ssize(ids) < execution_.captions_at_a_time(); ++next)
         ids.push_back(at::tensor(encoded_.tokenize(encoder, next->second->first).ids));
-      const TensorMap outputs = encoder.encode(at::stack(ids).to(plan_.device.get()));
+      const TensorMap outputs = encoder.encode(at::stack(ids).to(execution_.device.get()));
       for (int64_t row = 0; entry != next; ++entry, ++row, progress.advance()) {
         TensorMap own;
         for (const auto& [name, tensor] : outputs) own[name] = tensor.narrow(0, row, 1);
@@ -150,7 +161,8 @@ class Filler {
     ++made_;
   }
 
-  const Plan& plan_;
+  const Execution& execution_;
+  World& world_;
   const OpenedModel& opened_;
   const EncoderCache& encoded_;
   int64_t bytes_to_verify_;
@@ -160,22 +172,22 @@ class Filler {
 
 }  // namespace
 
-int64_t fill_cache(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded, const Demand& demand,
-                   Verify verify) {
+int64_t fill_cache(const Execution& execution, World& world, const OpenedModel& opened, const EncoderCache& encoded,
+                   const Demand& demand, Verify verify) {
   const at::NoGradGuard no_grad;
   note_activity("encoding images and captions");
-  return Filler(plan, opened, encoded, verify).fill(demand);
+  return Filler(execution, world, opened, encoded, verify).fill(demand);
 }
 
-void report_cut_texts(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded) {
+void report_cut_texts(const DataPlan& data, const OpenedModel& opened, const EncoderCache& encoded) {
   for (const TextEncoder* encoder : opened.model().text_encoders()) {
     const auto is_cut = [&](const std::string& words) { return encoded.tokenize(*encoder, words).cut; };
     std::vector<std::string> cut;
-    for (const Image& image : plan.manifest.images) {
+    for (const Image& image : data.manifest.images) {
       if (std::ranges::any_of(whole_captions(image), is_cut)) cut.push_back(image.path);
     }
-    for (size_t i = 0; i < plan.samples.size(); ++i) {
-      if (is_cut(plan.samples[i].text) || is_cut(plan.samples[i].negative.value_or("")))
+    for (size_t i = 0; i < data.prompts.size(); ++i) {
+      if (is_cut(data.prompts[i].text) || is_cut(data.prompts[i].negative.value_or("")))
         cut.push_back(concat("sample.prompts.", i));
     }
     if (cut.empty()) continue;
@@ -187,10 +199,10 @@ void report_cut_texts(const Plan& plan, const OpenedModel& opened, const Encoder
   }
 }
 
-Placement encoder_placement(const Plan& plan, Role role, at::Device device) {
-  return {.compute = at::device(device).dtype(plan.encoder_type()),
-          .swapped = role == Role::text_encoder && plan.swap_encoders ? all_blocks : 0,
-          .channels_last = plan.traits.channels_last};
+Placement encoder_placement(const Execution& execution, Role role, at::Device device) {
+  return {.compute = at::device(device).dtype(execution.encoder_type()),
+          .swapped = role == Role::text_encoder && execution.swap_encoders ? all_blocks : 0,
+          .channels_last = execution.traits.channels_last};
 }
 
 }  // namespace gesso

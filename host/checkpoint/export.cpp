@@ -5,8 +5,7 @@
 
 #include <climits>
 
-#include "trainables/adapter_files.h"
-#include "trainables/model_export.h"
+#include "trainables/exports.h"
 
 namespace gesso {
 namespace {
@@ -22,47 +21,36 @@ Metadata metadata_for(const Plan& plan, const ModelInfo& info, int64_t step) {
                     {"modelspec.resolution", concat(resolution, "x", resolution)},
                     {"ss_output_name", config.output.name},
                     {"ss_sd_model_name", fs::path(config.model).filename()},
-                    {"ss_num_train_images", concat(plan.order.samples())},
+                    {"ss_num_train_images", concat(plan.data.order.samples())},
                     {"ss_optimizer", config.optimizer.name},
                     {"ss_learning_rate", concat(config.rates.peak)},
                     {"ss_seed", concat(config.train.seed)},
-                    {"ss_epoch", concat(plan.order.epoch(step))},
+                    {"ss_epoch", concat(plan.data.order.epoch(step))},
                     {"ss_steps", concat(step)}};
   metadata.insert(info.metadata.begin(), info.metadata.end());
-  if (!config.adapter) {
+  if (!config.trains(Trainable::Kind::adapter)) {
     metadata.erase("ss_network_module");
     return metadata;
   }
   metadata["modelspec.architecture"] += "/lora";
-  if (const auto& ranks = plan.work.ranks; !ranks.empty())
+  if (const auto& ranks = plan.forecast.work.ranks; !ranks.empty())
     metadata.insert({{"ss_network_dim", concat(ranks[0].rank)}, {"ss_network_alpha", concat(ranks[0].alpha)}});
-  if (config.adapter->name != "lora") {
-    metadata["ss_network_module"] = "lycoris.kohya";
-    metadata["ss_network_args"] =
-        config.adapter->name == "lokr" ? R"({"algo": "lokr"})" : R"({"algo": "lora", "dora_wd": "True"})";
-  }
+  const Chosen<AdapterKind>& kind = config.adapter.kind;
+  for (const auto& [key, value] : kind.component->traits(kind.options).metadata) metadata[key] = value;
   return metadata;
 }
 
-std::vector<fs::path> names_for(const Config& config, int64_t step, Weights which) {
-  const std::string stem =
-      concat("exports/", config.output.name, "-", padded(step), which == Weights::ema ? "-ema" : "");
-  std::vector<fs::path> names{config.adapter ? stem + ".safetensors" : stem};
-  if (config.adapter && config.adapter->name == "lora") names.emplace_back(stem + ".diffusers.safetensors");
-  if (config.output.single_file) names.emplace_back(stem + ".safetensors");
-  return names;
+fs::path export_name(const Config& config, int64_t step, Weights which, const ExportForm& form) {
+  return concat("exports/", config.output.name, "-", padded(step), which == Weights::ema ? "-ema" : "", form.ending);
 }
 
 }  // namespace
 
-std::vector<Weights> exported_weights(const Config& config) {
-  return config.train.ema_decay > 0 ? std::vector{Weights::plain, Weights::ema} : std::vector{Weights::plain};
-}
-
 std::vector<fs::path> export_names(const Config& config, int64_t step) {
   std::vector<fs::path> names;
-  for (const Weights which : exported_weights(config))
-    std::ranges::copy(names_for(config, step, which), std::back_inserter(names));
+  for (const Weights which : exported_weights(config)) {
+    for (const ExportForm& form : export_forms(config)) names.push_back(export_name(config, step, which, form));
+  }
   return names;
 }
 
@@ -108,19 +96,9 @@ bool has_samples(const Config& config, int64_t step) {
 
 void write_exports(const Plan& plan, const OpenedModel& opened, int64_t step, Weights which, RunFolder& folder) {
   const Metadata metadata = metadata_for(plan, opened.info(), step);
-  const at::ScalarType type = plan.export_type();
-  const std::vector<fs::path> names = names_for(plan.config, step, which);
-  for (const fs::path& name : names) {
-    const bool first = name == names[0];
-    folder.add(step, name, [&](const fs::path& path) {
-      if (plan.config.adapter) {
-        write_safetensors(path, lazily(first ? kohya_tensors(opened) : diffusers_tensors(opened), type), metadata);
-      } else if (first) {
-        write_model_folder(path, opened, type);
-      } else {
-        write_single_file(path, opened, type, metadata);
-      }
-    });
+  for (const ExportForm& form : export_forms(plan.config)) {
+    folder.add(step, export_name(plan.config, step, which, form),
+               [&](const fs::path& path) { form.write(path, opened, plan.export_type(), metadata); });
   }
 }
 

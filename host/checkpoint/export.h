@@ -6,10 +6,7 @@
 
 namespace gesso {
 
-std::vector<Weights> exported_weights(const Config& config);
-
-/// The exports of a step, from the run folder: an adapter in kohya's form, and a LoRA in diffusers' too; or a
-/// diffusers folder, and a single file if that was asked for. The same again for a moving average.
+/// The exports of a step, from the run folder: each of its forms, and the same again for an EMA.
 std::vector<fs::path> export_names(const Config& config, int64_t step);
 
 /// An `Error` if the file system would refuse the name of an export or a sample.

@@ -14,7 +14,7 @@ constexpr int64_t a_few = 10;
 
 std::set<std::string> learned_images(const Plan& plan) {
   std::set<std::string> digests;
-  for (const Image& image : plan.manifest.images) {
+  for (const Image& image : plan.data.manifest.images) {
     if (!image.dataset->regularize) digests.insert(image.digest.substr(0, digest_digits));
   }
   return digests;
@@ -68,8 +68,8 @@ std::optional<std::string> other_model(const RunState& saved, const Plan& plan, 
 }
 
 std::optional<std::string> other_start(const RunState& saved, const Plan& plan) {
-  if (!plan.config.adapter || plan.config.adapter->init_from.empty()) return std::nullopt;
-  const fs::path& now = plan.config.adapter->init_from;
+  if (plan.config.adapter.init_from.empty()) return std::nullopt;
+  const fs::path& now = plan.config.adapter.init_from;
   const fs::path before = saved.settings.at("adapter").value("init_from", "");
   if (saved.job.start.empty() ? before.filename() == now.filename() : saved.job.start == sampled_digest({now}))
     return std::nullopt;
@@ -89,8 +89,7 @@ Job job_of(const Plan& plan) {
   const std::set<std::string> digests = learned_images(plan);
   Job job{.images = std::ssize(digests)};
   std::copy_n(digests.begin(), std::min(digests.size(), sample_size), std::back_inserter(job.sample));
-  if (plan.config.adapter && !plan.config.adapter->init_from.empty())
-    job.start = sampled_digest({plan.config.adapter->init_from});
+  if (!plan.config.adapter.init_from.empty()) job.start = sampled_digest({plan.config.adapter.init_from});
   return job;
 }
 

@@ -1,6 +1,7 @@
 #include "checkpoint/resume.h"
 
 #include <gesso/log.h>
+#include <gesso/objective.h>
 #include <gesso/optimizer.h>
 #include <gesso/scheduler.h>
 #include <gesso/strategy.h>
@@ -24,19 +25,6 @@ void flatten(const Json& value, const std::string& key, std::map<std::string, st
     return;
   }
   for (const auto& [name, inner] : value.items()) flatten(inner, key.empty() ? name : concat(key, ".", name), flat);
-}
-
-/// What decides the names, shapes and meaning of the saved tensors.
-std::map<std::string, std::string> fixed_settings(const RunState& state) {
-  std::map<std::string, std::string> flat{{"model.family", state.family}};
-  Json adapter = state.settings.at("adapter");
-  if (adapter.value("alpha", Json()) == "auto") adapter["alpha"] = adapter["rank"].get<double>();
-  adapter.erase("init_from");  // it may have moved, and its shapes are checked with the tensors
-  for (const char* key : {"dropout", "rank_dropout", "module_dropout", "max_norm"}) adapter.erase(key);
-  flatten(adapter, "adapter", flat);
-  flat["train.ema.decay"] = state.settings.at("train").at("ema").at("decay") > 0 ? "on" : "off";
-  flatten(state.settings.at("optimizer").at("name"), "optimizer.name", flat);
-  return flat;
 }
 
 std::map<std::string, std::string> all_settings(const RunState& state) {
@@ -68,19 +56,39 @@ std::map<std::string, std::string> defaults_of(const Config& config) {
   for (const TableSchema& table : host_schema()) add(table.name, table.options);
   for (const Dataset& dataset : config.data) add(dataset.key, host_options("data"));
   add("model", config.family.component->options());
+  if (const AdapterKind* kind = config.adapter.kind.component) add("adapter", kind->options());
+  add("objective", config.objective.kind.component->options());
   add("optimizer", config.optimizer.component->options());
   add("scheduler", config.scheduler.component->options());
   add("compile", config.strategies[0].component->options());
   return flat;
 }
 
-std::vector<std::string> changed_settings(const RunState& saved, const RunState& now, const Config& config) {
+/// A setting that came after the checkpoint's release had its default then.
+std::map<std::string, std::string> saved_settings(const RunState& saved, const RunState& now, const Config& config) {
   std::map<std::string, std::string> before = all_settings(saved);
   const std::map<std::string, std::string> after = all_settings(now);
   for (const auto& [key, value] : defaults_of(config)) {
     if (after.contains(key) && value != "null") before.emplace(key, value);
   }
-  return differences(before, after);
+  return before;
+}
+
+std::vector<std::string> changed_settings(const RunState& saved, const RunState& now, const Config& config) {
+  return differences(saved_settings(saved, now, config), all_settings(now));
+}
+
+/// Of a state's settings, those that decide the names, shapes and meaning of the saved tensors.
+std::map<std::string, std::string> fixed_settings(const RunState& state, std::map<std::string, std::string> flat) {
+  // The first file may have moved, and its shapes are checked with the tensors.
+  static const std::regex fixed(
+      R"(adapter\.(?!(init_from|dropout|rank_dropout|module_dropout|max_norm)$).*|(objective|optimizer)\.name)");
+  std::erase_if(flat, [](const auto& entry) { return !std::regex_match(entry.first, fixed); });
+  const Json& adapter = state.settings.at("adapter");
+  if (adapter.value("alpha", Json()) == "auto") flat["adapter.alpha"] = to_text(adapter.at("rank").get<double>());
+  flat["model.family"] = state.family;
+  flat["train.ema.decay"] = state.settings.at("train").at("ema").at("decay") > 0 ? "on" : "off";
+  return flat;
 }
 
 /// Those that change what is learned. Files may move, and their contents are compared instead.
@@ -101,7 +109,7 @@ void check_schedule(const RunState& saved, const RunState& now, const Plan& plan
   if (saved.steps != now.steps)
     log::info(concat("The run had ", counted(saved.steps, "update"), ", and now has ", now.steps, "."));
   if (saved.step >= now.steps) return;
-  const double rate = plan.rate(saved.step + 1);
+  const double rate = plan.schedule.rate(saved.step + 1);
   if (rate == saved.next_rate) return;
   const auto kept = [&](const char* key) {
     const Json::json_pointer place(key);
@@ -121,13 +129,13 @@ void check_schedule(const RunState& saved, const RunState& now, const Plan& plan
 
 RunState initial_state(const Plan& plan) {
   Digest data;
-  for (const Image& image : plan.manifest.images) {
+  for (const Image& image : plan.data.manifest.images) {
     data.add(concat(image.digest, image.mask_digest, image.caption, '\n', image.bucket, ' ', image.repeats));
   }
-  RunState state{.steps = plan.steps,
-                 .global_batch = plan.global_batch,
+  RunState state{.steps = plan.schedule.steps,
+                 .global_batch = plan.data.global_batch,
                  .family = plan.config.family.name,
-                 .quantize = plan.memory.quantize,
+                 .quantize = plan.execution.memory.quantize,
                  .data = data.hex(),
                  .job = job_of(plan),
                  .settings = plan.config.settings};
@@ -135,13 +143,13 @@ RunState initial_state(const Plan& plan) {
   return state;
 }
 
-void check_ranks_agree(const Plan& plan) {
-  if (plan.world->alone()) return;
+void check_ranks_agree(const Plan& plan, World& world) {
+  if (world.alone()) return;
   RunState own = initial_state(plan);
   own.settings.erase("cache");
-  RunState first{.data = plan.world->from_leader(own.data),
-                 .settings = Json::parse(plan.world->from_leader(to_text(own.settings)))};
-  plan.world->together([&] {
+  RunState first{.data = world.from_leader(own.data),
+                 .settings = Json::parse(world.from_leader(to_text(own.settings)))};
+  world.together([&] {
     if (const auto lines = differences(all_settings(first), all_settings(own)); !lines.empty())
       fail("Its config differs from that of rank 0, where ", join(lines, "; "), ". Give every rank the same.");
     if (first.data != own.data) fail("Its images or captions differ from those of rank 0. Give every rank the same.");
@@ -167,7 +175,7 @@ void require_same_job(const Checkpoint& checkpoint, const Plan& plan, const Open
 
 std::optional<std::string> changes_too_late(const Checkpoint& checkpoint, const Plan& plan) {
   const RunState& saved = checkpoint.state();
-  if (saved.step < plan.steps) return std::nullopt;
+  if (saved.step < plan.schedule.steps) return std::nullopt;
   const std::vector<std::string> changes = changes_in_learning(saved, initial_state(plan), plan.config);
   if (changes.empty()) return std::nullopt;
   return concat("output.dir (", plan.config.output.dir.string(), ") has finished ", counted(saved.step, "update"),
@@ -179,7 +187,9 @@ std::optional<std::string> changes_too_late(const Checkpoint& checkpoint, const 
 void check_resume(const Checkpoint& checkpoint, const Plan& plan) {
   const RunState& saved = checkpoint.state();
   const RunState now = initial_state(plan);
-  if (const auto fixed = differences(fixed_settings(saved), fixed_settings(now)); !fixed.empty()) {
+  const std::vector<std::string> fixed = differences(fixed_settings(saved, saved_settings(saved, now, plan.config)),
+                                                     fixed_settings(now, all_settings(now)));
+  if (!fixed.empty()) {
     fail("Cannot continue from ", checkpoint.folder().string(), ": ", join(fixed, "; "),
          ". Change that back, or start again with --new.");
   }

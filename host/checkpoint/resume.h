@@ -18,6 +18,6 @@ std::optional<std::string> changes_too_late(const Checkpoint& checkpoint, const 
 void check_resume(const Checkpoint& checkpoint, const Plan& plan);
 
 /// An `Error` on all ranks unless they have the same config and images.
-void check_ranks_agree(const Plan& plan);
+void check_ranks_agree(const Plan& plan, World& world);
 
 }  // namespace gesso

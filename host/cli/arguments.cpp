@@ -161,7 +161,7 @@ class Parser {
     app->add_option("--prompt", result_.prompt, "What to draw")->required();
     add_path(app, "--out", result_.out, "The PNG file to write")->required();
     app->add_option("--strength", result_.strength, "Scales the adapter; 1 by default")
-        ->needs(add_path(app, "--adapter", result_.adapter, "A LoRA, DoRA or LoKr file"));
+        ->needs(add_path(app, "--adapter", result_.adapter, "An adapter's file, from Gesso or another trainer"));
     add_changes(app);
     add_key(app, "--negative", "TEXT", "sample.negative", Given::as_text,
             "What to steer away from, if the model takes that");

@@ -10,7 +10,7 @@
 namespace gesso {
 
 void doctor_command(const Arguments& arguments, Catalog& catalog) {
-  for (Plugin& plugin : catalog.plugins()) Catalog::load(plugin);
+  for (Plugin& plugin : catalog.plugins()) catalog.load(plugin);
   doctor::Section versions = doctor::libraries();
   try {
     image_codec();

@@ -5,7 +5,7 @@
 #include "cli/commands.h"
 #include "files/atomic_write.h"
 #include "hub/repository.h"
-#include "model/opened_model.h"
+#include "trainables/trainables.h"
 
 namespace gesso {
 
@@ -16,7 +16,7 @@ void init_command(const Arguments& arguments, Catalog& catalog) {
   if (fs::exists(file)) fail(file.string(), " already exists. Edit it, or name another folder.");
   if (!fs::is_directory(data)) fail(data.string(), " is not a folder. Give --data the folder of images.");
   const Config config = config_from(arguments, catalog, Need::model);
-  const ModelInfo info = OpenedModel(config).info();
+  const ModelInfo info = open_model(config).info();
 
   const std::string name = data.filename();
   const fs::path run = (is_within(folder, data) ? data.parent_path() : folder) / "runs" / name;
@@ -33,7 +33,9 @@ path = )",
                           is_hub_id(config.model) ? to_text(config.model) : quoted(config.model), "  # ", info.name, R"(
 
 [adapter]
-name = "lora"  # or "dora", "lokr", or "none" to train all weights
+name = )",
+                          to_text(config.adapter.kind.name),
+                          R"(  # `gesso plugins` lists the choices; "none" trains all weights
 rank = 16
 alpha = 16
 
@@ -48,11 +50,13 @@ steps = 1000  # or epochs
 batch_size = 1
 
 [optimizer]
-name = "adamw"  # `gesso plugins` lists the choices
+name = )",
+                          to_text(config.optimizer.name), R"(  # `gesso plugins` lists the choices
 lr = 1e-4
 
 [scheduler]
-name = "constant"
+name = )",
+                          to_text(config.scheduler.name), R"(
 
 [sample]
 prompts = []  # such as ["a photo of a cat"], drawn at every export

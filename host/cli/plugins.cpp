@@ -51,7 +51,7 @@ void plugins_command(const Arguments& arguments, Catalog& catalog) {
   for (Plugin& plugin : catalog.plugins()) {
     const auto& keys = plugin.note.components;
     if (std::ranges::any_of(keys, [&](const std::string& key) { return catalog.provider(key) == &plugin; }))
-      Catalog::load(plugin);
+      catalog.load(plugin);
     Json entry{{"name", plugin.note.name}, {"version", plugin.note.version}, {"file", plugin.file.string()}};
     if (!plugin.note.fault.empty()) entry["refused"] = plugin.note.fault;
     entry["components"] = Json::array();

@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "cli/commands.h"
+#include "config/components.h"
 #include "data/pixels.h"
 #include "files/atomic_write.h"
 #include "files/changes.h"
@@ -11,7 +12,9 @@
 #include "memory/tiles.h"
 #include "plan/conflicts.h"
 #include "step/kernels.h"
+#include "step/sampling.h"
 #include "trainables/adapter_reader.h"
+#include "trainables/trainables.h"
 #include "util/progress.h"
 #include "util/text.h"
 
@@ -90,7 +93,7 @@ void sample_command(const Arguments& arguments, Catalog& catalog) {
   }
   notice_changed_files();
   const Config config = config_from(arguments, catalog, Need::model);
-  const OpenedModel opened(config);
+  const OpenedModel opened = open_model(config);
   Prompt prompt = config.sample.defaults;
   prompt.text = arguments.prompt;
   const auto resolution = config.data.empty() ? std::nullopt : config.data[0].resolution;
@@ -103,7 +106,8 @@ void sample_command(const Arguments& arguments, Catalog& catalog) {
   const auto budget = config.memory.budget ? config.memory.budget : device.usable_bytes();
   device.activate(budget);
   const ActiveKernels kernels = start_kernels(platform, strategy);
-  if (!arguments.adapter.empty()) attach_file(opened, arguments.adapter, arguments.strength, device.get());
+  if (!arguments.adapter.empty())
+    attach_file(opened, arguments.adapter, adapter_kinds(catalog), arguments.strength, device.get());
   make_folder(fs::absolute(arguments.out).parent_path());
 
   const at::NoGradGuard no_grad;

@@ -11,6 +11,7 @@
 #include "checkpoint/suspects.h"
 #include "cli/ranks.h"
 #include "memory/driver.h"
+#include "plan/cost.h"
 #include "plan/disk.h"
 #include "report/plan_json.h"
 #include "report/plan_text.h"
@@ -26,11 +27,11 @@ std::optional<OpenedModel::Variants> variants_of(const std::optional<Checkpoint>
 }
 
 Plan plan_from(const Config& config, const OpenedModel& opened, const std::optional<Checkpoint>& checkpoint,
-               const Arguments& arguments, const std::shared_ptr<World>& world) {
-  Plan plan = make_plan(
-      config, opened,
-      checkpoint ? Inherited{checkpoint->state().global_batch, checkpoint->state().quantize} : Inherited(), world);
-  require_possible_names(config, plan.steps);
+               const Arguments& arguments, World& world) {
+  Plan plan =
+      make_plan(config, opened, world,
+                checkpoint ? Inherited{checkpoint->state().global_batch, checkpoint->state().quantize} : Inherited());
+  require_possible_names(config, plan.schedule.steps);
   if (!checkpoint) return plan;
   if (arguments.from.empty()) require_same_job(*checkpoint, plan, opened);
   check_resume(*checkpoint, plan);
@@ -80,12 +81,12 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   const auto checkpoint = arguments.from.empty()
                               ? Checkpoint::newest(config.output.dir, *world)
                               : std::optional(Checkpoint(resolve(fs::current_path(), arguments.from), *world));
-  const OpenedModel opened(config, variants_of(checkpoint));
+  const OpenedModel opened = open_model(config, variants_of(checkpoint));
   prepare_gpu(config, *world);
-  Plan plan = plan_from(config, opened, checkpoint, arguments, world);
-  check_ranks_agree(plan);
+  Plan plan = plan_from(config, opened, checkpoint, arguments, *world);
+  check_ranks_agree(plan, *world);
 
-  const int64_t last_step = std::max(plan.steps, steps_done(checkpoint));
+  const int64_t last_step = std::max(plan.schedule.steps, steps_done(checkpoint));
   if (steps_done(checkpoint) == last_step && arguments.from.empty() && has_exports(config, last_step) &&
       has_samples(config, last_step)) {
     if (!world->leads()) return;
@@ -101,18 +102,18 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
   require_fit(plan);
   world->on_leader([&] { require_run_space(plan); });
   opened.check_files();
-  const ActiveKernels kernels = start_device(plan, suspects);
+  const ActiveKernels kernels = start_device(plan.execution, suspects);
   log::info(trim(plan_text(plan_json(plan, opened, catalog, steps_done(checkpoint)))));
   warn_of_slow_products(plan);
   world->on_leader([&] {
     trackers.hub.open();
     if (!folder) folder = std::make_unique<RunFolder>(config.output.dir);
     log::also_to_file(config.output.dir / "train.log");
-    trackers.open(plan.steps, export_names(config, last_step));
+    trackers.open(plan.schedule.steps, export_names(config, last_step));
   });
   require_shared(config.output.dir, *world);
 
-  run_plan(plan, opened, folder.get(), trackers, checkpoint, catalog);
+  train_with_recovery(std::move(plan), opened, *world, folder.get(), trackers, checkpoint, catalog);
   if (!world->leads()) return;
   for (const fs::path& name : export_names(config, last_step)) std::cout << (config.output.dir / name).string() << '\n';
   trackers.hub.finish();
@@ -120,7 +121,7 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
 
 void prune(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded, const Demand& demand) {
   std::set<std::string> kept = encoded.keys(demand);
-  if (plan.config.memory.quantize != "none" || plan.memory.quantize != "none")
+  if (plan.config.memory.quantize != "none" || plan.execution.memory.quantize != "none")
     kept.insert(encoded.cache().identity(opened, opened.network(Role::denoiser)));
   const DiskCache::Pruned pruned = encoded.cache().keep_only(kept);
   std::cout << "Deleted " << counted(pruned.files, "file") << " of " << format_bytes(pruned.bytes)
@@ -133,8 +134,9 @@ void plan_command(const Arguments& arguments, Catalog& catalog) {
   const Config config = config_from(arguments, catalog, Need::training);
   World alone{Place()};
   const auto checkpoint = Checkpoint::newest(config.output.dir, alone);
-  const OpenedModel opened(config, variants_of(checkpoint));
-  const Plan plan = plan_from(config, opened, checkpoint, arguments, nullptr);
+  const OpenedModel opened = open_model(config, variants_of(checkpoint));
+  World unconnected(config.distributed.place);
+  const Plan plan = plan_from(config, opened, checkpoint, arguments, unconnected);
   const Json report = plan_json(plan, opened, catalog, steps_done(checkpoint));
   std::cout << (arguments.json ? to_text(report, 2) + "\n" : plan_text(report)) << std::flush;
   require_fit(plan);
@@ -143,19 +145,19 @@ void plan_command(const Arguments& arguments, Catalog& catalog) {
 
 void cache_command(const Arguments& arguments, Catalog& catalog) {
   on_all_ranks(arguments, catalog, [&](const Config& config, const std::shared_ptr<World>& world) {
-    const OpenedModel opened(config, variants_of(Checkpoint::newest(config.output.dir, *world)));
-    const Plan plan = make_plan(config, opened, {}, world);
-    const ActiveKernels kernels = start_device(plan);
-    const EncoderCache encoded(plan, opened);
-    const Demand demand = whole_demand(plan);
+    const OpenedModel opened = open_model(config, variants_of(Checkpoint::newest(config.output.dir, *world)));
+    const Plan plan = make_plan(config, opened, *world);
+    const ActiveKernels kernels = start_device(plan.execution);
+    const EncoderCache encoded(plan.config, plan.execution, opened, plan.forecast.work.shapes);
+    const Demand demand = whole_demand(plan.data);
     world->together([&] {
-      if (world->leads()) report_cut_texts(plan, opened, encoded);
+      if (world->leads()) report_cut_texts(plan.data, opened, encoded);
       if (arguments.prune && world->place().local_rank == 0) prune(plan, opened, encoded, demand);
     });
-    const int64_t own = fill_cache(plan, opened, encoded, demand, Verify::all);
+    const int64_t own = fill_cache(plan.execution, *world, opened, encoded, demand, Verify::all);
     const int64_t made = std::llround(world->sum(static_cast<double>(own)));
     if (!world->leads()) return;
-    std::cout << counted(std::ssize(plan.manifest.images), "picture") << " and their captions are cached in "
+    std::cout << counted(std::ssize(plan.data.manifest.images), "picture") << " and their captions are cached in "
               << config.cache_dir.string() << " (" << counted(made, "new file") << ").\n";
   });
 }

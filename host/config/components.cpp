@@ -1,7 +1,9 @@
 #include "config/components.h"
 
+#include <gesso/adapter.h>
 #include <gesso/family.h>
 #include <gesso/log.h>
+#include <gesso/objective.h>
 #include <gesso/optimizer.h>
 #include <gesso/scheduler.h>
 #include <gesso/strategy.h>
@@ -27,7 +29,8 @@ Chosen<Kind> choose(const Table& table, const std::string& selector, const std::
   try {
     chosen.component = &dynamic_cast<const Kind&>(catalog.get(kind, name));
   } catch (const Error& error) {
-    table.reject(selector, error.what());
+    table.reject(selector, error.what(),
+                 kind == kind::adapter ? concat(" Or \"", no_adapter, "\" trains all weights.") : "");
   }
   std::vector<Option> options = host_options(table.key);
   std::ranges::copy(chosen.component->options(), std::back_inserter(options));
@@ -98,6 +101,43 @@ Chosen<Family> choose_family(const Table& table, Catalog& catalog) {
                                catalog, kind::family);
   chosen.options.set("path", location);
   return chosen;
+}
+
+// The options of other kinds are passed over, so that trying another kind is a matter of one word.
+Chosen<AdapterKind> choose_adapter(const Table& table, Catalog& catalog) {
+  const auto name = std::get<std::string>(host_value(table, "name"));
+  const auto declares = [&](const std::string& kind_name, const std::string& key) {
+    Plugin* plugin = catalog.provider(concat(kind::adapter, ":", kind_name));
+    return plugin != nullptr && catalog.load(*plugin) &&
+           std::ranges::count(catalog.get(kind::adapter, kind_name).options(), key, &Option::name) > 0;
+  };
+  Table own = table;
+  for (const auto& entry : table.values.items()) {
+    const std::string& key = entry.key();
+    if (name == no_adapter && entry.value().is_object()) own.values.erase(key);
+    if (std::ranges::count(host_options(table.key), key, &Option::name) > 0 || declares(name, key)) continue;
+    if (std::ranges::none_of(catalog.names(kind::adapter), [&](const auto& other) { return declares(other, key); }))
+      continue;
+    warn_of_unused_key(table, key, name);
+    own.values.erase(key);
+  }
+  if (name == no_adapter) return {.name = name, .options = own.check(host_options(table.key))};
+  return choose<AdapterKind>(own, "name", name, catalog, kind::adapter);
+}
+
+void warn_of_unused_key(const Table& table, const std::string& key, const std::string& chosen) {
+  log::warn(concat(table.path(key), " is not used, because ", table.path("name"), " is \"", chosen, "\"."));
+}
+
+AdapterKinds adapter_kinds(Catalog& catalog, const std::string& first) {
+  AdapterKinds kinds;
+  for (const auto& [name, component] : catalog.usable(kind::adapter))
+    kinds.emplace(name == first ? kinds.begin() : kinds.end(), name, &dynamic_cast<const AdapterKind&>(*component));
+  return kinds;
+}
+
+Chosen<Objective> choose_objective(const Table& table, Catalog& catalog) {
+  return choose<Objective>(table, "name", std::get<std::string>(host_value(table, "name")), catalog, kind::objective);
 }
 
 Chosen<Optimizer> choose_optimizer(const Table& table, Catalog& catalog) {

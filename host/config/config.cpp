@@ -1,10 +1,13 @@
 #include "config/config.h"
 
+#include <gesso/adapter.h>
 #include <gesso/log.h>
 #include <gesso/optimizer.h>
+#include <gesso/scope.h>
 
 #include "config/components.h"
 #include "config/schema.h"
+#include "plugins/catalog.h"
 
 namespace gesso {
 namespace {
@@ -44,6 +47,23 @@ Prompt prompt_from(const Options& options) {
           .steps = given<int64_t>(options, "steps"),
           .guidance = given<double>(options, "guidance"),
           .sampler = given<std::string>(options, "sampler")};
+}
+
+/// Those that a kind has no use for are passed over, so that trying another kind is a matter of one word.
+void unset_unused_keys(const Table& table, Chosen<AdapterKind>& kind) {
+  const AdapterTraits traits = kind.component != nullptr ? kind.component->traits(kind.options) : AdapterTraits();
+  const bool drops_ranks = traits.is_low_rank && traits.takes_dropout;
+  for (const auto& [key, is_used] : {std::pair("rank", traits.has_rank),
+                                     {"alpha", traits.has_rank},
+                                     {"dropout", traits.takes_dropout},
+                                     {"rank_dropout", drops_ranks},
+                                     {"module_dropout", drops_ranks},
+                                     {"max_norm", traits.is_low_rank},
+                                     {"targets", kind.component != nullptr}}) {
+    if (is_used) continue;
+    if (table.values.contains(key)) warn_of_unused_key(table, key, kind.name);
+    kind.options.set(key, {});
+  }
 }
 
 /// Reads one table after another into a `Config`.
@@ -93,40 +113,33 @@ class Reader {
 
   void read_adapter() {
     const Table table = root_.child("adapter");
-    Options options = check("adapter");
-    const auto name = options.get<std::string>("name");
-    config_.train_text_encoders = options.get<bool>("text_encoders");
-    if (name != "none") {
-      const auto rank = options.get<int64_t>("rank");
-      config_.adapter = {.name = name,
-                         .rank = rank,
-                         .alpha = given<double>(options, "alpha").value_or(rank),
-                         .dropout = name == "lokr" ? 0 : options.get<double>("dropout"),
-                         .rank_dropout = name == "lora" ? options.get<double>("rank_dropout") : 0,
-                         .module_dropout = name == "lora" ? options.get<double>("module_dropout") : 0,
-                         .max_norm = name == "lora" ? options.get<double>("max_norm") : 0,
-                         .factor = given<int64_t>(options, "factor"),
-                         .targets = options.get<std::vector<std::string>>("targets"),
-                         .init_from = given<std::string>(options, "init_from").value_or("")};
-      for (const auto& [key, value] : table.values.items()) config_.adapter->stated.push_back(key);
-      if (config_.adapter->targets.empty())
+    Chosen<AdapterKind> kind = choose_adapter(table, catalog_);
+    unset_unused_keys(table, kind);
+    const Options options = keep("adapter", kind.options);
+    if (const auto rank = given<int64_t>(options, "rank"))
+      kind.options.set("alpha", given<double>(options, "alpha").value_or(*rank));
+    const auto number = [&](const char* key) { return given<double>(options, key).value_or(0); };
+    AdapterSettings& adapter = config_.adapter = {.kind = kind,
+                                                  .dropout = number("dropout"),
+                                                  .rank_dropout = number("rank_dropout"),
+                                                  .module_dropout = number("module_dropout"),
+                                                  .max_norm = number("max_norm"),
+                                                  .init_from = given<std::string>(options, "init_from").value_or("")};
+    for (const auto& [key, value] : table.values.items()) adapter.stated.push_back(key);
+
+    Trainable denoiser{.role = Role::denoiser, .kind = Trainable::Kind::weights};
+    if (kind.component != nullptr) {
+      denoiser.kind = Trainable::Kind::adapter;
+      denoiser.targets = options.get<std::vector<std::string>>("targets");
+      if (denoiser.targets.empty())
         table.reject("targets", "adapter.targets is empty, so nothing would be trained. Remove it.");
+      if (!adapter.init_from.empty()) adapter.readers = adapter_kinds(catalog_, kind.name);
     } else if (table.values.contains("init_from")) {
       table.reject("init_from", "adapter.init_from is set, but adapter.name is \"none\". Keep one.");
     }
-    // These are passed over, so that trying another kind is a matter of one word.
-    const std::map<std::string, bool> used{
-        {"rank", name != "none"},         {"alpha", name != "none"},
-        {"targets", name != "none"},      {"factor", name == "lokr"},
-        {"rank_dropout", name == "lora"}, {"module_dropout", name == "lora"},
-        {"max_norm", name == "lora"},     {"dropout", name == "lora" || name == "dora"}};
-    for (const auto& [key, is_used] : used) {
-      if (is_used) continue;
-      if (table.values.contains(key))
-        log::warn(concat("adapter.", key, " is not used, because adapter.name is \"", name, "\"."));
-      options.set(key, {});
-    }
-    keep("adapter", options);
+    config_.trainables = {denoiser};
+    if (options.get<bool>("text_encoders"))
+      config_.trainables.push_back({.role = Role::text_encoder, .kind = denoiser.kind, .targets = {"blocks"}});
   }
 
   void read_data() {
@@ -205,10 +218,11 @@ class Reader {
                      .ema_decay = options.get<double>("ema.decay"),
                      .ema_on_host = options.get<std::string>("ema.place") == "host",
                      .deterministic = options.get<bool>("deterministic")};
-    if (config_.train.weights == "bf16" && (config_.adapter || config_.train.precision == "fp16")) {
+    const bool all_frozen = !config_.trains(Trainable::Kind::weights);
+    if (config_.train.weights == "bf16" && (all_frozen || config_.train.precision == "fp16")) {
       table.reject("weights", "train.weights is \"bf16\", which ",
-                   config_.adapter ? "is for adapter.name = \"none\": adapters are small, and stay in fp32"
-                                   : "cannot hold the gradients of train.precision = \"fp16\"",
+                   all_frozen ? "is for adapter.name = \"none\": adapters are small, and stay in fp32"
+                              : "cannot hold the gradients of train.precision = \"fp16\"",
                    ". Change one.");
     }
     keep("train", options);
@@ -243,15 +257,15 @@ class Reader {
     Options& optimizer = config_.optimizer.options;
     settle_rate();
     const Options scheduler = keep("scheduler", config_.scheduler.options);
-    config_.rates = {
-        .peak = given<double>(keep("optimizer", optimizer), "lr").value_or(0),
-        .final = scheduler.get<double>("final_lr"),
-        .text_encoder_peak =
-            given<double>(optimizer, "text_encoder_lr").value_or(given<double>(optimizer, "lr").value_or(0)),
-        .warmup_steps = given<int64_t>(scheduler, "warmup_steps"),
-        .warmup_share = given<double>(scheduler, "warmup_share")};
+    config_.rates = {.peak = given<double>(keep("optimizer", optimizer), "lr").value_or(0),
+                     .final = scheduler.get<double>("final_lr"),
+                     .warmup_steps = given<int64_t>(scheduler, "warmup_steps"),
+                     .warmup_share = given<double>(scheduler, "warmup_share")};
+    const auto encoders_rate = given<double>(optimizer, "text_encoder_lr");
+    for (Trainable& one : config_.trainables)
+      one.rate = one.role == Role::text_encoder ? encoders_rate.value_or(config_.rates.peak) : config_.rates.peak;
 
-    if (given<double>(optimizer, "text_encoder_lr") && !config_.train_text_encoders) {
+    if (encoders_rate && config_.trainable(Role::text_encoder) == nullptr) {
       root_.child("optimizer")
           .reject("text_encoder_lr",
                   "optimizer.text_encoder_lr is set, but adapter.text_encoders is not. Set both, or neither.");
@@ -265,19 +279,17 @@ class Reader {
   }
 
   void read_objective() {
-    const Options options = keep("objective", check("objective"));
+    const Chosen<Objective> kind = choose_objective(root_.child("objective"), catalog_);
+    const Options options = keep("objective", kind.options);
     const auto number = [&](const char* key) { return options.get<double>(key); };
-    config_.objective = {.timesteps = given<std::string>(options, "timesteps"),
+    config_.objective = {.kind = kind,
+                         .timesteps = given<std::string>(options, "timesteps"),
                          .logit_mean = number("logit_mean"),
                          .logit_std = number("logit_std"),
                          .shift = given<double>(options, "shift"),
                          .shift_by_resolution = given<std::string>(options, "shift").has_value(),
                          .timestep_range = options.get<std::vector<double>>("timestep_range"),
                          .guidance = given<double>(options, "guidance"),
-                         .loss = options.get<std::string>("loss"),
-                         .huber_c = number("huber_c"),
-                         .huber_schedule = options.get<std::string>("huber_schedule"),
-                         .min_snr = number("min_snr"),
                          .noise_offset = number("noise_offset"),
                          .adaptive_noise_scale = number("adaptive_noise_scale"),
                          .pyramid_levels = options.get<int64_t>("pyramid_levels"),
@@ -334,7 +346,8 @@ class Reader {
     if (!interval(options, "export_every")) options.set("export_every", options.values().at("save_every"));
 
     const auto checkpoints = options.get<int64_t>("keep");
-    const bool all_exports = config_.adapter || given<std::string>(options, "keep_exports") == "all";
+    const bool exports_model = config_.trains(Trainable::Kind::weights);
+    const bool all_exports = !exports_model || given<std::string>(options, "keep_exports") == "all";
     config_.output = {.dir = options.get<std::string>("dir"),
                       .name = name,
                       .save_every = interval(options, "save_every").value_or(Interval()),
@@ -348,9 +361,9 @@ class Reader {
                       .hub = {.repo = given<std::string>(options, "hub.repo").value_or(""),
                               .folder = given<std::string>(options, "hub.folder").value_or(""),
                               .is_private = options.get<bool>("hub.private")}};
-    if (config_.output.single_file && config_.adapter) {
+    if (config_.output.single_file && !exports_model) {
       root_.child("output").reject("single_file", "output.single_file is for whole models, but adapter.name is \"",
-                                   config_.adapter->name, "\". Remove it.");
+                                   config_.adapter.kind.name, "\". Remove it.");
     }
     keep("output", options);
   }
@@ -390,6 +403,18 @@ class Reader {
 };
 
 }  // namespace
+
+const Trainable* Config::trainable(Role role) const {
+  const auto found = std::ranges::find(trainables, role, &Trainable::role);
+  return found == trainables.end() ? nullptr : &*found;
+}
+
+bool Config::is_frozen(Role role) const {
+  return std::ranges::none_of(
+      trainables, [&](const Trainable& one) { return one.role == role && one.kind == Trainable::Kind::weights; });
+}
+
+bool Config::trains(Trainable::Kind kind) const { return std::ranges::count(trainables, kind, &Trainable::kind) > 0; }
 
 Config load_config(const Document& document, Catalog& catalog, Need need) {
   return Reader(document, catalog, need).read();

@@ -9,11 +9,14 @@
 
 namespace gesso {
 
+class AdapterKind;
 class Catalog;
 class Family;
+class Objective;
 class Optimizer;
 class Scheduler;
 class Strategy;
+enum class Role : uint8_t;
 
 /// A component of a plugin, with the values of its table. The catalog owns the component.
 template <class Kind>
@@ -33,16 +36,40 @@ struct Prompt {
   std::optional<std::string> sampler;
 };
 
+/// By name, in the order in which they are asked to read a file.
+using AdapterKinds = std::vector<std::pair<std::string, const AdapterKind*>>;
+
 struct AdapterSettings {
-  std::string name;
-  int64_t rank = 0;
-  double alpha = 0;
+  Chosen<AdapterKind> kind;  ///< without a component, if no adapter is trained
   double dropout = 0, rank_dropout = 0, module_dropout = 0;
   double max_norm = 0;
-  std::optional<int64_t> factor;
-  std::vector<std::string> targets;
   fs::path init_from;
+  AdapterKinds readers;             ///< of that file
   std::vector<std::string> stated;  ///< the keys that the config sets itself
+};
+
+/// One thing that a run trains.
+struct Trainable {
+  enum class Kind : uint8_t { weights, adapter };
+
+  Role role;  ///< of its network. Among the text encoders, it stands for each that the family lets be trained
+  Kind kind;
+  std::vector<std::string> targets;  ///< presets and patterns for an adapter's layers
+  double rate = 0;                   ///< at the schedule's peak
+};
+
+/// How each image's noise and timestep are drawn, and the plugin that makes a loss of them.
+struct ObjectiveSettings {
+  Chosen<Objective> kind;
+  std::optional<std::string> timesteps;
+  double logit_mean = 0, logit_std = 1;
+  std::optional<double> shift;
+  bool shift_by_resolution = false;
+  std::vector<double> timestep_range{0, 1};
+  std::optional<double> guidance;
+  double noise_offset = 0, adaptive_noise_scale = 0;
+  int64_t pyramid_levels = 0;
+  double pyramid_discount = 0, unmasked_weight = 0, prior_weight = 1;
 };
 
 /// A checked config. An empty optional is "auto", which the plan decides, or a setting that was left out.
@@ -50,8 +77,8 @@ struct Config {
   std::string model;  ///< an absolute path, or a hub id
   fs::path tokenizers;
   Chosen<Family> family;
-  std::optional<AdapterSettings> adapter;  ///< empty: all weights are trained
-  bool train_text_encoders = false;
+  std::vector<Trainable> trainables;
+  AdapterSettings adapter;
   std::vector<Dataset> data;
 
   struct Train {
@@ -67,25 +94,11 @@ struct Config {
     bool deterministic = false;
   } train;
 
-  struct Objective {
-    std::optional<std::string> timesteps;
-    double logit_mean = 0, logit_std = 1;
-    std::optional<double> shift;
-    bool shift_by_resolution = false;
-    std::vector<double> timestep_range{0, 1};
-    std::optional<double> guidance;
-    std::string loss = "l2";
-    double huber_c = 1;
-    std::string huber_schedule = "constant";
-    double min_snr = 0, noise_offset = 0, adaptive_noise_scale = 0;
-    int64_t pyramid_levels = 0;
-    double pyramid_discount = 0, unmasked_weight = 0, prior_weight = 1;
-  } objective;
-
+  ObjectiveSettings objective;
   Chosen<Optimizer> optimizer;
   Chosen<Scheduler> scheduler;
   struct Rates {
-    double peak = 0, final = 0, text_encoder_peak = 0;
+    double peak = 0, final = 0;
     std::optional<int64_t> warmup_steps;
     std::optional<double> warmup_share;
   } rates;
@@ -134,6 +147,12 @@ struct Config {
 
   /// Every setting, defaults included, in the form of a config file.
   Json settings;
+
+  /// Null if nothing is trained in such a network.
+  const Trainable* trainable(Role role) const;
+  /// Whether the network's own weights stay as they are, so that they may be quantised, and take no gradient.
+  bool is_frozen(Role role) const;
+  bool trains(Trainable::Kind kind) const;
 };
 
 /// Sampling needs neither data nor a length. To check the settings alone, the model need not be there.

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "config/document.h"
+#include "util/embedded.h"
+
 namespace gesso {
 namespace {
 
@@ -39,6 +42,11 @@ Option automatic(std::string name, OptionType type, std::string help, double min
 Option or_word(const char* word, Option option) {
   option.words.emplace_back(word);
   return option;
+}
+
+/// The key that names a table's plugin.
+Option selector(const char* table, std::string help) {
+  return plain("name", text, known_components().at("defaults").at(table).get<std::string>(), std::move(help));
 }
 
 std::vector<Option> data_options() {
@@ -83,6 +91,7 @@ std::vector<Option> data_options() {
 
 std::vector<Option> objective_options() {
   return {
+      selector("objective", "An objective plugin's name"),
       choice("timesteps", {"auto", "uniform", "logit_normal"}, "How noise levels are drawn; auto is the family's way"),
       ranged("logit_mean", number, 0.0, -10, 10, "For logit_normal; above 0 is towards noise"),
       ranged("logit_std", number, 1.0, 0, 10, "For logit_normal"),
@@ -91,11 +100,6 @@ std::vector<Option> objective_options() {
                         1e-3, 1e3)),
       ranged("timestep_range", numbers, std::vector{0.0, 1.0}, 0, 1, "The draws are scaled into this; 1 is all noise"),
       automatic("guidance", number, "What a model with a guidance input is told in training", 0, 100),
-      choice("loss", {"l2", "l1", "huber", "smooth_l1"}, "The last two are l2 for small errors and l1 for large ones"),
-      ranged("huber_c", number, 0.1, 1e-6, 100, "Where those two turn from l2 to l1"),
-      choice("huber_schedule", {"constant", "snr", "exponential"},
-             "The last two start at 1 for clean images, and reach huber_c for noise"),
-      ranged("min_snr", number, 0.0, 0, unbounded, "The gamma of min-SNR weighting, such as 5; 0 turns it off"),
       ranged("noise_offset", number, 0.0, 0, 1, "The size of a random offset to each channel of the noise"),
       ranged("adaptive_noise_scale", number, 0.0, -10, 10,
              "Adds this times the size of a latent channel's mean to noise_offset"),
@@ -158,6 +162,11 @@ std::vector<Option> sample_options() {
 
 }  // namespace
 
+const Json& known_components() {
+  static const Json known = parse_toml(std::string(embedded_file("components.toml").value_or("")), "components.toml");
+  return known;
+}
+
 const std::vector<TableSchema>& host_schema() {
   static const std::vector<TableSchema> tables{
       {"model",
@@ -166,19 +175,16 @@ const std::vector<TableSchema>& host_schema() {
         plain("family", text, "auto", "auto detects it from the files"),
         automatic("max_tokens", integer, "The length that captions are cut and padded to", 2, 65536)}},
       {"adapter",
-       {choice("name", {"lora", "dora", "lokr", "none"}, "none trains all weights"),
-        ranged("rank", integer, 16, 1, 4096, "The rank of each matrix's update"),
+       {selector("adapter", "An adapter plugin's name; none trains all weights"),
+        ranged("rank", integer, 16, 1, 4096, "The rank of each matrix's update (network dim)"),
         automatic("alpha", number, "The update is scaled by alpha / rank; auto is the rank", 1e-6, 65504),
-        automatic("factor", integer, "For lokr, the side of the small matrix; auto makes the two as equal as it can", 1,
-                  4096),
-        ranged("dropout", number, 0.0, 0, 0.95,
-               "For lora and dora, the share of the low-rank features that each pass drops"),
+        ranged("dropout", number, 0.0, 0, 0.95, "The share of the adapter's inner features that is dropped"),
         ranged("rank_dropout", number, 0.0, 0, 0.95,
-               "For lora, the share of each layer's ranks that is dropped for a whole image"),
+               "The share of each layer's ranks that is dropped for a whole image"),
         ranged("module_dropout", number, 0.0, 0, 0.95,
-               "For lora, the share of the layers whose adapter is left out for an image"),
+               "The share of the layers whose adapter is left out for an image"),
         ranged("max_norm", number, 0.0, 0, unbounded,
-               "For lora, each layer's update is scaled down to this norm after a step; 0 turns that off"),
+               "Each layer's update is scaled down to this norm after a step; 0 turns that off"),
         plain("targets", texts, std::vector<std::string>{"default"}, "Presets and patterns for the denoiser's layers"),
         plain("text_encoders", boolean, false, "Whether CLIP encoders are trained too"),
         plain("init_from", path, unset, "An adapter file to start from")}},
@@ -207,11 +213,11 @@ const std::vector<TableSchema>& host_schema() {
                "Each gradient value is then clipped to this size; it turns max_grad_norm off unless that is set too")}},
       {"objective", objective_options()},
       {"optimizer",
-       {plain("name", text, "adamw", "An optimizer plugin's name"),
+       {selector("optimizer", "An optimizer plugin's name"),
         ranged("lr", number, unset, 0, unbounded, "The learning rate; each optimizer has its own default"),
         ranged("text_encoder_lr", number, unset, 0, unbounded, "The rate of trained text encoders; lr by default")}},
       {"scheduler",
-       {plain("name", text, "constant", "A scheduler plugin's name"),
+       {selector("scheduler", "A scheduler plugin's name"),
         ranged("warmup_steps", integer, unset, 0, most_steps, "Updates in which the rate climbs from 0"),
         ranged("warmup_share", number, unset, 0, 1, "The same as a share of the run, in place of warmup_steps"),
         ranged("final_lr", number, 0.0, 0, unbounded, "Where a falling rate ends")}},

@@ -2,6 +2,8 @@
 
 #include <gesso/options.h>
 
+#include "util/json.h"
+
 namespace gesso {
 
 inline constexpr int64_t config_version = 1;
@@ -15,6 +17,9 @@ struct TableSchema {
 const std::vector<TableSchema>& host_schema();
 
 const std::vector<Option>& host_options(const std::string& table);
+
+/// share/components.toml
+const Json& known_components();
 
 /// The keys of one entry of `sample.prompts`.
 std::vector<Option> prompt_options();

@@ -24,10 +24,9 @@ void require_sound_options(const Component& component, const std::string& table)
 }  // namespace
 
 void check_component(Suite& suite, const std::string& kind, const std::string& name) {
-  const std::map<std::string, void (*)(Suite&, const std::string&)> by_kind{{kind::family, check_family},
-                                                                            {kind::optimizer, check_optimizer},
-                                                                            {kind::scheduler, check_scheduler},
-                                                                            {kind::compile, check_strategy}};
+  const std::map<std::string, void (*)(Suite&, const std::string&)> by_kind{
+      {kind::family, check_family},       {kind::adapter, check_adapter},     {kind::objective, check_objective},
+      {kind::optimizer, check_optimizer}, {kind::scheduler, check_scheduler}, {kind::compile, check_strategy}};
   std::cout << kind << " " << name << '\n';
   const auto options = [&] { require_sound_options(suite.catalog().get(kind, name), kind::table_of(kind)); };
   if (suite.check("options have help, and defaults that they accept", options)) by_kind.at(kind)(suite, name);

@@ -4,7 +4,7 @@
 #include "data/pixels.h"
 #include "files/atomic_write.h"
 #include "files/safetensors.h"
-#include "model/opened_model.h"
+#include "trainables/trainables.h"
 
 namespace gesso::conformance {
 namespace {
@@ -45,7 +45,7 @@ Miniature::Miniature(const Suite& suite, const std::string& family)
   for (const auto& [name, contents] : dynamic_cast<const Family&>(catalog_.get(kind::family, family)).miniature())
     write_file(folder_ / "model" / name, contents);
   Json settings{{"model", {{"path", "model"}, {"family", family}, {"max_tokens", 16}}}};
-  const OpenedModel opened(load_config(Document(config_file(), to_toml(settings)), catalog_, Need::model));
+  const OpenedModel opened = open_model(load_config(Document(config_file(), to_toml(settings)), catalog_, Need::model));
   const int64_t unit = opened.info().size_multiple;
   at::manual_seed(0);
   write_weights(folder_ / "model", opened);
@@ -72,6 +72,15 @@ Json Miniature::plain() const {
     if (strategy->priority() == 0) return {{"compile.name", name}};
   }
   fail("No compile strategy runs plain ATen.", catalog_.refusals(kind::compile));
+}
+
+void on_any_miniature(Suite& suite, const std::function<void(Miniature&)>& checks) {
+  const auto families = suite.catalog().usable(kind::family);
+  if (families.empty()) return Suite::skip("the checks that train", "there is no family");
+  std::optional<Miniature> miniature;
+  suite.check(concat("a miniature of ", families[0].first, " can be made"),
+              [&] { miniature.emplace(suite, families[0].first); });
+  if (miniature) checks(*miniature);
 }
 
 Json with(Json settings, const Json& more) {

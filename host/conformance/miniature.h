@@ -26,6 +26,9 @@ class Miniature {
   int64_t names_ = 0;
 };
 
+/// Runs `checks` on a miniature of the first family that is there, for a component that needs any.
+void on_any_miniature(Suite& suite, const std::function<void(Miniature&)>& checks);
+
 /// Both objects' keys; the second wins.
 Json with(Json settings, const Json& more);
 

@@ -2,9 +2,8 @@
 
 #include "cache/encoding.h"
 #include "checkpoint/export.h"
-#include "conformance/suite.h"
 #include "step/kernels.h"
-#include "step/objective.h"
+#include "step/sampling.h"
 
 namespace gesso::conformance {
 namespace {
@@ -18,10 +17,14 @@ Plan fitting_plan(const Config& config, const OpenedModel& opened) {
 }  // namespace
 
 Rehearsal::Rehearsal(const Config& config, const std::function<void(const OpenedModel&)>& prepare)
-    : opened_(config), plan_(fitting_plan(config, opened_)), kernels_(start_device(plan_)), encoded_(plan_, opened_) {
+    : opened_(open_model(config)),
+      plan_(fitting_plan(config, opened_)),
+      kernels_(start_device(plan_.execution)),
+      encoded_(plan_.config, plan_.execution, opened_, plan_.forecast.work.shapes),
+      builder_(plan_.config.objective, plan_.data, opened_, encoded_) {
   if (prepare) prepare(opened_);
-  fill_cache(plan_, opened_, encoded_, whole_demand(plan_), Verify::all);
-  training_.emplace(plan_, opened_, plan_.device.get());
+  fill_cache(plan_.execution, alone_, opened_, encoded_, whole_demand(plan_.data), Verify::all);
+  training_.emplace(plan_.config, plan_.execution, opened_, alone_, plan_.execution.device.get());
 }
 
 Rehearsal& Rehearsal::disturb() {
@@ -33,37 +36,39 @@ Rehearsal& Rehearsal::disturb() {
 
 std::vector<Batch> Rehearsal::batches() const {
   std::vector<Batch> all;
-  for (const Draws& pass : plan_.order.micro_batches(plan_.order.update(1), plan_.memory.micro_batch))
-    all.push_back(draw_batch(plan_, opened_.model(), encoded_, pass).to(plan_.device.get()));
+  for (const Draws& pass :
+       plan_.data.order.micro_batches(plan_.data.order.draws_of(1), plan_.execution.memory.micro_batch))
+    all.push_back(builder_.build(pass).to(plan_.execution.device.get()));
   return all;
 }
 
-Tensor Rehearsal::gradients() {
+TensorMap Rehearsal::gradients() {
   for (;; training_->optimizer().drop_gradients()) {
     try {
       for (const Batch& batch : batches())
-        training_->accumulate(batch, 1 / static_cast<double>(plan_.global_batch), {.frequent = true});
-      return joined(training_->optimizer().gradients());
+        training_->forward_backward(batch, 1 / static_cast<double>(plan_.data.global_batch), {.frequent = true});
+      return training_->optimizer().gradients();
     } catch (const Repeat&) {
       continue;
     }
   }
 }
 
-Tensor Rehearsal::prediction() const {
+Tensor Rehearsal::prediction() {
   const at::NoGradGuard no_grad;
-  return predict(opened_.model(), batches()[0], "l2").value;
+  return training_->forward(batches()[0], plan_.config.objective.kind.options).prediction;
 }
 
 Tensor Rehearsal::image(const std::string& sampler) const {
   const at::NoGradGuard no_grad;
-  SampleJob job = plan_.samples.at(0);
+  SampleJob job = plan_.data.prompts.at(0);
   job.sampler = sampler;
   job.steps = 2;
   const Tensor latents = sample_latents(
-      opened_.model(), job, [&](const std::string& text) { return encoded_.text(text); }, plan_.device.get(), [] {});
+      opened_.model(), job, [&](const std::string& text) { return encoded_.text(text); }, plan_.execution.device.get(),
+      [] {});
   const Loaded decoder(opened_, opened_.network(Role::picture_decoder),
-                       encoder_placement(plan_, Role::picture_decoder, plan_.device.get()));
+                       encoder_placement(plan_.execution, Role::picture_decoder, plan_.execution.device.get()));
   return opened_.model().decode(latents);
 }
 

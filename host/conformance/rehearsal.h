@@ -3,6 +3,7 @@
 #include <gesso/runtime/op_table.h>
 
 #include "cache/encoder_cache.h"
+#include "plan/plan.h"
 #include "step/training_model.h"
 
 namespace gesso::conformance {
@@ -20,10 +21,10 @@ class Rehearsal {
   /// gradients are zero.
   Rehearsal& disturb();
 
-  /// The first update's, in a row.
-  Tensor gradients();
-  /// For the first pass.
-  Tensor prediction() const;
+  /// The first step's.
+  TensorMap gradients();
+  /// For the first micro-batch.
+  Tensor prediction();
   /// Two steps of a sampler, decoded.
   Tensor image(const std::string& sampler) const;
   /// Returns their paths.
@@ -36,6 +37,8 @@ class Rehearsal {
   Plan plan_;
   ActiveKernels kernels_;
   EncoderCache encoded_;
+  BatchBuilder builder_;
+  World alone_{Place()};
   std::optional<TrainingModel> training_;
 };
 

@@ -32,13 +32,14 @@ void check_strategy(Suite& suite, const std::string& name) {
       require_agreement(strategy.kernels(platform(type), options), at::device(device.get()).dtype(type));
     });
   }
-  const auto families = suite.catalog().usable(kind::family);
-  if (families.empty()) return Suite::skip("it trains as plain ATen does", "there is no family");
-  suite.check(concat("it trains a miniature of ", families[0].first, " as plain ATen does"), [&] {
-    Miniature miniature(suite, families[0].first);
-    const Tensor plain = Rehearsal(miniature.config(miniature.plain())).disturb().gradients();
-    require_close("The gradients", Rehearsal(miniature.config({{"compile.name", name}})).disturb().gradients(), plain,
-                  rounding);
+  on_any_miniature(suite, [&](Miniature& miniature) {
+    const auto gradients = [&](const Json& settings) {
+      return joined(Rehearsal(miniature.config(settings)).disturb().gradients());
+    };
+    suite.check("it trains that as plain ATen does", [&] {
+      const Tensor plain = gradients(miniature.plain());
+      require_close("The gradients", gradients({{"compile.name", name}}), plain, rounding);
+    });
   });
 }
 

@@ -58,7 +58,7 @@ std::vector<size_t> Order::shuffled(int64_t epoch) const {
   return order;
 }
 
-Draws Order::update(int64_t step) const {
+Draws Order::draws_of(int64_t step) const {
   if (known_epoch_ != epoch(step)) {
     known_epoch_ = epoch(step);
     known_order_ = shuffled(known_epoch_);

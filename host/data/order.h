@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "util/size.h"
@@ -11,6 +12,8 @@ namespace gesso {
 struct Draw {
   size_t image = 0;
   int64_t position = 0;  ///< how many draws the run makes before it
+  /// Set for validation, where it takes the place of the random timestep.
+  std::optional<double> quantile;
 
   bool operator==(const Draw&) const = default;
 };
@@ -35,10 +38,10 @@ class Order {
 
   /// Steps and epochs count from 1.
   int64_t epoch(int64_t step) const { return (step - 1) / steps_per_epoch() + 1; }
-  Draws update(int64_t step) const;
+  Draws draws_of(int64_t step) const;
 
   /// Cuts an update into passes of one bucket and at most `batch_size` images.
-  std::vector<Draws> micro_batches(const Draws& update, int64_t batch_size) const;
+  std::vector<Draws> micro_batches(const Draws& draws, int64_t batch_size) const;
 
  private:
   std::vector<size_t> members_of(int64_t epoch) const;

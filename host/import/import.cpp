@@ -12,11 +12,18 @@
 namespace gesso::import {
 namespace {
 
-const Option& host_option(const std::string& key) {
-  std::vector<std::string> parts = split(key, ".");
-  const auto& options = host_options(parts[0]);
-  parts.erase(parts.begin(), parts.begin() + (parts[0] == "data" ? 2 : 1));
-  return *std::ranges::find(options, join(parts, "."), &Option::name);
+/// The host's, or else that of any plugin for the key's table.
+OptionType type_of(const std::string& key, Catalog& catalog) {
+  const std::vector<std::string> parts = split(key, ".");
+  const std::string name = join({parts.begin() + (parts[0] == "data" ? 2 : 1), parts.end()}, ".");
+  std::vector<Option> options = host_options(parts[0]);
+  if (std::ranges::count(options, name, &Option::name) == 0) {
+    for (const auto& entry : catalog.usable(parts[0]))
+      std::ranges::copy(entry.second->options(), std::back_inserter(options));
+  }
+  const auto found = std::ranges::find(options, name, &Option::name);
+  if (found == options.end()) fail("No plugin has the setting ", key, ".", catalog.refusals(parts[0]));
+  return found->type;
 }
 
 /// "key=pattern" holds if that key is on and its value matches, and "!key=pattern" if not.
@@ -85,7 +92,7 @@ void Import::set(const std::string& key, Json value, const Setting& from, const 
 
 void Import::copy(const std::string& key, const Setting& from, const Option* option) {
   if (!from.has_value()) return;
-  switch ((option != nullptr ? *option : host_option(key)).type) {
+  switch (option != nullptr ? option->type : type_of(key, catalog_)) {
     case OptionType::boolean: return set(key, from.flag(), from);
     case OptionType::integer:
     case OptionType::interval: return set(key, from.integer(), from);

@@ -1,35 +1,15 @@
 #include "model/opened_model.h"
 
-#include "hub/repository.h"
-#include "memory/device.h"
 #include "model/layouts.h"
 
 namespace gesso {
 
-OpenedModel::OpenedModel(const Config& config, const std::optional<Variants>& kept)
-    : source_(config.model, config.tokenizers),
-      model_(config.family.component->open(source_, config.family.options, *this)),
-      info_(model_->info()) {
-  wish_variants(config, kept);
+OpenedModel::OpenedModel(const std::string& location, const fs::path& tokenizers, const Family& family,
+                         const Options& options, const Wish& wish)
+    : source_(location, tokenizers), model_(family.open(source_, options, *this)), info_(model_->info()) {
+  for (const auto& network : networks_) source_.wish(network->spec.folder, wish(*this, *network));
   for (const auto& network : networks_) {
     if (source_.is_local(network->spec.folder)) note_quantised(*network);
-  }
-}
-
-// A run in 16 bits rounds what a frozen part gives anyway, so half the download serves. A run without a record of its
-// variants began with the plain files.
-void OpenedModel::wish_variants(const Config& config, const std::optional<Variants>& kept) {
-  // The device is asked only for a download, since a command that reads no weights needs no working GPU.
-  const auto by_compute = [device = config.train.device, precision = config.train.precision] {
-    const at::ScalarType type = Device(device).compute_type(precision);
-    return type == at::kFloat ? "" : "." + name_of(type);
-  };
-  for (const auto& network : networks_) {
-    const std::string& folder = network->spec.folder;
-    VariantWish wish;
-    if (kept && kept->contains(folder)) wish.kept = kept->at(folder);
-    if (!kept && is_hub_id(config.model) && !trains_weights_of(*network, config)) wish.to_download = by_compute;
-    source_.wish(folder, wish);
   }
 }
 
@@ -73,11 +53,6 @@ Network& OpenedModel::network(const TextEncoder& encoder) const {
     if (network->spec.role == Role::text_encoder && network->spec.folder == encoder.folder()) return *network;
   }
   fail("The family of ", info_.name, " declares no text encoder network in ", encoder.folder(), ".");
-}
-
-bool OpenedModel::trains_weights_of(const Network& part, const Config& config) const {
-  const auto is_this = [&](const TextEncoder* one) { return is_trained(*one, config) && &network(*one) == &part; };
-  return !config.adapter && (part.spec.role == Role::denoiser || std::ranges::any_of(model_->text_encoders(), is_this));
 }
 
 void OpenedModel::check_files() const {

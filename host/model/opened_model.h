@@ -3,7 +3,6 @@
 #include <gesso/family.h>
 #include <gesso/runtime/network.h>
 
-#include "config/config.h"
 #include "model/model_source.h"
 
 namespace gesso {
@@ -13,8 +12,11 @@ class OpenedModel final : private Networks {
  public:
   using Variants = std::map<std::string, std::string>;
 
-  /// A run that goes on gives the variants of the weight files that it began with, by their folders.
-  explicit OpenedModel(const Config& config, const std::optional<Variants>& kept = {});
+  /// Says which variant of a network's weight files to use. The model and its networks are there when it is called.
+  using Wish = std::function<VariantWish(const OpenedModel&, const Network&)>;
+
+  OpenedModel(const std::string& location, const fs::path& tokenizers, const Family& family, const Options& options,
+              const Wish& wish);
 
   const Model& model() const { return *model_; }
   const ModelInfo& info() const { return info_; }
@@ -27,15 +29,11 @@ class OpenedModel final : private Networks {
   Network& network(Role role) const;
   Network& network(const TextEncoder& encoder) const;
 
-  /// Whether the run changes the network's own weights.
-  bool trains_weights_of(const Network& part, const Config& config) const;
-
   /// Checks the weights' headers and the tokenizers, so that a fault shows before any slow work.
   void check_files() const;
 
  private:
   Scope add(NetworkSpec spec) override;
-  void wish_variants(const Config& config, const std::optional<Variants>& kept);
   void note_quantised(const Network& network);
 
   ModelSource source_;
@@ -45,8 +43,7 @@ class OpenedModel final : private Networks {
   std::map<std::string, std::vector<std::string>> quantised_;
 };
 
-inline bool is_trained(const TextEncoder& encoder, const Config& config) {
-  return config.train_text_encoders && encoder.trainable();
-}
+/// The name under which a conditioning carries the ids for an encoder that runs in every micro-batch.
+inline std::string ids_name(const TextEncoder& encoder) { return encoder.folder() + ".ids"; }
 
 }  // namespace gesso

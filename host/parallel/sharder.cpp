@@ -17,7 +17,8 @@ namespace {
 
 }  // namespace
 
-Sharder::Sharder(std::vector<Unit> units, Group group, bool reshard, at::Device device, TakeGradient take)
+Sharder::Sharder(std::vector<Unit> units, Group group, bool reshard, int64_t evaluations, at::Device device,
+                 TakeGradient take)
     : units_(std::move(units)), group_(std::move(group)), device_(device), take_(std::move(take)) {
   for (int64_t unit = 0; unit < std::ssize(units_); ++unit) {
     for (size_t tensor = 0; WeightState * weight : units_[unit]) {
@@ -26,20 +27,24 @@ Sharder::Sharder(std::vector<Unit> units, Group group, bool reshard, at::Device 
       tensor += weight->scales.defined() ? 2 : 1;
     }
   }
-  make_schedule(reshard);
+  make_schedule(reshard, evaluations);
 }
 
 // Unit 0 stays for the whole pass. While a block computes, the next is gathered and the last one's gradients leave.
-void Sharder::make_schedule(bool reshard) {
+void Sharder::make_schedule(bool reshard, int64_t evaluations) {
   const auto count = std::ssize(units_);
   const auto add = [&](Verb verb, int64_t block) {
     if (block > 0 && block < count) schedule_.push_back({verb, block});
   };
   schedule_.push_back({Verb::gather, 0});
-  for (int64_t unit = 0; unit < count; ++unit) {
-    if (reshard) add(Verb::drop, unit - 1);
-    add(Verb::gather, unit + 1);
-    before_forward_.push_back(schedule_.size());
+  for (int64_t forward = 0; forward <= evaluations; ++forward) {
+    if (reshard && forward > 0) add(Verb::drop, count - 1);
+    std::vector<size_t>& before = before_forward_.emplace_back();
+    for (int64_t unit = 0; unit < count; ++unit) {
+      if (reshard) add(Verb::drop, unit - 1);
+      if (reshard || forward == 0) add(Verb::gather, unit + 1);
+      before.push_back(schedule_.size());
+    }
   }
   before_backward_.resize(count);
   for (int64_t unit = count - 1; unit >= 0; --unit) {
@@ -140,7 +145,7 @@ Stored Sharder::fetch(const WeightState& weight) {
   const at::NoGradGuard no_grad;
   const auto [unit, tensor] = positions_.at(&weight);
   const bool in_backward = torch::autograd::get_current_graph_task_id() >= 0;
-  done_ ? advance((in_backward ? before_backward_ : before_forward_)[unit]) : ask_for_unit(unit);
+  done_ ? advance((in_backward ? before_backward_ : before_forward_[forward_])[unit]) : ask_for_unit(unit);
   if (!present_.contains(unit)) out_of_order(weight);
   const Tensors& whole = present_.at(unit).result();
   return {whole[tensor], weight.scales.defined() ? whole[tensor + 1] : Tensor()};

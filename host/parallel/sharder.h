@@ -13,13 +13,17 @@ class Sharder final : public Residence {
  public:
   using TakeGradient = std::function<void(const WeightState&, const Tensor&)>;
 
-  /// It becomes the weights' residence. `take` gets this rank's rows of each gradient, once a pass.
-  Sharder(std::vector<Unit> units, Group group, bool reshard, at::Device device, TakeGradient take);
+  /// It becomes the weights' residence. `take` gets this rank's rows of each gradient, once a micro-batch. That has so
+  /// many `evaluations`, which are forwards without gradients, before its forward and backward.
+  Sharder(std::vector<Unit> units, Group group, bool reshard, int64_t evaluations, at::Device device,
+          TakeGradient take);
 
   Stored fetch(const WeightState& weight) override;
   Tensor whole_value(const WeightState& weight) override;
 
   void begin_micro_batch();
+  /// They count from 0. Those that this rank leaves out are run through without computing.
+  void begin_forward(int64_t number) { forward_ = number; }
   /// Runs what is left of the pass that was begun, if any.
   void finish_micro_batch();
 
@@ -37,7 +41,7 @@ class Sharder final : public Residence {
   /// A request is a unit's index, or the number of units plus a weight's index for that weight's own values.
   static constexpr int64_t nothing = -1;
 
-  void make_schedule(bool reshard);
+  void make_schedule(bool reshard, int64_t evaluations);
   void advance(size_t end);
   void reduce(const Unit& unit);
   void deliver();
@@ -60,8 +64,11 @@ class Sharder final : public Residence {
   TakeGradient take_;
 
   std::vector<Action> schedule_;
-  std::vector<size_t> before_forward_, before_backward_;  ///< how many actions must have run, by unit
-  std::optional<size_t> done_;                            ///< how many have, during a pass
+  /// How many actions must have run, by unit: in each forward, and in backward.
+  std::vector<std::vector<size_t>> before_forward_;
+  std::vector<size_t> before_backward_;
+  int64_t forward_ = 0;
+  std::optional<size_t> done_;  ///< how many have, during a pass
   std::map<int64_t, Gathering> present_;
   std::optional<Scattering> reducing_;
 };

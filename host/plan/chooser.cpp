@@ -18,7 +18,7 @@ const std::map<std::string, double> quality_penalty{{"none", 1}, {"int8", 1.15},
 
 Bytes with_headroom(const Plan& plan, const Phase& phase) {
   constexpr int64_t small_workspaces = 16 << 20;
-  const int64_t room = plan.device.get().is_cpu()
+  const int64_t room = plan.execution.device.get().is_cpu()
                            ? std::min(phase.device.total() / 25, small_workspaces + phase.device.activations / 10)
                            : 0;
   return {.device = phase.device.total() + room, .host = phase.host.total()};
@@ -29,7 +29,8 @@ std::vector<bool> either(std::optional<bool> chosen, bool possible) {
 }
 
 bool can_shard(const Plan& plan) {
-  return plan.config.distributed.shard_ranks > 1 && !plan.traits.fixes_addresses && optimizer_takes_shards(plan.config);
+  return plan.config.distributed.shard_ranks > 1 && !plan.execution.traits.fixes_addresses &&
+         optimizer_takes_shards(plan.config);
 }
 
 Chooser::Chooser(Plan& plan, const OpenedModel& opened, std::optional<std::string> fixed_quantize)
@@ -40,18 +41,18 @@ Chooser::Chooser(Plan& plan, const OpenedModel& opened, std::optional<std::strin
       fixed_quantize_(std::move(fixed_quantize)) {}
 
 void Chooser::use(const Chosen<Strategy>& strategy) {
-  plan_.strategy = strategy;
-  plan_.traits = strategy.component->traits(plan_.platform(), strategy.options);
+  plan_.execution.strategy = strategy;
+  plan_.execution.traits = strategy.component->traits(plan_.execution.platform(), strategy.options);
   traced_.clear();
 }
 
 void Chooser::shard_over(int64_t ranks) {
-  plan_.sharding.ranks = ranks;
+  plan_.execution.sharding.ranks = ranks;
   traced_.clear();
 }
 
 MemoryChoices Chooser::space() const {
-  const bool may_move = !plan_.traits.fixes_addresses;
+  const bool may_move = !plan_.execution.traits.fixes_addresses;
   const auto range = [](std::optional<int64_t> chosen, size_t blocks, bool possible) {
     const auto all = static_cast<int64_t>(blocks);
     return chosen ? Range{std::min(*chosen, all), std::min(*chosen, all)} : Range{0, possible ? all : 0};
@@ -63,15 +64,15 @@ MemoryChoices Chooser::space() const {
                       .checkpointed = range(memory_.recompute, denoiser_.blocks.size(), true),
                       .swapped = range(memory_.stream, outermost_blocks(denoiser_).size(), may_move),
                       .offload_activations = either(memory_.offload_inputs, may_move),
-                      .mapped = memory_.pin || plan_.device.get().is_cpu() ? std::vector{memory_.pin != true}
-                                                                           : std::vector{false, true},
+                      .mapped = memory_.pin || plan_.execution.device.get().is_cpu() ? std::vector{memory_.pin != true}
+                                                                                     : std::vector{false, true},
                       .optimizer_on_host = either(memory_.offload_optimizer, may_move && steps_separately),
-                      .swap_needs_optimizer_on_host = !plan_.config.adapter};
-  if (plan_.sharded()) space.mapped = {false};
+                      .swap_needs_optimizer_on_host = !plan_.config.is_frozen(Role::denoiser)};
+  if (plan_.execution.sharded()) space.mapped = {false};
   if (memory_.quantize == "auto") space.quantize = {"none", "int8", "nf4"};
-  if (memory_.quantize == "auto" && (fixed_quantize_ || !plan_.config.adapter))
+  if (memory_.quantize == "auto" && (fixed_quantize_ || !plan_.config.is_frozen(Role::denoiser)))
     space.quantize = {fixed_quantize_.value_or("none")};
-  if (!plan_.traits.frozen_format.empty()) space.quantize = {plan_.traits.frozen_format};
+  if (!plan_.execution.traits.frozen_format.empty()) space.quantize = {plan_.execution.traits.frozen_format};
   // Each size is the least that gives its number of passes.
   const int64_t most = std::min(plan_.config.train.batch_size, plan_.images_per_rank());
   for (int64_t micro_batches = 1; space.micro_batches.empty() || space.micro_batches.back() > 1;
@@ -82,23 +83,23 @@ MemoryChoices Chooser::space() const {
 }
 
 Bytes Chooser::needs(MemorySettings settings) {
-  plan_.memory = settings;
+  plan_.execution.memory = settings;
   if (settings.swapped == 0) settings.mapped = true;  // these then make no difference, which saves traces
   if (settings.checkpointed == 0) settings.offload_activations = false;
   if (!traced_.contains(settings)) {
-    plan_.decode_tile = memory_.vae_tile.value_or(0);
-    Forecast forecast = trace_training(plan_, opened_);
-    const auto fits = [&](const Phase& phase) { return plan_.budgets.hold(with_headroom(plan_, phase)); };
-    if (!memory_.vae_tile && !fits(forecast.sampling) &&
-        forecast.sampling.device.total() > forecast.update.device.total()) {
-      plan_.decode_tile = std::max(plan_.samples[0].size.width, plan_.samples[0].size.height) / 4;
-      forecast = trace_training(plan_, opened_);
+    plan_.execution.decode_tile = memory_.vae_tile.value_or(0);
+    Peaks peaks = trace_training(plan_, opened_);
+    const auto fits = [&](const Phase& phase) { return plan_.execution.budgets.hold(with_headroom(plan_, phase)); };
+    if (!memory_.vae_tile && !fits(peaks.sampling) && peaks.sampling.device.total() > peaks.step.device.total()) {
+      plan_.execution.decode_tile = std::max(plan_.data.prompts[0].size.width, plan_.data.prompts[0].size.height) / 4;
+      peaks = trace_training(plan_, opened_);
     }
-    traced_[settings] = {forecast, plan_.decode_tile};
+    traced_[settings] = {peaks, plan_.execution.decode_tile};
   }
-  std::tie(plan_.forecast, plan_.decode_tile) = traced_.at(settings);
+  std::tie(plan_.forecast.peaks, plan_.execution.decode_tile) = traced_.at(settings);
   Bytes most;
-  for (const Phase* phase : {&plan_.forecast.update, &plan_.forecast.sampling, &plan_.forecast.saving}) {
+  for (const Phase* phase :
+       {&plan_.forecast.peaks.step, &plan_.forecast.peaks.sampling, &plan_.forecast.peaks.saving}) {
     const Bytes needed = with_headroom(plan_, *phase);
     most = {.device = std::max(most.device, needed.device), .host = std::max(most.host, needed.host)};
   }
@@ -106,7 +107,7 @@ Bytes Chooser::needs(MemorySettings settings) {
 }
 
 double Chooser::cost(const MemorySettings& settings) const {
-  return step_seconds(plan_, denoiser_, settings, plan_.speeds) * quality_penalty.at(settings.quantize);
+  return step_seconds(plan_, denoiser_, settings, plan_.forecast.speeds) * quality_penalty.at(settings.quantize);
 }
 
 std::optional<MemorySettings> Chooser::fit(const MemoryChoices& within, const Budgets& budgets) {
@@ -121,12 +122,12 @@ std::string Chooser::explain_misfit() {
   const MemoryChoices allowed = space();
   const std::string advice = way_out(allowed);
   const Bytes least =
-      needs(leanest(allowed, plan_.budgets, [&](const MemorySettings& settings) { return needs(settings); }));
+      needs(leanest(allowed, plan_.execution.budgets, [&](const MemorySettings& settings) { return needs(settings); }));
   return shortfall(least, "This run") + advice;
 }
 
 std::string Chooser::shortfall(const Bytes& least, const std::string& what) const {
-  const Budgets& budgets = plan_.budgets;
+  const Budgets& budgets = plan_.execution.budgets;
   if (budgets.host && least.host > *budgets.host) {
     return concat(what, " needs ", format_bytes(least.host), " of host memory at least, and memory.host_budget is ",
                   format_bytes(*budgets.host), ". ");
@@ -138,7 +139,7 @@ std::string Chooser::shortfall(const Bytes& least, const std::string& what) cons
 
 std::string Chooser::way_out(const MemoryChoices& allowed) {
   const auto fitting = [&](const std::string& setting, const MemoryChoices& within) {
-    const auto found = fit(within, plan_.budgets);
+    const auto found = fit(within, plan_.execution.budgets);
     return found ? concat("It fits with ", setting, " (", format_bytes(needs(*found).device), ").") : "";
   };
   const Config::Memory original = memory_;
@@ -152,13 +153,13 @@ std::string Chooser::way_out(const MemoryChoices& allowed) {
   free("pass_size", memory_.micro_batch);
   free("offload_inputs", memory_.offload_inputs);
   free("offload_optimizer", memory_.offload_optimizer);
-  if (std::exchange(plan_.traits.fixes_addresses, false)) freed.emplace_back("compile.name = \"auto\"");
+  if (std::exchange(plan_.execution.traits.fixes_addresses, false)) freed.emplace_back("compile.name = \"auto\"");
   traced_.clear();
   std::string advice = freed.empty() ? "" : fitting(join(freed), space());
   memory_ = original;
-  use(plan_.strategy);
+  use(plan_.execution.strategy);
 
-  if (advice.empty() && !plan_.sharded() && can_shard(plan_)) {
+  if (advice.empty() && !plan_.execution.sharded() && can_shard(plan_)) {
     shard_over(plan_.config.distributed.shard_ranks);
     advice = fitting("distributed.strategy = \"fsdp\"", space());
     shard_over(1);
@@ -166,11 +167,11 @@ std::string Chooser::way_out(const MemoryChoices& allowed) {
   for (const char* format : {"int8", "nf4"}) {
     MemoryChoices quantized = allowed;
     quantized.quantize = {format};
-    if (advice.empty() && plan_.config.adapter && plan_.traits.frozen_format.empty())
+    if (advice.empty() && plan_.config.is_frozen(Role::denoiser) && plan_.execution.traits.frozen_format.empty())
       advice = fitting(concat("memory.quantize = \"", format, "\""), quantized);
   }
   if (!advice.empty()) return advice;
-  return plan_.config.adapter
+  return plan_.config.is_frozen(Role::denoiser)
              ? "No memory setting makes it fit. Lower the resolution, the rank or sample.size, or use more memory."
              : "No memory setting makes it fit. Try optimizer.name = \"adafactor\" with train.weights = \"bf16\", a "
                "lower resolution, or an adapter.";

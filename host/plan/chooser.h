@@ -44,7 +44,7 @@ class Chooser {
   Config::Memory memory_;
   const Network& denoiser_;
   std::optional<std::string> fixed_quantize_;
-  std::map<MemorySettings, std::pair<Forecast, int64_t>> traced_;
+  std::map<MemorySettings, std::pair<Peaks, int64_t>> traced_;
 };
 
 }  // namespace gesso

@@ -1,6 +1,7 @@
 #include "plan/conflicts.h"
 
 #include <gesso/error.h>
+#include <gesso/objective.h>
 #include <gesso/optimizer.h>
 
 namespace gesso {
@@ -24,7 +25,7 @@ std::string obstacle(const Config& config, const StrategyTraits& traits) {
     return "it needs tensors to stay where they are, and " + key + " moves them";
   if (traits.frozen_format.empty()) return "";
   const std::string needs = "its options need frozen weights in " + traits.frozen_format;
-  if (!config.adapter) return needs + ", and adapter.name is \"none\"";
+  if (!config.is_frozen(Role::denoiser)) return needs + ", and adapter.name is \"none\"";
   const std::string& quantize = config.memory.quantize;
   return quantize == "none" || quantize == "auto" || quantize == traits.frozen_format
              ? ""
@@ -32,7 +33,7 @@ std::string obstacle(const Config& config, const StrategyTraits& traits) {
 }
 
 bool optimizer_takes_shards(const Config& config) {
-  return config.adapter || config.optimizer.component->traits(config.optimizer.options).takes_shards;
+  return config.is_frozen(Role::denoiser) || config.optimizer.component->traits(config.optimizer.options).takes_shards;
 }
 
 void check_settings(const Config& config) {
@@ -45,7 +46,11 @@ void check_settings(const Config& config) {
   if (config.distributed.strategy == "fsdp" && !optimizer_takes_shards(config))
     fail("distributed.strategy is \"fsdp\", but optimizer.name is \"", config.optimizer.name,
          "\", which needs whole tensors. Change one.");
-  if (config.adapter) return;
+  if (config.is_frozen(Role::denoiser)) return;
+  if (const auto& objective = config.objective.kind; objective.component->traits(objective.options).needs_base) {
+    fail("objective.name is \"", objective.name,
+         "\", which compares with the base model, but adapter.name is \"none\". Change one.");
+  }
   if (memory.quantize != "none" && memory.quantize != "auto")
     fail("memory.quantize is for frozen weights, but adapter.name is \"none\". Change one.");
   const bool can_offload = memory.offload_optimizer != false &&

@@ -4,19 +4,18 @@
 
 #include <unordered_set>
 
-#include "checkpoint/export.h"
 #include "data/variants.h"
 #include "files/disk_space.h"
 #include "memory/quantized_file.h"
+#include "step/optimizer_state.h"
+#include "trainables/exports.h"
 #include "util/text.h"
 
 namespace gesso {
 namespace {
 
-int64_t bytes_for(int64_t values, at::ScalarType type) { return values * static_cast<int64_t>(at::elementSize(type)); }
-
 int64_t times(const Plan& plan, const Interval& every) {
-  return every.times(plan.steps - 1, plan.order.steps_per_epoch()) + 1;
+  return every.times(plan.schedule.steps - 1, plan.schedule.steps_per_epoch) + 1;
 }
 
 /// A new one is whole before an old one is deleted.
@@ -26,14 +25,16 @@ int64_t held(const Plan& plan, const Interval& every, int64_t kept) {
 
 /// A full export also copies the model's other parts.
 int64_t export_bytes(const Plan& plan) {
-  return std::ssize(export_names(plan.config, 0)) * bytes_for(plan.work.parameters, plan.export_type()) +
-         (plan.config.adapter ? 0 : plan.work.encoder_bytes * std::ssize(exported_weights(plan.config)));
+  const Work& work = plan.forecast.work;
+  const int64_t one_form = work.parameters * static_cast<int64_t>(at::elementSize(plan.export_type()));
+  const int64_t others = plan.config.trains(Trainable::Kind::weights) ? work.encoder_bytes : 0;
+  return std::ssize(exported_weights(plan.config)) * (std::ssize(export_forms(plan.config)) * one_form + others);
 }
 
 DiskUse run_folder_use(const Plan& plan) {
   const Config::Output& output = plan.config.output;
   int64_t drawn = 0;
-  for (const SampleJob& job : plan.samples) drawn += 4 * job.size.area();  // TensorBoard has a copy
+  for (const SampleJob& job : plan.data.prompts) drawn += 4 * job.size.area();  // TensorBoard has a copy
   return {.checkpoints = held(plan, output.save_every, output.keep) * checkpoint_bytes(plan),
           .exports = held(plan, output.export_every, output.keep_exports) * export_bytes(plan),
           .samples = times(plan, plan.config.sample.every) * drawn};
@@ -44,12 +45,12 @@ int64_t cache_bytes(const Plan& plan, const OpenedModel& opened) {
   int64_t total = 0;
   int64_t texts = 0;
   std::unordered_set<std::string_view> seen;
-  for (const Image& image : plan.manifest.images) {
-    total += latent_bytes(plan, image.bucket) * std::ssize(framings_of(image, variants));
+  for (const Image& image : plan.data.manifest.images) {
+    total += plan.forecast.work.shapes.latent_bytes(image.bucket) * std::ssize(framings_of(image, variants));
     if (seen.insert(image.caption).second) texts += most_captions_of(image, variants);
   }
-  total += texts * text_bytes(plan);
-  const Format format = format_named(plan.memory.quantize);
+  total += texts * plan.forecast.work.shapes.text_bytes();
+  const Format format = format_named(plan.execution.memory.quantize);
   for (const auto& weight : opened.network(Role::denoiser).weights) {
     if (!is_quantized_in(*weight, format)) continue;
     const Stored stored = empty_quantized(weight->shape, format, at::kMeta);
@@ -73,17 +74,8 @@ int64_t checkpoints_to_come(const Plan& plan) {
 
 }  // namespace
 
-int64_t checkpoint_bytes(const Plan& plan) { return std::llround(plan.work.trained_bytes + plan.work.optimizer_bytes); }
-
-int64_t latent_bytes(const Plan& plan, Size bucket) {
-  return 2 * bytes_for(c10::multiply_integers(plan.work.latents), at::kFloat) * bucket.area() / plan.work.bucket.area();
-}
-
-int64_t text_bytes(const Plan& plan) {
-  int64_t total = 0;
-  for (const auto& [name, described] : plan.work.text)
-    total += described.second == at::kLong ? 0 : bytes_for(c10::multiply_integers(described.first), described.second);
-  return total;
+int64_t checkpoint_bytes(const Plan& plan) {
+  return std::llround(plan.forecast.work.trained_bytes + plan.forecast.work.optimizer_bytes);
 }
 
 DiskUse disk_use(const Plan& plan, const OpenedModel& opened) {
@@ -110,15 +102,6 @@ void warn_of_filling_up(const Plan& plan) {
     log::warn(concat("By its end this run needs ", format_bytes(needed), " more in ", folder.string(),
                      ", and its disk has ", format_bytes(*free),
                      " free. Set output.keep_exports, or raise output.export_every."));
-  }
-}
-
-void require_cache_space(const Plan& plan, int64_t bytes) {
-  const fs::path& folder = plan.config.cache_dir;
-  if (const auto free = free_bytes(folder); free && *free < bytes) {
-    fail("The cache needs ", format_bytes(bytes), " more in ", folder.string(), ", and its disk has ",
-         format_bytes(*free),
-         " free. Free some space, run `gesso cache --prune`, lower cache.variants, or choose another cache.dir.");
   }
 }
 

@@ -11,15 +11,12 @@ struct DiskUse {
 
 DiskUse disk_use(const Plan& plan, const OpenedModel& opened);
 
-/// Of one of each.
+/// Of one.
 int64_t checkpoint_bytes(const Plan& plan);
-int64_t latent_bytes(const Plan& plan, Size bucket);
-int64_t text_bytes(const Plan& plan);
 
 /// An `Error` unless the run folder's disk has room for the checkpoints that are kept and one step's exports.
 void require_run_space(const Plan& plan);
 /// Many people set a length that they never mean to reach, so exports that pile up only get a warning.
 void warn_of_filling_up(const Plan& plan);
-void require_cache_space(const Plan& plan, int64_t bytes);
 
 }  // namespace gesso

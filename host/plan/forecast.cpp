@@ -8,8 +8,8 @@
 #include "memory/tiles.h"
 #include "memory/transfer.h"
 #include "plan/allocator_model.h"
+#include "step/sampling.h"
 #include "step/training_model.h"
-#include "trainables/attach.h"
 #include "util/watchdog.h"
 
 namespace gesso {
@@ -39,7 +39,7 @@ int64_t bytes_of_all(const TensorMap& tensors) {
 /// The bucket whose pass has the most pixels, and the images in that pass.
 std::pair<Size, int64_t> fullest_micro_batch(const Plan& plan, int64_t micro_batch) {
   std::pair<Size, int64_t> fullest;
-  for (const auto& [bucket, samples] : plan.buckets()) {
+  for (const auto& [bucket, samples] : plan.data.buckets()) {
     const int64_t images = std::min({micro_batch, plan.images_per_rank(), samples});
     if (bucket.area() * images > fullest.first.area() * fullest.second) fullest = {bucket, images};
   }
@@ -48,7 +48,7 @@ std::pair<Size, int64_t> fullest_micro_batch(const Plan& plan, int64_t micro_bat
 
 /// Null for a CPU.
 std::shared_ptr<AllocatorModel> allocator_for(const Plan& plan) {
-  return plan.device.get().is_cuda() ? std::make_shared<AllocatorModel>(gpu_allocator::expands()) : nullptr;
+  return plan.execution.on_gpu() ? std::make_shared<AllocatorModel>(gpu_allocator::expands()) : nullptr;
 }
 
 TracedGpu traced_on(const std::shared_ptr<AllocatorModel>& allocator, const Plan& plan) {
@@ -58,15 +58,37 @@ TracedGpu traced_on(const std::shared_ptr<AllocatorModel>& allocator, const Plan
                 return std::shared_ptr<void>(
                     nullptr, [allocator, block = allocator->take(bytes)](void*) { allocator->give_back(block); });
               },
-          .deterministic = plan.config.train.deterministic};
+          .deterministic = plan.execution.deterministic};
 }
 
 /// cuBLAS keeps a workspace for each of the two threads that multiply, on each stream. A card that is not here may be
 /// one of those that get the larger size.
 int64_t cublas_bytes(const Plan& plan) {
-  const int capability = plan.platform().capability;
+  const int capability = plan.execution.platform().capability;
   return int64_t{capability > 0 && capability < 90 ? 2 * 10 : 2 * 34} << 20;
 }
+
+/// In place of the cache: empty tensors of the shapes that it would give.
+class ShapeSource final : public BatchSource {
+ public:
+  explicit ShapeSource(EncodedShapes shapes) : shapes_(std::move(shapes)) {}
+
+  TensorMap latents(const Image& /*image*/, const Framing& /*framing*/) const override {
+    const Tensor empty = at::empty(shapes_.latents, at::kMeta);
+    return {{"mean", empty}, {"deviation", empty}};
+  }
+
+  TensorMap text(const std::string& /*words*/) const override {
+    const OnHost host;
+    TensorMap tensors;
+    for (const auto& [name, described] : shapes_.text)
+      tensors[name] = at::empty(described.first, at::device(at::kMeta).dtype(described.second));
+    return tensors;
+  }
+
+ private:
+  EncodedShapes shapes_;
+};
 
 class Tracer {
  public:
@@ -74,7 +96,9 @@ class Tracer {
       : plan_(plan),
         opened_(opened),
         model_(opened.model()),
-        kernels_(yielding_on_failure(plan.strategy.component->kernels(plan.platform(), plan.strategy.options))),
+        world_(Place{.ranks = plan.execution.place.ranks}),
+        kernels_(yielding_on_failure(
+            plan.execution.strategy.component->kernels(plan.execution.platform(), plan.execution.strategy.options))),
         allocator_(allocator_for(plan)),
         trace_(traced_on(allocator_, plan)) {}
 
@@ -83,14 +107,14 @@ class Tracer {
     for (const TextEncoder* encoder : model_.text_encoders()) {
       const TensorMap outputs = is_trained(*encoder, plan_.config) ? TensorMap{{ids_name(*encoder), ids(*encoder, 1)}}
                                                                    : encode_text(*encoder, 1);
-      for (const auto& [name, tensor] : outputs) work.text[name] = {tensor.sizes().vec(), tensor.scalar_type()};
+      for (const auto& [name, tensor] : outputs) work.shapes.text[name] = {tensor.sizes().vec(), tensor.scalar_type()};
     }
-    const Size bucket = work.bucket = fullest_micro_batch(plan_, plan_.config.train.batch_size).first;
-    work.latents = encode_image(bucket).sizes().vec();
+    const Size bucket = work.shapes.bucket = fullest_micro_batch(plan_, plan_.config.train.batch_size).first;
+    work.shapes.latents = encode_image(bucket).sizes().vec();
 
-    TrainingModel training(plan_, opened_, at::kMeta);
+    TrainingModel training(plan_.config, plan_.execution, opened_, world_, at::kMeta);
     note_sizes(training, work);
-    const Batch batch = make_batch(work, bucket, work.latents, 1);
+    const Batch batch = batch_of(work.shapes, 1);
     for (const auto& block : opened_.network(Role::denoiser).blocks) {
       block->checkpointed = true;
       block->offload = [&](const Tensor& input) {
@@ -99,8 +123,8 @@ class Tracer {
       };
     }
     trace_.restart();
-    const Tensor loss = predict(model_, batch, "l2").loss;
-    work.forward_flops = trace_.flops();
+    const Tensor loss = training.forward(batch, plan_.config.objective.kind.options).sum;
+    work.forward_flops = trace_.flops() / static_cast<double>(1 + evaluations_of(plan_.config));
     loss.backward();
     work.flops = trace_.flops() - work.forward_flops;
     return work;
@@ -114,31 +138,33 @@ class Tracer {
     };
     for (const TextEncoder* encoder : model_.text_encoders()) {
       if (is_trained(*encoder, plan_.config)) continue;
-      encode_text(*encoder, plan_.captions_at_a_time());
+      encode_text(*encoder, plan_.execution.captions_at_a_time());
       note();
     }
-    encode_image(
-        std::ranges::max(plan_.manifest.images, {}, [](const Image& image) { return image.bucket.area(); }).bucket);
+    encode_image(std::ranges::max(plan_.data.manifest.images, {}, [](const Image& image) {
+                   return image.bucket.area();
+                 }).bucket);
     note();
     return most;
   }
 
-  Forecast training() {
-    const auto [bucket, images] = fullest_micro_batch(plan_, plan_.memory.micro_batch);
-    const Shape latents = bucket == plan_.work.bucket ? plan_.work.latents : encode_image(bucket).sizes().vec();
-    TrainingModel training(plan_, opened_, at::kMeta);
+  Peaks training() {
+    const auto [bucket, images] = fullest_micro_batch(plan_, plan_.execution.memory.micro_batch);
+    EncodedShapes shapes = plan_.forecast.work.shapes;
+    if (std::exchange(shapes.bucket, bucket) != bucket) shapes.latents = encode_image(bucket).sizes().vec();
+    TrainingModel training(plan_.config, plan_.execution, opened_, world_, at::kMeta);
     const Phase resident = resident_split(training);
-    Forecast result;
-    trace_step(training, resident, bucket, latents, images, result);
+    Peaks result;
+    trace_step(training, resident, shapes, images, result);
 
     restart();
     training.with_weights(plan_.config.train.ema_decay > 0 ? Weights::ema : Weights::plain, [] {});
     result.saving = peak(resident);
     result.saving.host.activations += 2 * largest_trained_;
-    if (!plan_.samples.empty()) result.sampling = trace_sampling(training, resident);
-    if (plan_.traits.fixes_addresses) {  // its pool stays, beside whatever else runs
-      const Split pool = result.update.device;
-      for (Phase* phase : {&result.update, &result.sampling, &result.saving}) {
+    if (!plan_.data.prompts.empty()) result.sampling = trace_sampling(training, resident);
+    if (plan_.execution.traits.fixes_addresses) {  // its pool stays, beside whatever else runs
+      const Split pool = result.step.device;
+      for (Phase* phase : {&result.step, &result.sampling, &result.saving}) {
         if (phase->device.total() == 0) continue;
         phase->device.activations += pool.activations;
         phase->device.overhead += pool.overhead;
@@ -164,7 +190,8 @@ class Tracer {
   TensorMap encode_text(const TextEncoder& encoder, int64_t count) {
     const at::NoGradGuard no_grad;
     restart();
-    const Loaded loaded(opened_, opened_.network(encoder), encoder_placement(plan_, Role::text_encoder, at::kMeta));
+    const Loaded loaded(opened_, opened_.network(encoder),
+                        encoder_placement(plan_.execution, Role::text_encoder, at::kMeta));
     weight_bytes_ = trace_.live_bytes();
     return encoder.encode(ids(encoder, count));
   }
@@ -173,9 +200,10 @@ class Tracer {
     const at::NoGradGuard no_grad;
     restart();
     const Loaded loaded(opened_, opened_.network(Role::picture_encoder),
-                        encoder_placement(plan_, Role::picture_encoder, at::kMeta));
+                        encoder_placement(plan_.execution, Role::picture_encoder, at::kMeta));
     weight_bytes_ = trace_.live_bytes();
-    return encode_in_tiles(model_, at::empty({1, 3, size.height, size.width}, at::kMeta), plan_.encode_tile).mean;
+    return encode_in_tiles(model_, at::empty({1, 3, size.height, size.width}, at::kMeta), plan_.execution.encode_tile)
+        .mean;
   }
 
   void note_sizes(const TrainingModel& training, Work& work) const {
@@ -187,16 +215,16 @@ class Tracer {
       for (const auto& weight : block->weights) {
         const auto values = static_cast<double>(c10::multiply_integers(weight->shape));
         work.block_values += values;
-        if (!weight->packing || !plan_.config.adapter) continue;
+        if (!weight->packing || !plan_.config.is_frozen(Role::denoiser)) continue;
         work.packed_values += values;
-        work.packed_bytes += static_cast<double>(frozen_bytes(*weight, plan_.type));
+        work.packed_bytes += static_cast<double>(frozen_bytes(*weight, plan_.execution.type));
       }
     }
     for (const auto& network : opened_.networks()) {
       for (const auto& weight : network->weights) {
         if (!weight->value.defined())
           work.encoder_bytes +=
-              c10::multiply_integers(weight->shape) * static_cast<int64_t>(at::elementSize(plan_.type));
+              c10::multiply_integers(weight->shape) * static_cast<int64_t>(at::elementSize(plan_.execution.type));
       }
     }
   }
@@ -211,17 +239,19 @@ class Tracer {
       place.*part += bytes;
       if (on_host) rounding += pinned_size(bytes) - bytes;
     };
-    const bool offloaded = plan_.memory.optimizer_on_host;
+    const bool offloaded = plan_.execution.memory.optimizer_on_host;
     for (const Trained& one : training.optimizer().trained()) {
       largest_trained_ = std::max(largest_trained_, static_cast<int64_t>(one.value.nbytes()));
       for (const auto& [name, tensor] : one.state) add(&Split::optimizer, offloaded, tensor);
       if (one.average.defined()) add(&Split::optimizer, one.average_on_host, one.average);
-      if (plan_.config.adapter) add(&Split::adapters, /*on_host=*/false, one.value);
+      if (plan_.config.trainables[one.trainable].kind == Trainable::Kind::adapter)
+        add(&Split::adapters, /*on_host=*/false, one.value);
       if (one.gradient.defined() || one.leaf.grad().defined()) add(&Split::gradients, offloaded, one.value);
     }
     phase.device.weights = trace_.live_bytes() - phase.device.tensors();
     phase.host.weights = trace_.live_host_bytes() - phase.host.tensors();
-    if (allocator_ && keeps_state_on_host(plan_)) phase.host.overhead = pinned_for_batches + rounding;
+    if (allocator_ && keeps_state_on_host(plan_.config, plan_.execution))
+      phase.host.overhead = pinned_for_batches + rounding;
     return phase;
   }
 
@@ -241,55 +271,39 @@ class Tracer {
     return known;
   }
 
-  static TensorMap text(const Work& work) {
-    const OnHost host;
-    TensorMap tensors;
-    for (const auto& [name, described] : work.text)
-      tensors[name] = at::empty(described.first, at::device(at::kMeta).dtype(described.second));
-    return tensors;
+  /// Of so many images in that bucket.
+  Batch batch_of(const EncodedShapes& shapes, int64_t images) const {
+    const std::vector<Image>& all = plan_.data.manifest.images;
+    const auto image = std::ranges::find(all, shapes.bucket, &Image::bucket);
+    const ShapeSource source(shapes);
+    const Draws draws(images, {.image = static_cast<size_t>(image - all.begin())});
+    return BatchBuilder(plan_.config.objective, plan_.data, opened_, source).build(draws).to(at::kMeta);
   }
 
-  static Batch make_batch(const Work& work, Size bucket, const Shape& latents, int64_t images) {
-    const Batch on_host = [&] {
-      const OnHost host;
-      const Tensor empty = at::empty(latents, at::kMeta);
-      const Batch one{.latents = empty,
-                      .noise = empty,
-                      .mask = empty.narrow(1, 0, 1),
-                      .levels = level_row({}),
-                      .seeds = at::zeros({1}, at::kLong),
-                      .conditioning = conditioning_for(text(work), 1, bucket, frame(bucket, bucket))};
-      return join_batches(std::vector(images, one));
-    }();
-    return on_host.to(at::kMeta);
-  }
-
-  void trace_step(TrainingModel& training, Phase resident, Size bucket, const Shape& latents, int64_t images,
-                  Forecast& result) {
+  void trace_step(TrainingModel& training, Phase resident, const EncodedShapes& shapes, int64_t images, Peaks& result) {
     // A later pass starts with the gradients of the earlier ones.
-    const bool accumulates = plan_.images_per_rank() > plan_.memory.micro_batch ||
-                             (plan_.buckets().size() > 1 && plan_.images_per_rank() > 1);
+    const bool accumulates = plan_.images_per_rank() > plan_.execution.memory.micro_batch ||
+                             (plan_.data.buckets().size() > 1 && plan_.images_per_rank() > 1);
     if (accumulates) training.optimizer().pretend_gradients();
     restart(/*margin_percent=*/6);
-    training.find_gradients(
-        1, [&] { training.accumulate(make_batch(plan_.work, bucket, latents, images), 1, {.last = true}); });
-    result.flops = trace_.flops() * static_cast<double>(std::min(plan_.global_batch, plan_.order.samples())) /
-                   static_cast<double>(images);
+    training.forward_backward(batch_of(shapes, images), 1, {.last = true});
+    training.reduce_gradients(1);
+    result.flops = trace_.flops() * static_cast<double>(plan_.data.images_per_step()) / static_cast<double>(images);
     const int64_t before_step = trace_.live_bytes();
     if (resident.device.gradients == 0) resident.device.gradients = before_step - resident.device.total();
-    result.update = peak(resident);
+    result.step = peak(resident);
 
     trace_.restart();
     std::optional<AllocatorModel> reserving = allocator_ ? std::optional(*allocator_) : std::nullopt;
     Counters counters;
-    training.optimizer().step(1, {1, 1}, counters);
-    result.step_bytes = trace_.peak_bytes() - before_step;
+    training.optimizer().step(1, std::vector<double>(plan_.config.trainables.size(), 1), counters);
+    result.optimizer_bytes = trace_.peak_bytes() - before_step;
     Split stepping = peak(resident).device;
-    if (reserving && result.step_bytes > 0) {  // a run first takes the step's memory in one piece
-      reserving->take(result.step_bytes);
+    if (reserving && result.optimizer_bytes > 0) {  // a run first takes the step's memory in one piece
+      reserving->take(result.optimizer_bytes);
       stepping.overhead = std::max(stepping.overhead, overhead(stepping, reserving->held_bytes()));
     }
-    Split& most = result.update.device;
+    Split& most = result.step.device;
     const int64_t total = std::max(most.total(), stepping.total());
     if (stepping.activations > most.activations) most = stepping;
     most.overhead += total - most.total();
@@ -297,16 +311,17 @@ class Tracer {
 
   Phase trace_sampling(const TrainingModel& training, const Phase& resident) {
     SampleJob job =
-        std::ranges::max(plan_.samples, {}, [](const SampleJob& candidate) { return candidate.size.area(); });
+        std::ranges::max(plan_.data.prompts, {}, [](const SampleJob& candidate) { return candidate.size.area(); });
     job.steps = 1;
+    const ShapeSource source(plan_.forecast.work.shapes);
     restart();
     training.with_weights(Weights::plain, [&] {
       const Tensor latents =
-          sample_latents(model_, job, [&](const std::string&) { return text(plan_.work); }, at::kMeta, [] {});
+          sample_latents(model_, job, [&](const std::string& words) { return source.text(words); }, at::kMeta, [] {});
       training.release_weights();
       const Loaded loaded(opened_, opened_.network(Role::picture_decoder),
-                          encoder_placement(plan_, Role::picture_decoder, at::kMeta));
-      decode_in_tiles(model_, latents, job.size.width, plan_.decode_tile);
+                          encoder_placement(plan_.execution, Role::picture_decoder, at::kMeta));
+      decode_in_tiles(model_, latents, job.size.width, plan_.execution.decode_tile);
     });
     return peak(resident);
   }
@@ -314,6 +329,7 @@ class Tracer {
   const Plan& plan_;
   const OpenedModel& opened_;
   const Model& model_;
+  World world_;
   ActiveKernels kernels_;
   std::shared_ptr<AllocatorModel> allocator_;
   MetaTrace trace_;
@@ -326,7 +342,7 @@ class Tracer {
 
 Work trace_work(const Plan& plan, const OpenedModel& opened) { return Tracer(plan, opened).work(); }
 Phase trace_encoding(const Plan& plan, const OpenedModel& opened) { return Tracer(plan, opened).encoding(); }
-Forecast trace_training(const Plan& plan, const OpenedModel& opened) {
+Peaks trace_training(const Plan& plan, const OpenedModel& opened) {
   note_progress();
   return Tracer(plan, opened).training();
 }

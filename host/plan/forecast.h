@@ -11,6 +11,6 @@ Work trace_work(const Plan& plan, const OpenedModel& opened);
 Phase trace_encoding(const Plan& plan, const OpenedModel& opened);
 
 /// All phases but encoding.
-Forecast trace_training(const Plan& plan, const OpenedModel& opened);
+Peaks trace_training(const Plan& plan, const OpenedModel& opened);
 
 }  // namespace gesso

@@ -1,10 +1,10 @@
 #include "plan/plan.h"
 
 #include <gesso/log.h>
-#include <gesso/scheduler.h>
 
 #include "data/markers.h"
 #include "plan/choice.h"
+#include "step/sampling.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -14,8 +14,7 @@ namespace {
 void check_folders(const Config& config) {
   std::vector<std::pair<std::string, fs::path>> inputs;
   if (fs::path(config.model).is_absolute()) inputs.emplace_back("model.path", config.model);
-  if (config.adapter && !config.adapter->init_from.empty())
-    inputs.emplace_back("adapter.init_from", config.adapter->init_from);
+  if (!config.adapter.init_from.empty()) inputs.emplace_back("adapter.init_from", config.adapter.init_from);
   for (size_t i = 0; i < config.data.size(); ++i) inputs.emplace_back(concat("data.", i, ".path"), config.data[i].path);
   for (size_t i = 0; i < config.data.size(); ++i) {
     if (!config.data[i].masks.empty()) inputs.emplace_back(concat("data.", i, ".masks"), config.data[i].masks);
@@ -60,91 +59,102 @@ int64_t warmup_steps(const Config::Rates& rates, int64_t steps) {
 }
 
 void point_out_other_ranks(const AdapterSettings& adapter, const std::vector<RankCount>& ranks) {
+  const auto* rank = adapter.kind.options.find<int64_t>("rank");
+  if (adapter.init_from.empty() || rank == nullptr) return;
+  const auto alpha = adapter.kind.options.get<double>("alpha");
   const auto states = [&](const char* key) { return std::ranges::count(adapter.stated, key) > 0; };
   const auto other = std::ranges::find_if(ranks, [&](const RankCount& one) {
-    return (states("rank") && one.rank != adapter.rank) ||
-           (states("alpha") && one.alpha != static_cast<float>(adapter.alpha));
+    return (states("rank") && one.rank != *rank) || (states("alpha") && one.alpha != static_cast<float>(alpha));
   });
-  if (adapter.init_from.empty() || other == ranks.end()) return;
-  log::warn(concat("The config has rank ", adapter.rank, " and alpha ", adapter.alpha,
-                   ", but adapter.init_from has rank ", other->rank, " and alpha ", other->alpha, " in ",
-                   counted(other->layers, "layer"),
+  if (other == ranks.end()) return;
+  log::warn(concat("The config has rank ", *rank, " and alpha ", alpha, ", but adapter.init_from has rank ",
+                   other->rank, " and alpha ", other->alpha, " in ", counted(other->layers, "layer"),
                    ". The file's layers keep their own, and the config's are for any that it lacks."));
 }
 
-/// The final rate keeps its share of the peak.
-double rate_for(const Plan& plan, int64_t step, double peak) {
-  const Config::Rates& rates = plan.config.rates;
-  const Schedule schedule{.done = step - 1,
-                          .total = plan.steps,
-                          .warmup = plan.warmup,
-                          .peak = peak,
-                          .final = rates.final > 0 ? rates.final * (peak / rates.peak) : 0};
-  return plan.config.scheduler.component->rate(schedule, plan.config.scheduler.options);
+void require_trainable_encoders(const Config& config, const OpenedModel& opened) {
+  if (config.trainable(Role::text_encoder) != nullptr &&
+      std::ranges::none_of(opened.model().text_encoders(), &TextEncoder::trainable))
+    fail("adapter.text_encoders is true, but ", opened.info().name,
+         " has no text encoder that can be trained. Remove it.");
+}
+
+/// One rank of each machine decodes, and the others find its results.
+Manifest scan_on_ranks(const Config& config, const ModelInfo& info, World& world) {
+  const ScanSettings scan{
+      .default_resolution = info.resolution, .size_multiple = info.size_multiple, .cache_folder = config.cache_dir};
+  std::optional<Manifest> scanned;
+  world.together([&] {
+    if (world.place().local_rank == 0) scanned = scan_datasets(config.data, scan);
+  });
+  return scanned ? std::move(*scanned) : scan_datasets(config.data, scan);
+}
+
+DataPlan plan_data(const Config& config, const OpenedModel& opened, World& world, int64_t global_batch) {
+  const ModelInfo& info = opened.info();
+  Manifest manifest = scan_on_ranks(config, info, world);
+  Order order = make_order(manifest, global_batch, config.train.seed);
+  const auto is_cached = [&](const TextEncoder* encoder) { return !is_trained(*encoder, config); };
+  DataPlan data{.manifest = std::move(manifest),
+                .order = std::move(order),
+                .global_batch = global_batch,
+                .seed = config.train.seed,
+                .variants = config.cache_variants,
+                .caches_text = std::ranges::any_of(opened.model().text_encoders(), is_cached)};
+  const std::string& trigger = config.data[0].captions.trigger;
+  for (Prompt prompt : config.sample.prompts) {
+    if (!trigger.empty()) prompt.text = with_markers_filled(prompt.text, trigger);
+    data.prompts.push_back(settle(prompt, info, config.data[0].resolution.value_or(info.resolution)));
+  }
+  if (global_batch > data.order.samples()) {
+    log::warn(concat("The batch of ", counted(global_batch, "picture"),
+                     " is larger than the dataset, so each update holds its ", counted(data.order.samples(), "sample"),
+                     " and no more. Lower the batch, or raise data.repeats."));
+  }
+  return data;
+}
+
+RunSchedule plan_schedule(const Config& config, const Order& order) {
+  const int64_t steps = config.train.length.next(0, order.steps_per_epoch());
+  return {.steps = steps,
+          .steps_per_epoch = order.steps_per_epoch(),
+          .warmup = warmup_steps(config.rates, steps),
+          .scheduler = config.scheduler,
+          .peak = config.rates.peak,
+          .final = config.rates.final};
 }
 
 }  // namespace
 
-double Plan::rate(int64_t step) const { return rate_for(*this, step, config.rates.peak); }
-
-double Plan::text_encoder_rate(int64_t step) const { return rate_for(*this, step, config.rates.text_encoder_peak); }
-
-std::map<Size, int64_t> Plan::buckets() const {
-  std::map<Size, int64_t> counts;
-  for (const Image& image : manifest.images) {
-    if (image.repeats > 0) counts[image.bucket] += image.repeats;
-  }
-  return counts;
-}
-
-Plan make_plan(Config config, const OpenedModel& opened, const Inherited& inherited, std::shared_ptr<World> world) {
+Plan make_plan(Config config, const OpenedModel& opened, World& world, const Inherited& inherited) {
   check_folders(config);
-  const ModelInfo& info = opened.info();
-  const ScanSettings scan{
-      .default_resolution = info.resolution, .size_multiple = info.size_multiple, .cache_folder = config.cache_dir};
-  std::optional<Manifest> scanned;
-  if (world && !world->alone()) {  // one rank of each machine decodes, and the others find its results
-    world->together([&] {
-      if (world->place().local_rank == 0) scanned = scan_datasets(config.data, scan);
-    });
-  }
-  if (!world) world = std::make_shared<World>(config.distributed.place);
-  const Device device(config.train.device, world->place());
-  const at::ScalarType type = device.compute_type(config.train.precision);
-  Manifest manifest = scanned ? std::move(*scanned) : scan_datasets(config.data, scan);
-  const int64_t global_batch = inherited.global_batch.value_or(config.train.global_batch);
-  Order order = make_order(manifest, global_batch, config.train.seed);
-
-  Plan plan{.config = std::move(config),
-            .world = std::move(world),
-            .device = device,
-            .type = type,
-            .manifest = std::move(manifest),
-            .order = std::move(order),
-            .global_batch = global_batch};
-  plan.steps = plan.config.train.length.next(0, plan.order.steps_per_epoch());
-  plan.warmup = warmup_steps(plan.config.rates, plan.steps);
-  plan.caches_text = std::ranges::any_of(
-      opened.model().text_encoders(), [&](const TextEncoder* encoder) { return !is_trained(*encoder, plan.config); });
-  plan.timesteps = plan.config.objective.timesteps.value_or(info.timesteps);
-  plan.guidance = plan.config.objective.guidance.value_or(info.training_guidance);
-  const std::string& trigger = plan.config.data[0].captions.trigger;
-  for (Prompt prompt : plan.config.sample.prompts) {
-    if (!trigger.empty()) prompt.text = with_markers_filled(prompt.text, trigger);
-    plan.samples.push_back(settle(prompt, info, plan.config.data[0].resolution.value_or(info.resolution)));
-  }
-  if (global_batch > plan.order.samples()) {
-    log::warn(concat("The batch of ", counted(global_batch, "picture"),
-                     " is larger than the dataset, so each update holds ", "its ",
-                     counted(plan.order.samples(), "sample"), " and no more. Lower the batch, or raise data.repeats."));
-  }
-  choose_memory(plan, opened, inherited.quantize);
-  if (plan.config.adapter) point_out_other_ranks(*plan.config.adapter, plan.work.ranks);
+  require_trainable_encoders(config, opened);
+  const Device device(config.train.device, world.place());
+  const Execution execution{.device = device,
+                            .place = world.place(),
+                            .type = device.compute_type(config.train.precision),
+                            .cache_folder = config.cache_dir,
+                            .deterministic = config.train.deterministic};
+  DataPlan data = plan_data(config, opened, world, inherited.global_batch.value_or(config.train.global_batch));
+  const RunSchedule schedule = plan_schedule(config, data.order);
+  Plan plan{.config = std::move(config), .data = std::move(data), .schedule = schedule, .execution = execution};
+  choose_memory(plan, opened, world, inherited.quantize);
+  point_out_other_ranks(plan.config.adapter, plan.forecast.work.ranks);
   return plan;
 }
 
+Plan make_plan(Config config, const OpenedModel& opened) {
+  World unconnected(config.distributed.place);
+  return make_plan(std::move(config), opened, unconnected);
+}
+
+Demand demand_after(const Plan& plan, int64_t step) {
+  const int64_t last = std::min(plan.schedule.steps, plan.schedule.next(plan.config.output.save_every, step));
+  return plan.config.cache_on_demand ? demand_between(plan.data, step, last) : whole_demand(plan.data);
+}
+
 void require_fit(const Plan& plan) {
-  if (!plan.refusal.empty()) fail(plan.refusal);
+  if (!plan.forecast.refusal.empty()) fail(plan.forecast.refusal);
 }
 
 }  // namespace gesso

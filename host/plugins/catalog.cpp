@@ -11,7 +11,8 @@
 
 namespace gesso {
 
-Catalog::Catalog(const std::vector<fs::path>& files, const std::vector<fs::path>& folders) {
+Catalog::Catalog(const std::vector<fs::path>& files, const std::vector<fs::path>& folders, HostOptions host_options)
+    : host_options_(host_options) {
   for (const fs::path& file : files) {
     if (!fs::exists(file)) fail("The plugin ", file.string(), " does not exist. Check that path.");
     add(file);
@@ -42,10 +43,10 @@ void Catalog::add_folder(const fs::path& folder) {
   }
 }
 
-bool Catalog::load(Plugin& plugin) {
+bool Catalog::load(Plugin& plugin) const {
   if (plugin.loaded || !plugin.note.fault.empty()) return plugin.loaded;
   try {
-    plugin.components = load_components(plugin.file, plugin.note.components);
+    plugin.components = load_components(plugin, host_options_);
     plugin.loaded = true;
   } catch (const std::exception& error) {
     plugin.note.fault = concat(error.what(), ". Rebuild it.");

@@ -2,6 +2,7 @@
 
 #include <gesso/component.h>
 
+#include <array>
 #include <map>
 #include <memory>
 
@@ -12,13 +13,22 @@ namespace gesso {
 /// The kinds of component. Each is the word that plugins' notes use.
 namespace kind {
 inline const std::string family = "family";
+inline const std::string adapter = "adapter";
+inline const std::string objective = "objective";
 inline const std::string optimizer = "optimizer";
 inline const std::string scheduler = "scheduler";
 inline const std::string compile = "compile";
+inline const std::array all{family, adapter, objective, optimizer, scheduler, compile};
 
 /// The config table that holds the options of this kind.
 inline std::string table_of(const std::string& kind) { return kind == family ? "model" : kind; }
 }  // namespace kind
+
+/// The `adapter.name` under which a run trains all weights.
+inline const std::string no_adapter = "none";
+
+/// The host's own options in a config table, whose names no component may take.
+using HostOptions = const std::vector<Option>& (*)(const std::string& table);
 
 struct Plugin {
   fs::path file;
@@ -33,7 +43,7 @@ struct Plugin {
 class Catalog {
  public:
   /// `files` and `folders` come before the usual places. An unfit plugin among `files` is an `Error`.
-  Catalog(const std::vector<fs::path>& files, const std::vector<fs::path>& folders);
+  Catalog(const std::vector<fs::path>& files, const std::vector<fs::path>& folders, HostOptions host_options);
 
   std::vector<Plugin>& plugins() { return plugins_; }
 
@@ -54,12 +64,13 @@ class Catalog {
   void warn_about_unfit() const;
 
   /// Whether it is loaded now. If not, its note has the fault.
-  static bool load(Plugin& plugin);
+  bool load(Plugin& plugin) const;
 
  private:
   void add(const fs::path& file);
   void add_folder(const fs::path& folder);
 
+  HostOptions host_options_;
   std::vector<Plugin> plugins_;
 };
 

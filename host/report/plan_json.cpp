@@ -7,6 +7,8 @@
 #include "plan/disk.h"
 #include "plugins/catalog.h"
 #include "report/plan_text.h"
+#include "step/batch.h"
+#include "trainables/exports.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -22,20 +24,20 @@ Json versions(Catalog& catalog) {
 
 Json adapter_json(const Plan& plan) {
   const Config& config = plan.config;
-  Json adapter{{"name", config.adapter ? config.adapter->name : "none"}};
-  if (config.adapter) {
-    Json ranks = Json::array();
-    for (const RankCount& one : plan.work.ranks)
-      ranks.push_back({{"rank", one.rank}, {"alpha", one.alpha}, {"layers", one.layers}});
-    const bool from_file = !config.adapter->init_from.empty();
-    const bool differs = from_file && !ranks.empty();
-    adapter.update({{"rank", differs ? plan.work.ranks[0].rank : config.adapter->rank},
-                    {"alpha", differs ? plan.work.ranks[0].alpha : config.adapter->alpha},
-                    {"ranks", ranks},
-                    {"targets", config.adapter->targets}});
-    if (from_file) adapter["init_from"] = config.adapter->init_from.string();
+  const Options& options = config.adapter.kind.options;
+  const std::vector<RankCount>& counts = plan.forecast.work.ranks;
+  Json adapter{{"name", config.adapter.kind.name}};
+  if (const auto* rank = options.find<int64_t>("rank")) {
+    const bool by_file = !config.adapter.init_from.empty() && !counts.empty();
+    adapter.update({{"rank", by_file ? counts[0].rank : *rank},
+                    {"alpha", by_file ? counts[0].alpha : options.get<double>("alpha")},
+                    {"ranks", Json::array()}});
+    for (const RankCount& one : counts)
+      adapter["ranks"].push_back({{"rank", one.rank}, {"alpha", one.alpha}, {"layers", one.layers}});
   }
-  if (config.train_text_encoders) adapter["text_encoder_lr"] = config.rates.text_encoder_peak;
+  if (config.is_frozen(Role::denoiser)) adapter["targets"] = config.trainables[0].targets;
+  if (!config.adapter.init_from.empty()) adapter["init_from"] = config.adapter.init_from.string();
+  if (const Trainable* encoders = config.trainable(Role::text_encoder)) adapter["text_encoder_lr"] = encoders->rate;
   return adapter;
 }
 
@@ -58,10 +60,10 @@ Json prediction_json(const Model& model) {
 /// The first that the run uses, of an image that is to be learned.
 Json example_caption(const Plan& plan) {
   constexpr int64_t most_draws = 1000;
-  for (int64_t step = 1; step <= std::min(plan.steps, most_draws); ++step) {
-    for (const Draw& draw : plan.order.update(step)) {
-      const Image& image = plan.manifest.images[draw.image];
-      const std::string text = use_of(plan, draw).caption;
+  for (int64_t step = 1; step <= std::min(plan.schedule.steps, most_draws); ++step) {
+    for (const Draw& draw : plan.data.order.draws_of(step)) {
+      const Image& image = plan.data.image(draw);
+      const std::string text = use_of(plan.data, draw).caption;
       if (!text.empty() && !image.dataset->regularize) return {{"picture", image.path.string()}, {"text", text}};
       if (draw.position > most_draws) return {};
     }
@@ -69,36 +71,30 @@ Json example_caption(const Plan& plan) {
   return {};
 }
 
-std::string export_forms(const Config& config) {
-  if (!config.adapter) return config.output.single_file ? "a diffusers folder and a single file" : "a diffusers folder";
-  return config.adapter->name == "lora" ? "kohya's and diffusers' form"
-                                        : "kohya's form only, because diffusers cannot load a " + config.adapter->name;
-}
-
 /// The rates of evenly spaced updates, from the first to the last.
 std::vector<double> rate_curve(const Plan& plan) {
-  std::vector<double> rates(std::min<int64_t>(plan.steps, 200));
+  std::vector<double> rates(std::min<int64_t>(plan.schedule.steps, 200));
   for (int64_t i = 0; i < std::ssize(rates); ++i)
-    rates[i] = plan.rate(1 + i * (plan.steps - 1) / std::max<int64_t>(1, std::ssize(rates) - 1));
+    rates[i] = plan.schedule.rate(1 + i * (plan.schedule.steps - 1) / std::max<int64_t>(1, std::ssize(rates) - 1));
   return rates;
 }
 
 Json data_json(const Plan& plan) {
   Json buckets = Json::array();
-  for (const auto& [size, samples] : plan.buckets()) {
+  for (const auto& [size, samples] : plan.data.buckets()) {
     buckets.push_back({{"width", size.width}, {"height", size.height}, {"samples", samples}});
   }
   Json excluded = Json::array();
-  for (const auto& [path, reason] : plan.manifest.excluded)
+  for (const auto& [path, reason] : plan.data.manifest.excluded)
     excluded.push_back({{"path", path.string()}, {"reason", reason}});
-  const auto count = [&](const auto& condition) { return std::ranges::count_if(plan.manifest.images, condition); };
+  const auto count = [&](const auto& condition) { return std::ranges::count_if(plan.data.manifest.images, condition); };
   const auto with_lines = [&](CaptionRules::Lines rule) {
     return count(
         [&](const Image& p) { return p.dataset->captions.lines == rule && p.caption.find('\n') != std::string::npos; });
   };
-  return {{"pictures", plan.manifest.images.size()},
-          {"samples", plan.order.samples()},
-          {"held_out", plan.validation_images()},
+  return {{"pictures", plan.data.manifest.images.size()},
+          {"samples", plan.data.order.samples()},
+          {"held_out", plan.data.validation_images()},
           {"regularization", count([](const Image& p) { return p.dataset->regularize; })},
           {"upscaled", count([](const Image& p) {
              return p.bucket.width > p.original.width || p.bucket.height > p.original.height;
@@ -110,7 +106,7 @@ Json data_json(const Plan& plan) {
           {"joined_captions", with_lines(CaptionRules::joined)},
           {"alternative_captions", with_lines(CaptionRules::alternatives)},
           {"first_line_captions", with_lines(CaptionRules::first)},
-          {"numbered_folders", plan.manifest.numbered_folders},
+          {"numbered_folders", plan.data.manifest.numbered_folders},
           {"buckets", buckets},
           {"excluded", excluded}};
 }
@@ -118,15 +114,15 @@ Json data_json(const Plan& plan) {
 Json ranks_json(const Plan& plan) {
   const Json declared = sharding_json(*plan.config.family.component)["exclusions"];
   Json exclusions = Json::array();
-  for (const std::string& name : plan.sharding.exclude) {
+  for (const std::string& name : plan.execution.sharding.exclude) {
     const auto known = std::ranges::find(declared, Json(name), [](const Json& one) { return one["class"]; });
     exclusions.push_back(known != declared.end() ? *known
                                                  : Json{{"class", name}, {"reason", "distributed.exclude names it"}});
   }
-  return {{"ranks", plan.world->place().ranks},
-          {"strategy", plan.sharded() ? "fsdp" : (plan.world->alone() ? "none" : "ddp")},
-          {"shard_ranks", plan.sharding.ranks},
-          {"wrap_classes", plan.sharding.wrap},
+  return {{"ranks", plan.execution.place.ranks},
+          {"strategy", plan.execution.sharded() ? "fsdp" : (plan.execution.place.ranks == 1 ? "none" : "ddp")},
+          {"shard_ranks", plan.execution.sharding.ranks},
+          {"wrap_classes", plan.execution.sharding.wrap},
           {"exclusions", exclusions}};
 }
 
@@ -136,11 +132,11 @@ Json quantised_json(const Plan& plan, const OpenedModel& opened) {
     const NetworkSpec& spec = network->spec;
     if (!opened.quantised_parts().contains(spec.folder)) continue;
     const bool is_denoiser = spec.role == Role::denoiser;
-    std::string held = name_of(is_denoiser ? plan.type : plan.encoder_type());
+    std::string held = name_of(is_denoiser ? plan.execution.type : plan.execution.encoder_type());
     if (std::ranges::any_of(network->weights, [](const auto& weight) { return weight->packing != nullptr; }))
       held = "stored";
-    if (is_denoiser && plan.memory.quantize != "none") held = plan.memory.quantize;
-    if (opened.trains_weights_of(*network, plan.config)) held = plan.config.train.weights;
+    if (is_denoiser && plan.execution.memory.quantize != "none") held = plan.execution.memory.quantize;
+    if (!is_frozen(*network, plan.config, opened)) held = plan.config.train.weights;
     parts[spec.folder] = {{"stored_as", opened.quantised_parts().at(spec.folder)}, {"held_as", held}};
   }
   return parts;
@@ -155,21 +151,21 @@ Json split_json(const Split& split) {
 Json or_null(const std::optional<int64_t>& value) { return value ? Json(*value) : Json(); }
 
 Json memory_json(const Plan& plan, const OpenedModel& opened) {
-  const Forecast& forecast = plan.forecast;
-  const MemorySettings& settings = plan.memory;
+  const Peaks& peaks = plan.forecast.peaks;
+  const MemorySettings& settings = plan.execution.memory;
   Json phases;
-  for (const auto& [name, phase] : {std::pair("encoding", &forecast.encoding),
-                                    {"update", &forecast.update},
-                                    {"sampling", &forecast.sampling},
-                                    {"saving", &forecast.saving}}) {
+  for (const auto& [name, phase] : {std::pair("encoding", &peaks.encoding),
+                                    {"update", &peaks.step},
+                                    {"sampling", &peaks.sampling},
+                                    {"saving", &peaks.saving}}) {
     phases[name] = {{"device", split_json(phase->device)}, {"host", split_json(phase->host)}};
   }
   const DiskUse disk = disk_use(plan, opened);
-  return {{"peak_bytes", forecast.update.device.total()},
-          {"budget_bytes", or_null(plan.budgets.device)},
-          {"host_budget_bytes", or_null(plan.budgets.host)},
-          {"fits", plan.refusal.empty()},
-          {"plain_peak_bytes", plan.plain_peak},
+  return {{"peak_bytes", peaks.step.device.total()},
+          {"budget_bytes", or_null(plan.execution.budgets.device)},
+          {"host_budget_bytes", or_null(plan.execution.budgets.host)},
+          {"fits", plan.forecast.refusal.empty()},
+          {"plain_peak_bytes", plan.forecast.plain_peak},
           {"phases", phases},
           {"levers",
            {{"quantize", settings.quantize},
@@ -179,10 +175,10 @@ Json memory_json(const Plan& plan, const OpenedModel& opened) {
             {"stream", settings.swapped},
             {"pin", settings.swapped > 0 && !settings.mapped},
             {"offload_optimizer", settings.optimizer_on_host},
-            {"stream_encoders", plan.swap_encoders},
-            {"save_in_background", plan.save_in_background},
-            {"encode_tile", plan.encode_tile},
-            {"sample_tile", plan.decode_tile}}},
+            {"stream_encoders", plan.execution.swap_encoders},
+            {"save_in_background", plan.execution.save_in_background},
+            {"encode_tile", plan.execution.encode_tile},
+            {"sample_tile", plan.execution.decode_tile}}},
           {"disk",
            {{"checkpoints", disk.checkpoints},
             {"exports", disk.exports},
@@ -201,7 +197,7 @@ Json sharding_json(const Family& family) {
 
 Json plan_json(const Plan& plan, const OpenedModel& opened, Catalog& catalog, int64_t resumes_at) {
   const Config& config = plan.config;
-  const Forecast& forecast = plan.forecast;
+  const Peaks& peaks = plan.forecast.peaks;
   Json blocks = Json::object();
   for (const auto& block : opened.network(Role::denoiser).blocks)
     blocks[block->class_name] = blocks.value(block->class_name, 0) + 1;
@@ -211,33 +207,34 @@ Json plan_json(const Plan& plan, const OpenedModel& opened, Catalog& catalog, in
   Json report{{"family", config.family.name},
               {"model", opened.info().name},
               {"quantised_parts", quantised_json(plan, opened)},
-              {"device", plan.device.get().str()},
-              {"precision", name_of(plan.type)},
-              {"compile", plan.strategy.name},
+              {"device", plan.execution.device.get().str()},
+              {"precision", name_of(plan.execution.type)},
+              {"compile", plan.execution.strategy.name},
               {"adapter", adapter_json(plan)},
               {"prediction", prediction_json(opened.model())},
-              {"trained_parameters", plan.work.parameters},
+              {"trained_parameters", plan.forecast.work.parameters},
               {"tokens", tokens}};
   report.update(data_json(plan));
-  report.update({{"updates", plan.steps},
-                 {"updates_per_epoch", plan.order.steps_per_epoch()},
+  report.update({{"updates", plan.schedule.steps},
+                 {"updates_per_epoch", plan.schedule.steps_per_epoch},
                  {"resumes_at", resumes_at},
-                 {"global_batch", plan.images_per_step()},
+                 {"global_batch", plan.data.images_per_step()},
                  {"batch_size", config.train.batch_size},
                  {"full_pass", std::min(config.train.batch_size, plan.images_per_rank())},
                  {"optimizer", config.optimizer.name},
                  {"scheduler", config.scheduler.name},
                  {"lr",
                   {{"peak", config.rates.peak},
-                   {"warmup_steps", plan.warmup},
-                   {"final", plan.rate(plan.steps + 1)},
+                   {"warmup_steps", plan.schedule.warmup},
+                   {"final", plan.schedule.rate(plan.schedule.steps + 1)},
                    {"curve", rate_curve(plan)}}},
-                 {"timesteps", plan.timesteps},
-                 {"guidance", plan.guidance},
+                 {"objective", config.objective.kind.name},
+                 {"timesteps", timesteps_for(config.objective, opened.info())},
+                 {"guidance", guidance_for(config.objective, opened.info())},
                  {"blocks", blocks},
-                 {"flops", forecast.flops},
+                 {"flops", peaks.flops},
                  {"output", config.output.dir.string()},
-                 {"exports", export_forms(config)}});
+                 {"exports", describe_exports(config)}});
   report.update(memory_json(plan, opened));
   report.update(ranks_json(plan));
   report["levers_text"] = memory_settings_text(report);

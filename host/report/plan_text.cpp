@@ -31,7 +31,7 @@ std::string trained_text(const Json& plan) {
   for (const Json& one : adapter.value("ranks", Json::array()))
     ranks.push_back(
         concat("rank ", one["rank"], ", alpha ", one["alpha"].get<double>(), " in ", counted(one["layers"], "layer")));
-  std::string text = "all weights";
+  std::string text = adapter.contains("targets") ? "the adapter " + adapter.value("name", "") : "all weights";
   if (adapter.contains("rank"))
     text = concat("a ", adapter.value("name", ""), " of ", ranks.empty() ? "full matrices" : join_some(ranks, 3, "; "));
   text += concat(": ", with_digits(plan["trained_parameters"].get<double>() / 1e6, 5), " million values");

@@ -20,134 +20,119 @@
 namespace gesso {
 namespace {
 
-class Run {
- public:
-  Run(Plan& plan, const OpenedModel& opened, RunFolder* folder, const Trackers& trackers,
-      std::optional<Checkpoint> from, Catalog& catalog)
-      : plan_(plan),
-        opened_(opened),
-        world_(*plan.world),
-        folder_(folder),
-        trackers_(trackers),
-        from_(std::move(from)),
-        catalog_(catalog),
-        encoded_(plan, opened) {}
-
-  void to_the_end() {
-    world_.on_leader([&] { report_cut_texts(plan_, opened_, encoded_); });
-    fill(Verify::first_gibibyte);
-    world_.on_leader([&] {
-      require_run_space(plan_);  // again, since the cache may be on the same disk
-      warn_of_filling_up(plan_);
-    });
-    if (!world_.leads()) log::set_voice(log::Voice::warnings, concat("On rank ", world_.place().rank, ": "));
-    const auto at_any_end = c10::make_scope_exit([&] { summarise(); });
-    for (bool done = false; !done;) {
-      try {
-        done = attempt();
-      } catch (const Error& error) {
-        if (!has_begun_) throw;
-        throw RunFailure(error.what());
-      }
-    }
-  }
-
- private:
-  void summarise() const {
-    if (const std::string text = fast_paths_text(); has_begun_ && !text.empty()) log::info(text);
-  }
-
-  void fill(Verify verify, bool may_repeat = true) {
-    plan_.device.release_unused();
+/// If the device runs out of memory, it tries once more, with the text encoders swapped.
+void encode(Plan& plan, const OpenedModel& opened, World& world, const EncoderCache& encoded, int64_t step,
+            Verify verify) {
+  for (bool is_first = true;; is_first = false) {
+    plan.execution.device.release_unused();
     try {
-      fill_cache(plan_, opened_, encoded_, demand_after(plan_, steps_done(from_)), verify);
+      fill_cache(plan.execution, world, opened, encoded, demand_after(plan, step), verify);
+      encoded.take_fault();
+      return;
     } catch (const std::exception& error) {
       if (ends_the_device(error) && !faulty_kernel().empty())
-        throw RunFailure(message_of(error) + note_fatal_error(plan_.config.output.dir, {.kernel = faulty_kernel()}));
-      if (!may_repeat || !is_out_of_memory(error) || !world_.failed_together()) throw;
-      plan_.swap_encoders = plan_.config.memory.swap_encoders.value_or(true);
-      if (world_.leads()) {
-        log::warn(concat("The device ran out of memory, so encoding is tried again",
-                         plan_.swap_encoders ? " with the text encoders streamed." : "."));
-      }
-      return fill(verify, false);
+        throw RunFailure(message_of(error) + note_fatal_error(plan.config.output.dir, {.kernel = faulty_kernel()}));
+      if (!is_first || !is_out_of_memory(error) || !world.failed_together()) throw;
     }
-    encoded_.take_fault();
-  }
-
-  /// Returns whether the run has ended.
-  bool attempt() {
-    std::string shortage;
-    std::optional<NeedsEncoding> lack;
-    try {
-      train();
-      return true;
-    } catch (const NeedsLessMemory& error) {
-      shortage = error.what();
-    } catch (const NeedsEncoding& error) {
-      lack = error;
-    } catch (const std::exception& error) {
-      if (!is_out_of_memory(error) || !world_.failed_together()) throw;
-      shortage = first_line(error);
-    }
-    if (has_begun_) from_ = Checkpoint::newest(plan_.config.output.dir, world_);
-    lack ? encode_more(*lack) : tighten_plan(shortage);
-    return false;
-  }
-
-  void train() {
-    log::info(from_ ? "Continuing from " + from_->folder().string() : "Loading the model");
-    note_activity("loading the model");
-    Trainer trainer(plan_, opened_, encoded_, folder_, trackers_, from_);
-    world_.on_leader([&] {
-      folder_->describe("config.toml", to_toml(initial_state(plan_).settings), RunFolder::Former::kept);
-      folder_->describe("plan.json", to_text(plan_json(plan_, opened_, catalog_, steps_done(from_)), 2) + "\n",
-                        RunFolder::Former::dropped);
-    });
-    has_begun_ = true;
-    note_faster_strategies(plan_);
-    trainer.run();
-  }
-
-  void encode_more(const NeedsEncoding& lack) {
-    if (lack.repairs && std::exchange(repaired_at_, steps_done(from_)) == steps_done(from_))
-      throw RunFailure(concat(lack.what(), "\nThe cache failed again after it was repaired. Check that disk."));
-    if (lack.repairs && world_.leads())
-      log::warn("A cache entry is missing or damaged, so training pauses while it is made again.");
-    fill(lack.repairs ? Verify::all : Verify::first_gibibyte);
-  }
-
-  void tighten_plan(const std::string& shortage) {
-    plan_.device.release_unused();
-    if (!tighten(plan_, opened_) && std::exchange(had_last_chance_, true)) {
-      throw RunFailure(shortage +
-                       "\nNo setting that is left to auto saves more. Free the device, lower the resolution, or set "
-                       "memory.quantize.");
-    }
-    if (world_.leads()) {
-      log::warn(concat("The device ran out of memory, so the update is repeated with ",
-                       memory_settings_text(plan_json(plan_, opened_, catalog_, 0)), "."));
+    plan.execution.swap_encoders = plan.config.memory.swap_encoders.value_or(true);
+    if (world.leads()) {
+      log::warn(concat("The device ran out of memory, so encoding is tried again",
+                       plan.execution.swap_encoders ? " with the text encoders streamed." : "."));
     }
   }
+}
 
-  Plan& plan_;
-  const OpenedModel& opened_;
-  World& world_;
-  RunFolder* folder_;
-  const Trackers& trackers_;
-  std::optional<Checkpoint> from_;
-  Catalog& catalog_;
-  EncoderCache encoded_;
-  bool has_begun_ = false, had_last_chance_ = false;
-  int64_t repaired_at_ = -1;
+/// Why an attempt could not go on.
+struct Setback {
+  enum class Kind : uint8_t { out_of_memory, lacks_entries, damaged_entry };
+  Kind kind;
+  std::string message;
 };
+
+std::optional<Setback> setback_of(const World& world, const std::function<void()>& attempt) {
+  using enum Setback::Kind;
+  try {
+    attempt();
+    return std::nullopt;
+  } catch (const NeedsLessMemory& error) {
+    return Setback{out_of_memory, error.what()};
+  } catch (const NeedsEncoding& error) {
+    return Setback{error.repairs ? damaged_entry : lacks_entries, error.what()};
+  } catch (const std::exception& error) {
+    if (!is_out_of_memory(error) || !world.failed_together()) throw;
+    return Setback{out_of_memory, first_line(error)};
+  }
+}
+
+/// With nothing more to save, the run gets one last chance as it is.
+void use_less_memory(Plan& plan, const OpenedModel& opened, const std::string& shortage, bool& had_last_chance) {
+  plan.execution.device.release_unused();
+  if (auto leaner = leaner_execution(plan, opened)) {
+    std::tie(plan.execution, plan.forecast) = std::move(*leaner);
+  } else if (std::exchange(had_last_chance, true)) {
+    throw RunFailure(shortage +
+                     "\nNo setting that is left to auto saves more. Free the device, lower the resolution, or set "
+                     "memory.quantize.");
+  }
+}
+
+void describe_run(RunFolder& folder, const Plan& plan, const Json& report) {
+  folder.describe("config.toml", to_toml(initial_state(plan).settings), RunFolder::Former::kept);
+  folder.describe("plan.json", to_text(report, 2) + "\n", RunFolder::Former::dropped);
+}
 
 }  // namespace
 
-void run_plan(Plan& plan, const OpenedModel& opened, RunFolder* folder, const Trackers& trackers,
-              std::optional<Checkpoint> from, Catalog& catalog) {
+void train_with_recovery(Plan plan, const OpenedModel& opened, World& world, RunFolder* folder,
+                         const Trackers& trackers, std::optional<Checkpoint> from, Catalog& catalog) {
   set_disk_patience(std::chrono::seconds(plan.config.output.disk_wait));
-  Run(plan, opened, folder, trackers, std::move(from), catalog).to_the_end();
+  const EncoderCache encoded(plan.config, plan.execution, opened, plan.forecast.work.shapes);
+  world.on_leader([&] { report_cut_texts(plan.data, opened, encoded); });
+  encode(plan, opened, world, encoded, steps_done(from), Verify::first_gibibyte);
+  world.on_leader([&] {
+    require_run_space(plan);  // again, since the cache may be on the same disk
+    warn_of_filling_up(plan);
+  });
+  if (!world.leads()) log::set_voice(log::Voice::warnings, concat("On rank ", world.place().rank, ": "));
+
+  bool has_begun = false;
+  const auto summarise = c10::make_scope_exit([&] {
+    if (const std::string text = fast_paths_text(); has_begun && !text.empty()) log::info(text);
+  });
+  const auto report = [&] { return plan_json(plan, opened, catalog, steps_done(from)); };
+  const auto attempt = [&] {
+    log::info(from ? "Continuing from " + from->folder().string() : "Loading the model");
+    note_activity("loading the model");
+    Trainer trainer(plan, opened, encoded, world, folder, trackers, from);
+    world.on_leader([&] { describe_run(*folder, plan, report()); });
+    has_begun = true;
+    note_faster_strategies(plan);
+    trainer.train();
+  };
+
+  bool had_last_chance = false;
+  int64_t repaired_at = -1;
+  try {
+    while (const auto setback = setback_of(world, attempt)) {
+      if (has_begun) from = Checkpoint::newest(plan.config.output.dir, world);
+      if (setback->kind == Setback::Kind::out_of_memory) {
+        use_less_memory(plan, opened, setback->message, had_last_chance);
+        if (world.leads())
+          log::warn(concat("The device ran out of memory, so the update is repeated with ",
+                           memory_settings_text(report()), "."));
+        continue;
+      }
+      const bool repairs = setback->kind == Setback::Kind::damaged_entry;
+      if (repairs && std::exchange(repaired_at, steps_done(from)) == steps_done(from))
+        throw RunFailure(setback->message + "\nThe cache failed again after it was repaired. Check that disk.");
+      if (repairs && world.leads())
+        log::warn("A cache entry is missing or damaged, so training pauses while it is made again.");
+      encode(plan, opened, world, encoded, steps_done(from), repairs ? Verify::all : Verify::first_gibibyte);
+    }
+  } catch (const Error& error) {
+    if (!has_begun) throw;
+    throw RunFailure(error.what());
+  }
 }
 
 }  // namespace gesso

@@ -15,9 +15,9 @@
 #include "memory/tiles.h"
 #include "plan/cost.h"
 #include "plan/disk.h"
+#include "step/sampling.h"
 #include "util/errors.h"
 #include "util/outcome.h"
-#include "util/progress.h"
 #include "util/signals.h"
 #include "util/text.h"
 #include "util/watchdog.h"
@@ -28,7 +28,7 @@ namespace {
 /// Nothing for a model so small that launching its kernels is all that takes time.
 std::optional<double> predicted_seconds(const Plan& plan, const OpenedModel& opened) {
   if (!is_worth_timing(plan)) return std::nullopt;
-  return step_seconds(plan, opened.network(Role::denoiser), plan.memory, measure_speeds(plan));
+  return step_seconds(plan, opened.network(Role::denoiser), plan.execution.memory, measure_speeds(plan));
 }
 
 /// Earlier releases trained, and so saved, layers that are never run.
@@ -42,23 +42,24 @@ std::vector<std::string> unused_names(const OpenedModel& opened) {
 
 }  // namespace
 
-Trainer::Trainer(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded, RunFolder* folder,
-                 const Trackers& trackers, const std::optional<Checkpoint>& from)
+Trainer::Trainer(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded, World& world,
+                 RunFolder* folder, const Trackers& trackers, const std::optional<Checkpoint>& from)
     : plan_(plan),
       opened_(opened),
       encoded_(encoded),
-      world_(*plan.world),
+      world_(world),
       folder_(folder),
       trackers_(trackers),
-      training_(plan, opened, plan.device.get()),
+      training_(plan.config, plan.execution, opened, world, plan.execution.device.get()),
       state_(initial_state(plan)),
-      train_step_(plan, opened.model(), encoded, training_, state_.counters),
+      batches_(plan.config.objective, plan.data, opened, encoded),
+      train_step_(training_, batches_, plan.schedule, plan.forecast.peaks.optimizer_bytes, state_.counters),
       pace_(predicted_seconds(plan, opened)),
-      time_limit_(checkpoint_bytes(plan) / plan.sharding.ranks) {
+      time_limit_(checkpoint_bytes(plan) / plan.execution.sharding.ranks) {
   state_.model = model_digest(opened);
   state_.variants = opened.source().variants();
   if (!from) return;
-  if (plan.config.adapter && from->state().model != state_.model && world_.leads())
+  if (plan.config.is_frozen(Role::denoiser) && from->state().model != state_.model && world_.leads())
     log::warn("The model's files have changed since the checkpoint. The adapter goes on training on the new ones.");
   world_.together([&] { from->restore(training_.optimizer().snapshot(), unused_names(opened)); });
   state_.counters = from->state().counters;
@@ -66,32 +67,82 @@ Trainer::Trainer(const Plan& plan, const OpenedModel& opened, const EncoderCache
   if (from->belongs_to(plan.config.output.dir)) saved_step_ = state_.step;
 }
 
-void Trainer::run() {
+void Trainer::train() {
   const BeforeAbort in_a_destructor([&](const std::exception& error) { end_if_fatal(error); });
   try {
-    train();
+    take_over();
+    Progress progress("Training", state_.step, plan_.schedule.steps);
+    const int64_t last_awaited = last_awaited_step(plan_.config.output.dir);
+    int signal = world_.agreed_stop_signal();
+    while (state_.step < plan_.schedule.steps && signal == 0) {
+      await_every_kernel(state_.step < last_awaited);
+      const Json metrics = train_step_.run(state_.step + 1, [&] { between_steps_ = false; });
+      ++state_.step;
+      record(metrics, progress);
+      write_files();
+      signal = world_.agreed_stop_signal();
+      if (signal == 0) require_next_entries();
+    }
+    if (signal != 0) stop(signal);
   } catch (const Stopped&) {
     throw;
   } catch (const NeedsEncoding&) {
     throw;
   } catch (const std::exception& error) {
-    end_if_fatal(error);
-    const bool in_step = world_.failed_together();
-    if (in_step) rescue(/*device_works=*/true);
-    const std::string message = message_of(error) + what_is_safe();
-    if (in_step && world_.least(encoded_.take_fault() ? 0 : 1) == 0) throw NeedsEncoding(message, true);
-    if (in_step && is_out_of_memory(error)) throw NeedsLessMemory(message);
-    throw RunFailure(message);
+    give_up(error);
   }
+}
+
+void Trainer::take_over() {
+  // A checkpoint from another folder has nothing to do with the steps that this one holds.
+  world_.on_leader([&] { folder_->rewind(saved_step_); });
+  trackers_.resumed(state_.step);
+  trackers_.hub.push_earlier();
+  if (state_.step > 0) make_missed_files();
+  between_steps_ = true;
+  plan_.execution.device.release_unused();
+}
+
+void Trainer::record(Json metrics, Progress& progress) {
+  const Interval validate_every = plan_.config.train.validate_every.value_or(plan_.config.output.export_every);
+  if (plan_.data.validation_images() > 0 && plan_.schedule.due(validate_every, state_.step))
+    add_validation_loss(metrics);
+  between_steps_ = true;
+  world_.on_leader([&] { folder_->add_metrics(metrics); });
+  trackers_.updated(metrics);
+  if (const double loss = metrics["loss"]; std::isfinite(loss))
+    recent_loss_ = std::lerp(recent_loss_.value_or(loss), loss, 0.1);
+  progress.advance(concat("loss ", with_digits(recent_loss_.value_or(NAN), 4), "  ",
+                          format_bytes(metrics.value("reserved_bytes", metrics["peak_bytes"]))));
+  time_limit_.note_step(metrics["seconds"]);
+  if (world_.leads() && train_step_.was_typical()) check_pace(metrics["seconds"]);
+}
+
+void Trainer::stop(int signal) {
+  if (world_.sum(stopped_by_deadline() ? 1 : 0) > 0) log::info("The job's time limit is near.");
+  save();
+  log::info(concat("Stopped after step ", state_.step, " of ", plan_.schedule.steps, ". To continue: gesso train ",
+                   (plan_.config.output.dir / "config.toml").string()));
+  throw Stopped(signal);
+}
+
+void Trainer::give_up(const std::exception& error) {
+  end_if_fatal(error);
+  const bool in_step = world_.failed_together();
+  if (in_step) rescue(/*device_works=*/true);
+  const std::string message = message_of(error) + what_is_safe();
+  if (in_step && world_.least(encoded_.take_fault() ? 0 : 1) == 0) throw NeedsEncoding(message, true);
+  if (in_step && is_out_of_memory(error)) throw NeedsLessMemory(message);
+  throw RunFailure(message);
 }
 
 // Nothing more is unwound, since LibTorch throws out of a destructor when it frees pinned memory beside a dead GPU.
 void Trainer::end_if_fatal(const std::exception& error) {
   if (!ends_the_device(error)) return;
-  const std::string advice =
-      note_fatal_error(plan_.config.output.dir, {.kernel = faulty_kernel(),
-                                                 .strategy = plan_.traits.fixes_addresses ? plan_.strategy.name : "",
-                                                 .step = state_.step});
+  const std::string advice = note_fatal_error(
+      plan_.config.output.dir, {.kernel = faulty_kernel(),
+                                .strategy = plan_.execution.traits.fixes_addresses ? plan_.execution.strategy.name : "",
+                                .step = state_.step});
   if (world_.alone()) rescue(/*device_works=*/false);
   const std::string place = world_.alone() ? "" : concat("On rank ", world_.place().rank, ": ");
   world_.all().end_run(RunFailure(concat(place, first_line(error), advice, what_is_safe())));
@@ -104,44 +155,6 @@ std::string Trainer::what_is_safe() const {
   return concat("\nThe checkpoint of step ", saved_step_, last_save_is_there() ? " is safe." : " is no longer there.");
 }
 
-void Trainer::train() {
-  // A checkpoint from another folder has nothing to do with the steps that this one holds.
-  world_.on_leader([&] { folder_->rewind(saved_step_); });
-  const Config::Output& output = plan_.config.output;
-  trackers_.resumed(state_.step);
-  trackers_.hub.push_earlier();
-  if (state_.step > 0) make_missed_files();
-  between_steps_ = true;
-
-  Progress progress("Training", state_.step, plan_.steps);
-  std::optional<double> recent_loss;
-  int signal = world_.agreed_stop_signal();
-  const int64_t last_awaited = last_awaited_step(output.dir);
-  plan_.device.release_unused();
-  while (state_.step < plan_.steps && signal == 0) {
-    await_every_kernel(state_.step < last_awaited);
-    const Json metrics = update();
-    if (const double loss = metrics["loss"]; std::isfinite(loss))
-      recent_loss = std::lerp(recent_loss.value_or(loss), loss, 0.1);
-    progress.advance(concat("loss ", with_digits(recent_loss.value_or(NAN), 4), "  ",
-                            format_bytes(metrics.value("reserved_bytes", metrics["peak_bytes"]))));
-    time_limit_.note_step(metrics["seconds"]);
-    if (world_.leads() && train_step_.was_typical()) check_pace(metrics["seconds"]);
-
-    write_files();
-    signal = world_.agreed_stop_signal();
-    if (plan_.config.cache_on_demand && signal == 0 && state_.step < plan_.steps &&
-        plan_.due(output.save_every, state_.step))
-      require_next_entries();
-  }
-  if (signal == 0) return;
-  if (world_.sum(stopped_by_deadline() ? 1 : 0) > 0) log::info("The job's time limit is near.");
-  save();
-  log::info(concat("Stopped after step ", state_.step, " of ", plan_.steps, ". To continue: gesso train ",
-                   (output.dir / "config.toml").string()));
-  throw Stopped(signal);
-}
-
 void Trainer::write_files() {
   const Config& config = plan_.config;
   const auto take = [&](const char* what) {
@@ -149,15 +162,16 @@ void Trainer::write_files() {
   };
   const std::string requests = world_.from_leader(concat(take("save"), take("sample")));
   const auto wanted = [&](const Interval& every, const char* request) {
-    return plan_.due(every, state_.step) || requests.find(request) != std::string::npos;
+    return plan_.schedule.due(every, state_.step) || requests.find(request) != std::string::npos;
   };
   if (wanted(config.output.save_every, "save"))
-    save(plan_.save_in_background && state_.step < plan_.steps ? Timing::background : Timing::at_commit);
+    save(plan_.execution.save_in_background && state_.step < plan_.schedule.steps ? Timing::background
+                                                                                  : Timing::at_commit);
   if (wanted(config.output.export_every, "save")) {
     if (world_.agreed_stop_signal() != 0) save();  // a kill may follow, and a resume can make up for an export
     export_weights();
   }
-  if (!plan_.samples.empty() && wanted(config.sample.every, "sample")) draw_samples();
+  if (!plan_.data.prompts.empty() && wanted(config.sample.every, "sample")) draw_samples();
   if (writer_ && writer_->written()) finish_saving();
 }
 
@@ -165,17 +179,20 @@ void Trainer::write_files() {
 void Trainer::make_missed_files() {
   const Config& config = plan_.config;
   const auto missed = [&](const Interval& every, bool (*has)(const Config&, int64_t)) {
-    const bool due = state_.step > plan_.steps || plan_.due(every, state_.step);
+    const bool due = state_.step > plan_.schedule.steps || plan_.schedule.due(every, state_.step);
     return due && world_.least(world_.leads() && !has(config, state_.step) ? 0 : 1) == 0;
   };
   save();
-  if (plan_.due(config.output.save_every, state_.step))
+  if (plan_.schedule.due(config.output.save_every, state_.step))
     world_.on_leader([&] { folder_->prune("checkpoints", config.output.keep); });
   if (missed(config.output.export_every, has_exports)) export_weights();
   if (missed(config.sample.every, has_samples)) draw_samples();
 }
 
 void Trainer::require_next_entries() {
+  if (!plan_.config.cache_on_demand || state_.step >= plan_.schedule.steps ||
+      !plan_.schedule.due(plan_.config.output.save_every, state_.step))
+    return;
   const bool cached = std::ranges::all_of(encoded_.keys(demand_after(plan_, state_.step)),
                                           [&](const std::string& key) { return encoded_.cache().has(key); });
   if (world_.least(cached ? 1 : 0) == 1) return;
@@ -183,22 +200,10 @@ void Trainer::require_next_entries() {
   throw NeedsEncoding("", false);
 }
 
-Json Trainer::update() {
-  Json metrics = train_step_.run(state_.step + 1, [&] { between_steps_ = false; });
-  ++state_.step;
-  if (plan_.validation_images() > 0 &&
-      plan_.due(plan_.config.train.validate_every.value_or(plan_.config.output.export_every), state_.step))
-    add_validation_loss(metrics);
-  between_steps_ = true;
-  world_.on_leader([&] { folder_->add_metrics(metrics); });
-  trackers_.updated(metrics);
-  return metrics;
-}
-
 void Trainer::add_validation_loss(Json& metrics) {
   note_activity("measuring the held-out loss");
   std::optional<double> own;
-  training_.with_weights(Weights::plain, [&] { own = validation_loss(plan_, opened_.model(), encoded_); });
+  training_.with_weights(Weights::plain, [&] { own = train_step_.validation_loss(); });
   if (world_.least(own ? 1 : 0) == 0) return;
   metrics["holdout_loss"] = world_.sum(own.value_or(0));
   log::info(concat("The held-out loss at step ", state_.step, " is ", with_digits(metrics["holdout_loss"], 5)));
@@ -206,9 +211,9 @@ void Trainer::add_validation_loss(Json& metrics) {
 
 void Trainer::check_pace(double seconds) {
   double pixels = 0;
-  const Draws draws = plan_.order.update(state_.step);
-  for (const Draw& draw : draws) pixels += static_cast<double>(plan_.manifest.images[draw.image].bucket.area());
-  const auto most = static_cast<double>(plan_.images_per_step() * plan_.work.bucket.area());
+  const Draws draws = plan_.data.order.draws_of(state_.step);
+  for (const Draw& draw : draws) pixels += static_cast<double>(plan_.data.image(draw).bucket.area());
+  const auto most = static_cast<double>(plan_.data.images_per_step() * plan_.forecast.work.shapes.bucket.area());
   if (const auto warning = pace_.add(seconds, pixels / most)) log::warn(*warning);
 }
 
@@ -238,16 +243,17 @@ void Trainer::rescue(bool device_works) {
 
 void Trainer::draw_sample(size_t index, int64_t tile) {
   const Model& model = opened_.model();
-  const SampleJob& job = plan_.samples[index];
+  const SampleJob& job = plan_.data.prompts[index];
   const auto step_done = [] {
     note_progress();
     stop_if_requested();
   };
   const Tensor latents = sample_latents(
-      model, job, [&](const std::string& words) { return encoded_.text(words); }, plan_.device.get(), step_done);
+      model, job, [&](const std::string& words) { return encoded_.text(words); }, plan_.execution.device.get(),
+      step_done);
   training_.release_weights();
   const Loaded decoder(opened_, opened_.network(Role::picture_decoder),
-                       encoder_placement(plan_, Role::picture_decoder, plan_.device.get()));
+                       encoder_placement(plan_.execution, Role::picture_decoder, plan_.execution.device.get()));
   const Tensor pixels = decode_in_tiles(model, latents, job.size.width, tile);
   require_intact_mappings();
   write_png(plan_.config.output.dir / sample_name(plan_.config, state_.step, index), pixels);
@@ -256,29 +262,29 @@ void Trainer::draw_sample(size_t index, int64_t tile) {
 // The ranks share the prompts. Rank 0 first enters all of them in the ledger.
 void Trainer::draw_samples() {
   note_activity("drawing samples");
-  plan_.device.release_unused();  // the plan counts each phase's memory apart from the others'
+  plan_.execution.device.release_unused();  // the plan counts each phase's memory apart from the others'
   world_.on_leader([&] { folder_->require_in_place(); });
   try {
     world_.on_leader([&] {
-      for (size_t i = 0; i < plan_.samples.size(); ++i)
+      for (size_t i = 0; i < plan_.data.prompts.size(); ++i)
         folder_->add(state_.step, sample_name(plan_.config, state_.step, i), [](const fs::path&) {});
     });
     training_.with_weights(Weights::plain, [&] {
-      for (size_t i = 0; i < plan_.samples.size(); ++i) {
+      for (size_t i = 0; i < plan_.data.prompts.size(); ++i) {
         if (!world_.all().takes(i)) continue;
         try {
-          draw_sample(i, plan_.decode_tile);
+          draw_sample(i, plan_.execution.decode_tile);
         } catch (const std::exception& error) {
           if (!is_out_of_memory(error)) throw;
           log::warn("A sample ran out of memory, so it is drawn again in small tiles.");
-          plan_.device.release_unused();
-          draw_sample(i, plan_.samples[i].size.width / 4);
+          plan_.execution.device.release_unused();
+          draw_sample(i, plan_.data.prompts[i].size.width / 4);
         }
       }
     });
-    plan_.device.release_unused();
+    plan_.execution.device.release_unused();
     world_.together([] {});
-    for (size_t i = 0; i < plan_.samples.size(); ++i)
+    for (size_t i = 0; i < plan_.data.prompts.size(); ++i)
       trackers_.sampled(state_.step, i, sample_name(plan_.config, state_.step, i));
   } catch (const Stopped&) {
     return;  // the loop sees the signal too, and saves
@@ -310,7 +316,7 @@ void Trainer::export_weights() {
   note_activity("exporting");
   require_finite_weights(plan_.export_type());
   world_.together([&] {
-    if (state_.step >= plan_.steps && !state_.counters.moved)
+    if (state_.step >= plan_.schedule.steps && !state_.counters.moved)
       fail("No update changed the weights, so they are not exported. Check optimizer.lr, the warm-up, and the masks.");
   });
   for (const Weights which : exported_weights(plan_.config)) {
@@ -332,7 +338,7 @@ void Trainer::save(Timing timing) {
     return;
   note_activity("saving a checkpoint");
   require_finite_weights();
-  state_.next_rate = plan_.rate(std::min(state_.step, plan_.steps) + 1);
+  state_.next_rate = plan_.schedule.rate(std::min(state_.step, plan_.schedule.steps) + 1);
   writer_ = std::make_unique<CheckpointWriter>(folder_path(), state_, training_.optimizer().snapshot(), world_,
                                                training_.mesh(), timing);
   if (timing == Timing::at_commit) finish_saving();

@@ -1,10 +1,12 @@
 #pragma once
 
 #include "checkpoint/checkpoint_writer.h"
+#include "plan/plan.h"
 #include "report/pace.h"
 #include "report/trackers.h"
 #include "run/time_limit.h"
 #include "step/train_step.h"
+#include "util/progress.h"
 
 namespace gesso {
 
@@ -30,21 +32,25 @@ struct NeedsEncoding : RunFailure {
 /// Only rank 0 has the run folder.
 class Trainer {
  public:
-  Trainer(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded, RunFolder* folder,
+  Trainer(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded, World& world, RunFolder* folder,
           const Trackers& trackers, const std::optional<Checkpoint>& from);
 
   /// Trains to the end. Throws `Stopped` after saving if a signal comes, and `RunFailure` for anything else.
-  void run();
+  void train();
 
  private:
-  void train();
+  /// Makes up for what the run that saved the checkpoint had no time for.
+  void take_over();
+  void record(Json metrics, Progress& progress);
+  [[noreturn]] void stop(int signal);
+  /// Call it in a handler. It saves what it can, and throws what the run can recover from, or else a `RunFailure`.
+  [[noreturn]] void give_up(const std::exception& error);
   /// If the error has ended the GPU: notes what a resume should do without, and ends the run.
   void end_if_fatal(const std::exception& error);
   /// Only rank 0 knows if it has been renamed.
   const fs::path& folder_path() const { return folder_ != nullptr ? folder_->path() : plan_.config.output.dir; }
   bool last_save_is_there() const;
   std::string what_is_safe() const;
-  Json update();
   void add_validation_loss(Json& metrics);
   /// Saves, exports and samples, as far as that is due or has been asked for.
   void write_files();
@@ -71,10 +77,12 @@ class Trainer {
   const Trackers& trackers_;
   TrainingModel training_;
   RunState state_;
+  BatchBuilder batches_;
   TrainStep train_step_;
   Pace pace_;
   TimeLimit time_limit_;
   std::unique_ptr<CheckpointWriter> writer_;
+  std::optional<double> recent_loss_;
   int64_t saved_step_ = 0;
   bool failed_ = false;
   bool between_steps_ = false;  ///< whether the weights and the metrics are those of `state_.step`

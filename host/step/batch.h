@@ -1,58 +1,57 @@
 #pragma once
 
-#include <gesso/model.h>
-
-#include "data/buckets.h"
+#include "cache/encoder_cache.h"
 
 namespace gesso {
 
-/// The columns of `Batch::levels`.
-enum Column : uint8_t {
-  time_column,
-  signal_column,
-  noise_column,
-  target_signal_column,
-  target_noise_column,
-  weight_column,
-  huber_column,
-  column_count
-};
-
-/// What one pass trains on.
+/// One micro-batch, as named tensors [B, ...]: the conditioning, and beside it "batch.latents", "batch.noise",
+/// "batch.mask", "batch.seeds" for dropout, and "batch.numbers", which travel to the device as one tensor.
 struct Batch {
-  Tensor latents, noise;
-  Tensor mask;    ///< [B, 1, height, width]: the weight of each place's loss
-  Tensor levels;  ///< [B, column_count]
-  Tensor seeds;   ///< [B], for dropout
-  Conditioning conditioning;
-
-  /// All its tensors by name, and back.
-  TensorMap flat() const;
-  static Batch from_flat(TensorMap tensors);
+  TensorMap tensors;
+  std::vector<std::string> numbers;  ///< the columns' names: what the objective drew, and the "weight" of the loss
 
   Batch to(at::Device device) const;
+  Conditioning conditioning() const;
+  /// The rest, without the prefix, and with each number on its own as [B, 1, 1, 1].
+  TensorMap fields() const;
 };
 
-/// Joins batches of one bucket.
-Batch join_batches(const std::vector<Batch>& batches);
+/// The only maker of batches: for training, validation, the forecast and the conformance suite. Each image's latent,
+/// noise and timestep depend only on the seed and its position in the run, so they are the same on any device and in
+/// any micro-batch. A validation image's are the same at every step and for every seed.
+class BatchBuilder {
+ public:
+  BatchBuilder(const ObjectiveSettings& settings, const DataPlan& data, const OpenedModel& opened,
+               const BatchSource& source);
 
-Tensor level_row(const NoiseLevel& level, double weight = 1, double huber_c = 1);
+  /// On the host, from images of one bucket. Any thread may call it.
+  Batch build(const Draws& draws) const;
+
+  const DataPlan& data() const { return data_; }
+  const Options& validation_options() const { return validation_.kind.options; }
+
+ private:
+  Batch one_image(const Draw& draw) const;
+
+  const ObjectiveSettings& training_;
+  ObjectiveSettings validation_;
+  const DataPlan& data_;
+  const OpenedModel& opened_;
+  const BatchSource& source_;
+};
+
+inline std::string timesteps_for(const ObjectiveSettings& settings, const ModelInfo& info) {
+  return settings.timesteps.value_or(info.timesteps);
+}
+
+inline double guidance_for(const ObjectiveSettings& settings, const ModelInfo& info) {
+  return settings.guidance.value_or(info.training_guidance);
+}
 
 /// Adds the host's part to what the text encoders gave for one image.
 Conditioning conditioning_for(TensorMap text, double guidance, Size original, const Framing& framing);
 
-/// The name under which a conditioning carries the ids for an encoder that runs in every pass.
-inline std::string ids_name(const TextEncoder& encoder) { return encoder.folder() + ".ids"; }
-
-/// Replaces such ids by the encoders' outputs.
+/// Replaces the ids for each encoder that is being trained by its outputs.
 Conditioning run_text_encoders(const Model& model, Conditioning conditioning);
-
-struct Prediction {
-  Tensor value;
-  Tensor loss;  ///< the sum over the images of each one's weighted mean
-};
-
-/// `loss` is a name of `objective.loss`.
-Prediction predict(const Model& model, const Batch& batch, const std::string& loss);
 
 }  // namespace gesso

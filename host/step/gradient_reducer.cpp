@@ -18,8 +18,8 @@ GradientReducer::GradientReducer(OptimizerState& optimizer, const World::Mesh& m
   const std::vector<Trained>& trained = optimizer.trained();
   std::vector<size_t> order(trained.size());
   std::iota(order.rbegin(), order.rend(), 0);
-  std::ranges::stable_sort(
-      order, {}, [&](size_t i) { return std::pair(trained[i].shard.has_value(), trained[i].in_text_encoder); });
+  std::ranges::stable_sort(order, {},
+                           [&](size_t i) { return std::pair(trained[i].shard.has_value(), trained[i].trainable); });
   int64_t total = 0;
   for (const Trained& one : trained) total += one.padded_values();
   const int64_t capacity = std::min(largest_bucket, total / fewest_buckets);

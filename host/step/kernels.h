@@ -2,7 +2,7 @@
 
 #include <gesso/runtime/op_table.h>
 
-#include "plan/plan.h"
+#include "memory/execution.h"
 
 namespace gesso {
 
@@ -10,9 +10,6 @@ namespace gesso {
 ActiveKernels start_kernels(const Platform& platform, const Chosen<Strategy>& strategy,
                             const std::vector<std::string>& avoided = {});
 
-ActiveKernels start_device(const Plan& plan, const std::vector<std::string>& avoided = {});
-
-/// 8-bit products change the numbers, and on some cards gain nothing. The plan's kernels must be active.
-void warn_of_slow_products(const Plan& plan);
+ActiveKernels start_device(const Execution& execution, const std::vector<std::string>& avoided = {});
 
 }  // namespace gesso

@@ -159,7 +159,7 @@ void OptimizerState::finish(const Trained& trained, const Parameter& stepped, in
   if (trained.average_on_host) trained.average.copy_(average, true);
 }
 
-void OptimizerState::step(double factor, Rates rates, Counters& counters) {
+void OptimizerState::step(double factor, const std::vector<double>& rates, Counters& counters) {
   const at::NoGradGuard no_grad;
   const int64_t largest = std::ranges::max_element(trained_, {}, &Trained::padded_values)->padded_values();
   Random random(config_.train.seed, Purpose::rounding, ++counters.applied);
@@ -173,7 +173,7 @@ void OptimizerState::step(double factor, Rates rates, Counters& counters) {
          values += next++->padded_values()) {
       Parameter& added = update.parameters.emplace_back(parameter(*next));
       added.gradient = gradients.emplace_back(gradient_of(*next));
-      added.rate = next->in_text_encoder ? rates.text_encoders : rates.denoiser;
+      added.rate = rates.at(next->trainable);
       added.seed = random.next();
     }
     if (factor != 1) at::_foreach_mul_(gradients, factor);

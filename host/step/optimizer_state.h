@@ -10,18 +10,13 @@
 
 namespace gesso {
 
-/// The rates of one update.
-struct Rates {
-  double denoiser = 0, text_encoders = 0;
-};
-
 /// A tensor in training.
 struct Trained {
   std::string name;
   Tensor value;
   Tensor leaf;  ///< what autograd gives the gradient to; for a shard, only a place to keep it
   std::optional<Rows> shard;
-  bool in_text_encoder = false;
+  size_t trainable = 0;  ///< its place in the config's list
   bool value_on_host = false, average_on_host = false;
   TensorMap state;
   Tensor average;  ///< the EMA, in fp32
@@ -37,6 +32,10 @@ struct Trained {
 
 /// Which values the model has while it is sampled, measured or exported.
 enum class Weights : bool { plain, ema };
+
+inline std::vector<Weights> exported_weights(const Config& config) {
+  return config.train.ema_decay > 0 ? std::vector{Weights::plain, Weights::ema} : std::vector{Weights::plain};
+}
 
 /// Turns gradients into new values: their norm, the optimizer with its state, and the moving average.
 class OptimizerState {
@@ -76,8 +75,8 @@ class OptimizerState {
   /// For a trace: acts as if a pass had run.
   void pretend_gradients();
 
-  /// Multiplies the gradients by `factor`, applies them, and drops them.
-  void step(double factor, Rates rates, Counters& counters);
+  /// Multiplies the gradients by `factor`, applies them, and drops them. `rates` has one for each trainable.
+  void step(double factor, const std::vector<double>& rates, Counters& counters);
 
   /// Calls `use` while the model has the weights that are meant for use, which for some optimizers are not those in
   /// training. Afterwards it has the same bits as before.

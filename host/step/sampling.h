@@ -3,18 +3,9 @@
 #include <gesso/model.h>
 
 #include "config/config.h"
+#include "data/data_plan.h"
 
 namespace gesso {
-
-/// A prompt with every "auto" decided, and checked against the model.
-struct SampleJob {
-  std::string text;
-  std::optional<std::string> negative;
-  Size size;
-  int64_t seed = 0, steps = 0;
-  double guidance = 0;
-  std::string sampler;
-};
 
 SampleJob settle(const Prompt& prompt, const ModelInfo& info, int64_t resolution);
 

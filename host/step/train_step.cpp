@@ -10,6 +10,7 @@
 #include "files/digest.h"
 #include "files/safetensors.h"
 #include "util/progress.h"
+#include "util/signals.h"
 #include "util/text.h"
 #include "util/watchdog.h"
 
@@ -31,161 +32,214 @@ std::string glimpse(const OptimizerState& optimizer) {
 
 }  // namespace
 
-TrainStep::TrainStep(const Plan& plan, const Model& model, const EncoderCache& encoded, TrainingModel& training,
-                     Counters& counters)
-    : plan_(plan), training_(training), counters_(counters), prefetcher_(plan, model, encoded) {
+TrainStep::TrainStep(TrainingModel& model, const BatchBuilder& builder, const RunSchedule& schedule,
+                     int64_t optimizer_bytes, Counters& counters)
+    : model_(model),
+      execution_(model.execution()),
+      world_(model.world()),
+      builder_(builder),
+      data_(builder.data()),
+      schedule_(schedule),
+      optimizer_bytes_(optimizer_bytes),
+      counters_(counters),
+      prefetcher_(builder, execution_.device.get()) {
   std::multimap<int64_t, Size, std::greater<>> by_samples;
-  for (const auto& [bucket, samples] : plan.buckets()) by_samples.emplace(samples, bucket);
+  for (const auto& [bucket, samples] : data_.buckets()) by_samples.emplace(samples, bucket);
   for (const auto& [samples, bucket] : by_samples) {
-    if (frequent_.size() < frequent_buckets) frequent_.emplace(bucket, std::min(samples, plan.memory.micro_batch));
+    if (frequent_.size() < frequent_buckets)
+      frequent_.emplace(bucket, std::min(samples, execution_.memory.micro_batch));
   }
 }
 
-// Each rank has a run of the update's images, since neighbours mostly share a bucket.
-std::vector<Draws> TrainStep::micro_batches_of(int64_t step, int64_t rank) const {
-  const Draws draws = plan_.order.update(step);
-  const int64_t ranks = plan_.world->place().ranks;
-  const auto start = [&](int64_t of) { return draws.begin() + (of * std::ssize(draws) + ranks - 1) / ranks; };
-  return plan_.order.micro_batches({start(rank), start(rank + 1)}, plan_.memory.micro_batch);
+Json TrainStep::run(int64_t step, const std::function<void()>& about_to_apply) {
+  const Stopwatch watch;
+  note_activity(concat("in update ", step));
+  execution_.device.restart_peak();
+  Attempt attempt{.scale = first_scale(), .kernel_by_kernel = awaits_every_kernel()};
+  const auto end_doubt = c10::make_scope_exit([&] { attempt.doubted ? take_kernel_back(*attempt.doubted) : void(); });
+  typical_ = true;
+
+  Gradients found = accumulate_gradients(step, attempt);
+  while (tries_again(step, found, attempt)) {
+    model_.optimizer().drop_gradients();
+    found = accumulate_gradients(step, attempt);
+  }
+  if (found.finite()) {
+    // If the optimizer's memory is not there, that must show while the step can still be repeated.
+    world_.together([&] {
+      require_intact_mappings();
+      at::empty({optimizer_bytes_}, at::device(execution_.device.get()).dtype(at::kByte)).reset();
+    });
+    about_to_apply();
+    apply(step, found, attempt.scale);
+  } else {
+    world_.together([&] { skip(step, found); });
+  }
+  execution_.device.synchronize();
+  return metrics(step, found, attempt.scale, watch.seconds());
 }
 
-// The host waits for the device once, at the end, to see whether the update is finite.
-TrainStep::Gradients TrainStep::run_passes(int64_t step, double scale) {
-  const World::Mesh& mesh = training_.mesh();
-  const auto images = static_cast<double>(plan_.order.update(step).size());
-  int64_t most_micro_batches = 0;
+// The host waits for the device once, at the end, to see whether the step is finite.
+TrainStep::Gradients TrainStep::accumulate_gradients(int64_t step, const Attempt& attempt) {
+  const World::Mesh& mesh = model_.mesh();
+  const auto images = static_cast<double>(data_.order.draws_of(step).size());
+  int64_t most = 0;
   for (int64_t rank = 0; rank < mesh.all.size(); ++rank)
-    most_micro_batches = std::max(most_micro_batches, std::ssize(micro_batches_of(step, rank)));
-  std::vector<Draws> micro_batches = micro_batches_of(step, mesh.all.rank());
-  const std::vector<Draws> following =
-      step < plan_.steps ? micro_batches_of(step + 1, mesh.all.rank()) : std::vector<Draws>();
-  micro_batches.push_back(following.empty() ? Draws() : following[0]);
+    most = std::max(most, std::ssize(micro_batches_of(step, rank)));
+  std::vector<Draws> own = micro_batches_of(step, mesh.all.rank());
+  const std::vector<Draws> following = micro_batches_of(step + 1, mesh.all.rank());
+  own.push_back(following.empty() ? Draws() : following[0]);
 
-  Tensors losses{at::zeros({}, at::device(plan_.device.get()))};
-  training_.find_gradients(most_micro_batches, [&] {
-    for (size_t i = 0; i + 1 < micro_batches.size(); ++i, note_progress()) {
-      const std::pair shape(plan_.manifest.images[micro_batches[i][0].image].bucket, micro_batches[i].size());
-      typical_ &= !met_.insert(shape).second;
-      const bool frequent = frequent_.contains(shape) && !kernel_by_kernel_;
-      losses.push_back(training_.accumulate(prefetcher_.take(micro_batches[i], micro_batches[i + 1]), scale / images,
-                                            {.frequent = frequent, .last = i + 2 == micro_batches.size()}));
-    }
-  });
+  Tensors losses{at::zeros({}, at::device(execution_.device.get()))};
+  try {
+    world_.together([&] {
+      try {
+        for (size_t i = 0; i + 1 < own.size(); ++i, note_progress()) {
+          const std::pair shape(data_.image(own[i][0]).bucket, own[i].size());
+          typical_ &= !met_.insert(shape).second && !attempt.kernel_by_kernel;
+          const TrainingModel::Turn turn{.frequent = frequent_.contains(shape) && !attempt.kernel_by_kernel,
+                                         .last = i + 2 == own.size()};
+          losses.push_back(model_.forward_backward(prefetcher_.take(own[i], own[i + 1]), attempt.scale / images, turn));
+        }
+        model_.reduce_gradients(most);
+      } catch (const std::exception& error) {
+        rejoin_ranks(error, most);
+        throw;
+      }
+    });
+  } catch (const Repeat&) {
+    return {.void_by_kernel = true};
+  }
   // Each tensor counts on one rank, so that all of them get the same norm to the bit.
   const auto counts = [&](const Trained& one) { return (one.shard ? mesh.replicas : mesh.all).rank() == 0; };
-  const Tensor both = at::stack({at::stack(losses).sum(), training_.optimizer().squared_norm(counts)});
+  const Tensor both = at::stack({at::stack(losses).sum(), model_.optimizer().squared_norm(counts)});
   mesh.all.sum(both)();
   const Tensor on_host = both.cpu();
-  return {
-      .loss = on_host[0].item<double>() / images, .norm = std::sqrt(on_host[1].item<double>()) / scale, .scale = scale};
+  return {.loss = on_host[0].item<double>() / images, .norm = std::sqrt(on_host[1].item<double>()) / attempt.scale};
 }
 
-// In fp16, an update whose gradients overflow is repeated at a lower scale, so no image is lost to the scaling.
-TrainStep::Gradients TrainStep::find_scaled_gradients(int64_t step) {
-  const bool scales = plan_.type == at::kHalf;
-  for (double scale = scales ? counters_.loss_scale : 1;; training_.optimizer().drop_gradients()) {
-    Gradients found;
-    try {
-      found = run_passes(step, scale);
-    } catch (const Repeat&) {
-      continue;
-    }
-    if (found.finite() && scales) {
-      counters_.updates_at_scale =
-          scale < counters_.loss_scale ? 0 : (counters_.updates_at_scale + 1) % steps_before_doubling;
-      counters_.loss_scale = scale == counters_.loss_scale && counters_.updates_at_scale == 0 ? 2 * scale : scale;
-    }
-    if (found.finite() || !std::isfinite(found.loss) || scale <= 1) return found;
-    scale /= 2;
+// Each rank has a run of the step's images, since neighbours mostly share a bucket.
+std::vector<Draws> TrainStep::micro_batches_of(int64_t step, int64_t rank) const {
+  if (step > schedule_.steps) return {};
+  const Draws draws = data_.order.draws_of(step);
+  const int64_t ranks = world_.place().ranks;
+  const auto start = [&](int64_t of) { return draws.begin() + (of * std::ssize(draws) + ranks - 1) / ranks; };
+  return data_.order.micro_batches({start(rank), start(rank + 1)}, execution_.memory.micro_batch);
+}
+
+// The other ranks go on with the step's collectives, and would wait for this one for ever.
+void TrainStep::rejoin_ranks(const std::exception& error, int64_t most_micro_batches) {
+  if (world_.alone() || ends_the_device(error)) return;
+  try {
+    model_.optimizer().drop_gradients();
+    model_.reduce_gradients(most_micro_batches);
+  } catch (const std::exception& again) {
+    model_.mesh().all.end_run(again);
   }
 }
 
-// Attention's libraries have faults that give NaN for some sizes and values, so such an update gets a second opinion.
-TrainStep::Gradients TrainStep::find_gradients(int64_t step) {
-  kernel_by_kernel_ = awaits_every_kernel();
-  typical_ = !kernel_by_kernel_;
-  const Gradients first = find_scaled_gradients(step);
-  if (first.finite()) return first;
+bool TrainStep::tries_again(int64_t step, const Gradients& found, Attempt& attempt) {
+  if (found.void_by_kernel) return true;
+  if (found.finite()) {
+    note_working_scale(attempt.scale);
+    if (const std::string faulty = std::exchange(attempt.doubted, std::nullopt).value_or(""); !faulty.empty()) {
+      model_.renew_runner();
+      fast_path::failed(faulty, concat("Step ", step, " is not finite with the ", faulty,
+                                       ", but it is with the next version, which runs from now on."));
+    }
+    return false;
+  }
+  // In fp16, gradients that overflow are sought at a lower scale, so no image is lost to the scaling.
+  if (std::isfinite(found.loss) && attempt.scale > 1) {
+    attempt.scale /= 2;
+    return true;
+  }
+  // Attention's libraries have faults that give NaN for some sizes and values, so the step gets a second opinion.
+  if (attempt.doubted) return false;
   const std::string doubted = set_kernel_aside(ops::Attention::name);
-  if (plan_.world->least(doubted.empty() ? 1 : 0) == 1) return first;
-
-  kernel_by_kernel_ = true;
-  typical_ = false;
-  training_.optimizer().drop_gradients();
-  auto restore = c10::make_scope_exit([&] { take_kernel_back(doubted); });
-  const Gradients second = find_scaled_gradients(step);
-  if (!second.finite() || doubted.empty()) return second;
-  restore.release();
-  training_.renew_runner();
-  fast_path::failed(doubted, concat("Step ", step, " is not finite with the ", doubted,
-                                    ", but it is with the next version, which runs from now on."));
-  return second;
+  if (world_.least(doubted.empty() ? 1 : 0) == 1) return false;
+  attempt = {.scale = first_scale(), .kernel_by_kernel = true, .doubted = doubted};
+  return true;
 }
 
-void TrainStep::apply(const Gradients& found, Rates rates) {
-  const double most = plan_.config.train.max_grad_norm;
+void TrainStep::note_working_scale(double scale) {
+  if (execution_.type != at::kHalf) return;
+  counters_.updates_at_scale =
+      scale < counters_.loss_scale ? 0 : (counters_.updates_at_scale + 1) % steps_before_doubling;
+  counters_.loss_scale = scale == counters_.loss_scale && counters_.updates_at_scale == 0 ? 2 * scale : scale;
+}
+
+void TrainStep::apply(int64_t step, const Gradients& found, double scale) {
+  const Config& config = model_.config();
+  std::vector<double> rates;
+  rates.reserve(config.trainables.size());
+  for (const Trainable& one : config.trainables) rates.push_back(schedule_.rate(step, one.rate));
+  const double most = config.train.max_grad_norm;
   // Decay alone is not training, and neither is a step so small that it is rounded away.
   const bool watches = !counters_.moved && found.norm > 0;
-  const std::string before = watches ? glimpse(training_.optimizer()) : "";
-  training_.optimizer().step((most > 0 ? std::min(1.0, most / (found.norm + 1e-6)) : 1) / found.scale, rates,
-                             counters_);
-  training_.limit_adapter_norms();
+  const std::string before = watches ? glimpse(model_.optimizer()) : "";
+  model_.optimizer().step((most > 0 ? std::min(1.0, most / (found.norm + 1e-6)) : 1) / scale, rates, counters_);
+  model_.limit_adapter_norms();
   if (watches) {
-    plan_.device.synchronize();
-    counters_.moved = plan_.world->least(glimpse(training_.optimizer()) == before ? 1 : 0) == 0;
+    execution_.device.synchronize();
+    counters_.moved = world_.least(glimpse(model_.optimizer()) == before ? 1 : 0) == 0;
   }
   counters_.skipped_in_a_row = 0;
 }
 
-void TrainStep::skip(int64_t step, const Gradients& found, const std::vector<std::string>& images) {
-  training_.optimizer().drop_gradients();
+void TrainStep::skip(int64_t step, const Gradients& found) {
+  model_.optimizer().drop_gradients();
   require_intact_mappings();
   const std::string what = concat("Step ", step, " gave a loss of ", found.loss, " and a gradient norm of ", found.norm,
-                                  " (on ", join_some(images, 3), ")");
+                                  " (on ", join_some(paths_of(step), 3), ")");
   if (counters_.skipped_in_a_row + 1 >= longest_streak) {
     fail(what, ". That is ", longest_streak, " in a row that are not finite. Lower optimizer.lr, ",
-         plan_.type == at::kHalf ? "use another train.precision than fp16, " : "", "and check the model's weights.");
+         execution_.type == at::kHalf ? "use another train.precision than fp16, " : "",
+         "and check the model's weights.");
   }
   ++counters_.skipped_in_a_row;
   ++counters_.skipped;
-  if (plan_.world->leads()) log::warn(concat(what, ", so it is skipped (", counters_.skipped, " so far)."));
+  if (world_.leads()) log::warn(concat(what, ", so it is skipped (", counters_.skipped, " so far)."));
 }
 
-Json TrainStep::run(int64_t step, const std::function<void()>& about_to_step) {
-  const Stopwatch watch;
-  note_activity(concat("in update ", step));
-  plan_.device.restart_peak();
-  std::vector<std::string> images;
-  for (const Draw& draw : plan_.order.update(step)) images.push_back(plan_.manifest.images[draw.image].path);
+std::vector<std::string> TrainStep::paths_of(int64_t step) const {
+  std::vector<std::string> paths;
+  for (const Draw& draw : data_.order.draws_of(step)) paths.push_back(data_.image(draw).path);
+  return paths;
+}
 
-  const Gradients found = find_gradients(step);
-  const Rates rates{.denoiser = plan_.rate(step), .text_encoders = plan_.text_encoder_rate(step)};
-  if (found.finite()) {
-    // If the step's memory is not there, that must show while the update can still be repeated.
-    plan_.world->together([&] {
-      require_intact_mappings();
-      at::empty({plan_.forecast.step_bytes}, at::device(plan_.device.get()).dtype(at::kByte)).reset();
-    });
-    about_to_step();
-    apply(found, rates);
-  } else {
-    plan_.world->together([&] { skip(step, found, images); });
-  }
-  plan_.device.synchronize();
-
+Json TrainStep::metrics(int64_t step, const Gradients& found, double scale, double seconds) const {
   Json line{{"step", step},
-            {"epoch", plan_.order.epoch(step)},
+            {"epoch", data_.order.epoch(step)},
             {"loss", found.loss},
-            {"lr", rates.denoiser},
+            {"lr", schedule_.rate(step)},
             {"grad_norm", found.norm},
-            {"seconds", watch.seconds()},
-            {"peak_bytes", plan_.device.peak_bytes()},
-            {"samples", images}};
-  if (plan_.device.get().is_cuda()) line["reserved_bytes"] = plan_.device.peak_reserved_bytes();
+            {"seconds", seconds},
+            {"peak_bytes", execution_.device.peak_bytes()},
+            {"samples", paths_of(step)}};
+  if (execution_.on_gpu()) line["reserved_bytes"] = execution_.device.peak_reserved_bytes();
   if (!found.finite()) line["skipped"] = true;
-  if (plan_.type == at::kHalf) line["loss_scale"] = found.scale;
+  if (execution_.type == at::kHalf) line["loss_scale"] = scale;
   if (!counters_.optimizer.empty()) line["optimizer"] = counters_.optimizer;
   return line;
+}
+
+std::optional<double> TrainStep::validation_loss() const {
+  constexpr int tries = 4;
+  const at::NoGradGuard no_grad;
+  const at::Device device = execution_.device.get();
+  Tensors losses{at::zeros({}, at::device(device))};
+  int64_t number = 0;
+  for (size_t i = 0; i < data_.manifest.images.size(); ++i) {
+    for (int turn = 0; data_.manifest.images[i].repeats == 0 && turn < tries; ++turn, ++number) {
+      if (!world_.all().takes(number)) continue;
+      if (stop_requested()) return std::nullopt;
+      const Batch batch = builder_.build({{.image = i, .position = number, .quantile = (turn + 0.5) / tries}});
+      losses.push_back(model_.forward(batch.to(device), builder_.validation_options()).sum);
+      note_progress();
+    }
+  }
+  return at::stack(losses).sum().item<double>() / static_cast<double>(number);
 }
 
 }  // namespace gesso

@@ -11,79 +11,69 @@ namespace {
 
 /// The driver may pin only so much, as under WSL2. Holding this while weights and state take theirs leaves room for the
 /// batches and the staging buffers, which every pass uses.
-Tensor room_for_batches(const Plan& plan, at::Device device) {
-  return device.is_cuda() && keeps_state_on_host(plan) ? host_empty({pinned_for_batches}, at::kByte, device) : Tensor();
-}
-
-Dropout dropout_for(const Config& config) {
-  const AdapterSettings adapter = config.adapter.value_or(AdapterSettings());
-  return {.features = adapter.dropout, .ranks = adapter.rank_dropout, .layers = adapter.module_dropout};
+Tensor room_for_batches(const Config& config, const Execution& execution, at::Device device) {
+  return device.is_cuda() && keeps_state_on_host(config, execution)
+             ? host_empty({pinned_for_batches}, at::kByte, device)
+             : Tensor();
 }
 
 }  // namespace
 
-bool keeps_state_on_host(const Plan& plan) {
-  return plan.memory.swapped > 0 || plan.memory.optimizer_on_host || plan.config.train.ema_on_host;
+bool keeps_state_on_host(const Config& config, const Execution& execution) {
+  return execution.memory.swapped > 0 || execution.memory.optimizer_on_host || config.train.ema_on_host;
 }
 
-TrainingModel::TrainingModel(const Plan& plan, const OpenedModel& opened, at::Device device)
-    : plan_(plan),
+TrainingModel::TrainingModel(const Config& config, const Execution& execution, const OpenedModel& opened, World& world,
+                             at::Device device)
+    : config_(config),
+      execution_(execution),
       opened_(opened),
-      world_(device.is_meta() ? std::make_shared<World>(Place{.ranks = plan.world->place().ranks}) : plan.world),
-      mesh_(world_->mesh(plan.sharding.ranks, device)),
-      dropout_(dropout_for(plan.config)) {
-  const Config& config = plan.config;
-  std::vector<Network*> networks{&opened.network(Role::denoiser)};
-  for (const TextEncoder* encoder : opened.model().text_encoders()) {
-    if (is_trained(*encoder, config)) networks.push_back(&opened.network(*encoder));
-  }
-  if (config.train_text_encoders && networks.size() == 1) {
-    fail("adapter.text_encoders is true, but ", opened.info().name,
-         " has no text encoder that can be trained. Remove it.");
-  }
-  const Tensor kept_free = room_for_batches(plan, device);
-  detach_adapters(opened);  // those of a learner that ran out of memory while it was being made
-  const Format format = format_named(plan.memory.quantize);
-  world_->together([&] {  // one rank of each machine quantises for all
-    if (format != Format::plain && !device.is_meta() && !world_->alone() && world_->place().local_rank == 0)
-      open_quantized(opened, *networks[0], format, config.cache_dir);
+      world_(world),
+      mesh_(world.mesh(execution.sharding.ranks, device)),
+      adapters_{.dropout = {config.adapter.dropout, config.adapter.rank_dropout, config.adapter.module_dropout}} {
+  const std::vector<TrainedNetwork> networks = trained_networks(config, opened);
+  const Tensor kept_free = room_for_batches(config, execution, device);
+  detach_adapters(opened);  // those of an attempt that ran out of memory while it was loading
+  const Format format = format_named(execution.memory.quantize);
+  world_.together([&] {  // one rank of each machine quantises for all
+    if (format != Format::plain && !device.is_meta() && !world_.alone() && world_.place().local_rank == 0)
+      open_quantized(opened, opened.network(Role::denoiser), format, config.cache_dir);
   });
-  world_->together([&] {
-    for (Network* network : networks) load(*network, device);
+  world_.together([&] {
+    for (const TrainedNetwork& one : networks) load(*one.network, device);
   });
-  on_demand([&] {
-    if (config.adapter) attach_adapters(opened, networks, *config.adapter, dropout_, config.train.seed, device);
-  });
+  on_demand([&] { attach_adapters(config, opened, adapters_, device); });
 
   OptimizerState::Setup setup{.device = device,
-                              .on_host = plan.memory.optimizer_on_host,
-                              .fixed_gradients = plan.traits.fixes_addresses,
+                              .on_host = execution.memory.optimizer_on_host,
+                              .fixed_gradients = execution.traits.fixes_addresses,
                               .shards = mesh_.shards};
-  if (!world_->alone()) setup.arrived = [this](size_t index) { overlapping_ ? reducer_->arrived(index) : void(); };
-  world_->together([&] { optimizer_.emplace(config, list_trained(networks, device), setup); });
+  if (!world_.alone()) setup.arrived = [this](size_t index) { overlapping_ ? reducer_->arrived(index) : void(); };
+  world_.together([&] { optimizer_.emplace(config, list_trained(networks, device), setup); });
   reducer_.emplace(*optimizer_, mesh_);
   if (!device.is_meta()) renew_runner();
 }
 
 void TrainingModel::renew_runner() {
   runner_.reset();
-  runner_ = plan_.strategy.component->pass_runner(plan_.platform(), plan_.strategy.options);
+  runner_ = execution_.strategy.component->pass_runner(execution_.platform(), execution_.strategy.options);
 }
 
 void TrainingModel::limit_adapter_norms() const {
-  if (plan_.config.adapter && plan_.config.adapter->max_norm > 0) limit_norms(opened_, plan_.config.adapter->max_norm);
+  if (config_.adapter.max_norm > 0) limit_norms(opened_, config_.adapter.max_norm);
 }
 
 TrainingModel::~TrainingModel() { detach_adapters(opened_); }
 
-std::vector<Trained> TrainingModel::list_trained(const std::vector<Network*>& networks, at::Device device) {
+std::vector<Trained> TrainingModel::list_trained(const std::vector<TrainedNetwork>& networks, at::Device device) {
   std::vector<Trained> all;
-  for (auto loaded = loaded_.begin(); const Network* network : networks) {
+  for (auto loaded = loaded_.begin(); const TrainedNetwork& one : networks) {
+    const Network* network = one.network;
     const auto add = [&](const std::string& name, const Tensor& value, const Tensor& leaf) -> Trained& {
       return all.emplace_back(Trained{.name = concat(network->spec.folder, ".", name),
                                       .value = value.detach(),
                                       .leaf = leaf,
-                                      .in_text_encoder = network->spec.role != Role::denoiser});
+                                      .trainable = static_cast<size_t>(one.trainable - config_.trainables.data())});
     };
     for (const auto& weight : network->weights) {
       if (!weight->leaf.defined()) continue;
@@ -106,11 +96,11 @@ std::vector<Trained> TrainingModel::list_trained(const std::vector<Network*>& ne
 
 // Text encoders are small beside a denoiser. They stay whole on the device, and are recomputed if all of it is.
 void TrainingModel::load(Network& network, at::Device device) {
-  const MemorySettings& settings = plan_.memory;
+  const MemorySettings& settings = execution_.memory;
   const Network& denoiser = opened_.network(Role::denoiser);
   const bool is_denoiser = &network == &denoiser;
   const std::vector<Unit> units =
-      is_denoiser && plan_.sharded() ? sharded_units(network, plan_.sharding) : std::vector<Unit>();
+      is_denoiser && execution_.sharded() ? sharded_units(network, execution_.sharding) : std::vector<Unit>();
   std::map<const WeightState*, Rows> shards;
   for (const Unit& unit : units) {
     for (const WeightState* weight : unit)
@@ -118,18 +108,18 @@ void TrainingModel::load(Network& network, at::Device device) {
   }
   loaded_.emplace_back(
       opened_, network,
-      Placement{
-          .compute = at::device(device).dtype(plan_.type),
-          .trained_type = plan_.config.adapter ? std::nullopt : std::optional(type_named(plan_.config.train.weights)),
-          .format = is_denoiser ? format_named(settings.quantize) : Format::plain,
-          .cache_folder = plan_.config.cache_dir,
-          .swapped = is_denoiser ? settings.swapped : 0,
-          .mapped = settings.mapped,
-          .channels_last = plan_.traits.channels_last,
-          .shards = shards});
+      Placement{.compute = at::device(device).dtype(execution_.type),
+                .trained_type = config_.is_frozen(network.spec.role) ? std::nullopt
+                                                                     : std::optional(type_named(config_.train.weights)),
+                .format = is_denoiser ? format_named(settings.quantize) : Format::plain,
+                .cache_folder = config_.cache_dir,
+                .swapped = is_denoiser ? settings.swapped : 0,
+                .mapped = settings.mapped,
+                .channels_last = execution_.traits.channels_last,
+                .shards = shards});
   if (!units.empty()) {
-    sharder_ = std::make_unique<Sharder>(units, mesh_.shards, plan_.sharding.reshard, device,
-                                         [this](const WeightState& weight, const Tensor& gradient) {
+    sharder_ = std::make_unique<Sharder>(units, mesh_.shards, execution_.sharding.reshard, evaluations_of(config_),
+                                         device, [this](const WeightState& weight, const Tensor& gradient) {
                                            optimizer_->add_gradient(trained_index_.at(&weight), gradient);
                                          });
   }
@@ -150,7 +140,7 @@ void TrainingModel::on_demand(const std::function<void()>& use) const {
     release_weights();
     if (sharder_) sharder_->serve();
   };
-  world_->together([&] {
+  world_.together([&] {
     release_weights();
     try {
       use();
@@ -168,59 +158,42 @@ void TrainingModel::with_weights(Weights which, const std::function<void()>& use
   optimizer_->with_weights(which, [&] { on_demand(use); });
 }
 
-Tensor TrainingModel::run_pass(TensorMap inputs) {
-  const Tensor factor = inputs.extract("factor").mapped();
-  const Batch batch = Batch::from_flat(std::move(inputs));
-  if (dropout_.is_on()) dropout_.seeds = batch.seeds;
-  const auto end_dropout = c10::make_scope_exit([&] { dropout_.seeds.reset(); });
-  const Tensor loss = predict(opened_.model(), batch, plan_.config.objective.loss).loss;
-  (loss * factor).backward();
-  release_weights();
-  return loss.detach();
+Loss TrainingModel::forward(const Batch& batch, const Options& options) {
+  return HostPass(config_.objective.kind, batch, opened_.model(), adapters_, sharder_.get()).loss(options);
 }
 
-Tensor TrainingModel::accumulate(const Batch& batch, double factor, PassKind kind) {
-  TensorMap inputs = batch.flat();
-  inputs["factor"] = at::full({}, factor, batch.latents.options());
-  // Under FSDP all collectives must keep one order, and a runner may replay a pass without its hooks.
-  overlapping_ = kind.last && !sharder_ && !runner_;
+Tensor TrainingModel::forward_backward(const Batch& batch, double factor, Turn turn) {
+  const PassRunner::Pass pass = [&](TensorMap given) {
+    const Tensor scale = given.extract("factor").mapped();
+    if (adapters_.dropout.is_on()) adapters_.dropout.seeds = given.at("batch.seeds");
+    const auto end_dropout = c10::make_scope_exit([&] { adapters_.dropout.seeds.reset(); });
+    const Tensor loss = forward({std::move(given), batch.numbers}, config_.objective.kind.options).sum;
+    (loss * scale).backward();
+    release_weights();
+    return loss.detach();
+  };
+  TensorMap inputs = batch.tensors;
+  inputs["factor"] = at::full({}, factor, inputs.at("batch.latents").options());
+  // Under FSDP all collectives must keep one order, and a runner may replay a micro-batch without its hooks.
+  overlapping_ = turn.last && !sharder_ && !runner_;
   ++micro_batches_begun_;
   if (sharder_) sharder_->begin_micro_batch();
-  Tensor loss = runner_ ? runner_->run([&](const TensorMap& given) { return run_pass(given); }, inputs, kind.frequent)
-                        : run_pass(inputs);
+  Tensor loss = runner_ ? runner_->run(pass, inputs, turn.frequent) : pass(inputs);
   if (sharder_) sharder_->finish_micro_batch();
   return loss;
 }
 
-// A pass without images only gathers and reduces.
-void TrainingModel::catch_up(int64_t micro_batches) {
+// A micro-batch without images only gathers and reduces.
+void TrainingModel::reduce_gradients(int64_t most) {
   overlapping_ = false;
   if (sharder_) sharder_->finish_micro_batch();
-  while (sharder_ && micro_batches_begun_ < micro_batches) {
+  while (sharder_ && micro_batches_begun_ < most) {
     ++micro_batches_begun_;
     sharder_->begin_micro_batch();
     sharder_->finish_micro_batch();
   }
   reducer_->finish();
-}
-
-void TrainingModel::find_gradients(int64_t most_micro_batches, const std::function<void()>& run) {
   micro_batches_begun_ = 0;
-  world_->together([&] {
-    try {
-      run();
-      catch_up(most_micro_batches);
-    } catch (const std::exception& error) {
-      if (world_->alone() || ends_the_device(error)) throw;
-      try {
-        optimizer_->drop_gradients();
-        catch_up(most_micro_batches);
-      } catch (const std::exception& again) {
-        mesh_.all.end_run(again);
-      }
-      throw;
-    }
-  });
 }
 
 }  // namespace gesso

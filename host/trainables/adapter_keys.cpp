@@ -1,4 +1,5 @@
-// A key is a prefix, a layer's path and a suffix. The tables have all their spellings, with dots as underscores.
+// A key is a prefix, a layer's path and a suffix. The tables have all spellings of the first two, with dots as
+// underscores.
 
 #include "trainables/adapter_keys.h"
 
@@ -6,32 +7,6 @@
 
 namespace gesso {
 namespace {
-
-using Spellings = std::vector<std::pair<std::string, std::vector<std::string>>>;
-
-/// The first that fits counts. PEFT's raw state has the adapter's name, "default", in each key.
-const Spellings& suffixes() {
-  static const Spellings all{{"lora_down.weight",
-                              {"lora_down.weight", "lora_A.weight", "lora_A.default.weight", "lora_A",
-                               "lora.down.weight", "lora_linear_layer.down.weight", "down.weight"}},
-                             {"lora_up.weight",
-                              {"lora_up.weight", "lora_B.weight", "lora_B.default.weight", "lora_B", "lora.up.weight",
-                               "lora_linear_layer.up.weight", "up.weight"}},
-                             {"alpha", {"alpha"}},
-                             {"dora_scale", {"dora_scale"}},
-                             {"magnitude",
-                              {"lora_magnitude_vector", "lora_magnitude_vector.weight", "lora_magnitude_vector.default",
-                               "lora_magnitude_vector.default.weight", "magnitude"}},
-                             {"lokr_w1", {"lokr_w1"}},
-                             {"lokr_w1_a", {"lokr_w1_a"}},
-                             {"lokr_w1_b", {"lokr_w1_b"}},
-                             {"lokr_w2", {"lokr_w2"}},
-                             {"lokr_w2_a", {"lokr_w2_a"}},
-                             {"lokr_w2_b", {"lokr_w2_b"}},
-                             {"diff", {"diff", "w_norm"}},
-                             {"diff_b", {"diff_b", "b_norm"}}};
-  return all;
-}
 
 /// What PEFT and torch.compile add to a path. It may stand before the prefix or after it.
 std::string_view unwrapped(std::string_view name) {
@@ -87,10 +62,13 @@ std::string underscored(std::string path) {
   return path;
 }
 
-Target target_of(const Network& network, const LinearSite& layer) {
-  return {
-      .layer = layer,
-      .halves_swapped = original_of(network, layer.parts[0].name + ".weight").form == Original::Form::halves_swapped};
+AdapterSite site_of(const Network& network, const LinearSite& layer, at::Device device) {
+  const Original original = original_of(network, layer.parts[0].name + ".weight");
+  return {.weight = layer.weight,
+          .in = layer.in,
+          .out = layer.out,
+          .rows = {.count = layer.out, .halves_swapped = original.form == Original::Form::halves_swapped},
+          .device = device};
 }
 
 std::string kohya_key(const Network& network, const LinearSite& layer, const std::string& part) {
@@ -99,13 +77,13 @@ std::string kohya_key(const Network& network, const LinearSite& layer, const std
       concat(network.spec.adapter_prefix, "_", path_of(original_of(network, layer.parts[0].name + ".weight").name)));
 }
 
-AdapterKey split_key(const std::string& key) {
-  for (const auto& [usual, spellings] : suffixes()) {
-    for (const std::string& spelling : spellings) {
-      if (key.ends_with("." + spelling)) return {key.substr(0, key.size() - spelling.size() - 1), usual};
-    }
+AdapterKey split_key(const std::string& key, const std::map<std::string, std::string>& suffixes) {
+  AdapterKey found{.stem = key};
+  for (const auto& [spelling, usual] : suffixes) {
+    if (key.ends_with("." + spelling) && key.size() - spelling.size() <= found.stem.size())
+      found = {key.substr(0, key.size() - spelling.size() - 1), usual};
   }
-  return {.stem = key};
+  return found;
 }
 
 KeyIndex::KeyIndex(const OpenedModel& opened) {
@@ -121,7 +99,7 @@ KeyIndex::Names KeyIndex::names_in(Network& network) {
   for (const auto& weight : network.weights) {
     const std::vector<WeightState::InFiles>& parts = weight->stored;
     const auto add = [&](const std::string& name, const RowSpan& rows) {
-      names.places.emplace(underscored(name), KeyPlace{&network, weight.get(), layers[parts[0].name], rows});
+      names.places.emplace(underscored(name), KeyPlace{&network, weight, layers[parts[0].name], rows});
     };
     const Original original = original_of(network, parts[0].name);
     const RowSpan whole{.count = weight->shape.empty() ? 1 : weight->shape[0],

@@ -1,14 +1,15 @@
 #pragma once
 
+#include <gesso/adapter.h>
+
 #include "model/opened_model.h"
-#include "trainables/adapter.h"
 
 /// The names under which trainers save adapters.
 namespace gesso {
 
 std::string underscored(std::string path);
 
-Target target_of(const Network& network, const LinearSite& layer);
+AdapterSite site_of(const Network& network, const LinearSite& layer, at::Device device);
 
 /// For the original layout's whole matrix; or for one declared `part` of it, as OneTrainer names those.
 std::string kohya_key(const Network& network, const LinearSite& layer, const std::string& part = "");
@@ -18,12 +19,13 @@ struct AdapterKey {
   std::string suffix;  ///< as kohya or ComfyUI would have it; empty if it is not known
 };
 
-AdapterKey split_key(const std::string& key);
+/// `suffixes` are by their spellings, of which the longest that fits counts.
+AdapterKey split_key(const std::string& key, const std::map<std::string, std::string>& suffixes);
 
 /// Some rows of a weight.
 struct KeyPlace {
   Network* network = nullptr;
-  WeightState* weight = nullptr;
+  std::shared_ptr<WeightState> weight;
   LinearSite* layer = nullptr;  ///< if it is that layer's matrix
   RowSpan rows;
 };

@@ -2,8 +2,10 @@
 
 #include <gesso/log.h>
 
+#include "config/schema.h"
 #include "files/changes.h"
 #include "files/safetensors.h"
+#include "trainables/adapter.h"
 #include "trainables/adapter_keys.h"
 #include "trainables/peft_config.h"
 #include "util/text.h"
@@ -11,34 +13,45 @@
 namespace gesso {
 namespace {
 
-/// The rows of the update that these tensors give, if they say.
-std::optional<int64_t> rows_in(const TensorMap& tensors) {
-  const auto rows = [&](const std::string& name) -> int64_t {
-    const auto entry = tensors.contains(name) ? tensors.find(name) : tensors.find(name + "_a");
-    return entry != tensors.end() && entry->second.dim() > 0 ? entry->second.size(0) : 0;
-  };
-  const int64_t found =
-      std::max({rows("lora_up.weight"), rows("lokr_w1") * rows("lokr_w2"), rows("diff"), rows("diff_b")});
-  return found > 0 ? std::optional(found) : std::nullopt;
+/// With those of changes to whole weights, which the host reads itself.
+std::map<std::string, std::string> suffixes_of(const AdapterKinds& kinds) {
+  std::map<std::string, std::string> all{
+      {"alpha", "alpha"}, {"diff", "diff"}, {"w_norm", "diff"}, {"diff_b", "diff_b"}, {"b_norm", "diff_b"}};
+  for (const auto& [name, kind] : kinds) all.merge(kind->suffixes());
+  return all;
+}
+
+/// The rows of the update that these tensors give, or 0 if they do not say.
+int64_t rows_in(const TensorMap& tensors, const AdapterKinds& kinds) {
+  int64_t rows = 0;
+  for (const auto& [name, kind] : kinds) rows = std::max(rows, kind->rows_in(tensors));
+  for (const auto& [suffix, tensor] : tensors) {
+    if ((suffix == "diff" || suffix == "diff_b") && tensor.dim() > 0) rows = std::max(rows, tensor.size(0));
+  }
+  return rows;
 }
 
 class AdapterFile {
  public:
-  AdapterFile(const OpenedModel& opened, const fs::path& path, double strength, at::Device device)
+  AdapterFile(const OpenedModel& opened, const fs::path& path, const AdapterKinds& kinds, double strength,
+              at::Device device)
       : model_(opened.info().name),
         path_(path),
         file_(path),
         peft_(path, file_.metadata()),
         index_(opened),
+        kinds_(kinds),
         strength_(strength),
         device_(device) {}
 
   void attach() {
     std::map<std::string, std::string> stems;  // diffusers' export in kohya's form spells one stem in two ways
     std::map<std::string, TensorMap> by_stem;
+    const auto suffixes = suffixes_of(kinds_);
     for (const auto& [key, tensor] : file_.tensors()) {
       if (is_passed_over(key)) continue;
-      const auto [spelled, suffix] = split_key(key);
+      const auto [spelled, suffix] = split_key(key, suffixes);
+      if (suffix.empty()) refuse_if_known(key);
       const std::string& stem = stems.try_emplace(underscored(spelled), spelled).first->second;
       if (suffix.empty() || !by_stem[stem].emplace(suffix, values_of(key, suffix, tensor)).second) left_.push_back(key);
       keys_[{stem, suffix}] = key;
@@ -47,30 +60,39 @@ class AdapterFile {
       if (const auto bias = tensors.extract("diff_b")) place(stem, "bias", {{"diff_b", bias.mapped()}});
       if (!tensors.empty()) place(stem, "weight", tensors);
     }
-    for (auto& [layer, found] : layers_) layer->adapter = read(*layer, found);
+    for (const auto& [layer, found] : layers_) attach_to(*layer, found);
     for (const auto& [weight, offset] : offsets_) weight->offset = offset.to(device_);
     if (!left_.empty()) {
       fail(path_, " has ", counted(std::ssize(left_), "tensor"), " that no layer of ", model_, " takes (",
-           join_some(left_, 3), "). Use a LoRA, DoRA or LoKr of linear layers that was made for this model.");
+           join_some(left_, 3), "). ", way_out(), " that was made for this model.");
     }
-    if (layers_.empty())
-      fail(path_, " has no LoRA, DoRA or LoKr for any linear layer. Check that it is the right file.");
+    if (layers_.empty()) fail(path_, " has no adapter for any linear layer. Check that it is the right file.");
   }
 
  private:
   struct Found {
     const Network* network = nullptr;
-    std::vector<AdapterTensors> updates;
+    std::map<int64_t, std::pair<std::string, StoredUpdate>> updates;  ///< with their stems, by their first rows
   };
 
-  [[noreturn]] void refuse(const char* kind, const std::string& key) const {
-    fail(path_, " is ", kind, " (see ", key,
-         "), which Gesso does not read. Use a LoRA, DoRA or LoKr of linear layers.");
+  std::string way_out() const {
+    std::vector<std::string> names;
+    names.reserve(kinds_.size());
+    for (const auto& [name, kind] : kinds_) names.push_back(name);
+    return concat("Use an adapter of linear layers, of a kind that a plugin reads (", join(names), ")");
+  }
+
+  [[noreturn]] void refuse(const std::string& what, const std::string& key) const {
+    fail(path_, " is ", what, " (see ", key, "), which Gesso does not read. ", way_out(), ".");
+  }
+
+  void refuse_if_known(const std::string& key) const {
+    for (const auto& [marker, what] : known_components().at("unread_keys").items()) {
+      if (key.find(marker) != std::string::npos) refuse(what, key);
+    }
   }
 
   bool is_passed_over(const std::string& key) {
-    if (key.find(".hada_") != std::string::npos) refuse("a LoHa", key);
-    if (key.ends_with(".lora_mid.weight") || key.ends_with(".lokr_t2")) refuse("a LoCon, with convolutions", key);
     if (!key.starts_with("bundle_emb.")) return false;
     if (!std::exchange(has_warned_, true) && !device_.is_meta())
       log::warn(
@@ -91,21 +113,23 @@ class AdapterFile {
     const std::vector<KeyPlace> places = index_.find(stem, tensor);
     if (places.empty()) return index_.is_dropped(stem) ? void() : leave(stem, tensors);
     const auto fitting =
-        std::ranges::find(places, rows_in(tensors), [](const KeyPlace& one) { return std::optional(one.rows.count); });
+        std::ranges::find(places, rows_in(tensors, kinds_), [](const KeyPlace& one) { return one.rows.count; });
     const KeyPlace& place = fitting != places.end() ? *fitting : places[0];
-    if (place.weight->shape.size() > 2) refuse("a LoCon, with convolutions", stem);
+    if (place.weight->shape.size() > 2) refuse(known_components().at("unread_layers").at("convolution"), stem);
     if (place.layer != nullptr && tensors.contains("diff")) refuse("a difference of whole matrices", stem);
     if (place.layer != nullptr ? place.layer->unused : place.weight->is_buffer) return;
 
-    AdapterTensors update{
-        .tensors = tensors, .stem = stem, .name = concat(path_, ": ", stem), .rows = place.rows, .strength = strength_};
-    peft_.apply(update, place.network->spec.folder);
-    if (place.layer == nullptr) return add_offset(place, update);
+    StoredUpdate update{.tensors = tensors, .name = concat(path_, ": ", stem), .rows = place.rows};
+    peft_.apply(update, stem, place.network->spec.folder);
+    if (place.layer == nullptr) return add_offset(place, stem, update);
+    update.as_exported = place.rows.count == place.layer->out && stem == kohya_key(*place.network, *place.layer);
     Found& found = layers_[place.layer];
-    const auto later =
-        std::ranges::find_if(found.updates, [&](const auto& one) { return one.rows.first > place.rows.first; });
     found.network = place.network;
-    found.updates.insert(later, std::move(update));
+    for (const auto& [first, other] : found.updates) {
+      if (first < place.rows.first + place.rows.count && place.rows.first < first + other.second.rows.count)
+        fail(update.name, " changes the same rows as ", other.first, ". Use a file with one form of keys.");
+    }
+    found.updates[place.rows.first] = {stem, std::move(update)};
   }
 
   void leave(const std::string& stem, const TensorMap& tensors) {
@@ -113,52 +137,51 @@ class AdapterFile {
   }
 
   /// For a bias, a norm or an embedding, which ComfyUI's extraction and LyCORIS's train_norm change.
-  void add_offset(const KeyPlace& place, AdapterTensors& update) {
-    for (const auto& [suffix, tensor] : update.tensors)
-      place.network->offset_sources[keys_.at({update.stem, suffix})] = tensor;
+  void add_offset(const KeyPlace& place, const std::string& stem, const StoredUpdate& stored) {
+    for (const auto& [suffix, tensor] : stored.tensors)
+      place.network->offset_sources[keys_.at({stem, suffix})] = tensor;
     Shape shape = place.weight->shape;
+    std::vector updates{stored};
+    StoredUpdate& update = updates[0];
     Tensor change = update.take(update.tensors.contains("diff") ? "diff" : "diff_b");
     if (!change.defined() && shape.size() == 2) {
-      const ops::Lora lora = update.take_lora({.in = shape[1]});
-      change = lora.up.mm(lora.down) * lora.scale;
+      update.rows = {.count = place.rows.count};
+      const auto adapter = read({Weight(place.weight), shape[1], update.rows.count, update.rows}, updates, 1);
+      if (const auto found = adapter ? adapter->low_rank() : std::nullopt)
+        change = found->up.mm(found->down) * found->scale;
     }
-    Tensor& offset = offsets_.try_emplace(place.weight, at::zeros(shape)).first->second;
+    Tensor& offset = offsets_.try_emplace(place.weight.get(), at::zeros(shape)).first->second;
     if (!shape.empty()) shape[0] = place.rows.count;
     if (shape.empty() || !change.defined() || change.sizes() != shape)
       fail(update.name, " does not fit that weight, which is ", at::IntArrayRef(shape),
            ". Use the model that it was made for.");
     offset.narrow(0, place.rows.first, place.rows.count).add_(place.rows.reordered(change), strength_);
     update.take("alpha");
-    leave(update.stem, update.tensors);
+    leave(stem, update.tensors);
   }
 
-  std::shared_ptr<HostAdapter> read(const LinearSite& layer, Found& found) {
-    std::vector<AdapterTensors>& updates = found.updates;
-    for (size_t i = 1; i < updates.size(); ++i) {
-      if (updates[i].rows.first < updates[i - 1].rows.first + updates[i - 1].rows.count)
-        fail(updates[i].name, " changes the same rows as ", updates[i - 1].stem, ". Use a file with one form of keys.");
+  /// Null if no kind takes them.
+  std::shared_ptr<Adapter> read(const AdapterSite& site, std::vector<StoredUpdate>& updates, double strength) const {
+    for (const auto& [name, kind] : kinds_) {
+      if (auto own = kind->read(site, updates))
+        return std::make_shared<AttachedAdapter>(name, std::move(own), site, strength);
     }
-    const TensorMap& first = updates[0].tensors;
-    const auto magnitude = first.find("dora_scale");
-    std::shared_ptr<HostAdapter> adapter;
-    if (first.contains("lokr_w1") || first.contains("lokr_w1_a")) {
-      if (magnitude != first.end()) refuse("a LoKr with DoRA's magnitudes", updates[0].stem);
-      adapter = read_lokr(layer, updates, device_);
-    } else if (magnitude != first.end() && magnitude->second.sizes() == at::IntArrayRef{1, layer.in}) {
-      adapter = read_column_dora(layer, updates, device_);
-    } else {
-      const bool as_exported =
-          updates[0].rows.count == layer.out && updates[0].stem == kohya_key(*found.network, layer);
-      adapter = read_lora(target_of(*found.network, layer), updates, as_exported, device_);
-    }
-    for (const AdapterTensors& update : updates) leave(update.stem, update.tensors);
-    return adapter;
+    return nullptr;
+  }
+
+  void attach_to(LinearSite& layer, const Found& found) {
+    std::vector<StoredUpdate> updates;
+    updates.reserve(found.updates.size());
+    for (const auto& [first, one] : found.updates) updates.push_back(one.second);
+    layer.adapter = read(site_of(*found.network, layer, device_), updates, strength_);
+    for (const StoredUpdate& update : updates) leave(found.updates.at(update.rows.first).first, update.tensors);
   }
 
   std::string model_, path_;
   Safetensors file_;
   PeftConfig peft_;
   KeyIndex index_;
+  const AdapterKinds& kinds_;
   double strength_;
   at::Device device_;
   std::map<std::pair<std::string, std::string>, std::string> keys_;  ///< by their stems and usual suffixes
@@ -170,9 +193,11 @@ class AdapterFile {
 
 }  // namespace
 
-void attach_file(const OpenedModel& opened, const fs::path& file, double strength, at::Device device) {
+void attach_file(const OpenedModel& opened, const fs::path& file, const AdapterKinds& kinds, double strength,
+                 at::Device device) {
+  const at::NoGradGuard no_grad;
   watch_same_file(file);
-  AdapterFile(opened, file, strength, device).attach();
+  AdapterFile(opened, file, kinds, strength, device).attach();
 }
 
 }  // namespace gesso

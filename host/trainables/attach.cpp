@@ -1,5 +1,6 @@
 #include "trainables/attach.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <fnmatch.h>
 #include <gesso/log.h>
 
@@ -7,6 +8,7 @@
 
 #include "trainables/adapter_keys.h"
 #include "trainables/adapter_reader.h"
+#include "util/random.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -21,11 +23,10 @@ bool matches(const std::string& pattern, const LinearSite& layer) {
   });
 }
 
-std::set<const LinearSite*> targets_in(const Network& network, std::vector<std::string> targets,
+std::set<const LinearSite*> targets_in(const Network& network, const std::vector<std::string>& targets,
                                        const ModelInfo& info) {
-  auto presets = info.target_presets;
+  auto presets = network.spec.role == Role::denoiser ? info.target_presets : decltype(info.target_presets)();
   presets.insert({{"default", {"blocks"}}, {"blocks", {"blocks"}}, {"all", {"all"}}});
-  if (network.spec.role != Role::denoiser) targets = {"blocks"};
 
   std::set<const LinearSite*> found;
   for (const std::string& target : targets) {
@@ -45,16 +46,6 @@ std::set<const LinearSite*> targets_in(const Network& network, std::vector<std::
          join(names), "), or a pattern for paths such as ", network.linears.back()->parts[0].name, ".");
   }
   return found;
-}
-
-std::vector<const HostAdapter*> adapters_of(const OpenedModel& opened) {
-  std::vector<const HostAdapter*> all;
-  for (const auto& network : opened.networks()) {
-    for (const auto& layer : network->linears) {
-      if (const auto* adapter = dynamic_cast<const HostAdapter*>(layer->adapter.get())) all.push_back(adapter);
-    }
-  }
-  return all;
 }
 
 bool is_adapted(const Network& network) {
@@ -79,52 +70,58 @@ void leave_out_frozen_encoders(const OpenedModel& opened, const AdapterSettings&
   }
 }
 
-void check_initial_adapters(const OpenedModel& opened, const std::vector<Network*>& trained,
-                            const AdapterSettings& settings) {
+void attach_initial_adapters(const OpenedModel& opened, const std::vector<TrainedNetwork>& trained,
+                             const AdapterSettings& settings, at::Device device) {
+  attach_file(opened, settings.init_from, settings.readers, 1, device);
+  leave_out_frozen_encoders(opened, settings, device);
+  for_each_adapter(opened, [&](const Network&, const LinearSite&, const AttachedAdapter& adapter) {
+    if (adapter.kind() == settings.kind.name) return;
+    fail("adapter.init_from (", settings.init_from.string(), ") is a ", adapter.kind(), ", but adapter.name is \"",
+         settings.kind.name, "\". Make them agree.");
+  });
   for (const auto& network : opened.networks()) {
-    for (const auto& layer : network->linears) {
-      if (!layer->adapter) continue;
-      const std::string kind = dynamic_cast<const HostAdapter&>(*layer->adapter).kind();
-      if (kind != settings.name) {
-        fail("adapter.init_from (", settings.init_from.string(), ") is a ", kind, ", but adapter.name is \"",
-             settings.name, "\". Make them agree.");
-      }
-    }
-    if (is_adapted(*network) && std::ranges::count(trained, network.get()) == 0) {
+    if (is_adapted(*network) && std::ranges::count(trained, network.get(), &TrainedNetwork::network) == 0) {
       fail("adapter.init_from (", settings.init_from.string(), ") has layers in ", network->spec.folder,
            ", which this run does not train. Set adapter.text_encoders = true, or use another file.");
     }
   }
+  if (!device.is_meta() &&
+      std::ranges::any_of(trained, [](const TrainedNetwork& one) { return !one.network->offset_sources.empty(); }))
+    log::warn(
+        "adapter.init_from also changes biases, norms or embeddings. Those changes are kept but not trained, "
+        "and only the export in kohya's form has them.");
+}
+
+/// Its first values are drawn on the CPU, so every device starts alike.
+std::shared_ptr<Adapter> fresh_adapter(const Chosen<AdapterKind>& kind, const AdapterSite& site, Random random) {
+  const auto uniform = [&](const Shape& shape, double bound) {
+    if (site.device.is_meta()) return at::empty(shape, at::kMeta);
+    return at::empty(shape).uniform_(-bound, bound, at::detail::createCPUGenerator(random.next())).to(site.device);
+  };
+  std::unique_ptr<LayerAdapter> own = kind.component->create(site, uniform, kind.options);
+  return own ? std::make_shared<AttachedAdapter>(kind.name, std::move(own), site) : nullptr;
 }
 
 }  // namespace
 
-void attach_adapters(const OpenedModel& opened, const std::vector<Network*>& trained, const AdapterSettings& settings,
-                     const Dropout& dropout, int64_t seed, at::Device device) {
+void attach_adapters(const Config& config, const OpenedModel& opened, const AdapterControl& control,
+                     at::Device device) {
   const at::NoGradGuard no_grad;
-  if (!settings.init_from.empty()) {
-    attach_file(opened, settings.init_from, 1, device);
-    leave_out_frozen_encoders(opened, settings, device);
-    check_initial_adapters(opened, trained, settings);
-    if (!device.is_meta() &&
-        std::ranges::any_of(trained, [](const Network* one) { return !one->offset_sources.empty(); }))
-      log::warn(
-          "adapter.init_from also changes biases, norms or embeddings. Those changes are kept but not trained, "
-          "and only the export in kohya's form has them.");
-  }
+  const std::vector<TrainedNetwork> trained = trained_networks(config, opened);
+  if (!config.adapter.init_from.empty()) attach_initial_adapters(opened, trained, config.adapter, device);
   int64_t position = 0;
-  for (const Network* network : trained) {
-    const std::set<const LinearSite*> targets = targets_in(*network, settings.targets, opened.info());
+  for (const auto& [network, trainable] : trained) {
+    if (trainable->kind != Trainable::Kind::adapter) continue;
+    const std::set<const LinearSite*> targets = targets_in(*network, trainable->targets, opened.info());
     for (const auto& layer : network->linears) {
-      const Random random(seed, Purpose::adapter, position++);
-      if (!layer->adapter && targets.contains(layer.get())) {
-        layer->adapter =
-            (settings.name == "lokr" ? new_lokr : new_lora)(target_of(*network, *layer), settings, random, device);
-      }
-      if (auto* adapter = dynamic_cast<HostAdapter*>(layer->adapter.get())) {
-        adapter->start_training(*layer);
-        adapter->use_dropout(dropout, position);
-      }
+      const Random random(config.train.seed, Purpose::adapter, position++);
+      if (!layer->adapter && targets.contains(layer.get()))
+        layer->adapter = fresh_adapter(config.adapter.kind, site_of(*network, *layer, device), random);
+      if (AttachedAdapter* adapter = adapter_on(*layer)) adapter->start_training(control, position);
+    }
+    if (!is_adapted(*network)) {
+      fail("The adapter ", config.adapter.kind.name, " takes none of the chosen layers in ", network->spec.folder,
+           ". Change adapter.targets, adapter.text_encoders or adapter.name.");
     }
   }
 }
@@ -135,27 +132,28 @@ void detach_adapters(const OpenedModel& opened) {
 
 std::vector<RankCount> ranks_of(const OpenedModel& opened) {
   std::vector<RankCount> counts;
-  for (const HostAdapter* adapter : adapters_of(opened)) {
-    const auto rank = adapter->rank();
-    if (!rank) continue;
-    const auto known = std::ranges::find_if(counts, [&](const RankAndAlpha& one) { return one == *rank; });
-    ++(known != counts.end() ? *known : counts.emplace_back(RankCount{*rank})).layers;
-  }
+  for_each_adapter(opened, [&](const Network&, const LinearSite&, const AttachedAdapter& adapter) {
+    const auto found = adapter.own().rank();
+    if (!found) return;
+    // Files hold alpha in fp32 at best.
+    const RankCount own{found->rank, static_cast<float>(found->scale * static_cast<double>(found->rank))};
+    const auto known = std::ranges::find_if(
+        counts, [&](const RankCount& one) { return one.rank == own.rank && one.alpha == own.alpha; });
+    ++(known != counts.end() ? *known : counts.emplace_back(own)).layers;
+  });
   std::ranges::stable_sort(counts, std::greater(), &RankCount::layers);
   return counts;
 }
 
 // |BA|^2 is the sum of (B'B) * (AA'), so the update is never formed.
 void limit_norms(const OpenedModel& opened, double most) {
-  const at::NoGradGuard no_grad;
-  for (const HostAdapter* adapter : adapters_of(opened)) {
-    const ops::Lora lora = lora_of(*adapter);
-    const Tensor square =
-        (lora.up.t().mm(lora.up) * lora.down.mm(lora.down.t())).sum() * std::pow(lora.scale / most, 2);
+  for_each_adapter(opened, [&](const Network&, const LinearSite&, const AttachedAdapter& adapter) {
+    const auto [down, up, scale, first_row] = adapter.update();
+    const Tensor square = (up.t().mm(up) * down.mm(down.t())).sum() * std::pow(scale / most, 2);
     const Tensor factor = square.clamp_min(1).pow(-0.25);
-    lora.down.mul_(factor);
-    lora.up.mul_(factor);
-  }
+    down.mul_(factor);
+    up.mul_(factor);
+  });
 }
 
 }  // namespace gesso

@@ -1,22 +1,26 @@
 #pragma once
 
-#include "model/opened_model.h"
-#include "trainables/dropout.h"
-#include "trainables/rank.h"
+#include "trainables/adapter.h"
+#include "trainables/trainables.h"
 
 namespace gesso {
 
-/// Puts adapters for training on the `trained` networks, which are loaded: those of `init_from` as they are, and fresh
-/// ones on the other targets. In a text encoder, the targets are all linear layers in its blocks.
-void attach_adapters(const OpenedModel& opened, const std::vector<Network*>& trained, const AdapterSettings& settings,
-                     const Dropout& dropout, int64_t seed, at::Device device);
+/// Puts adapters on the networks that the config trains so, which are loaded: those of `init_from` as they are, and
+/// fresh ones on the other targets.
+void attach_adapters(const Config& config, const OpenedModel& opened, const AdapterControl& control, at::Device device);
 
 void detach_adapters(const OpenedModel& opened);
+
+struct RankCount {
+  int64_t rank = 0;
+  double alpha = 0;
+  int64_t layers = 0;
+};
 
 /// Of the adapters that are attached. The commonest comes first.
 std::vector<RankCount> ranks_of(const OpenedModel& opened);
 
-/// Scales down each plain LoRA whose update has a larger Frobenius norm, both of its matrices alike.
+/// Scales down each adapter of low rank whose update has a larger Frobenius norm, both of its matrices alike.
 void limit_norms(const OpenedModel& opened, double most);
 
 }  // namespace gesso

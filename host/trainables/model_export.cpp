@@ -2,6 +2,7 @@
 
 #include "files/atomic_write.h"
 #include "model/layouts.h"
+#include "util/json.h"
 
 namespace gesso {
 namespace {

@@ -39,23 +39,20 @@ void PeftConfig::damaged(const std::exception& error) const {
 }
 
 // A pipeline saves each network's config with the folder before its keys, and a single network saves them bare.
-void PeftConfig::apply(AdapterTensors& update, const std::string& folder) const {
+void PeftConfig::apply(StoredUpdate& update, const std::string& stem, const std::string& folder) const {
   const auto get = [&](const std::string& name) {
     const std::string key = keys_.contains(name) ? name : concat(folder, ".", name);
     return keys_.contains(key) ? keys_[key] : Json();
   };
-  std::string path = update.stem;
+  std::string path = stem;
   for (const std::string& prefix : {std::string("base_model.model."), folder + "."}) {
     if (path.starts_with(prefix)) path.erase(0, prefix.size());
   }
   try {
-    if (get("peft_type") == "LOKR") {  // unlike LyCORIS, it scales whole factors too
-      update.strength *=
-          value_for(path, get("alpha_pattern"), get("alpha")) / value_for(path, get("rank_pattern"), get("r"));
-    } else if (!get("lora_alpha").is_null()) {
-      update.peft_alpha = value_for(path, get("alpha_pattern"), get("lora_alpha"));
-      update.rank_stabilised = get("use_rslora") == true;
-    }
+    const Json alpha = get("lora_alpha").is_null() ? get("alpha") : get("lora_alpha");
+    if (!alpha.is_null()) update.peft_alpha = value_for(path, get("alpha_pattern"), alpha);
+    if (!get("r").is_null()) update.peft_rank = value_for(path, get("rank_pattern"), get("r"));
+    update.rank_stabilised = get("use_rslora") == true;
   } catch (const Json::exception& error) {
     damaged(error);
   } catch (const std::regex_error& error) {

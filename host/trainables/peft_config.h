@@ -1,7 +1,9 @@
 #pragma once
 
+#include <gesso/adapter.h>
+
+#include "files/paths.h"
 #include "files/safetensors_header.h"
-#include "trainables/adapter.h"
 #include "util/json.h"
 
 namespace gesso {
@@ -11,8 +13,8 @@ class PeftConfig {
  public:
   PeftConfig(const fs::path& file, const Metadata& metadata);
 
-  /// Gives an update, which is for the network in `folder`, its scale. Without a config it does nothing.
-  void apply(AdapterTensors& update, const std::string& folder) const;
+  /// Gives an update, which is for the network in `folder`, its alpha and rank. Without a config it does nothing.
+  void apply(StoredUpdate& update, const std::string& stem, const std::string& folder) const;
 
  private:
   [[noreturn]] void damaged(const std::exception& error) const;

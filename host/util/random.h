@@ -19,7 +19,8 @@ enum class Purpose : uint8_t {
   regularization = 7,
   caption = 8,
   framing = 9,
-  wording = 10
+  wording = 10,
+  objective = 11
 };
 
 /// SplitMix64, as a pure function of the seed, a purpose and a position. The standard library's distributions and

@@ -2,7 +2,7 @@
 #include "data/manifest.h"
 #include "data/variants.h"
 #include "files/mapped_file.h"
-#include "model/opened_model.h"
+#include "trainables/trainables.h"
 #include "util/text.h"
 #include "web/form.h"
 
@@ -12,7 +12,7 @@ namespace gesso::web {
 Json Form::dataset(const Checked& checked) const {
   std::unique_lock lock(using_catalog_);
   Config config = load_config(Document(checked.folder / "gesso.toml", checked.toml), catalog_, Need::model);
-  const ModelInfo info = OpenedModel(config).info();
+  const ModelInfo info = open_model(config).info();
   lock.unlock();
   for (Dataset& dataset : config.data) {
     dataset.excludes_damaged = true;

@@ -38,12 +38,13 @@ Json make_schema(Catalog& catalog) {
   Json tables;
   for (const TableSchema& table : host_schema())
     tables[table.name] = {{"options", options_json(table.options)}, {"plugins", Json::object()}};
-  for (const std::string& kind : {kind::family, kind::optimizer, kind::scheduler, kind::compile}) {
+  for (const std::string& kind : kind::all) {
     Json& table = tables[kind::table_of(kind)];
     table["selector"] = kind == kind::family ? "family" : "name";
     for (const auto& [name, component] : catalog.usable(kind))
       table["plugins"][name] = {{"summary", component->summary()}, {"options", options_json(component->options())}};
   }
+  tables["adapter"]["plugins"][no_adapter] = {{"summary", "Trains all weights"}, {"options", Json::array()}};
   return tables;
 }
 

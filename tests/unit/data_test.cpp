@@ -56,8 +56,8 @@ TEST_CASE("every epoch holds each image as often as it repeats, however updates 
     std::vector<int64_t> seen(images.size());
     int64_t position = order.samples();
     for (int64_t step = order.steps_per_epoch() + 1; order.epoch(step) == 2; ++step) {
-      const Draws update = order.update(step);
-      CHECK(update == Order(images, global_batch, seed).update(step));
+      const Draws update = order.draws_of(step);
+      CHECK(update == Order(images, global_batch, seed).draws_of(step));
       CHECK((std::ssize(update) == global_batch || order.epoch(step + 1) == 3));
       for (const Draws& pass : order.micro_batches(update, batch_size)) {
         CHECK(std::ssize(pass) <= batch_size);
@@ -77,7 +77,7 @@ TEST_CASE("epochs and seeds shuffle differently") {
   std::set<std::vector<size_t>> orders;
   for (int64_t i = 0; i < 9; ++i) {
     std::vector<size_t> order;
-    for (const Draw& draw : Order(images, 12, i / 3).update(1 + i % 3)) order.push_back(draw.image);
+    for (const Draw& draw : Order(images, 12, i / 3).draws_of(1 + i % 3)) order.push_back(draw.image);
     orders.insert(order);
   }
   CHECK(orders.size() == 9);

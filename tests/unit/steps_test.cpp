@@ -28,7 +28,7 @@ struct PlainStep {
 
 /// How far three steps on tensors of awkward sizes are from the plain ones, as a share of their length.
 double error_of(const std::string& name, at::ScalarType type, at::Device device) {
-  static Catalog catalog({}, {});
+  static Catalog catalog({}, {}, host_options);
   const auto& optimizer = dynamic_cast<const Optimizer&>(catalog.get(kind::optimizer, name));
   const Options options = default_options(optimizer);
   at::manual_seed(0);

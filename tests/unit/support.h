@@ -3,6 +3,7 @@
 #include <gesso/strategy.h>
 
 #include "config/components.h"
+#include "config/schema.h"
 #include "memory/device.h"
 #include "plugins/catalog.h"
 
@@ -21,7 +22,7 @@ inline Device device() {
 }
 
 inline std::vector<Kernel> kernels_of(const std::string& name, const std::map<std::string, Value>& changes = {}) {
-  static Catalog catalog({}, {});
+  static Catalog catalog({}, {}, host_options);
   const auto& strategy = dynamic_cast<const Strategy&>(catalog.get(kind::compile, name));
   Options options = default_options(strategy);
   for (const auto& [key, value] : changes) options.set(key, value);

@@ -19,7 +19,7 @@ class GESSO_API Extensible {
   virtual const void* extension(std::string_view /*name*/) const { return nullptr; }
 };
 
-/// What families, optimizers, schedulers and compile strategies have in common. The host owns a component until the
+/// What all the kinds of component in a plugin have in common. The host owns a component until the
 /// program ends, and may use it for several runs, so it should hold no state.
 class GESSO_API Component : public Extensible {
  public:

@@ -33,7 +33,8 @@ class GESSO_API Registry {
 
 /// Opens a plugin's entry function, and records what the plugin holds and was built for in an ELF note, which the
 /// host reads without running any of the plugin's code. `components` lists kind:name pairs; the kinds are family,
-/// optimizer, scheduler and compile. The function is called once, and the library is never unloaded.
+/// adapter, objective, optimizer, scheduler and compile. The function is called once, and the library is never
+/// unloaded.
 ///
 ///     GESSO_PLUGIN("acme", "1.0.0", "optimizer:acme scheduler:sawtooth") {
 ///       registry.add("acme", std::make_unique<Acme>());

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <algorithm>
+
+#include "data/manifest.h"
+#include "data/order.h"
+
+namespace gesso {
+
+/// A prompt with every "auto" decided, and checked against the model.
+struct SampleJob {
+  std::string text;
+  std::optional<std::string> negative;
+  Size size;
+  int64_t seed = 0, steps = 0;
+  double guidance = 0;
+  std::string sampler;
+};
+
+/// Which images and texts a run uses, and in which order.
+struct DataPlan {
+  Manifest manifest;
+  Order order;
+  int64_t global_batch = 1, seed = 0;
+  int64_t variants = 1;     ///< of each image's crop and each caption's wording
+  bool caches_text = true;  ///< not if every text encoder is trained
+  std::vector<SampleJob> prompts;
+
+  const Image& image(const Draw& draw) const { return manifest.images[draw.image]; }
+
+  /// At the most: a step ends with its epoch.
+  int64_t images_per_step() const { return std::min(global_batch, order.samples()); }
+  int64_t validation_images() const { return std::ranges::count(manifest.images, 0, &Image::repeats); }
+
+  /// The number of samples in each bucket, repeats included.
+  std::map<Size, int64_t> buckets() const {
+    std::map<Size, int64_t> counts;
+    for (const Image& one : manifest.images) {
+      if (one.repeats > 0) counts[one.bucket] += one.repeats;
+    }
+    return counts;
+  }
+};
+
+}  // namespace gesso

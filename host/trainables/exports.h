@@ -1,0 +1,22 @@
+#pragma once
+
+#include "config/config.h"
+#include "files/safetensors.h"
+#include "model/opened_model.h"
+
+namespace gesso {
+
+/// One of the files or folders in which a run gives out what it has trained.
+struct ExportForm {
+  std::string ending;  ///< of its name
+  void (*write)(const fs::path& path, const OpenedModel& opened, at::ScalarType type, const Metadata& metadata);
+};
+
+/// An adapter in kohya's form, and in diffusers' if it is of low rank. Trained weights as a diffusers folder, and as a
+/// single file if that was asked for.
+std::vector<ExportForm> export_forms(const Config& config);
+
+/// The same in words.
+std::string describe_exports(const Config& config);
+
+}  // namespace gesso

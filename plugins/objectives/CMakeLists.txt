@@ -1,0 +1,1 @@
+gesso_add_plugin(objectives SOURCES denoising.cpp)
