@@ -1,9 +1,12 @@
-"""Input past the stated limits is refused, in little memory."""
+"""Input past the stated limits is refused, in little memory. JSON as Python writes it is not."""
 
+import json
+import math
 import os
 import struct
 
 import pytest
+from importing import Imported
 
 from bench.processes import run
 from tools.programs import GESSO
@@ -45,3 +48,22 @@ def test_a_quick_refusal_within_a_gibibyte(project, case):
     assert words in refused.log
     assert len(refused.log) < 5000
     assert refused.resident_bytes < 1 << 30
+
+
+def test_a_quote_in_a_comment_hides_no_nesting(project):
+    (project.folder / "theirs.json").write_bytes(b'{ /* 5" */ "a": ' + DEEP)
+    assert "nested more than 64 deep" in project.gesso("import", "theirs.json", "-o", "new.toml", status=2).stderr
+
+
+@pytest.mark.parametrize("space", ["", " ", "\n"])
+def test_pythons_infinity_is_imported(project, space):
+    source = '{"pretrained_model_name_or_path": "a/b", "sdxl": true, "network_dim": 4, "max_grad_norm":%sInfinity}'
+    (project.folder / "theirs.json").write_text(source % space)
+    Imported(project, "theirs.json").has({"train.max_grad_norm": 0})
+
+
+def test_a_tokenizers_settings_may_have_pythons_infinity(project):
+    project.own_model()
+    file = project.folder / "model/tokenizer/tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"model_max_length": math.inf}))
+    assert len(project.train({"train.steps": 1})) == 1

@@ -18,7 +18,7 @@ bool stays_inside(const std::string& name) {
 
 std::optional<LedgerItem> parse_line(const std::string& line) {
   try {
-    const Json entry = Json::parse(within_json_limits(line, "A line"), nullptr, /*allow_exceptions=*/false);
+    const Json entry = parse_json_or_null(line);
     if (!entry.is_object()) return std::nullopt;
     const std::string name = entry.at("path");
     const bool managed =
@@ -28,8 +28,6 @@ std::optional<LedgerItem> parse_line(const std::string& line) {
     if (entry.contains("files")) item.files = entry["files"].get<std::vector<std::string>>();
     return !item.files || std::ranges::all_of(*item.files, stays_inside) ? std::optional(item) : std::nullopt;
   } catch (const Json::exception&) {
-    return std::nullopt;
-  } catch (const Error&) {
     return std::nullopt;
   }
 }

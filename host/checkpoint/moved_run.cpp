@@ -14,8 +14,7 @@ bool is_there(const fs::path& path) {
 /// Where the run last started, or nothing if its plan is lost.
 fs::path former_place(const fs::path& folder) {
   try {
-    return Json::parse(within_json_limits(read_text(folder / "plan.json", {.most_mebibytes = 256}), "plan.json"))
-        .value("output", "");
+    return parse_json(read_text(folder / "plan.json", {.most_mebibytes = 256}), "plan.json").value("output", "");
   } catch (const std::exception&) {
     return {};
   }

@@ -173,7 +173,7 @@ void RunFolder::rewind_metrics(int64_t step) {
   std::string kept;
   std::string later;
   for (std::string line; std::getline(metrics, line);) {
-    const Json entry = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+    const Json entry = parse_json_or_null(line);
     (entry.contains("step") && entry["step"] <= step ? kept : later) += line + "\n";
   }
   if (later.empty()) return;

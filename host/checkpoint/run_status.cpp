@@ -11,7 +11,7 @@ namespace gesso {
 Json read_status(const fs::path& folder) {
   try {
     const std::string text = read_text(folder / "status.json", {.most_mebibytes = 64});
-    const Json status = Json::parse(within_json_limits(text, "status.json"), nullptr, /*allow_exceptions=*/false);
+    const Json status = parse_json_or_null(text);
     return status.contains("state") && status["state"].is_string() ? status : Json::object();
   } catch (const Error&) {
     return Json::object();

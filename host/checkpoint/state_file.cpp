@@ -46,7 +46,7 @@ std::string state_text(const StateFile& file) {
 StateFile parse_state(std::string_view text, const std::string& checkpoint) {
   const std::string damaged = "The checkpoint " + checkpoint + " is damaged: ";
   try {
-    const Json file = Json::parse(within_json_limits(text, damaged + "state.json"));
+    const Json file = parse_json(text, damaged + "state.json");
     if (!is_count(file.at("version"), 1)) fail(damaged, "state.json has no version.");
     if (file["version"] > format_version) {
       throw TooNew(concat("The checkpoint ", checkpoint, " has format version ", file["version"],

@@ -1,7 +1,6 @@
 #include "data/caption_table.h"
 
 #include <gesso/error.h>
-#include <gesso/runtime/python_json.h>
 
 #include <optional>
 
@@ -130,7 +129,7 @@ std::string caption_text(const Json& value) {
 
 std::optional<CaptionTable::Row> parse_json_row(std::string_view line, const std::string& column) {
   if (line.size() > longest_line) fail("it is larger than 1 MiB");
-  const Json object = Json::parse(standard_json(within_json_limits(line, "it")), nullptr, /*allow_exceptions=*/false);
+  const Json object = parse_json(line, "it", {.discard_invalid = true});
   if (!object.is_object()) fail(R"(it is not one JSON object, as in {"file_name": "cat.jpg", "text": "a cat"})");
   Fields keys;
   for (const auto& entry : object.items()) keys.push_back(entry.key());

@@ -74,7 +74,7 @@ SafetensorsHeader parse_safetensors(std::string_view file_bytes, const std::stri
 
   SafetensorsHeader header;
   try {
-    const auto json = nlohmann::json::parse(within_json_limits(file_bytes.substr(sizeof length, length), name));
+    const auto json = parse_json<nlohmann::json>(file_bytes.substr(sizeof length, length), name);
     for (const auto& [tensor, entry] : json.items()) {
       if (tensor != "__metadata__") {
         header.entries[tensor] = parse_entry(entry, file_bytes, start, tensor, name);

@@ -17,7 +17,7 @@ std::string reason_in(const HttpResponse& response) {
   if (const auto header = response.headers.find("x-error-message"); header != response.headers.end()) {
     reason = header->second;
   } else if (response.body.size() < 10 * longest) {
-    const Json answer = Json::parse(response.body, nullptr, /*allow_exceptions=*/false);
+    const Json answer = parse_json_or_null(response.body);
     if (answer.contains("error") && answer["error"].is_string()) reason = answer["error"];
   }
   if (const std::string token = hub_token(); !token.empty()) boost::replace_all(reason, token, "***");
@@ -55,8 +55,6 @@ HttpResponse post_to_hub(const std::string& url, std::string body, const std::st
   return require_accepted(exchange_with_hub(request, what), what);
 }
 
-Json json_of(const HttpResponse& response) {
-  return Json::parse(within_json_limits(response.body, "The hub's answer"));
-}
+Json json_of(const HttpResponse& response) { return parse_json(response.body, "The hub's answer"); }
 
 }  // namespace gesso

@@ -100,7 +100,7 @@ std::string Repository::list(const std::string& revision) {
           : ask({.url = concat(hub_endpoint(), "/api/models/", id_, "/revision/", revision), .token = hub_token()}, id_)
                 .body;
   try {
-    const Json answer = Json::parse(text);
+    const Json answer = parse_json(text, "The hub's answer");
     std::string commit = answer.at("sha");
     if (!is_plain_name(commit)) fail(hub_endpoint(), " gives ", id_, " no valid commit. Check HF_ENDPOINT.");
     files_.emplace();

@@ -36,7 +36,7 @@ fs::path folder_of_list(const Import& out, const fs::path& list) {
   for (std::string line; std::getline(lines, line);) {
     const std::string where = concat(list.string(), ":", ++number, ": ");
     if (trim(line).empty()) continue;
-    const Json row = Json::parse(within_json_limits(line, list.string()), nullptr, /*allow_exceptions=*/false);
+    const Json row = parse_json(line, list.string(), {.discard_invalid = true});
     if (row.is_object()) refuse_other_tasks(out, row, where);
     if (!row.is_object() || !row.value("image_path", Json()).is_string())
       fail(where, R"(it should be one JSON object, as in {"image_path": "cats/1.jpg", "caption": "a cat"}.)");

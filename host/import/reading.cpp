@@ -64,16 +64,14 @@ bool is_log(const std::string& text) {
   return std::ranges::any_of(split(text, "\n"), [](const std::string& line) { return message_start(line) > 0; });
 }
 
-/// For "C:\pictures" in double quotes, which is not valid in JSON, TOML or YAML, for no-break spaces, and for Python's
-/// Infinity.
+/// For "C:\pictures" in double quotes, which is not valid in JSON, TOML or YAML, and for no-break spaces.
 std::string mended(std::string text) {
   for (size_t i = 0; (i = text.find('"', i)) != std::string::npos; ++i) {
     if ((i > 0 && text[i - 1] == '\\') || !is_windows_path(text.substr(i + 1, 3))) continue;
     const size_t end = std::min(text.find_first_of("\"\n", i + 1), text.size());
     std::replace(&text[i], &text[end], '\\', '/');
   }
-  boost::replace_all(text, "\u00a0", " ");
-  return boost::replace_all_copy(text, ": Infinity", ": \"inf\"");
+  return boost::replace_all_copy(text, "\u00a0", " ");
 }
 
 /// Without the fences of a forum's post.
@@ -115,7 +113,7 @@ Json parse_pasted_yaml(const std::string& text, const std::string& name) {
 Json parse_strictly(const std::string& text, const std::string& name) {
   if (!is_json(text)) return parse_toml(text, name);
   try {
-    return Json::parse(within_json_limits(text, name), nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
+    return parse_json(text, name, {.non_finite = NonFinite::text, .comments = true});
   } catch (const Json::exception& error) {
     const std::string what = error.what();
     fail(name, " is not valid JSON: ", what.substr(what.find(' ') + 1, what.find("; last read") - what.find(' ') - 1),

@@ -70,7 +70,7 @@ class Layers {
       fail(where_, " is damaged: the tensors of ", layer, " do not suit its quantised format. Download it again.");
   }
 
-  nlohmann::json parse(std::string_view text) const { return nlohmann::json::parse(within_json_limits(text, where_)); }
+  nlohmann::json parse(std::string_view text) const { return parse_json<nlohmann::json>(text, where_); }
 
   Tensor find(const std::string& layer, const char* suffix) const {
     const auto entry = layer.empty() ? stored_.end() : stored_.find(concat(layer, ".", suffix));

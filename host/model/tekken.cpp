@@ -139,8 +139,7 @@ fs::path cached_folder(const std::string& key, const std::string& name, const st
 }  // namespace
 
 fs::path tekken_folder(std::string_view contents, const std::string& name) {
-  return cached_folder(digest(contents), name,
-                       [&] { return from_tekken(json::parse(within_json_limits(contents, name))); });
+  return cached_folder(digest(contents), name, [&] { return from_tekken(parse_json<json>(contents, name)); });
 }
 
 std::optional<fs::path> tekken_folder(const GgufHeader& header, const std::string& name) {

@@ -19,7 +19,7 @@ using Wanted = std::function<bool(const std::string&)>;
 std::vector<std::string> shards(const fs::path& index, const std::string& prefix, const Wanted& wanted) {
   std::set<std::string> names;
   try {
-    const auto contents = nlohmann::json::parse(within_json_limits(MappedFile(index).bytes(), index.string()));
+    const auto contents = parse_json<nlohmann::json>(MappedFile(index).bytes(), index.string());
     for (const auto& [tensor, file] : contents.at("weight_map").items()) {
       if (wanted(tensor)) names.insert(prefix + fs::path(file.get<std::string>()).filename().string());
     }

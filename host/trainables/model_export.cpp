@@ -44,7 +44,7 @@ LazyTensors current_weights(const OpenedModel& opened, const Network& network, a
 
 /// diffusers would look for a part that the index lists, so one that the run left out must be null.
 std::string index_of_parts(const std::string& index, const fs::path& folder) {
-  Json parts = Json::parse(index);
+  Json parts = parse_json(index, "model_index.json");
   for (const auto& [name, value] : parts.items()) {
     if (value.is_array() && !fs::exists(folder / name)) value = {nullptr, nullptr};
   }

@@ -1,7 +1,5 @@
 #include "trainables/peft_config.h"
 
-#include <gesso/runtime/python_json.h>
-
 #include <regex>
 
 namespace gesso {
@@ -27,8 +25,7 @@ PeftConfig::PeftConfig(const fs::path& file, const Metadata& metadata) : file_(f
   const auto in_header = metadata.find("lora_adapter_metadata");
   if (in_header == metadata.end() && (file.stem() != "adapter_model" || !fs::exists(beside))) return;
   try {
-    keys_ = Json::parse(standard_json(
-        within_json_limits(in_header != metadata.end() ? in_header->second : read_model_file(beside), file_)));
+    keys_ = parse_json(in_header != metadata.end() ? in_header->second : read_model_file(beside), file_);
   } catch (const Json::exception& error) {
     damaged(error);
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <gesso/runtime/json_limits.h>
+#include <gesso/runtime/parse_json.h>
 #include <nlohmann/json.hpp>
 
 #include <string>

@@ -52,7 +52,9 @@ class Call {
     return request_.query.contains(name) ? request_.query.at(name) : "";
   }
   fs::path run() const { return runs_.folder_of(query("run")); }
-  Form::Checked settings() const { return form_.check(Json::parse(within_json_limits(request_.body, "The request"))); }
+  Form::Checked settings() const {
+    return form_.check(parse_json(request_.body, "The request", {.non_finite = NonFinite::invalid}));
+  }
 
   fs::path plain_file(const std::string& path) const {
     fs::path file = roots_.confined(path);

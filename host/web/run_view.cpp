@@ -98,9 +98,7 @@ void verify_exports(const fs::path& folder, const Json& names) {
 Json read_or_empty(const fs::path& file) {
   try {
     const std::string text = read_text(file, {.most_mebibytes = 100});
-    const Json value = file.extension() == ".toml"
-                           ? parse_toml(text, file)
-                           : Json::parse(within_json_limits(text, file.string()), nullptr, false);
+    const Json value = file.extension() == ".toml" ? parse_toml(text, file) : parse_json_or_null(text);
     return value.is_object() ? value : Json::object();
   } catch (const Error&) {
     return Json::object();

@@ -10,7 +10,8 @@ target_link_libraries(gesso_runtime_headers INTERFACE gesso_headers)
 
 # Debian's spdlog does not compile against the fmt in LibTorch's include folder, so these never see that folder.
 add_library(gesso_core_basics OBJECT
-  src/config_file.cpp src/error.cpp src/fast_path.cpp src/log.cpp src/on_host.cpp src/stored_tensors.cpp)
+  src/config_file.cpp src/error.cpp src/fast_path.cpp src/log.cpp src/on_host.cpp src/parse_json.cpp
+  src/stored_tensors.cpp)
 target_link_libraries(gesso_core_basics PRIVATE gesso_runtime_headers spdlog::spdlog nlohmann_json::nlohmann_json)
 
 # These are here and not among the parts, so that no plugin depends on the system's PCRE2 or utf8proc.

@@ -12,7 +12,7 @@ void fuzz(std::string_view input) {
     require(("/run" / item.name).lexically_normal().string().starts_with("/run/"));
 
   // Mending the checksum lets changes reach the checks behind it.
-  Json file = Json::parse(within_json_limits(input, "input"), nullptr, /*allow_exceptions=*/false);
+  Json file = parse_json_or_null(input);
   const bool mendable = file.contains("state") && file.contains("checksums") && file["checksums"].is_object();
   if (mendable) file["checksums"]["state"] = digest(to_text(file["state"]));
   const StateFile parsed = parse_state(mendable ? to_text(file) : std::string(input), "input");

@@ -22,7 +22,7 @@ void check(const Json& file, const Json& migrated) {
 
 void fuzz(std::string_view input) {
   namespace onetrainer = gesso::import::onetrainer;
-  const Json file = Json::parse(gesso::within_json_limits(input, "input"), nullptr, /*allow_exceptions=*/false);
+  const Json file = gesso::parse_json(input, "input", {.discard_invalid = true});
   check(file, onetrainer::migrate_config(file, input.size() % 2 == 0));
   for (const Json& entry : file.value("concepts", Json())) check(entry, onetrainer::migrate_concept(entry));
 }

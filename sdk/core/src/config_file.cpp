@@ -1,7 +1,6 @@
 #include <gesso/error.h>
 #include <gesso/model_files.h>
-#include <gesso/runtime/json_limits.h>
-#include <gesso/runtime/python_json.h>
+#include <gesso/runtime/parse_json.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -45,7 +44,7 @@ ConfigFile::ConfigFile(const std::filesystem::path& file) : ConfigFile(file.stri
 ConfigFile::ConfigFile(const std::string& name, const std::string& json) {
   nlohmann::json object;
   try {
-    object = nlohmann::json::parse(standard_json(within_json_limits(json, name)));
+    object = parse_json<nlohmann::json>(json, name);
   } catch (const nlohmann::json::exception& error) {
     fail(name, " is not valid JSON (", error.what(), "). Download it again.");
   }
@@ -68,7 +67,7 @@ void ConfigFile::require(const std::string& key, int64_t value, int64_t needed, 
 
 std::string ConfigFile::dump(const std::string& changes) const {
   json object = state_->object;
-  object.update(json::parse(changes));
+  object.update(parse_json<json>(changes, state_->file));
   return object.dump(2) + "\n";
 }
 

@@ -1,7 +1,7 @@
 #include "tokenizer_files.h"
 
 #include <gesso/error.h>
-#include <gesso/runtime/json_limits.h>
+#include <gesso/runtime/parse_json.h>
 
 #include <algorithm>
 
@@ -33,7 +33,7 @@ json TokenizerFiles::json_or(const std::string& name, json fallback) const {
 }
 
 json TokenizerFiles::parse(const std::string& name) const {
-  return json::parse(within_json_limits(read(name), (folder_ / name).string()));
+  return parse_json<json>(read(name), (folder_ / name).string());
 }
 
 std::string TokenizerFiles::read(const std::string& name) const {
@@ -73,8 +73,7 @@ std::vector<AddedToken> TokenizerFiles::listed_tokens() const {
     tokens.push_back({.text = token.at("content"), .id = id, .normalised = token.value("normalized", false)});
   };
   const json by_id = config_.value("added_tokens_decoder", json::object());
-  for (const auto& [id, token] : by_id.items())
-    add(token, id_from(json::parse(within_json_limits(id, folder_.string()))));
+  for (const auto& [id, token] : by_id.items()) add(token, id_from(parse_json<json>(id, folder_.string())));
   if (combined_.contains("added_tokens")) {
     for (const json& token : combined_["added_tokens"]) add(token, id_from(token.at("id")));
   }
