@@ -175,6 +175,23 @@ def test_a_small_sentencepiece_model(tmp_path):
     check("t5", tmp_path / "resaved", 1000)
 
 
+SPIECE_FAULTS = {
+    "cut short": b"\x0a\x10\x0a\x01a",
+    "a piece's text cut short": b"\x0a\x03\x0a\x05a",
+    "a score cut short": b"\x0a\x03\x15\x00\x00",
+    "an endless number": b"\x0a" + b"\xff" * 11,
+    "zeros": bytes(64),
+    "a web page": b"<!DOCTYPE html>",
+}
+
+
+@pytest.mark.parametrize("case", SPIECE_FAULTS)
+def test_a_damaged_spiece_model_is_refused(tmp_path, case):
+    (tmp_path / "spiece.model").write_bytes(SPIECE_FAULTS[case])
+    message = call(PROBE, "tokenize", "t5", tmp_path, 8, input='["a cat"]', status=1).stderr
+    assert f"{tmp_path}/spiece.model is damaged. Download it again." in message
+
+
 @pytest.mark.parametrize("text", ["not base64!", "====", "A"])
 def test_a_damaged_character_map_is_refused(tmp_path, text):
     file = {"model": {"vocab": [["<pad>", 0], ["</s>", 0], ["<unk>", 0]]}, "normalizer": {"precompiled_charsmap": text}}

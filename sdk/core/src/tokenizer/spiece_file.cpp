@@ -1,64 +1,57 @@
 #include "spiece_file.h"
 
-#include <cstring>
+#include <protozero/pbf_reader.hpp>
 
 namespace gesso {
 namespace {
 
-struct Damaged : std::exception {};
+using protozero::pbf_reader;
+using protozero::pbf_wire_type;
 
-uint64_t take_varint(std::string_view& bytes) {
-  uint64_t value = 0;
-  for (int shift = 0; shift < 64 && !bytes.empty(); shift += 7) {
-    const auto byte = static_cast<uint8_t>(bytes.front());
-    bytes.remove_prefix(1);
-    value |= static_cast<uint64_t>(byte & 0x7f) << shift;
-    if (byte < 0x80) return value;
-  }
-  throw Damaged();
+// The field numbers of sentencepiece_model.proto.
+enum Field : uint8_t { pieces = 1, normaliser = 3, piece_text = 1, piece_score = 2, normaliser_map = 2 };
+
+/// The reader's getters only assert their wire type, so it is matched here.
+bool is_at(const pbf_reader& message, Field field, pbf_wire_type type = pbf_wire_type::length_delimited) {
+  return message.tag() == field && message.wire_type() == type;
 }
 
-/// The contents of each field with that number. Varint fields are skipped.
-std::vector<std::string_view> fields(std::string_view message, uint64_t number) {
-  enum WireType : uint8_t { varint = 0, fixed64 = 1, sized = 2, fixed32 = 5 };
-  std::vector<std::string_view> found;
-  while (!message.empty()) {
-    const uint64_t tag = take_varint(message);
-    uint64_t size = 0;
-    switch (tag & 7) {
-      case varint: take_varint(message); continue;
-      case fixed64: size = 8; break;
-      case fixed32: size = 4; break;
-      case sized: size = take_varint(message); break;
-      default: throw Damaged();
+ScoredPiece read_piece(pbf_reader message) {
+  ScoredPiece piece{};
+  while (message.next()) {
+    if (is_at(message, piece_text)) {
+      piece.text = message.get_string();
+    } else if (is_at(message, piece_score, pbf_wire_type::fixed32)) {
+      piece.score = message.get_float();
+    } else {
+      message.skip();
     }
-    if (size > message.size()) throw Damaged();
-    if (tag >> 3 == number) found.push_back(message.substr(0, size));
-    message.remove_prefix(size);
   }
-  return found;
+  return piece;
 }
 
-std::string_view field(std::string_view message, uint64_t number) {
-  const auto all = fields(message, number);
-  return all.empty() ? std::string_view() : all.back();
+std::string read_character_map(pbf_reader message) {
+  std::string map;
+  while (message.next(normaliser_map, pbf_wire_type::length_delimited)) map = message.get_string();
+  return map;
 }
 
 }  // namespace
 
 std::optional<SpieceModel> parse_spiece(std::string_view bytes) {
-  // The field numbers of sentencepiece_model.proto.
-  enum Field : uint8_t { pieces = 1, normaliser = 3, piece_text = 1, piece_score = 2, normaliser_map = 2 };
   try {
-    SpieceModel model{.character_map = std::string(field(field(bytes, normaliser), normaliser_map))};
-    for (const std::string_view piece : fields(bytes, pieces)) {
-      float score = 0;
-      const std::string_view stored = field(piece, piece_score);
-      if (stored.size() == sizeof score) std::memcpy(&score, stored.data(), sizeof score);
-      model.pieces.push_back({.text = std::string(field(piece, piece_text)), .score = score});
+    SpieceModel model;
+    for (pbf_reader message(bytes.data(), bytes.size()); message.next();) {
+      if (is_at(message, pieces)) {
+        model.pieces.push_back(read_piece(message.get_message()));
+      } else if (is_at(message, normaliser)) {
+        model.character_map = read_character_map(message.get_message());
+      } else {
+        message.skip();
+      }
     }
     return model;
-  } catch (const Damaged&) {
+  } catch (const protozero::exception&) {
     return std::nullopt;
   }
 }
