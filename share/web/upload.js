@@ -7,7 +7,8 @@ async function filesIn(entry) {
   if (entry.isFile) return [[entry.fullPath.slice(1), await new Promise((done, failed) => entry.file(done, failed))]];
   const reader = entry.createReader();
   const files = [];
-  for (let batch; (batch = await new Promise((done, failed) => reader.readEntries(done, failed))).length; ) {
+  const nextBatch = () => new Promise((done, failed) => reader.readEntries(done, failed));
+  for (let batch = await nextBatch(); batch.length; batch = await nextBatch()) {
     for (const inner of batch) files.push(...(await filesIn(inner)));
   }
   return files;
