@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import re
 import shutil
 import tomllib
 
@@ -87,20 +86,6 @@ def test_an_sdxl_run_that_still_has_the_last_layer_of_clip_l(standin, tmp_path, 
     assert "Continuing from" in printed
     assert "damaged" not in printed
     assert column(read_metrics(project.run), "loss") == expected
-
-
-def declarations(header):
-    code = re.sub(r"//.*", "", header.read_text())
-    return {" ".join(statement.split()) for statement in re.split(r"[;{}]|^#.*", code, flags=re.MULTILINE)}
-
-
-def test_all_that_sdk_1_0_declared_is_still_declared():
-    stored = ROOT / "tests/stored/sdk-1.0/include"
-    headers = [file.relative_to(stored) for file in stored.rglob("*.h")]
-    assert headers
-    for name in headers:
-        [current] = ROOT.glob(f"sdk/*/include/{name}")
-        assert declarations(stored / name) <= declarations(current), name
 
 
 def test_a_plugin_that_was_built_on_sdk_1_0_trains_a_bundled_family(project):

@@ -10,6 +10,7 @@ from tools.dev.shell import DevError, output, run, say
 AS_ROOT = [] if os.geteuid() == 0 else ["sudo"]
 BUILD_PACKAGES = [
     *(
+        "abigail-tools",
         "ca-certificates",
         "ccache",
         "cmake",
