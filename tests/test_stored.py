@@ -8,9 +8,9 @@ import tomllib
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import TEST_PLUGINS, Project, column, read_tensors
+from support import TEST_PLUGINS, Project, call, column, read_tensors
 
-from tools.programs import ROOT, read_metrics
+from tools.programs import GESSO, ROOT, read_metrics
 
 
 @pytest.fixture(params=sorted(path.name for path in ROOT.glob("tests/stored/v*")))
@@ -96,3 +96,13 @@ def test_a_plugin_that_was_built_on_sdk_1_0_trains_a_bundled_family(project):
     metrics = project.train(shared | stored, "--plugin", TEST_PLUGINS / "toy.so")
     for key in ("lr", "loss", "grad_norm"):
         assert column(metrics, key) == pytest.approx(column(expected, key), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["pixart", "radam"])
+def test_the_example_plugins_of_sdk_1_0_pass(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    file = TEST_PLUGINS / f"sdk-1.0/{name}.so"
+    assert b"\nsdk=1.0\n" in file.read_bytes()
+    printed = call(GESSO, "check-plugin", file, "--device", "cpu").stdout
+    assert name in printed
+    assert f"passed {printed.count(': ok')} checks" in printed

@@ -12,16 +12,22 @@ add_witness(witness_next_minor GESSO_SDK_VERSION="1.99")
 add_witness(witness_other_torch GESSO_LIBTORCH_VERSION="2.10.0")
 add_witness(witness_other_cuda GESSO_CUDA_MAJOR="11")
 
-# It sees the stored headers alone, and so its binary is one that SDK 1.0 would have made.
+# These see the stored headers alone, and so their binaries are ones that SDK 1.0 would have made.
 set(stored "${PROJECT_SOURCE_DIR}/tests/stored/sdk-1.0")
 configure_file("${PROJECT_SOURCE_DIR}/sdk/core/version.h.in" version/gesso/version.h @ONLY)
-add_library(toy MODULE "${stored}/toy.cpp")
-target_include_directories(toy PRIVATE "${stored}/include" "${CMAKE_CURRENT_BINARY_DIR}/version")
-target_compile_definitions(toy PRIVATE GESSO_SDK_VERSION="1.0")
-target_link_libraries(toy PRIVATE $<LINK_ONLY:Gesso::core>)
-target_link_options(toy PRIVATE LINKER:--no-undefined)
-set_target_properties(toy PROPERTIES PREFIX "")
-gesso_use_torch(toy)
+add_library(sdk_1_0 INTERFACE)
+target_include_directories(sdk_1_0 INTERFACE "${stored}/include" "${CMAKE_CURRENT_BINARY_DIR}/version")
+target_compile_definitions(sdk_1_0 INTERFACE GESSO_SDK_VERSION="1.0")
+target_link_libraries(sdk_1_0 INTERFACE $<LINK_ONLY:Gesso::core> $<LINK_ONLY:Gesso::parts>)
+target_link_options(sdk_1_0 INTERFACE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+foreach(name IN ITEMS toy pixart radam)
+  add_library(${name} MODULE "${stored}/${name}.cpp")
+  target_link_libraries(${name} PRIVATE sdk_1_0)
+  set_target_properties(${name} PROPERTIES PREFIX "")
+  gesso_use_torch(${name})
+endforeach()
+# Apart from the others, because some tests load that whole folder.
+set_target_properties(pixart radam PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/sdk-1.0")
 
 # This builds on the stored plugin's source, with today's headers.
 gesso_add_plugin(sloppy SOURCES sloppy.cpp)
