@@ -1,4 +1,4 @@
-"""An install that has been moved, and the two example plugins, built against it alone."""
+"""An install that has been moved, and the example plugins, built against it alone."""
 
 import hashlib
 import json
@@ -7,12 +7,29 @@ from pathlib import Path
 
 import pytest
 import torch
-from parity import LIMIT, UPDATE, assert_same, check_encoders, check_update, our_picture, their_picture
+from parity import (
+    IN_ORDER,
+    LIMIT,
+    PICTURE,
+    PROMPT,
+    TOKENS,
+    UPDATE,
+    assert_same,
+    check_encoders,
+    check_gradients,
+    check_update,
+    difference,
+    our_picture,
+    their_picture,
+)
+from peft import IA3Config, inject_adapter_in_model
+from PIL import Image
 from ranks import RUN, assert_same_change, assert_same_metrics, on
 from safetensors.torch import load_file, save_file
-from support import Project, call, column, relative_error
+from support import MINIATURE, Project, call, column, relative_error
 
 from tools.programs import BUILD, ROOT
+from tools.reference import trained
 from tools.reference.dumps import under
 from tools.reference.families import load_reference
 from tools.standin.releases import write_pixart
@@ -36,7 +53,7 @@ def top(tmp_path_factory):
 def plugins(top, tmp_path_factory):
     """The folder of the built examples."""
     folder = tmp_path_factory.mktemp("examples")
-    for name in ("family-plugin", "optimizer-plugin"):
+    for name in ("family-plugin", "optimizer-plugin", "objective-plugin", "adapter-plugin"):
         source = shutil.copytree(top / "share/gesso/examples" / name, folder / name)
         call("cmake", "-S", source, "-B", source / "build", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={top}")
         call("cmake", "--build", source / "build")
@@ -82,7 +99,7 @@ def test_completion(top, line, expected):
 
 
 def test_the_examples_are_short_and_conform(project, plugins):
-    for name, lines in (("pixart", 300), ("radam", 100)):
+    for name, lines in (("pixart", 300), ("radam", 100), ("preserve", 100), ("ia3", 100)):
         assert next(plugins.glob(f"*/{name}.cpp")).read_text().count("\n") < lines
         project.gesso("check-plugin", plugins / f"{name}.so")
 
@@ -134,3 +151,65 @@ def test_the_optimizer_follows_pytorchs(project):
     for theirs.grad in gradients:
         optimizer.step()
     assert relative_error(ours - start, theirs - start) < LIMIT
+
+
+def test_the_objective_computes_what_peft_and_the_base_model_give(project, standin):
+    model = standin("flux1-dev")
+    base = load_reference(model)
+
+    def losses(value, target, batch):
+        with torch.no_grad():
+            before = base.predict(batch, TOKENS, IN_ORDER)[0]
+        return (value - target).square() + 5 * (value - before).square()
+
+    settings = UPDATE | {"objective.name": "preserve", "objective.inside": 5, "adapter.text_encoders": True}
+    check_update(model, project.probe("gradients", settings | {"model.path": model}), settings, losses=losses)
+    project.refuses("preserve", "adapter.name", settings={"objective.name": "preserve", "adapter.name": "none"})
+
+
+def test_the_adapter_trains_and_draws_as_pefts(project, standin):
+    model = standin("flux1-dev")
+    settings = UPDATE | {"adapter.name": "ia3", "model.path": model}
+    reference = load_reference(model)
+    trained.freeze(reference)
+    linears = [path for path, layer in reference.denoiser.named_modules() if isinstance(layer, torch.nn.Linear)]
+    targets = list(filter(reference.is_default_target, linears))
+    inject_adapter_in_model(IA3Config(target_modules=targets, feedforward_modules=[]), reference.denoiser)
+    dump = project.probe("gradients", settings)
+    for layer in map(reference.denoiser.get_submodule, targets):
+        layer.ia3_l["default"].data = layer.ia3_l["default"].data.flatten()
+    check_gradients(reference, trained.twins_of(reference, under(load_file(dump), "weights")), dump)
+
+    project.train(settings | PICTURE | {"optimizer.lr": 0.1, "sample.prompts": [PROMPT]})
+    weights = load_file(project.run / "checkpoints/step-000001/weights.safetensors")
+    trained.twins_of(reference, weights)
+    ours = our_picture(model, project.folder, "--adapter", project.run / "exports/cat-000001.safetensors")
+    assert_same(ours, their_picture(reference))
+    assert_same(ours, Image.open(project.run / "samples/cat-000001-1.png"))
+    assert difference(ours, our_picture(model, project.folder)).mean() > 1
+
+
+@pytest.mark.parametrize(
+    "outside",
+    [{"objective.name": "preserve", "objective.inside": 50}, {"adapter.name": "ia3"}],
+    ids=["objective", "adapter"],
+)
+def test_each_trains_under_checkpointing_block_swap_and_fsdp_as_a_plain_run(project, monkeypatch, outside):
+    """SGD's change of the weights is the gradients, and from the second step on the adapter differs from the base."""
+    monkeypatch.setenv("GESSO_STRICT_POOL", "1")
+    settings = (
+        RUN
+        | outside
+        | {"model.path": MINIATURE, "output.export_every": 1, "data.0.holdout": 1, "train.global_batch": 4}
+    )
+    plain = project.train(settings | {"compile.name": "eager", "output.dir": "plain"})
+    saving = {"memory.recompute": "all", "memory.stream": "all"}
+    for name, more in {
+        "saving": saving,
+        "fsdp": saving | on(2, "fsdp"),
+        "kept": on(2, "fsdp") | {"distributed.reshard": False},
+    }.items():
+        metrics = project.train(settings | more | {"output.dir": name})
+        assert_same_metrics(project.folder / name, project.folder / "plain")
+        assert_same_change(project.folder / name, project.folder / "plain")
+        assert column(metrics, "holdout_loss") == pytest.approx(column(plain, "holdout_loss"), rel=LIMIT)

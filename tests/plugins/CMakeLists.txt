@@ -1,5 +1,6 @@
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/test-plugins")
 
+gesso_add_plugin(careless SOURCES careless.cpp)
 gesso_add_plugin(faulty SOURCES faulty.cpp)
 
 function(add_witness name)

@@ -64,6 +64,8 @@ def twins_of(reference: Reference, weights: Tensors) -> Twins:
             twins[name] = [layer.lora_B.default.weight for layer in layers]
         elif kind == "magnitude":
             twins[name] = [layer.lora_magnitude_vector.default.weight for layer in layers]
+        elif kind == "ia3_l":
+            twins[name] = [layer.ia3_l["default"] for layer in layers]
         else:
             twins[name] = [getattr(layer, kind) for layer in layers]
         for part, rows in zip(twins[name], value.split([len(part) for part in twins[name]]), strict=True):
