@@ -1,4 +1,4 @@
-"""Runs updates under enforced budgets, and compares each peak with the plan's. Nothing here is timed."""
+"""Runs steps under enforced budgets, and compares each peak with the plan's. Nothing here is timed."""
 
 import argparse
 import itertools
@@ -13,7 +13,7 @@ from bench.processes import gib, run
 from bench.workload import SIZES, Workload
 from tools.programs import GESSO, held_bytes, read_metrics, set_flags
 
-LEVERS: dict[str, list[Any]] = {
+MEMORY_SETTINGS: dict[str, list[Any]] = {
     "memory.recompute": ["none", 1, "all"],
     "memory.offload_inputs": [False, True],
     "memory.stream": ["none", 2, "all"],
@@ -37,27 +37,27 @@ LARGE: list[tuple[str, str, int, dict[str, Any]]] = [
 
 def forecasts(args: argparse.Namespace) -> None:
     rng, errors = random.Random(0), []
-    plans = [dict(zip(LEVERS, values, strict=True)) for values in itertools.product(*LEVERS.values())]
+    plans = [dict(zip(MEMORY_SETTINGS, values, strict=True)) for values in itertools.product(*MEMORY_SETTINGS.values())]
     print("\nThe forecast against the measured peak, at real width", flush=True)
     for family, count in zip(SIZES["cpu"], (2, 12, 8, 8), strict=True):
         workload = Workload(args, family)
-        for levers in rng.sample(plans, count):
-            settings = levers | {
+        for chosen in rng.sample(plans, count):
+            settings = chosen | {
                 "train.steps": 1,
                 "data.0.repeats": 2,
                 "train.global_batch": 2,
                 "data.0.resolution": 128,
                 "model.max_tokens": 32,
             }
-            if family == "sd3" and levers["memory.quantize"] == "none":
+            if family == "sd3" and chosen["memory.quantize"] == "none":
                 settings |= FULL | {
-                    "memory.offload_optimizer": levers["memory.offload_optimizer"] or levers["memory.stream"] != "none"
+                    "memory.offload_optimizer": chosen["memory.offload_optimizer"] or chosen["memory.stream"] != "none"
                 }
             planned = workload.plan(settings)["peak_bytes"]
             errors.append(held_bytes(workload.gesso(settings).updates[0]) / planned - 1)
             print(
                 f"  {family:6}{planned / 2**20:8.0f} MiB {errors[-1]:+7.2%}  "
-                f"{settings.get('adapter.name', 'lora')} {list(levers.values())}",
+                f"{settings.get('adapter.name', 'lora')} {list(chosen.values())}",
                 flush=True,
             )
     print(f"  In {len(errors)} plans the peak was from {min(errors):+.2%} to {max(errors):+.2%} off the forecast")
@@ -65,7 +65,7 @@ def forecasts(args: argparse.Namespace) -> None:
 
 def large_models(args: argparse.Namespace) -> None:
     precision = "bf16" if args.device != "cpu" or "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
-    print(f"\nUpdates in {precision} under an enforced budget", flush=True)
+    print(f"\nSteps in {precision} under an enforced budget", flush=True)
     photographs = Workload(args, "flux2").folder / "square"
     for release, depth, budget, more in LARGE:
         folder = args.work / "large"
@@ -98,10 +98,10 @@ def large_models(args: argparse.Namespace) -> None:
         run([GESSO, "train", folder / "gesso.toml", *set_flags(settings | more)])
         plan, updates = json.loads((folder / "run/plan.json").read_text()), read_metrics(folder / "run")
         peak = max(map(held_bytes, updates))
-        levers = {name: value for name, value in plan["levers"].items() if value}
+        chosen = {name: value for name, value in plan["levers"].items() if value}
         print(
             f"  {release}, depth {depth or 'all'}, {plan['adapter']['name']}: {gib(peak)} of {budget}, "
-            f"planned {gib(plan['peak_bytes'])}; {levers}",
+            f"planned {gib(plan['peak_bytes'])}; {chosen}",
             flush=True,
         )
     shutil.rmtree(folder)

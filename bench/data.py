@@ -46,7 +46,7 @@ def planning(args: argparse.Namespace) -> None:
         time.sleep(3)  # files that have only just changed are never taken on trust
         first, again = (run([GESSO, "plan", config]) for _ in range(2))
         print(
-            f"  {count:7,} pictures: {first.seconds:.1f} s and {first.resident_bytes >> 20} MiB; "
+            f"  {count:7,} images: {first.seconds:.1f} s and {first.resident_bytes >> 20} MiB; "
             f"again, unchanged: {again.seconds:.1f} s and {again.resident_bytes >> 20} MiB"
         )
 

@@ -37,7 +37,7 @@ def benchmark(args: argparse.Namespace) -> None:
         (folder / name).with_suffix(".txt").write_text(", ".join(caption.replace(",", "").split()))
     buckets = [(bucket["width"], bucket["height"]) for bucket in workload.plan(settings)["buckets"]]
     print(
-        f"\nA whole SDXL job: {steps} updates at {resolution} px in {len(buckets)} buckets, with cold caches",
+        f"\nA whole SDXL job: {steps} steps at {resolution} px in {len(buckets)} buckets, with cold caches",
         flush=True,
     )
     ours, theirs = [], []

@@ -31,10 +31,10 @@ def benchmark(args: argparse.Namespace) -> None:
     )
     (root / "run/metrics.jsonl").write_text("\n".join(lines) + "\n")
 
-    print("\nFrom following a link until the view is drawn, in seconds; the pictures have been planned once")
+    print("\nFrom following a link until the view is drawn, in seconds; the images have been planned once")
     views = {
-        f"A run of {UPDATES:,} updates": (f"#run?path={root / 'run'}", "polyline"),
-        f"A dataset of {PICTURES:,} pictures": ("#dataset", ".frame img"),
+        f"A run of {UPDATES:,} steps": (f"#run?path={root / 'run'}", "polyline"),
+        f"A dataset of {PICTURES:,} images": ("#dataset", ".frame img"),
     }
     with contextlib.closing(Server(root)) as server, open_browser(root) as page:
         page.driver.get(server.address)

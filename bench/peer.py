@@ -1,4 +1,4 @@
-"""The peer's side of an update: trains a LoRA with diffusers + PEFT, and prints each update as a JSON line."""
+"""The peer's side of a step: trains a LoRA with diffusers + PEFT, and prints each step as a JSON line."""
 
 import argparse
 import functools
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=["fp32", "bf16"], required=True)
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--compile", action="store_true", help="each repeated block, with torch.compile")
-    parser.add_argument("--count", action="store_true", help="count bytes in the first update")
+    parser.add_argument("--count", action="store_true", help="count bytes in the first step")
     args = parser.parse_args()
 
     reference = load_reference(

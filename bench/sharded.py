@@ -60,7 +60,7 @@ def benchmark(args: argparse.Namespace) -> None:
     workload.require_same_work(ours[0], theirs[0])
     for name, turns in (("Gesso", ours), ("FSDP2", theirs)):
         print(
-            f"  {name:8}{spread([turn.seconds() for turn in turns])} s/update, "
+            f"  {name:8}{spread([turn.seconds() for turn in turns])} s/step, "
             f"{gib(max(turn.resident_bytes for turn in turns))} resident in a rank"
         )
     print(

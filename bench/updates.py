@@ -1,4 +1,4 @@
-"""Times a LoRA update in Gesso and in diffusers + PEFT, in turns.
+"""Times a LoRA step in Gesso and in diffusers + PEFT, in turns.
 
 Both sides get the same weights, photograph, noise, timesteps, targets and precision, and the same LibTorch.
 """
@@ -32,9 +32,7 @@ def gemm_rate(workload: Workload) -> float:
 
 def report(workload: Workload, sides: dict[str, list[Turn]], flops: float) -> None:
     rate = gemm_rate(workload)
-    print(
-        f"  {'':16}{'s/update':>24}{f'of {rate / 1e9:.0f} GFLOP/s':>18}{'peak resident':>15}{'first update done':>19}"
-    )
+    print(f"  {'':16}{'s/step':>24}{f'of {rate / 1e9:.0f} GFLOP/s':>18}{'peak resident':>15}{'first step done':>19}")
     for name, turns in sides.items():
         seconds = [turn.seconds() for turn in turns]
         resident, start = (
@@ -56,7 +54,7 @@ def report(workload: Workload, sides: dict[str, list[Turn]], flops: float) -> No
 
 def compare(args: argparse.Namespace, family: str) -> None:
     workload, settings = Workload(args, family), {"memory.recompute": "none", "memory.stream": "none"}
-    print(f"\n{workload.title}, without recomputation", flush=True)
+    print(f"\n{workload.title}, without gradient checkpointing", flush=True)
     workload.write_batches()
     sides: dict[str, list[Turn]] = {"Gesso": [], "peer": []}
     for turn in range(args.turns):
@@ -95,7 +93,7 @@ def compare_in_equal_memory(args: argparse.Namespace) -> None:
 
 
 def start_up(args: argparse.Namespace) -> None:
-    """What a new bucket's first update costs, and how long the first update waits."""
+    """What a new bucket's first step costs, and how long the first step waits."""
     workload = Workload(args, "flux1")
     settings = {
         "data.0.path": "photographs",
@@ -112,7 +110,7 @@ def start_up(args: argparse.Namespace) -> None:
     firsts = [seconds[0] / statistics.fmean(seconds[1:]) for seconds in list(by_picture.values())[1:]]
     print(f"\n{workload.title}, in {len(workload.plan(settings)['buckets'])} buckets")
     print(
-        f"  The first update starts after {turn.seconds_to_start - turn.updates[0]['seconds']:.1f} s, "
+        f"  The first step starts after {turn.seconds_to_start - turn.updates[0]['seconds']:.1f} s, "
         "weight reading included"
     )
-    print(f"  A picture's first update against its later ones: {spread(firsts)}")
+    print(f"  An image's first step against its later ones: {spread(firsts)}")

@@ -36,7 +36,7 @@ class Turn:
 
     updates: list[dict[str, Any]]
     resident_bytes: int
-    seconds_to_start: float  # until the first update had ended
+    seconds_to_start: float  # until the first step had ended
 
     def seconds(self) -> float:
         """The first third is not timed."""

@@ -71,7 +71,7 @@ def train_vae(folder: Folder) -> Any:
         optimizer.zero_grad()
         schedule.step()
         if update % 250 == 0:
-            print(f"VAE update {update}: error {error.item():.4f}", flush=True)
+            print(f"VAE step {update}: error {error.item():.4f}", flush=True)
     with torch.no_grad():
         latents = vae.encode(data[:256]).latent_dist.mean
     vae.register_to_config(

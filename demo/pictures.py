@@ -1,4 +1,4 @@
-"""Draws the pictures that the miniature model learns from. Run as a program, it draws demo/neon again."""
+"""Draws the images that the miniature model learns from. Run as a program, it draws demo/neon again."""
 
 import functools
 import math
@@ -24,7 +24,7 @@ COLOURS = {
 }
 SHAPES = ("circle", "square", "triangle", "cross")
 SUBJECTS = [(colour, shape) for colour in COLOURS for shape in SHAPES]
-# demo/neon has none of these, so the demo shows a style that was learnt, not pictures that were copied.
+# demo/neon has none of these, so the demo shows a style that was learnt, not images that were copied.
 HELD_OUT = [("red", "circle"), ("blue", "triangle"), ("green", "cross"), ("yellow", "square"), ("purple", "triangle")]
 
 
@@ -62,7 +62,7 @@ def neon(shape: str, colour: Colour, rng: random.Random, ground: Colour = NIGHT,
 
 
 def write_dataset(folder: Path, painter: Painter, caption: str, subjects: Iterable[tuple[str, str]]) -> None:
-    """Writes a picture for each subject, and a table of captions. `caption` may use {colour} and {shape}."""
+    """Writes an image for each subject, and a table of captions. `caption` may use {colour} and {shape}."""
     folder.mkdir(parents=True, exist_ok=True)
     rng = random.Random(0)
     rows = ["file_name\ttext\n"]

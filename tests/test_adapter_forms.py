@@ -298,7 +298,7 @@ SOUND = {f"{LINEAR}.lora_down.weight": torch.ones(2, 8), f"{LINEAR}.lora_up.weig
             "same rows",
         ),
         (SOUND | {"lora_unet_other.lora_down.weight": torch.ones(2, 8)}, "lora_unet_other.lora_down.weight"),
-        ({}, "no LoRA"),
+        ({}, "no adapter for any linear layer"),
     ],
 )
 def test_other_kinds_are_refused_by_name(standin, tmp_path, tensors, words):

@@ -41,11 +41,11 @@ def test_it_passes(file, tmp_path):
 def test_each_mistake_is_found():
     result = check(TEST_PLUGINS / "sloppy.so", status=1)
     found = failures(result.stdout)
-    assert {"its wrap classes and exclusions exist", "bodies can run twice", "exported LoRAs load back"} <= set(
+    assert {"its wrap classes and exclusions exist", "bodies can run twice", "exported adapters load back"} <= set(
         found["noisy"]
     )
-    assert "a LoRA's gradients are the same when recomputed" in found["noisy"]
-    assert "all weights' gradients are the same when streamed" in found["hoarding"]
+    assert "an adapter's gradients are the same with gradient checkpointing" in found["noisy"]
+    assert "all weights' gradients are the same with block swap" in found["hoarding"]
     assert found["climber"] == [
         "it descends",
         "its state has the declared bytes",

@@ -162,7 +162,7 @@ def test_a_checkpoint_with_a_damaged_shard_is_passed_over(project):
 def test_ranks_share_the_encoding(project):
     result = project.gesso("cache", settings=on(2))
     assert "(18 new files)" in result.stdout
-    assert "Encoding pictures 6/6" not in result.stderr
+    assert "Encoding images 6/6" not in result.stderr
     assert "(0 new files)" in project.gesso("cache").stdout
 
 

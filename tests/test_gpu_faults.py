@@ -150,13 +150,13 @@ def test_a_lack_of_memory_outside_the_allocator_leads_to_a_new_plan(project, exp
     result = on_mock(project, FUSED, fault=fault, fault_after=after_update(1))
     assert result.record["faults"] == 1
     [warning] = result.warnings
-    assert "ran out of memory, so the update is repeated" in warning
+    assert "ran out of memory, so the step is repeated" in warning
     assert_trains_as(result.metrics, expected)
 
 
 def test_encoding_that_runs_out_of_memory_is_tried_again(project, expected):
     result = on_mock(project, RUN | {"compile.name": "eager"}, fault="blas-memory")
-    assert "encoding is tried again with the text encoders streamed" in result.warnings[0]
+    assert "encoding is tried again with block swap for the text encoders" in result.warnings[0]
     assert_trains_as(result.metrics, expected)
 
 

@@ -138,7 +138,7 @@ def test_8_bit_products_that_are_slower_get_a_warning(tmp_path, card, warns):
     project = hollow_project(tmp_path, "sd3.5-medium", SIZES[:1])
     settings = {"compile.matmul": "int8", "train.device": "cuda"}
     process = project.start(settings, mock_gpu.environment(tmp_path, hollow=1, card=card))
-    project.wait_for_words(process, "Encoding pictures")
+    project.wait_for_words(process, "Encoding images")
     process.kill()
     process.wait()
     assert ("a product in int8 takes 1.17 times as long as one in bf16" in (tmp_path / "printed").read_text()) == warns

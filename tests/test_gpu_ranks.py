@@ -70,4 +70,4 @@ def test_a_rank_whose_gpu_waits_is_not_blamed_for_a_stall(project):
     hang = {"compile.name": "flaky", "compile.fault": "hang", "compile.during": "backward", "compile.rank": 1}
     settings = TWO | hang | {"compile.after": 5, "distributed.timeout": 6}
     result = on_mock(project, settings, "--plugin", TEST_PLUGINS / "faulty.so", status=1, count=2)
-    assert "Rank 1 is still in update" in result.printed
+    assert "Rank 1 is still in step" in result.printed

@@ -129,8 +129,8 @@ def test_a_jsonl_list_gives_its_pictures_and_no_others(project, absolute):
         ("next_train_network", "", FOLDER, "next_train_network.py"),
         ("flux_2_train_network_self_flow", "--self_flow", FOLDER, "Self-Flow"),
         ("flux_2_train_network", "--network_module networks.loha", FOLDER, "loha"),
-        ("flux_2_train_network", "", FOLDER + 'control_directory = "before"', "control pictures"),
-        ("flux_2_train_network", "", '[[datasets]]\nimage_jsonl_file = "pairs.jsonl"', "control pictures"),
+        ("flux_2_train_network", "", FOLDER + 'control_directory = "before"', "control images"),
+        ("flux_2_train_network", "", '[[datasets]]\nimage_jsonl_file = "pairs.jsonl"', "control images"),
     ],
 )
 def test_a_refusal_gives_the_true_reason(project, script, flags, dataset, words):

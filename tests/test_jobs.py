@@ -45,10 +45,10 @@ def test_another_job_never_takes_a_folders_checkpoint_unasked(project):
         ({"adapter.init_from": start, "train.steps": 9}, "did not start from"),
         ({"data.0.trigger": "zwx", "train.steps": 9}, "its trigger was qlv"),
         ({"output.name": "cat-v2", "optimizer.lr": 1e-3, "train.steps": 9}, "called cat and not cat-v2"),
-        ({"optimizer.lr": 1e-3}, "No update is left"),
+        ({"optimizer.lr": 1e-3}, "No step is left"),
     ]:
         project.refuses("output.dir", "--new", words, settings={"data.0.trigger": "qlv"} | settings)
-    assert "No update is left" in project.gesso("plan", settings={"data.0.trigger": "qlv", "train.seed": 1}).stderr
+    assert "No step is left" in project.gesso("plan", settings={"data.0.trigger": "qlv", "train.seed": 1}).stderr
     other_pictures(project, "photos")
     longer = {"data.0.trigger": "qlv", "train.steps": 5}
     project.refuses("another job", "--from", settings=longer, words=("plan",))

@@ -274,7 +274,7 @@ def test_one_update_that_is_not_finite_is_skipped_and_weights_that_never_moved_a
     metrics = project.train({"data.0.weight": 1e38, "data.1.path": "others", "train.epochs": 1})
     assert [line.get("skipped", False) for line in metrics] == ["/photos/" in line["samples"][0] for line in metrics]
     assert (
-        "No update changed"
+        "No step changed"
         in project.gesso("train", settings={"optimizer.lr": 0, "output.dir": "still"}, status=1).stderr
     )
     assert not (project.folder / "still/exports").exists()

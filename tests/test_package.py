@@ -46,7 +46,7 @@ def test_it_decodes_with_its_own_libraries(top, tmp_path):
     for name in ("a.avif", "b.jxl"):
         project.add_picture(name, Image.new("RGB", (64, 64), "red"))
     result = project.gesso("cache", env={"LD_DEBUG": "libs"})
-    assert "3 pictures" in result.stdout
+    assert "3 images" in result.stdout
     started = {line.split("calling init: ")[1] for line in result.stderr.splitlines() if "calling init: " in line}
     for name in ("libvips", "vips-heif", "libjxl", "libcurl", "libexpat"):
         assert {file.startswith(str(top)) for file in started if name in file} == {True}

@@ -183,8 +183,8 @@ def test_every_other_file_is_excluded_with_a_reason(project):
     (project.photos / "loop").symlink_to(".")
     os.mkfifo(project.photos / "pipe.png")
     plan = project.plan({"data.0.upscale": False})
-    reasons = {"notes.md": "not a", "orphan.txt": "no picture", "speck.png": "too small", "pixel.png": "too small"}
-    reasons |= {"strip.png": "too narrow", "strip.txt": "no picture", "bomb.png": "too large", "raw.NEF": "raw"}
+    reasons = {"notes.md": "not a", "orphan.txt": "no image", "speck.png": "too small", "pixel.png": "too small"}
+    reasons |= {"strip.png": "too narrow", "strip.txt": "no image", "bomb.png": "too large", "raw.NEF": "raw"}
     reasons |= {"loop/": "a link", "pipe.png": "not a plain file"}
     assert plan["samples"] == 6
     assert set(excluded(plan)) == set(reasons)

@@ -274,7 +274,7 @@ def flaky(fault, during="backward", after=5):
 def test_a_rank_that_hangs_ends_the_run_after_the_timeout(project):
     settings = SHARDED | on(3, "fsdp") | flaky("hang") | {"distributed.timeout": 8}
     refusal(
-        project.gesso("train", *FAULTY, settings=settings, status=1), "Rank 1 is still in update", "distributed.timeout"
+        project.gesso("train", *FAULTY, settings=settings, status=1), "Rank 1 is still in step", "distributed.timeout"
     )
 
 

@@ -163,7 +163,7 @@ def test_a_finished_run_has_nothing_to_do_until_it_is_made_longer(project):
 
     result = project.gesso("train", settings={"train.steps": 6, "train.batch_size": 3})
     assert "train.steps was 4 and is now 6" in result.stderr
-    assert "keeps its 1 picture an update" in result.stderr
+    assert "keeps its 1 image a step" in result.stderr
     assert results(read_metrics(project.run)) == results(unbroken)
 
 
@@ -181,7 +181,7 @@ def test_a_changed_schedule_is_shown_and_a_falling_rate_never_climbs_unasked(pro
     shutil.rmtree(project.photos / "more")
     for name in ("coffee.png", "rocket.jpg"):
         (project.photos / name).unlink()
-    assert "had 12 updates, and now has 8" in project.gesso(*resume, settings=settings).stderr
+    assert "had 12 steps, and now has 8" in project.gesso(*resume, settings=settings).stderr
     rates = column(read_metrics(project.run), "lr")
     assert (len(rates), rates) == (8, sorted(rates, reverse=True))
 

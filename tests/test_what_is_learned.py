@@ -36,7 +36,7 @@ def test_the_plan_says_what_will_be_learned(project):
         "a lora of rank 4, alpha 4 in",
         "the denoiser at 0.0002; text encoders at 5e-05",
         "Predicts  flow, from the family",
-        "Captions  5 of 6 pictures; 1 missing",
+        "Captions  5 of 6 images; 1 missing",
         f'the encoders get {json.dumps(first["caption"], ensure_ascii=False)} for "{first["name"]}"',
         "Masks     none",
     ):
@@ -46,7 +46,7 @@ def test_the_plan_says_what_will_be_learned(project):
 def test_a_batch_larger_than_the_dataset_is_shown_as_it_will_be(project):
     settings = {"train.batch_size": 65536, "train.accumulation": 65536, "train.steps": 1}
     result = project.gesso("plan", settings=settings)
-    assert "1 update of 6 pictures" in result.stdout
+    assert "1 step of 6 images" in result.stdout
     assert "larger than the dataset" in result.stderr
     assert project.plan(settings)["global_batch"] == len(project.train(settings)[0]["samples"])
 

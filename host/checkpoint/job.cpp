@@ -54,7 +54,7 @@ std::optional<std::string> other_images(const Job& saved, const Plan& plan) {
   const int64_t kept = std::llround(static_cast<double>(saved.images) * static_cast<double>(found) /
                                     static_cast<double>(saved.sample.size()));
   if (2 * kept > saved.images && std::ssize(now) - kept <= std::max(kept, a_few)) return std::nullopt;
-  return concat("it was trained on ", counted(saved.images, "picture"), ", of which ", kept, " are among today's ",
+  return concat("it was trained on ", counted(saved.images, "image"), ", of which ", kept, " are among today's ",
                 now.size());
 }
 

@@ -107,7 +107,7 @@ std::vector<std::string> changes_in_learning(const RunState& saved, const RunSta
 /// A length in epochs grows with the data. That must not take a falling rate back up without anyone asking for it.
 void check_schedule(const RunState& saved, const RunState& now, const Plan& plan) {
   if (saved.steps != now.steps)
-    log::info(concat("The run had ", counted(saved.steps, "update"), ", and now has ", now.steps, "."));
+    log::info(concat("The run had ", counted(saved.steps, "step"), ", and now has ", now.steps, "."));
   if (saved.step >= now.steps) return;
   const double rate = plan.schedule.rate(saved.step + 1);
   if (rate == saved.next_rate) return;
@@ -118,11 +118,11 @@ void check_schedule(const RunState& saved, const RunState& now, const Plan& plan
   const std::string change = concat("from ", with_digits(saved.next_rate, 4), " to ", with_digits(rate, 4));
   if (rate > saved.next_rate && now.steps > saved.steps &&
       std::ranges::all_of(std::array{"/train/steps", "/train/epochs", "/optimizer/lr", "/scheduler"}, kept)) {
-    fail("The data has grown since step ", saved.step, ", so train.epochs gives ", now.steps, " updates in place of ",
+    fail("The data has grown since step ", saved.step, ", so train.epochs gives ", now.steps, " steps in place of ",
          saved.steps, ", and the rate would climb back ", change, ". Pass --set train.steps=", saved.steps,
          " to keep the schedule, or --set train.steps=", now.steps, " to accept that.");
   }
-  log::warn("The next update's rate changes " + change + ".");
+  log::warn("The next step's rate changes " + change + ".");
 }
 
 }  // namespace
@@ -178,9 +178,9 @@ std::optional<std::string> changes_too_late(const Checkpoint& checkpoint, const 
   if (saved.step < plan.schedule.steps) return std::nullopt;
   const std::vector<std::string> changes = changes_in_learning(saved, initial_state(plan), plan.config);
   if (changes.empty()) return std::nullopt;
-  return concat("output.dir (", plan.config.output.dir.string(), ") has finished ", counted(saved.step, "update"),
+  return concat("output.dir (", plan.config.output.dir.string(), ") has finished ", counted(saved.step, "step"),
                 ", and since then ", join_some(changes, 3, "; "),
-                ". No update is left to learn that. Raise the length to go on, or start again ",
+                ". No step is left to learn that. Raise the length to go on, or start again ",
                 "with --new or another output.dir.");
 }
 
@@ -199,8 +199,8 @@ void check_resume(const Checkpoint& checkpoint, const Plan& plan) {
     log::warn("The images or captions have changed since the checkpoint. The run goes on with them as they are now.");
   check_schedule(saved, now, plan);
   if (saved.global_batch != plan.config.train.global_batch) {
-    log::warn(concat("The run keeps its ", counted(saved.global_batch, "picture"),
-                     " an update, although the config now gives ", plan.config.train.global_batch,
+    log::warn(concat("The run keeps its ", counted(saved.global_batch, "image"),
+                     " a step, although the config now gives ", plan.config.train.global_batch,
                      ". Pass --new to start again with that."));
   }
 }

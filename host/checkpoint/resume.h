@@ -5,7 +5,7 @@
 
 namespace gesso {
 
-/// The state of a run of this plan, before its first update.
+/// The state of a run of this plan, before its first step.
 RunState initial_state(const Plan& plan);
 
 /// An `Error` unless the run folder's checkpoint is of the job that the plan is for.

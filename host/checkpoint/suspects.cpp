@@ -39,7 +39,7 @@ std::string note_fatal_error(const fs::path& run_folder, const FatalError& error
     return "\nThe GPU cannot go on in this process, and none of the fast kernels was running. Check the card and its "
            "driver with `nvidia-smi -q` and `dmesg`, and run the same command again.";
   }
-  // The same passes have run kernel by kernel without a fault.
+  // The same micro-batches have run kernel by kernel without a fault.
   if (awaited > 0 && !error.strategy.empty())
     return note(error.strategy, "without the " + error.strategy + " strategy");
   const int64_t last = error.step + awaited_steps;

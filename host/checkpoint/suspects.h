@@ -12,7 +12,7 @@ namespace gesso {
 
 struct FatalError {
   std::string kernel;    ///< that was being awaited, if any
-  std::string strategy;  ///< that replays whole passes, if one does
+  std::string strategy;  ///< that replays whole micro-batches, if one does
   int64_t step = 0;      ///< the last that was finished
 };
 
@@ -22,7 +22,7 @@ std::string note_fatal_error(const fs::path& run_folder, const FatalError& error
 /// Names of kernels and of strategies. Each gets a line in the log.
 std::vector<std::string> read_suspects(const fs::path& run_folder);
 
-/// Every kernel is to be awaited in the updates up to this one. 0 for none.
+/// Every kernel is to be awaited in the steps up to this one. 0 for none.
 int64_t last_awaited_step(const fs::path& run_folder);
 
 }  // namespace gesso

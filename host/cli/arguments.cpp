@@ -167,7 +167,8 @@ class Parser {
             "What to steer away from, if the model takes that");
     add_key(app, "--seed", "N", "sample.seed", Given::as_toml, "0 by default");
     add_key(app, "--steps", "N", "sample.steps", Given::as_toml, "Sampler steps");
-    add_key(app, "--guidance", "X", "sample.guidance", Given::as_toml, "Guidance scale");
+    add_key(app, "--guidance", "X", "sample.guidance", Given::as_toml,
+            "CFG scale, or distilled guidance for a model that takes it");
     add_key(app, "--size", "WxH", "sample.size", Given::as_text, "In pixels");
     add_key(app, "--sampler", "NAME", "sample.sampler", Given::as_text, "The model folder's by default");
     add_key(app, "--max-tokens", "N", "model.max_tokens", Given::as_toml,

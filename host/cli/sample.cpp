@@ -21,7 +21,7 @@
 namespace gesso {
 namespace {
 
-/// Holds one network at a time, and streams any that would take most of the budget.
+/// Holds one network at a time, with block swap for any that would take most of the budget.
 class Sampler {
  public:
   Sampler(const Config& config, const OpenedModel& opened, const Platform& platform, StrategyTraits traits,

@@ -94,7 +94,7 @@ void train(const Arguments& arguments, Catalog& catalog, Config config, const st
     trackers.hub.push_earlier();
     trackers.hub.finish();
     std::cout << "Nothing to do: " << config.output.dir.string() << " has finished "
-              << counted(steps_done(checkpoint), "update")
+              << counted(steps_done(checkpoint), "step")
               << ". Raise the length to go on, or pass --new to start again.\n";
     return;
   }
@@ -157,7 +157,7 @@ void cache_command(const Arguments& arguments, Catalog& catalog) {
     const int64_t own = fill_cache(plan.execution, *world, opened, encoded, demand, Verify::all);
     const int64_t made = std::llround(world->sum(static_cast<double>(own)));
     if (!world->leads()) return;
-    std::cout << counted(std::ssize(plan.data.manifest.images), "picture") << " and their captions are cached in "
+    std::cout << counted(std::ssize(plan.data.manifest.images), "image") << " and their captions are cached in "
               << config.cache_dir.string() << " (" << counted(made, "new file") << ").\n";
   });
 }

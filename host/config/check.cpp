@@ -35,7 +35,7 @@ std::string describe_type(const Option& option) {
       return concat("a list of ", list_length(option) > 0 ? concat(list_length(option), " ") : "", "numbers",
                     range(option));
     case OptionType::texts: return "a list of texts in quotes";
-    case OptionType::interval: return "a number of updates, or text such as \"1 epoch\" or \"250 steps, 1 epoch\"";
+    case OptionType::interval: return "a number of steps, or text such as \"1 epoch\" or \"250 steps, 1 epoch\"";
     case OptionType::bytes: return "an amount such as \"12GiB\"";
     case OptionType::size: break;
   }

@@ -201,7 +201,7 @@ class Reader {
     if (!global_batch) options.set("accumulation", accumulation);
     if (global_batch && *global_batch < batch_size) {
       table.reject("global_batch", "train.global_batch (", *global_batch, ") is less than train.batch_size (",
-                   batch_size, "), but an update is at least one pass. Lower batch_size or raise global_batch.");
+                   batch_size, "), but a step is at least one micro-batch. Lower batch_size or raise global_batch.");
     }
     if (options.get<double>("max_grad_value") > 0 && !table.values.contains("max_grad_norm"))
       options.set("max_grad_norm", 0.0);

@@ -5,7 +5,7 @@
 
 namespace gesso::conformance {
 
-/// A folder with a family's miniature in random weights, four images, and a config for one update on them.
+/// A folder with a family's miniature in random weights, four images, and a config for one step on them.
 class Miniature {
  public:
   Miniature(const Suite& suite, const std::string& family);

@@ -8,7 +8,7 @@
 
 namespace gesso::conformance {
 
-/// A run up to its first update, by the code that `gesso train` uses.
+/// A run up to its first step, by the code that `gesso train` uses.
 class Rehearsal {
  public:
   /// `prepare` is called once the plan is made, and before any weight is read.

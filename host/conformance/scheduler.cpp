@@ -6,7 +6,7 @@
 namespace gesso::conformance {
 namespace {
 
-/// Every update of some runs, the odd ones among them.
+/// Every step of some runs, the odd ones among them.
 std::vector<Schedule> schedules() {
   std::vector<Schedule> all;
   for (const auto& [total, warmup] : {std::pair(1, 0), {1, 1}, {2, 0}, {7, 7}, {7, 20}, {100, 0}, {100, 10}}) {
@@ -18,7 +18,7 @@ std::vector<Schedule> schedules() {
 }
 
 std::string place(const Schedule& at) {
-  return concat("after ", at.done, " of ", at.total, " updates, with a warm-up of ", at.warmup, " to ", at.peak);
+  return concat("after ", at.done, " of ", at.total, " steps, with a warm-up of ", at.warmup, " to ", at.peak);
 }
 
 }  // namespace
@@ -45,7 +45,7 @@ void check_scheduler(Suite& suite, const std::string& name) {
   suite.check("it warms up", [&] {
     const auto after = [&](int64_t done) { return rate({.done = done, .total = 100, .warmup = 10, .peak = 1}); };
     const bool rises = after(0) < after(5) && after(5) < after(10);
-    if (!rises) fail("Over a warm-up of 10 updates the rate goes ", after(0), ", ", after(5), ", ", after(10), ".");
+    if (!rises) fail("Over a warm-up of 10 steps the rate goes ", after(0), ", ", after(5), ", ", after(10), ".");
   });
 }
 

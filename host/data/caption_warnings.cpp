@@ -78,7 +78,7 @@ void warn_of_unread_captions(const Dataset& dataset, const std::vector<ListedFil
     note_progress();
   }
   if (found.empty()) return;
-  log::warn(concat("In ", dataset.path.string(), ", no caption was read for ", counted(std::ssize(bare), "picture"),
+  log::warn(concat("In ", dataset.path.string(), ", no caption was read for ", counted(std::ssize(bare), "image"),
                    ", yet these files look like captions: ", join_some(found, shown), ". For plain text beside each ",
                    "image and under its name, set ", dataset.key, ".captions.extension. For a CSV or JSON Lines ",
                    "table, set ", dataset.key, ".captions.table. Convert other forms to one of those."));

@@ -10,7 +10,7 @@ namespace gesso {
 void warn_of_unread_captions(const Dataset& dataset, const std::vector<ListedFile>& bare,
                              const std::vector<ListedFile>& unread, bool any_was_read);
 
-/// Warns of other trainers' markup that is dropped, or trained as text. `pictures` are one dataset's.
+/// Warns of other trainers' markup that is dropped, or trained as text. `images` are one dataset's.
 void warn_of_markup(std::span<const Image> images);
 
 }  // namespace gesso

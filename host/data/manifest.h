@@ -16,7 +16,7 @@ struct Image {
   std::string caption;      ///< its lines, as they were written
   bool has_caption = true;  ///< if not, `captions.missing` gave it that one
   Size original, bucket;
-  int64_t repeats = 1;            ///< 0 if it is held out
+  int64_t repeats = 1;            ///< 0 if it is for validation
   std::string mask, mask_digest;  ///< of a separate file, if it has one
   bool masked = false;            ///< whether a mask, of either sort, weights its loss
 };

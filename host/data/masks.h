@@ -21,7 +21,7 @@ class Masks {
   /// Returns what is wrong with its mask, if anything is.
   std::string attach(Image& image, const ListedFile& file, const Inspection& found);
 
-  /// Warns of masks that do nothing, or perhaps not what was meant. `pictures` are all that the dataset gives.
+  /// Warns of masks that do nothing, or perhaps not what was meant. `images` are all that the dataset gives.
   void report(std::span<const Image> images, std::vector<ExcludedFile>& excluded) const;
 
  private:

@@ -27,8 +27,8 @@ std::vector<size_t> Order::members_of(int64_t epoch) const {
   return members;
 }
 
-// Each bucket fills as many whole updates as it can. What is left of the buckets shares the others, and the one short
-// update comes last.
+// Each bucket fills as many whole steps as it can. What is left of the buckets shares the others, and the one short
+// step comes last.
 std::vector<size_t> Order::shuffled(int64_t epoch) const {
   Random random(seed_, Purpose::order, epoch);
   std::map<Size, std::vector<size_t>> by_bucket;

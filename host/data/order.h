@@ -20,8 +20,8 @@ struct Draw {
 
 using Draws = std::vector<Draw>;
 
-/// The one clock: which images each update holds. It knows the size of an update, and nothing of how that is cut
-/// into passes or ranks.
+/// The one clock: which images each step holds. It knows the size of a step, and nothing of how that is cut
+/// into micro-batches or ranks.
 class Order {
  public:
   struct Entry {
@@ -40,7 +40,7 @@ class Order {
   int64_t epoch(int64_t step) const { return (step - 1) / steps_per_epoch() + 1; }
   Draws draws_of(int64_t step) const;
 
-  /// Cuts an update into passes of one bucket and at most `batch_size` images.
+  /// Cuts a step into micro-batches of one bucket and at most `batch_size` images.
   std::vector<Draws> micro_batches(const Draws& draws, int64_t batch_size) const;
 
  private:

@@ -14,7 +14,7 @@
 namespace gesso {
 namespace {
 
-/// By its digest, where each held-out image is measured.
+/// By its digest, where each validation image is measured.
 using Held = std::unordered_map<std::string, const Image*>;
 
 /// The choice goes by a digest of each name, so it holds for any seed, and mostly survives adding images. Those that
@@ -32,9 +32,8 @@ void choose(std::span<const Image> images, Held& held) {
   const auto count = static_cast<int64_t>(
       dataset.holdout < 1 ? std::ceil(dataset.holdout * static_cast<double>(distinct.size()) - 1e-9) : dataset.holdout);
   if (count >= std::ssize(distinct)) {
-    fail("The holdout of ", dataset.path.string(), " takes ", count, " of its ",
-         counted(std::ssize(distinct), "picture"), distinct.size() < images.size() ? " (copies count once)" : "",
-         ", which leaves none to train on. Lower it.");
+    fail("The holdout of ", dataset.path.string(), " takes ", count, " of its ", counted(std::ssize(distinct), "image"),
+         distinct.size() < images.size() ? " (copies count once)" : "", ", which leaves none to train on. Lower it.");
   }
   for (auto next = ranked.begin(); taken < count; ++next) {
     if (held.emplace(next->second->digest, next->second).second) ++taken;

@@ -15,7 +15,7 @@ void settle_ai_toolkit(const Import& out, const Keys& keys);
 /// With `trigger`, or else nothing, in the place of [trigger] and [name].
 std::string with_trigger_word(const Setting& text, const Setting& trigger);
 
-/// From ai-toolkit's steps, which under gradient_accumulation_steps are passes. With 0 it is the run's length.
+/// From ai-toolkit's steps, which under gradient_accumulation_steps are micro-batches. With 0 it is the run's length.
 int64_t ai_toolkit_updates(const Keys& args, const Setting& steps);
 
 void import_ai_toolkit_network(Import& out, const Keys& args, const Json& facts);

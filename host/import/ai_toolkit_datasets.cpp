@@ -21,7 +21,7 @@ void import_trigger(Import& out, const std::string& data, const Keys& keys, cons
   const Setting own = keys["trigger_word"];
   const Setting trigger = own.has_value() ? own : common;
   if (!trigger.has_value()) return;
-  if (keys["is_reg"].flag()) return trigger.not_needed("regularisation images do not get it");
+  if (keys["is_reg"].flag()) return trigger.not_needed("prior preservation images do not get it");
   out.set(data + "trigger", trigger.text(), trigger, "Gesso puts a comma after it");
   out.set(data + "captions.trigger_anywhere", true, trigger);
   if (own.has_value() && common.has_value() && own.text() != common.text())

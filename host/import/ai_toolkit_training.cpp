@@ -15,10 +15,10 @@ void import_run(Import& out, const Keys& args) {
     fail("gradient_accumulation and gradient_accumulation_steps are both set, which ai-toolkit refuses too. Keep one.");
   const bool counts_passes = passes.integer() > 1;
   out.set("train.steps", ai_toolkit_updates(args, steps), steps,
-          counts_passes ? "with gradient_accumulation_steps it counts passes, and Gesso counts updates" : "");
+          counts_passes ? "with gradient_accumulation_steps it counts micro-batches, not optimizer steps" : "");
   out.copy("train.accumulation", counts_passes ? passes : accumulation);
   Import::credit("train.accumulation", counts_passes ? accumulation : passes);
-  if (passes.integer() < 0) passes.unsupported("Gesso cannot gather a whole epoch into one update");
+  if (passes.integer() < 0) passes.unsupported("Gesso cannot gather a whole epoch into one step");
   out.copy("train.batch_size", args["train.batch_size"]);
   out.copy("train.seed", args["training_seed"]);
   copy_float_type(out, "train.precision", args["train.dtype"]);

@@ -91,7 +91,7 @@ void add_prompt(Import& out, const Keys& keys) {
   } else if (const Setting scale = keys["scale"]; scale.stated()) {
     number_up_to(scale, 100) == 1.0
         ? scale.not_needed("at a value that changes nothing")
-        : scale.unsupported("this model is drawn with its embedded guidance alone, which is --g");
+        : scale.unsupported("this model is drawn with its distilled guidance alone, which is --g");
   }
   if (const Setting sampler = keys["sample_sampler"]; sampler.has_value())
     prompt["sampler"] = sampler_for(out, used.emplace_back(sampler));

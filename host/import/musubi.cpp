@@ -77,7 +77,7 @@ void import_run(Import& out, const Keys& args) {
   out.copy("train.seed", args["seed"]);
 }
 
-/// A number of updates, or a share of the run: below 1, or as "10%".
+/// A number of steps, or a share of the run: below 1, or as "10%".
 double steps_or_share(const Setting& length) {
   const std::string text = length.text();
   if (!text.ends_with('%')) return length.number();

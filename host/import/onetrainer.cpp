@@ -20,7 +20,7 @@ void copy_interval(Import& out, const std::string& key, const Settings& args, co
   if (!unit.is_on() || (!always && count.number() <= 0)) return args.dismiss(concat(name, " ", name, "_unit"), "off");
   if (!always && !matches("step epoch", unit.word())) {
     count.not_needed("its unit is unsupported");
-    return unit.unsupported("Gesso counts updates or epochs, and leaves " + key + " at its default");
+    return unit.unsupported("Gesso counts steps or epochs, and leaves " + key + " at its default");
   }
   const auto every = static_cast<int64_t>(always ? 1 : std::clamp(count.number(), 1.0, 1e9));
   out.set(key, unit.word() == "epoch" ? Json(counted(every, "epoch")) : Json(every), count);
@@ -33,7 +33,7 @@ void import_ema(Import& out, const Settings& args) {
   out.copy("train.ema.decay", args["ema_decay"]);
   out.set("train.ema.place", ema.word() == "cpu" ? "host" : "device", ema);
   if (const Setting every = args["ema_update_step_interval"]; every.number() > 1) {
-    every.unsupported("Gesso averages at every update; for as long a memory, set train.ema.decay to " +
+    every.unsupported("Gesso averages at every step; for as long a memory, set train.ema.decay to " +
                       with_digits(std::pow(args["ema_decay"].number(), 1 / every.number()), 6));
   }
 }

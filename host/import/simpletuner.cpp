@@ -133,7 +133,7 @@ void import_rates(Import& out, const Keys& args) {
                         std::max(args["num_processes"].number(), 1.0);
   const Setting by_root = args["lr_scale_sqrt"];
   out.set("optimizer.lr", args["learning_rate"].number() * (by_root.flag() ? std::sqrt(images) : images),
-          args["lr_scale"], "scaled by the images in an update, on the GPUs that num_processes counts");
+          args["lr_scale"], "scaled by the images in a step, on the GPUs that num_processes counts");
   if (by_root.flag()) Import::credit("optimizer.lr", by_root);
 }
 
@@ -174,7 +174,8 @@ void import_objective(Import& out, const Keys& args) {
     for (const auto& [flavours, guidance] : forced.items()) {
       if (!matches(flavours, flavour.word())) continue;
       out.set("objective.guidance", guidance, flavour);
-      args["flux_guidance_value"].settle(Fate::carried, "SimpleTuner sets the guidance itself for this model");
+      args["flux_guidance_value"].settle(Fate::carried,
+                                         "SimpleTuner sets the distilled guidance itself for this model");
     }
   } else {
     out.copy_if_on("objective.min_snr", args["snr_gamma"]);

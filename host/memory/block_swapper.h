@@ -6,7 +6,7 @@
 
 namespace gesso {
 
-/// Streams units from the host. Nothing is copied back: an optimizer changes the host's values.
+/// Block swap: brings units from RAM. Nothing is copied back: an optimizer changes the host's values.
 class BlockSwapper final : public Units {
  public:
   /// A weight without a value is read from `files` each time, by its declared names.

@@ -28,7 +28,7 @@ class Device {
   std::optional<int64_t> usable_bytes() const;
 
   /// Makes it the device that work goes to. Past the budget, allocating throws c10::OutOfMemoryError, so that a driver
-  /// cannot spill into the host's memory. An `Error` if it is not present.
+  /// cannot spill into RAM. An `Error` if it is not present.
   void activate(std::optional<int64_t> budget = {}) const;
 
   /// Waits for queued work.

@@ -33,7 +33,7 @@ struct Memory {
 /// With the GPU's context already paid for.
 Memory memory(int gpu);
 
-/// Page-locks host memory, so that it can be copied in the background. That may be refused, as under WSL2.
+/// Page-locks RAM, so that it can be copied in the background. That may be refused, as under WSL2.
 bool pin(void* start, size_t bytes);
 void unpin(void* start);
 

@@ -17,7 +17,7 @@ struct Placement {
   Format format = Format::plain;  ///< with plain, the frozen block matrices of a quantised file stay as it has them
   fs::path cache_folder;          ///< for quantised weights
   int64_t swapped = 0;            ///< how many of the outermost blocks
-  bool mapped = true;             ///< whether frozen ones stream from their files, and not from a pinned copy
+  bool mapped = true;             ///< whether frozen ones are swapped from their files, and not from a pinned copy
   bool channels_last = false;
   /// Under FSDP, the weights of which this rank holds only some rows. Their residence is the caller's to give.
   std::map<const WeightState*, Rows> shards;

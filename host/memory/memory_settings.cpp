@@ -8,7 +8,7 @@ namespace {
 
 using Needs = std::function<Bytes(const MemorySettings&)>;
 
-/// Every combination of the levers that are not counts, with the counts at their least.
+/// Every combination of the settings that are not counts, with the counts at their least.
 std::vector<MemorySettings> combinations(const MemoryChoices& space) {
   std::vector<MemorySettings> all{{.checkpointed = space.checkpointed.least, .swapped = space.swapped.least}};
   const auto vary = [&](auto lever, const auto& values) {
@@ -57,7 +57,7 @@ class Search {
         return raise(from, &MemorySettings::checkpointed, space_.checkpointed.most);
       };
       const auto swapping = [&](const MemorySettings& from) { return raise(from, &MemorySettings::swapped, all); };
-      // Recompute only; stream all and recompute what is still needed; recompute all and stream what is still needed.
+      // Checkpoint only; swap all and checkpoint what is still needed; checkpoint all and swap what is still needed.
       if (const auto found = recomputing(start)) offer(*found);
       if (all == start.swapped) continue;
       const auto found = recomputing(with(start, &MemorySettings::swapped, all));

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-/// The choice of how an update saves memory. It knows a model only through the two functions that it is given.
+/// The choice of how a step saves memory. It knows a model only through the two functions that it is given.
 namespace gesso {
 
 struct MemorySettings {
@@ -15,7 +15,7 @@ struct MemorySettings {
   int64_t checkpointed = 0;  ///< blocks, from the first
   bool offload_activations = false;
   int64_t swapped = 0;  ///< blocks
-  bool mapped = true;   ///< whether frozen weights stream from their files, and not from a pinned copy
+  bool mapped = true;   ///< whether frozen weights are swapped from their files, and not from a pinned copy
   bool optimizer_on_host = false;
 
   auto operator<=>(const MemorySettings&) const = default;
@@ -25,13 +25,13 @@ struct Range {
   int64_t least = 0, most = 0;
 };
 
-/// The values that each lever may take.
+/// The values that each memory setting may take.
 struct MemoryChoices {
   std::vector<std::string> quantize{"none"};
   std::vector<int64_t> micro_batches{1};
   Range checkpointed, swapped;
   std::vector<bool> offload_activations{false}, mapped{true}, optimizer_on_host{false};
-  /// Trained weights can be streamed only if the optimizer is on the host too.
+  /// Trained weights can be swapped only if the optimizer is on the host too.
   bool swap_needs_optimizer_on_host = false;
 };
 
@@ -46,14 +46,14 @@ struct Budgets {
   bool hold(const Bytes& needed) const;
 };
 
-/// The cheapest levers that fit, if any do. Device memory must not rise, nor the cost fall, with more blocks recomputed
-/// or streamed; but the first few streamed blocks may cost more room than they free. `needs` is slow, and is called
+/// The cheapest settings that fit, if any do. VRAM must not rise, nor the cost fall, with more blocks checkpointed
+/// or swapped; but the first few swapped blocks may cost more room than they free. `needs` is slow, and is called
 /// sparingly.
 std::optional<MemorySettings> cheapest_fit(const MemoryChoices& space, const Budgets& budgets,
                                            const std::function<Bytes(const MemorySettings&)>& needs,
                                            const std::function<double(const MemorySettings&)>& cost);
 
-/// Those that need the least device memory, within the host's budget if any are.
+/// Those that need the least VRAM, within the budget for RAM if any are.
 MemorySettings leanest(const MemoryChoices& space, const Budgets& budgets,
                        const std::function<Bytes(const MemorySettings&)>& needs);
 

@@ -12,7 +12,7 @@ namespace gesso {
 
 /// Pinned, where the device is a GPU and that is allowed.
 Tensor host_empty(at::IntArrayRef shape, at::ScalarType type, at::Device device);
-/// What that takes of the host's memory for a GPU.
+/// What that takes of RAM for a GPU.
 int64_t pinned_size(int64_t bytes);
 /// Is enough for the staging buffers and the batches.
 constexpr int64_t pinned_for_batches = 128 << 20;

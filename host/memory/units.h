@@ -6,7 +6,7 @@ namespace gesso {
 
 /// Weights that come to the device a unit at a time. The unit in use is there, and the next is on its way: the one
 /// after it in forward, and the one before it in backward. A weight announces its unit by being fetched, so this works
-/// with and without recomputation, and a family need not know of it.
+/// with and without gradient checkpointing, and a family need not know of it.
 class Units : public Residence {
  public:
   using Unit = std::vector<WeightState*>;

@@ -45,7 +45,7 @@ Network& OpenedModel::network(Role role) const {
   for (const auto& network : networks_) {
     if (network->spec.role == role) return *network;
   }
-  fail("The family of ", info_.name, " must declare a denoiser, an image encoder and an image decoder.");
+  fail("The family of ", info_.name, " must declare a denoiser, a VAE encoder and a VAE decoder.");
 }
 
 Network& OpenedModel::network(const TextEncoder& encoder) const {

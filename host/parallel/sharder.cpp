@@ -30,7 +30,8 @@ Sharder::Sharder(std::vector<Unit> units, Group group, bool reshard, int64_t eva
   make_schedule(reshard, evaluations);
 }
 
-// Unit 0 stays for the whole pass. While a block computes, the next is gathered and the last one's gradients leave.
+// Unit 0 stays for the whole micro-batch. While a block computes, the next is gathered and the last one's gradients
+// leave.
 void Sharder::make_schedule(bool reshard, int64_t evaluations) {
   const auto count = std::ssize(units_);
   const auto add = [&](Verb verb, int64_t block) {

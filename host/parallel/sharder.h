@@ -6,7 +6,7 @@ namespace gesso {
 
 /// FSDP: gathers sharded weights when they are fetched, and sends their gradients to the ranks that own them.
 ///
-/// The collectives of a training pass are a fixed list, and a fetch only says how far to go in it. So ranks stay in
+/// The collectives of a micro-batch are a fixed list, and a fetch only says how far to go in it. So ranks stay in
 /// step whatever their buckets and kernels, and one that has no images, or has failed, just runs through the rest.
 /// Outside training, ranks tell each other what they need, since each may be doing something else.
 class Sharder final : public Residence {
@@ -24,12 +24,12 @@ class Sharder final : public Residence {
   void begin_micro_batch();
   /// They count from 0. Those that this rank leaves out are run through without computing.
   void begin_forward(int64_t number) { forward_ = number; }
-  /// Runs what is left of the pass that was begun, if any.
+  /// Runs what is left of the micro-batch that was begun, if any.
   void finish_micro_batch();
 
-  /// Ends a time of fetching outside a pass: helps the other ranks until none needs anything. All must call it.
+  /// Ends a time of fetching outside a micro-batch: helps the other ranks until none needs anything. All must call it.
   void serve();
-  /// Frees what was fetched outside a pass.
+  /// Frees what was fetched outside a micro-batch.
   void release();
 
  private:
@@ -68,7 +68,7 @@ class Sharder final : public Residence {
   std::vector<std::vector<size_t>> before_forward_;
   std::vector<size_t> before_backward_;
   int64_t forward_ = 0;
-  std::optional<size_t> done_;  ///< how many have, during a pass
+  std::optional<size_t> done_;  ///< how many have, during a micro-batch
   std::map<int64_t, Gathering> present_;
   std::optional<Scattering> reducing_;
 };

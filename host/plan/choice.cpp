@@ -57,11 +57,9 @@ std::string choose_saving(Plan& plan) {
   if (!plan.execution.save_in_background) return "";
   const bool holds = fits(copy);
   plan.forecast.peaks.saving.host.activations += copy;
-  return holds
-             ? ""
-             : concat(
-                   "memory.save_in_background needs ", format_bytes(copy),
-                   " more of the host's memory than the run, and memory.host_budget has no room for that. Remove it.");
+  return holds ? ""
+               : concat("memory.save_in_background needs ", format_bytes(copy),
+                        " more RAM than the run, and memory.host_budget has no room for that. Remove it.");
 }
 
 /// Why "auto" does not take a strategy that fixes addresses, however much memory there is. Empty if it may.
@@ -70,7 +68,7 @@ std::string against_fixed_addresses(const Plan& plan) {
   const MemorySettings& settings = plan.execution.memory;
   if (plan.execution.place.ranks > 1) return "with several ranks it runs only if compile.name names it";
   if (settings.swapped > 0 || settings.offload_activations || settings.optimizer_on_host)
-    return "it needs tensors to stay where they are, and the plan moves some to the host";
+    return "it needs tensors to stay where they are, and the plan moves some to RAM";
   const at::Device device = plan.execution.device.get();
   if (device.is_cuda() && plan.execution.device.present() &&
       driver::describe(device.index()).driver_version < driver_550)
@@ -78,7 +76,7 @@ std::string against_fixed_addresses(const Plan& plan) {
   return "";
 }
 
-/// A strategy that fixes addresses needs more memory, so "auto" takes it only if that costs no lever.
+/// A strategy that fixes addresses needs more memory, so "auto" takes it only if that costs no memory setting.
 void upgrade_strategy(Plan& plan, Chooser& chooser, const std::vector<Chosen<Strategy>>& strategies,
                       const Budgets& budgets) {
   const MemorySettings found = plan.execution.memory;
@@ -89,8 +87,8 @@ void upgrade_strategy(Plan& plan, Chooser& chooser, const std::vector<Chosen<Str
   }
 }
 
-/// Chooses between DDP and FSDP, and the levers. DDP is the faster unless it fits only by moving weights or optimizer
-/// state to the host, or by quantising. If nothing fits, the plan is left with the one that needs less.
+/// Chooses between DDP and FSDP, and the memory settings. DDP is the faster unless it fits only by moving weights or
+/// optimizer state to the host, or by quantising. If nothing fits, the plan is left with the one that needs less.
 bool fit_on_ranks(Plan& plan, Chooser& chooser) {
   const Config::Distributed& distributed = plan.config.distributed;
   const auto fits = [&](int64_t shard_ranks) {
@@ -122,8 +120,8 @@ Budgets find_budgets(const Plan& plan, const World& world) {
   return budgets;
 }
 
-/// A GPU's own rates, where levers are needed. They are rounded to half powers of two, so that noise seldom changes a
-/// plan, and the slowest rank's count.
+/// A GPU's own rates, where memory settings are needed. They are rounded to half powers of two, so that noise seldom
+/// changes a plan, and the slowest rank's count.
 Speeds speeds_for_ranking(const Plan& plan, const World& world) {
   Speeds speeds = nominal_speeds(plan.execution.device.get());
   if (plan.execution.device.get().is_cpu() || !plan.execution.device.present() || !is_worth_timing(plan) ||

@@ -4,7 +4,7 @@
 
 namespace gesso {
 
-/// Fills in the plan's budgets, strategy, levers and forecast; and its refusal, if nothing fits.
+/// Fills in the plan's budgets, strategy, memory settings and forecast; and its refusal, if nothing fits.
 void choose_memory(Plan& plan, const OpenedModel& opened, const World& world,
                    const std::optional<std::string>& inherited_quantize);
 

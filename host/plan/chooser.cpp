@@ -73,7 +73,7 @@ MemoryChoices Chooser::space() const {
   if (memory_.quantize == "auto" && (fixed_quantize_ || !plan_.config.is_frozen(Role::denoiser)))
     space.quantize = {fixed_quantize_.value_or("none")};
   if (!plan_.execution.traits.frozen_format.empty()) space.quantize = {plan_.execution.traits.frozen_format};
-  // Each size is the least that gives its number of passes.
+  // Each size is the least that gives its number of micro-batches.
   const int64_t most = std::min(plan_.config.train.batch_size, plan_.images_per_rank());
   for (int64_t micro_batches = 1; space.micro_batches.empty() || space.micro_batches.back() > 1;
        micro_batches += (micro_batches + 1) / 2)
@@ -129,7 +129,7 @@ std::string Chooser::explain_misfit() {
 std::string Chooser::shortfall(const Bytes& least, const std::string& what) const {
   const Budgets& budgets = plan_.execution.budgets;
   if (budgets.host && least.host > *budgets.host) {
-    return concat(what, " needs ", format_bytes(least.host), " of host memory at least, and memory.host_budget is ",
+    return concat(what, " needs ", format_bytes(least.host), " of RAM at least, and memory.host_budget is ",
                   format_bytes(*budgets.host), ". ");
   }
   const bool together = least.device <= budgets.device.value_or(least.device);

@@ -12,7 +12,7 @@ std::vector<bool> either(std::optional<bool> chosen, bool possible = true);
 
 bool can_shard(const Plan& plan);
 
-/// Tries levers on a plan by tracing it, and remembers each trace.
+/// Tries memory settings on a plan by tracing it, and remembers each trace.
 class Chooser {
  public:
   Chooser(Plan& plan, const OpenedModel& opened, std::optional<std::string> fixed_quantize);
@@ -23,7 +23,7 @@ class Chooser {
   /// What the config, the strategy and the optimizer leave open.
   MemoryChoices space() const;
 
-  /// Leaves the plan with those levers, and with tiled samples if they would not fit otherwise.
+  /// Leaves the plan with those settings, and with tiled samples if they would not fit otherwise.
   Bytes needs(MemorySettings settings);
 
   /// Leaves the plan with the result, if there is one.

@@ -57,7 +57,7 @@ void check_settings(const Config& config) {
                            config.optimizer.component->traits(config.optimizer.options).steps_separately;
   if (memory.stream.value_or(0) > 0 && !can_offload) {
     fail(
-        "memory.stream keeps trained weights on the host, so their optimizer must be there too, which "
+        "Block swap (memory.stream) keeps trained weights in RAM, so their optimizer must be there too, which "
         "memory.offload_optimizer or optimizer.name rules out. Change one.");
   }
 }

@@ -37,7 +37,7 @@ double step_seconds(const Plan& plan, const Network& denoiser, const MemorySetti
   const double swapping = fetches * micro_batches * own * swapped / (from_disk ? speeds.disk_bytes : speeds.bus_bytes) +
                           exchanged / speeds.bus_bytes;
 
-  // Each pass reads every weight two or three times, and widening a quantised one touches it three times more.
+  // Each micro-batch reads every weight two or three times, and widening a quantised one touches it three times more.
   const double widened = format == Format::plain ? work.packed_values : work.block_values;
   const double weight_traffic = micro_batches * (fetches + checkpointed) * (work.block_values + 3 * widened) * element;
   const double computing = images * (work.flops + checkpointed * work.forward_flops) / speeds.flops +

@@ -7,7 +7,7 @@ namespace gesso {
 /// Round figures for a CPU, and for a consumer's GPU. They only have to rank plans.
 Speeds nominal_speeds(at::Device device);
 
-/// An estimate of an update's seconds. docs/memory.md states it.
+/// An estimate of a step's seconds. docs/memory.md states it.
 double step_seconds(const Plan& plan, const Network& denoiser, const MemorySettings& settings, const Speeds& speeds);
 
 /// Whether it takes time for more than launching its kernels.

@@ -36,7 +36,7 @@ int64_t bytes_of_all(const TensorMap& tensors) {
   return total;
 }
 
-/// The bucket whose pass has the most pixels, and the images in that pass.
+/// The bucket whose micro-batch has the most pixels, and the images in that micro-batch.
 std::pair<Size, int64_t> fullest_micro_batch(const Plan& plan, int64_t micro_batch) {
   std::pair<Size, int64_t> fullest;
   for (const auto& [bucket, samples] : plan.data.buckets()) {
@@ -229,7 +229,7 @@ class Tracer {
     }
   }
 
-  /// What stays between updates, with the gradients that an update adds to it.
+  /// What stays between steps, with the gradients that a step adds to it.
   Phase resident_split(const TrainingModel& training) {
     Phase phase;
     int64_t rounding = 0;  // of pinned buffers
@@ -255,7 +255,7 @@ class Tracer {
     return phase;
   }
 
-  /// The scratch space inside ops leaves other gaps than the trace's, and in an update so does each bucket. So what
+  /// The scratch space inside ops leaves other gaps than the trace's, and in a step so does each bucket. So what
   /// comes and goes in a phase gets a share on top, and the pools' ends get two pages.
   int64_t overhead(const Split& split, int64_t held) const {
     constexpr int64_t two_pages = 40 << 20;
@@ -281,7 +281,7 @@ class Tracer {
   }
 
   void trace_step(TrainingModel& training, Phase resident, const EncodedShapes& shapes, int64_t images, Peaks& result) {
-    // A later pass starts with the gradients of the earlier ones.
+    // A later micro-batch starts with the gradients of the earlier ones.
     const bool accumulates = plan_.images_per_rank() > plan_.execution.memory.micro_batch ||
                              (plan_.data.buckets().size() > 1 && plan_.images_per_rank() > 1);
     if (accumulates) training.optimizer().pretend_gradients();

@@ -52,7 +52,7 @@ int64_t warmup_steps(const Config::Rates& rates, int64_t steps) {
   const int64_t warmup =
       rates.warmup_steps.value_or(std::llround(rates.warmup_share.value_or(0) * static_cast<double>(steps)));
   if (warmup > steps) {
-    log::warn(concat("scheduler.warmup_steps is ", warmup, ", but the run has ", counted(steps, "update"),
+    log::warn(concat("scheduler.warmup_steps is ", warmup, ", but the run has ", counted(steps, "step"),
                      ", so the rate never reaches optimizer.lr."));
   }
   return warmup;
@@ -107,8 +107,8 @@ DataPlan plan_data(const Config& config, const OpenedModel& opened, World& world
     data.prompts.push_back(settle(prompt, info, config.data[0].resolution.value_or(info.resolution)));
   }
   if (global_batch > data.order.samples()) {
-    log::warn(concat("The batch of ", counted(global_batch, "picture"),
-                     " is larger than the dataset, so each update holds its ", counted(data.order.samples(), "sample"),
+    log::warn(concat("The batch of ", counted(global_batch, "image"),
+                     " is larger than the dataset, so each step holds its ", counted(data.order.samples(), "sample"),
                      " and no more. Lower the batch, or raise data.repeats."));
   }
   return data;

@@ -17,7 +17,7 @@ std::optional<std::string> Pace::add(double seconds, double share) {
   if (!slowed) usual_ = whole < usual_.value_or(INFINITY) / 2 ? whole : std::lerp(*usual_, whole, 0.1);
   slow_in_a_row_ = slow ? slow_in_a_row_ + 1 : 0;
   if (slow_in_a_row_ != spell) return std::nullopt;
-  return concat("An update takes ", with_digits(seconds, 3), " s, but ",
+  return concat("A step takes ", with_digits(seconds, 3), " s, but ",
                 slowed ? "it used to take " : "this device's speed predicts ",
                 with_digits(share * (slowed ? *usual_ : *predicted_), 3),
                 " s. The likely causes are another program on the device, heat, a host that is swapping, or a slow "

@@ -5,13 +5,13 @@
 
 namespace gesso {
 
-/// Notices updates that are several times slower than they were, or than the device's rate predicts.
+/// Notices steps that are several times slower than they were, or than the device's rate predicts.
 class Pace {
  public:
-  /// `predicted` is the seconds of an update that has all its images.
+  /// `predicted` is the seconds of a step that has all its images.
   explicit Pace(std::optional<double> predicted) : predicted_(predicted) {}
 
-  /// `share` is the update's pixels over those of the update that was predicted. Gives a warning once for each spell.
+  /// `share` is the step's pixels over those of the step that was predicted. Gives a warning once for each spell.
   std::optional<std::string> add(double seconds, double share);
 
  private:

@@ -71,7 +71,7 @@ Json example_caption(const Plan& plan) {
   return {};
 }
 
-/// The rates of evenly spaced updates, from the first to the last.
+/// The rates of evenly spaced steps, from the first to the last.
 std::vector<double> rate_curve(const Plan& plan) {
   std::vector<double> rates(std::min<int64_t>(plan.schedule.steps, 200));
   for (int64_t i = 0; i < std::ssize(rates); ++i)

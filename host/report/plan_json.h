@@ -4,7 +4,7 @@
 
 namespace gesso {
 
-/// What plan.json holds and `gesso plan --json` prints. `resumes_at` is the number of updates already done.
+/// What plan.json holds and `gesso plan --json` prints. `resumes_at` is the number of steps already done.
 Json plan_json(const Plan& plan, const OpenedModel& opened, Catalog& catalog, int64_t resumes_at);
 
 /// A family's wrap classes and exclusions.

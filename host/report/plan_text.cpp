@@ -8,15 +8,16 @@
 namespace gesso {
 namespace {
 
+bool on_gpu(const Json& plan) { return plan["device"].get<std::string>().starts_with("cuda"); }
+
 std::string data_text(const Json& plan) {
   std::vector<std::string> buckets;
   for (const Json& bucket : plan["buckets"])
     buckets.push_back(concat(bucket["width"], "x", bucket["height"], " (", bucket["samples"], ")"));
-  std::string text =
-      concat(counted(plan["pictures"], "picture"), ", ", counted(plan["samples"], "sample"), " an epoch");
+  std::string text = concat(counted(plan["pictures"], "image"), ", ", counted(plan["samples"], "sample"), " an epoch");
   if (plan["regularization"] > 0)
-    text += concat(", half of them from ", counted(plan["regularization"], "regularisation image"));
-  if (plan["held_out"] > 0) text += concat("; ", plan["held_out"], " held out");
+    text += concat(", half of them from ", counted(plan["regularization"], "prior preservation image"));
+  if (plan["held_out"] > 0) text += concat("; ", plan["held_out"], " for validation");
   if (plan["upscaled"] > 0) text += concat("; ", plan["upscaled"], " enlarged");
   std::vector<std::string> folders;
   for (const auto& [name, repeats] : plan["numbered_folders"].items())
@@ -53,7 +54,7 @@ std::string prediction_text(const Json& plan) {
 std::string captions_text(const Json& plan) {
   const auto count = [&](const char* key) { return plan[key].get<int64_t>(); };
   std::vector<std::string> parts{concat(count("pictures") - count("missing_captions") - count("empty_captions"), " of ",
-                                        counted(count("pictures"), "picture"))};
+                                        counted(count("pictures"), "image"))};
   for (const auto& [key, words] : {std::pair("empty_captions", "empty"),
                                    {"missing_captions", "missing"},
                                    {"joined_captions", "with several lines, which are joined"},
@@ -81,20 +82,24 @@ std::string ranks_text(const Json& plan) {
 std::string memory_text(const Json& plan) {
   std::ostringstream out;
   const auto budget = [](const Json& bytes) { return bytes.is_null() ? "not known" : format_bytes(bytes); };
+  const std::string device_name = on_gpu(plan) ? "VRAM" : "device";
+  const std::string host_name = on_gpu(plan) ? "RAM" : "host";
   out << memory_settings_text(plan) << '\n';
   if (plan["plain_peak_bytes"] > plan["peak_bytes"])
-    out << "without that, an update would take " << format_bytes(plan["plain_peak_bytes"]) << '\n';
-  out << "the budget is " << budget(plan["budget_bytes"]) << ", and the host's " << budget(plan["host_budget_bytes"])
-      << '\n'
+    out << "without that, a step would take " << format_bytes(plan["plain_peak_bytes"]) << '\n';
+  out << (on_gpu(plan) ? "the VRAM budget is " : "the budget is ") << budget(plan["budget_bytes"])
+      << (on_gpu(plan) ? ", and the RAM budget " : ", and the host's ") << budget(plan["host_budget_bytes"]) << '\n'
       << std::setw(16) << "";
   for (const auto& [part, bytes] : plan["phases"]["update"]["device"].items()) out << std::setw(12) << part;
   for (const auto& [name, phase] : plan["phases"].items()) {
+    const std::string label = name == "update" ? std::string("step") : std::string(name);
     for (const auto& [place, split] : phase.items()) {
       // The host always holds a batch or two, which is not worth a row.
       if (split["total"] == 0 || (place == "host" && split["total"] < phase["device"]["total"].get<int64_t>() / 20))
         continue;
       out << '\n'
-          << std::left << std::setw(9) << (place == "device" ? name : "") << std::setw(7) << place << std::right;
+          << std::left << std::setw(9) << (place == "device" ? label : "") << std::setw(7)
+          << (place == "device" ? device_name : host_name) << std::right;
       for (const Json& bytes : split) out << std::setw(12) << (bytes > 0 ? format_bytes(bytes) : "-");
     }
   }
@@ -129,16 +134,16 @@ std::string memory_settings_text(const Json& plan) {
   };
   add(plan["shard_ranks"] > 1, "weights sharded over ", plan["shard_ranks"], " ranks");
   add(settings["quantize"] != "none", "frozen weights in ", settings["quantize"].get<std::string>());
-  add(settings["pass_size"] < plan["full_pass"], "passes of ", settings["pass_size"]);
-  add(settings["recompute"] > 0, counted(settings["recompute"], "block"), " recomputed");
-  add(settings["offload_inputs"], "their inputs on the host");
-  add(settings["stream"] > 0, counted(settings["stream"], "block"), " streamed from ",
-      settings["pin"] == true || plan["adapter"]["name"] == "none" ? "the host" : "disk");
-  add(settings["offload_optimizer"], "gradients and optimizer on the host");
-  add(settings["stream_encoders"], "text encoders streamed");
+  add(settings["pass_size"] < plan["full_pass"], "micro-batches of ", settings["pass_size"]);
+  add(settings["recompute"] > 0, "gradient checkpointing of ", counted(settings["recompute"], "block"));
+  add(settings["offload_inputs"], "activation offload");
+  add(settings["stream"] > 0, "block swap of ", counted(settings["stream"], "block"), " from ",
+      settings["pin"] == true || plan["adapter"]["name"] == "none" ? "RAM" : "disk");
+  add(settings["offload_optimizer"], "gradients and optimizer offloaded to RAM");
+  add(settings["stream_encoders"], "block swap for the text encoders");
   add(settings["encode_tile"] > 0, "images encoded in tiles");
   add(settings["sample_tile"] > 0, "samples decoded in tiles");
-  return used.empty() ? "everything on the device" : join(used);
+  return used.empty() ? std::string(on_gpu(plan) ? "everything in VRAM" : "everything in memory") : join(used);
 }
 
 std::string plan_text(const Json& plan) {
@@ -164,15 +169,16 @@ std::string plan_text(const Json& plan) {
   row("Predicts", prediction_text(plan));
   row("Data", data_text(plan));
   row("Captions", captions_text(plan));
-  row("Masks", plan["masked"] > 0 ? concat(plan["masked"], " of ", counted(plan["pictures"], "picture")) : "none");
+  row("Masks", plan["masked"] > 0 ? concat(plan["masked"], " of ", counted(plan["pictures"], "image")) : "none");
   row("Excluded", join_some(excluded, 10, "\n"));
-  row("Steps", counted(plan["updates"], "update"), " of ", counted(plan["global_batch"], "picture"), ", at most ",
-      plan["levers"]["pass_size"], " a pass; an epoch is ", counted(plan["updates_per_epoch"], "update"),
+  row("Steps", counted(plan["updates"], "step"), " of ", counted(plan["global_batch"], "image"),
+      ", in micro-batches of at most ", plan["levers"]["pass_size"], "; an epoch is ",
+      counted(plan["updates_per_epoch"], "step"),
       plan["resumes_at"] > 0 ? concat("; ", plan["resumes_at"], " done") : "");
   row("Rate", word("optimizer"), " at ", lr["peak"].get<double>(), ", ", word("scheduler"),
-      lr["warmup_steps"] > 0 ? " after " + counted(lr["warmup_steps"], "warm-up update") : "",
+      lr["warmup_steps"] > 0 ? " after " + counted(lr["warmup_steps"], "warm-up step") : "",
       lr["final"] != lr["peak"] ? concat(", ending at ", lr["final"].get<double>()) : "");
-  row("Blocks", join(blocks), "; ", with_digits(plan["flops"].get<double>() / 1e12, 4), " TFLOP an update");
+  row("Blocks", join(blocks), "; ", with_digits(plan["flops"].get<double>() / 1e12, 4), " TFLOP a step");
   row("Ranks", ranks_text(plan));
   row("Memory", memory_text(plan));
   row("Output", word("output"), "\nexports in ", word("exports"),

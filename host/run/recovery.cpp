@@ -37,7 +37,7 @@ void encode(Plan& plan, const OpenedModel& opened, World& world, const EncoderCa
     plan.execution.swap_encoders = plan.config.memory.swap_encoders.value_or(true);
     if (world.leads()) {
       log::warn(concat("The device ran out of memory, so encoding is tried again",
-                       plan.execution.swap_encoders ? " with the text encoders streamed." : "."));
+                       plan.execution.swap_encoders ? " with block swap for the text encoders." : "."));
     }
   }
 }
@@ -118,7 +118,7 @@ void train_with_recovery(Plan plan, const OpenedModel& opened, World& world, Run
       if (setback->kind == Setback::Kind::out_of_memory) {
         use_less_memory(plan, opened, setback->message, had_last_chance);
         if (world.leads())
-          log::warn(concat("The device ran out of memory, so the update is repeated with ",
+          log::warn(concat("The device ran out of memory, so the step is repeated with ",
                            memory_settings_text(report()), "."));
         continue;
       }

@@ -8,7 +8,7 @@
 namespace gesso {
 
 /// Encodes, loads the model and trains to the end. When the device runs out of memory, or the cache lacks an entry,
-/// the model is unloaded, the plan is tightened or the cache filled, and the run goes on from its last update.
+/// the model is unloaded, the plan is tightened or the cache filled, and the run goes on from its last step.
 /// Only rank 0 has the folder.
 void train_with_recovery(Plan plan, const OpenedModel& opened, World& world, RunFolder* folder,
                          const Trackers& trackers, std::optional<Checkpoint> from, Catalog& catalog);

@@ -23,7 +23,7 @@ TimeLimit::TimeLimit(int64_t checkpoint_bytes) : save_seconds_(static_cast<doubl
   save_seconds_ = std::min(save_seconds_, std::chrono::duration<double>(*end_ - Clock::now()).count() / 10);
 }
 
-// The slow first updates are forgotten in time, and a large bucket's is not.
+// The slow first steps are forgotten in time, and a large bucket's is not.
 void TimeLimit::note_step(double seconds) {
   step_seconds_ = std::max(seconds, 0.95 * step_seconds_);
   stop_at(last_moment());

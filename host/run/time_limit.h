@@ -6,7 +6,7 @@
 
 namespace gesso {
 
-/// Under Slurm, asks the run to stop early enough for one more update and a save before the job's time is up.
+/// Under Slurm, asks the run to stop early enough for one more step and a save before the job's time is up.
 class TimeLimit {
  public:
   /// Until a save has been timed, it is judged by what this rank writes.

@@ -201,12 +201,12 @@ void Trainer::require_next_entries() {
 }
 
 void Trainer::add_validation_loss(Json& metrics) {
-  note_activity("measuring the held-out loss");
+  note_activity("measuring the validation loss");
   std::optional<double> own;
   training_.with_weights(Weights::plain, [&] { own = train_step_.validation_loss(); });
   if (world_.least(own ? 1 : 0) == 0) return;
   metrics["holdout_loss"] = world_.sum(own.value_or(0));
-  log::info(concat("The held-out loss at step ", state_.step, " is ", with_digits(metrics["holdout_loss"], 5)));
+  log::info(concat("The validation loss at step ", state_.step, " is ", with_digits(metrics["holdout_loss"], 5)));
 }
 
 void Trainer::check_pace(double seconds) {
@@ -317,7 +317,7 @@ void Trainer::export_weights() {
   require_finite_weights(plan_.export_type());
   world_.together([&] {
     if (state_.step >= plan_.schedule.steps && !state_.counters.moved)
-      fail("No update changed the weights, so they are not exported. Check optimizer.lr, the warm-up, and the masks.");
+      fail("No step changed the weights, so they are not exported. Check optimizer.lr, the warm-up, and the masks.");
   });
   for (const Weights which : exported_weights(plan_.config)) {
     training_.with_weights(which, [&] {

@@ -16,12 +16,12 @@ struct RunFailure : std::runtime_error {
 };
 
 /// The device ran out of memory. The run can go on from the run folder's newest checkpoint, which has all finished
-/// updates unless that happened in the middle of a step.
+/// steps unless that happened while the optimizer changed the weights.
 struct NeedsLessMemory : RunFailure {
   using RunFailure::RunFailure;
 };
 
-/// The next updates need entries that the cache lacks, and the encoders need the device. The run can go on from the
+/// The next steps need entries that the cache lacks, and the encoders need the device. The run can go on from the
 /// run folder's newest checkpoint.
 struct NeedsEncoding : RunFailure {
   NeedsEncoding(const std::string& message, bool after_fault) : RunFailure(message), repairs(after_fault) {}

@@ -6,13 +6,13 @@
 
 namespace gesso {
 
-/// DDP: sums the gradients of the tensors that several ranks hold, once an update, in fp32 buckets. Every rank has
-/// divided its loss by the whole update's images, so the sum is the mean.
+/// DDP: sums the gradients of the tensors that several ranks hold, once a step, in fp32 buckets. Every rank has
+/// divided its loss by the whole step's images, so the sum is the mean.
 class GradientReducer {
  public:
   GradientReducer(OptimizerState& optimizer, const World::Mesh& mesh);
 
-  /// In an update's last pass: starts each bucket as soon as it and those before it are full.
+  /// In a step's last micro-batch: starts each bucket as soon as it and those before it are full.
   void arrived(size_t trained);
   /// Runs the buckets that are left, and waits for all. It may be called again after it has thrown.
   void finish();

@@ -21,7 +21,7 @@ struct Trained {
   TensorMap state;
   Tensor average;  ///< the EMA, in fp32
 
-  /// With the optimizer on the host: the update's gradient there, and its norm on the device if it has one yet.
+  /// With the optimizer on the host: the step's gradient there, and its norm on the device if it has one yet.
   Tensor gradient, norm;
 
   /// Its size, or for a shard one that is the same on all ranks.
@@ -72,7 +72,7 @@ class OptimizerState {
   /// The sum of the squares of the gradients of those tensors that count.
   Tensor squared_norm(const std::function<bool(const Trained&)>& counts);
   void drop_gradients();
-  /// For a trace: acts as if a pass had run.
+  /// For a trace: acts as if a micro-batch had run.
   void pretend_gradients();
 
   /// Multiplies the gradients by `factor`, applies them, and drops them. `rates` has one for each trainable.

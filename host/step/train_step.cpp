@@ -53,7 +53,7 @@ TrainStep::TrainStep(TrainingModel& model, const BatchBuilder& builder, const Ru
 
 Json TrainStep::run(int64_t step, const std::function<void()>& about_to_apply) {
   const Stopwatch watch;
-  note_activity(concat("in update ", step));
+  note_activity(concat("in step ", step));
   execution_.device.restart_peak();
   Attempt attempt{.scale = first_scale(), .kernel_by_kernel = awaits_every_kernel()};
   const auto end_doubt = c10::make_scope_exit([&] { attempt.doubted ? take_kernel_back(*attempt.doubted) : void(); });

@@ -10,7 +10,7 @@ namespace gesso {
 namespace {
 
 /// The driver may pin only so much, as under WSL2. Holding this while weights and state take theirs leaves room for the
-/// batches and the staging buffers, which every pass uses.
+/// batches and the staging buffers, which every micro-batch uses.
 Tensor room_for_batches(const Config& config, const Execution& execution, at::Device device) {
   return device.is_cuda() && keeps_state_on_host(config, execution)
              ? host_empty({pinned_for_batches}, at::kByte, device)
@@ -94,7 +94,7 @@ std::vector<Trained> TrainingModel::list_trained(const std::vector<TrainedNetwor
   return all;
 }
 
-// Text encoders are small beside a denoiser. They stay whole on the device, and are recomputed if all of it is.
+// Text encoders are small beside a denoiser. They stay whole on the device, and are checkpointed if all of it is.
 void TrainingModel::load(Network& network, at::Device device) {
   const MemorySettings& settings = execution_.memory;
   const Network& denoiser = opened_.network(Role::denoiser);

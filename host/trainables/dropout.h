@@ -4,16 +4,16 @@
 
 namespace gesso {
 
-/// Dropout that is a pure function of the image's seed, the layer and the element. A recomputed block therefore drops
-/// the same features, and so does any cut of an update into passes.
+/// Dropout that is a pure function of the image's seed, the layer and the element. A checkpointed block therefore drops
+/// the same features, and so does any cut of a step into micro-batches.
 struct Dropout {
   double features = 0, ranks = 0, layers = 0;  ///< the shares that are dropped
-  Tensor seeds;                                ///< [B] on the device during a training pass, and otherwise undefined
+  Tensor seeds;  ///< [B] on the device during a training micro-batch, and otherwise undefined
 
   bool is_on() const { return features > 0 || ranks > 0 || layers > 0; }
 
-  /// `low` holds the pass's images one after another, and its last axis is the rank. As in sd-scripts, the features
-  /// and ranks that stay grow to make up for the others, and the layers do not.
+  /// `low` holds the micro-batch's images one after another, and its last axis is the rank. As in sd-scripts, the
+  /// features and ranks that stay grow to make up for the others, and the layers do not.
   Tensor operator()(const Tensor& low, int64_t layer) const {
     constexpr int64_t other_dice = 1 << 20;
     const int64_t rank = low.size(-1);

@@ -41,7 +41,8 @@ class GraphRunner final : public PassRunner {
 
   Tensor run(const Pass& pass, const TensorMap& inputs, bool frequent) override {
     if (!frequent) {
-      fast_path::unsuited("CUDA graphs for some passes", "only full passes of the commonest buckets are captured");
+      fast_path::unsuited("CUDA graphs for some micro-batches",
+                          "only full micro-batches of the commonest buckets are captured");
       return pass(inputs);
     }
     std::string shapes;
@@ -57,9 +58,9 @@ class GraphRunner final : public PassRunner {
       capture(pass, *captured);
       Tensor loss = captured->replay(inputs);
       if (std::fabs(loss.item<double>() - expected) > 0.01 * std::fabs(expected))
-        fail("its loss differs from a plain pass's");
+        fail("its loss differs from a plain micro-batch's");
       graphs_[shapes] = std::move(captured);
-      fast_path::taken("CUDA graphs", "whole passes");
+      fast_path::taken("CUDA graphs", "whole micro-batches");
       check_room(before);
       return loss;
     } catch (const std::exception& error) {
@@ -70,7 +71,7 @@ class GraphRunner final : public PassRunner {
       at::cuda::clearCublasWorkspaces();
       at::accelerator::emptyCache();
       fast_path::failed("CUDA graphs", concat("Capturing a CUDA graph failed with \"", first_line(error),
-                                              "\". Passes run kernel by kernel."));
+                                              "\". Micro-batches run kernel by kernel."));
       throw Repeat(first_line(error));
     }
   }
@@ -95,9 +96,9 @@ class GraphRunner final : public PassRunner {
     at::accelerator::synchronizeDevice(device_.index());
   }
 
-  /// A pass with a factor of 0 changes no gradient. It lets the libraries make their plans and workspaces, and the
-  /// kernels run their probes, none of which may happen in a capture. Memory that one stream has cached is of no use to
-  /// another, so it is returned before and after.
+  /// A micro-batch with a factor of 0 changes no gradient. It lets the libraries make their plans and workspaces, and
+  /// the kernels run their probes, none of which may happen in a capture. Memory that one stream has cached is of no
+  /// use to another, so it is returned before and after.
   double warm_up(const Pass& pass, const Captured& captured) const {
     double loss = 0;
     captured.inputs.at("factor").zero_();
@@ -147,8 +148,8 @@ class GraphRunner final : public PassRunner {
             .reserved = at::accelerator::getDeviceStats(device_.index()).reserved_bytes[0].current};
   }
 
-  /// The driver keeps a graph outside the allocator, and so outside the budget. Another is captured only if a pass
-  /// would still have room beside it.
+  /// The driver keeps a graph outside the allocator, and so outside the budget. Another is captured only if a
+  /// micro-batch would still have room beside it.
   void check_room(const Memory& before) {
     const Memory after = memory();
     pool_bytes_ += after.reserved - before.reserved;

@@ -4,7 +4,7 @@
 
 namespace fused {
 
-/// Captures each frequent shape of pass as a CUDA graph, and replays it. Null in a build without nvcc.
+/// Captures each frequent shape of micro-batch as a CUDA graph, and replays it. Null in a build without nvcc.
 std::unique_ptr<gesso::PassRunner> graph_runner(at::Device device);
 
 }  // namespace fused

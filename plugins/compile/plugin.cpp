@@ -105,7 +105,9 @@ class Autotune final : public Fused {
 
 class CudaGraph final : public Fused {
  public:
-  std::string summary() const override { return "fused, with whole passes captured and replayed as CUDA graphs"; }
+  std::string summary() const override {
+    return "fused, with whole micro-batches captured and replayed as CUDA graphs";
+  }
   int priority() const override { return 20; }
 
   StrategyTraits traits(const Platform& platform, const Options& options) const override {

@@ -58,12 +58,12 @@ class Adafactor final : public Optimizer {
          .help = "Added to the squared gradient; and the least size that scale_parameter assumes",
          .min = 1e-36},
         number("clip_threshold", 1, "The largest root mean square of a tensor's step, before the rate", 1e-6),
-        number("decay_rate", -0.8, "A gradient's share of the average is the update's number to this power", -1, 0),
+        number("decay_rate", -0.8, "A gradient's share of the average is the step's number to this power", -1, 0),
         number("beta1", 0, "Momentum, which takes four bytes a value; 0 for none", 0, highest_beta),
         weight_decay(0),
         flag("scale_parameter", false, "Whether the rate is multiplied by each tensor's root mean square"),
-        flag("relative_step", false, "Whether the rate is 1 / sqrt(update), at most 0.01, in place of the schedule's"),
-        flag("warmup_init", false, "With relative_step, whether that limit climbs by 1e-6 an update")};
+        flag("relative_step", false, "Whether the rate is 1 / sqrt(step), at most 0.01, in place of the schedule's"),
+        flag("warmup_init", false, "With relative_step, whether that limit climbs by 1e-6 a step")};
   }
 
   TensorMap initial_state(const Tensor& value, const Options& options) const override {

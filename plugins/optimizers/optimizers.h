@@ -49,7 +49,7 @@ inline gesso::Option betas(double first, double second, double min = 0) {
 inline gesso::Option epsilon() { return number("eps", 1e-8, "Added to the denominator", 1e-30); }
 
 inline gesso::Option weight_decay(double fallback) {
-  return number("weight_decay", fallback, "Each update shrinks the weights by this times the rate");
+  return number("weight_decay", fallback, "Each step shrinks the weights by this times the rate");
 }
 
 inline gesso::Tensor fp32_zeros(const gesso::Tensor& value, at::IntArrayRef shape) {

@@ -10,7 +10,7 @@ using namespace gesso;
 
 namespace {
 
-/// What one update's two passes over the parameters have in common.
+/// What one step's two passes over the parameters have in common.
 struct Settings {
   Settings(const Update& update, const Options& options)
       : betas(options.get<std::vector<double>>("betas")),
@@ -56,14 +56,14 @@ class Prodigy final : public Optimizer {
   std::vector<Option> options() const override {
     Option beta3 =
         number("beta3", 0, "How slowly the estimate forgets; the root of the second beta if unset", 0, highest_beta);
-    Option growth = number("growth_rate", 0, "The most that d may grow by in an update; no limit if unset", 1);
+    Option growth = number("growth_rate", 0, "The most that d may grow by in a step; no limit if unset", 1);
     beta3.fallback = growth.fallback = {};
     return {betas(0.9, 0.999),
             beta3,
             epsilon(),
             weight_decay(0),
             flag("decouple", true, "With false, the decay is added to the gradient"),
-            flag("use_bias_correction", false, "Adam's correction of its first updates"),
+            flag("use_bias_correction", false, "Adam's correction of its first steps"),
             flag("safeguard_warmup", false, "Keeps a warm-up from inflating the estimate"),
             number("d0", 1e-6, "The first estimate", 1e-12),
             number("d_coef", 1, "Multiplies the estimate: the setting to tune", 1e-6),

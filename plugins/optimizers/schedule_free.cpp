@@ -16,7 +16,7 @@ class ScheduleFree final : public Optimizer {
 
   std::vector<Option> options() const override {
     return {betas(0.9, 0.999, 0.01), epsilon(), weight_decay(0),
-            number("r", 0, "An update's weight in the average grows as its number to this power", 0, 10),
+            number("r", 0, "A step's weight in the average grows as its number to this power", 0, 10),
             number("weight_lr_power", 2, "And as the highest rate so far to this power", 0, 10)};
   }
 

@@ -77,7 +77,7 @@ GESSO_PLUGIN("schedulers", GESSO_VERSION,
   add("cosine_with_restarts", "Falls along half a cosine several times, and jumps back between them",
       cosine_with_restarts,
       {{.name = "cycles", .type = integer, .fallback = 1, .help = "How many times it falls", .min = 1, .max = 1e6}});
-  add("polynomial", "Falls as a power of the updates that are left", polynomial,
+  add("polynomial", "Falls as a power of the steps that are left", polynomial,
       {{.name = "power", .type = number, .fallback = 1.0, .help = "1 is a straight line", .min = 0.01, .max = 100}});
   add("warmup_stable_decay", "Stays at the rate, and falls only at the end", warmup_stable_decay,
       {{.name = "decay_share",

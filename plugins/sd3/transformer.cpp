@@ -22,7 +22,7 @@ struct PatchEmbed {
   Tensors operator()(const Tensors& inputs) const {
     const Tensor x = projection(inputs[0]).permute({0, 2, 3, 1});
     if (std::max(x.size(1), x.size(2)) > side) {
-      fail("A picture spans ", std::max(x.size(1), x.size(2)), " patches, but this model's position table has ", side,
+      fail("An image spans ", std::max(x.size(1), x.size(2)), " patches, but this model's position table has ", side,
            " a side. Lower the resolution or the sample size.");
     }
     const auto centre = [&](const Tensor& all, int64_t axis) {

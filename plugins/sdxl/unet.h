@@ -37,7 +37,7 @@ class Unet {
 
  private:
   using Layer = std::function<Tensor(const Tensor&)>;
-  /// From the picture, the time embedding and the text to the picture.
+  /// From the image, the time embedding and the text to the image.
   using Stage = std::function<Tensor(const Tensor&, const Tensor&, const Tensor&)>;
 
   struct UpLevel {

@@ -1,4 +1,4 @@
-// A line chart over updates.
+// A line chart over steps.
 
 import { h, show, svg } from "./dom.js";
 import { number } from "./format.js";

@@ -1,4 +1,4 @@
-// The form's pictures, by bucket.
+// The form's images, by bucket.
 
 import { address, post } from "./api.js";
 import { button, h, show } from "./dom.js";
@@ -10,7 +10,7 @@ const AT_A_TIME = 24;
 function card({ path, digest, caption, has_caption, repeats, moves, size, bucket, scaled }) {
   const [width, height] = bucket.map((side, axis) => `${(100 * side) / scaled[axis]}%`);
   const shape = { aspectRatio: size.join(" / "), [size[0] >= size[1] ? "width" : "height"]: "100%" };
-  const notes = [size.join(" × "), repeats === 0 && "held out", repeats > 1 && `${repeats} repeats`, scaled[0] > size[0] && "enlarged", moves && "random crop"];
+  const notes = [size.join(" × "), repeats === 0 && "validation", repeats > 1 && `${repeats} repeats`, scaled[0] > size[0] && "enlarged", moves && "random crop"];
   return h(
     "li",
     { class: "picture" },
@@ -48,21 +48,21 @@ function sections({ pictures, excluded }, words) {
   return [
     excluded.length > 0 && !words && paged(`${counted(excluded.length, "file")} excluded or damaged`, excluded, h("ul", { class: "excluded" }), reason),
     [...buckets].sort((one, other) => other[1].length - one[1].length)
-      .map(([name, own]) => paged(`${name} · ${counted(own.length, "picture")}`, own, h("ul", { class: "pictures" }), card)),
+      .map(([name, own]) => paged(`${name} · ${counted(own.length, "image")}`, own, h("ul", { class: "pictures" }), card)),
     buckets.size === 0 && h("p", { class: "help" }, "No name or caption has those words."),
   ];
 }
 
 export function datasetView() {
-  const body = h("div", {}, h("p", { class: "help", role: "status" }, "Reading the pictures…"));
+  const body = h("div", {}, h("p", { class: "help", role: "status" }, "Reading the images…"));
   const search = h("input", { type: "search", placeholder: "Search names and captions", "aria-label": "Search names and captions" });
   const heading = h("h1", {}, "Dataset");
   if (!draft.read("model.path") || !draft.read("data.0.path")) {
-    show(body, h("p", { class: "card" }, "Choose a model and pictures under ", h("a", { href: "#new" }, "New run"), " first."));
+    show(body, h("p", { class: "card" }, "Choose a model and images under ", h("a", { href: "#new" }, "New run"), " first."));
   } else {
     post("dataset", draft.settings()).then(
       (dataset) => {
-        heading.append(h("span", { class: "tag" }, counted(dataset.pictures.length, "picture")));
+        heading.append(h("span", { class: "tag" }, counted(dataset.pictures.length, "image")));
         search.oninput = () => show(body, sections(dataset, search.value.trim().toLowerCase()));
         search.oninput();
       },

@@ -5,12 +5,12 @@ import * as draft from "./draft.js";
 import { field } from "./field.js";
 
 const FIRST = {
-  "What to train": { "model.path": "Model", "data.0.path": "Pictures", "data.0.trigger": "Trigger phrase", "data.0.resolution": "Resolution", "output.name": "Name" },
+  "What to train": { "model.path": "Model", "data.0.path": "Images", "data.0.trigger": "Trigger phrase", "data.0.resolution": "Resolution", "output.name": "Name" },
   "How": {
     "adapter.name": "Adapter",
     "adapter.rank": "Rank",
     "train.batch_size": "Batch size",
-    "train.steps": "Updates",
+    "train.steps": "Steps",
     "train.epochs": "Or epochs",
     "optimizer.lr": "Learning rate",
     "optimizer.name": "Optimizer",

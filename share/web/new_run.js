@@ -52,7 +52,7 @@ function tomlDialog(toml) {
 
 export function newRunView({ tables, root }) {
   const panel = h("div", { id: "plan" });
-  const uploading = h("span", { role: "status" }, "Drop pictures and their .txt captions anywhere on this page.");
+  const uploading = h("span", { role: "status" }, "Drop images and their .txt captions anywhere on this page.");
   const start = button("Start training", begin, { class: "primary", disabled: true });
   const form = new Form(tables, edited);
   let toml = "";
@@ -67,7 +67,7 @@ export function newRunView({ tables, root }) {
     panel.ariaBusy = "false";
     show(
       panel,
-      !plan && !error && h("p", { class: "help" }, "Choose a model and pictures, and the plan appears here."),
+      !plan && !error && h("p", { class: "help" }, "Choose a model and images, and the plan appears here."),
       error && h("div", { class: "refusal" }, h("p", {}, error), input && button("Go to the setting", () => input.focus())),
       warnings.map((warning) => h("p", { class: "warning" }, warning)),
       plan && planPanel(plan),
@@ -108,7 +108,7 @@ export function newRunView({ tables, root }) {
     }
   }
 
-  // More pictures join those that were dropped before.
+  // More images join those that were dropped before.
   async function receive(files) {
     const current = draft.read("data.0.path") ?? "";
     const dataset = current.startsWith(`${root}/uploads/`) ? baseName(current) : `pictures-${new Date().toISOString().slice(0, 19).replace(/\D/g, "")}`;
@@ -134,7 +134,7 @@ export function newRunView({ tables, root }) {
     h("div", { class: "columns" },
       h("div", {},
         h("div", { class: "drop row spread" }, uploading,
-          fileButton("Upload pictures", { id: "upload", multiple: true }, (files) => receive(files.map((file) => [file.name, file])))),
+          fileButton("Upload images", { id: "upload", multiple: true }, (files) => receive(files.map((file) => [file.name, file])))),
         form.element),
       h("aside", { class: "card", "aria-label": "Plan" }, h("h2", {}, "Plan"), panel, h("div", { class: "row actions" }, start, showToml))),
   );

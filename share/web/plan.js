@@ -12,7 +12,7 @@ function memoryBar(plan) {
   const parts = PARTS.filter((part) => split[part] > 0);
   const figure = bytes(split.total) + (plan.budget_bytes ? ` of ${bytes(plan.budget_bytes)}` : "");
   return [
-    h("div", { class: "row spread" }, h("h3", {}, "Memory in an update"), h("span", { class: plan.fits ? "" : "error" }, figure)),
+    h("div", { class: "row spread" }, h("h3", {}, `${plan.device.startsWith("cuda") ? "VRAM" : "Memory"} in a step`), h("span", { class: plan.fits ? "" : "error" }, figure)),
     h("div", { class: "bar", role: "img", "aria-label": figure },
       parts.map((part) => h("span", { class: `colour-${PARTS.indexOf(part)}`, style: { width: `${(100 * split[part]) / whole}%` } }))),
     h("ul", { class: "legend" }, parts.map((part) => h("li", { class: `colour-${PARTS.indexOf(part)}` }, `${part} ${bytes(split[part])}`))),
@@ -27,9 +27,9 @@ export function planPanel(plan) {
     facts([
       ["Model", plan.model],
       ["On", `${plan.ranks > 1 ? `${plan.ranks} × ` : ""}${plan.device}, ${plan.precision}, ${plan.compile}${plan.ranks > 1 ? `, ${plan.strategy}` : ""}`],
-      ["Updates", h("span", { id: "updates" }, number(plan.updates))],
-      ["An epoch", counted(plan.updates_per_epoch, "update")],
-      ["Data", h("a", { href: "#dataset" }, `${counted(plan.pictures, "picture")}${plan.excluded.length ? `, ${plan.excluded.length} excluded` : ""}`)],
+      ["Steps", h("span", { id: "updates" }, number(plan.updates))],
+      ["An epoch", counted(plan.updates_per_epoch, "step")],
+      ["Data", h("a", { href: "#dataset" }, `${counted(plan.pictures, "image")}${plan.excluded.length ? `, ${plan.excluded.length} excluded` : ""}`)],
       ["Disk", `up to ${bytes(plan.disk_bytes)}`],
     ]),
     memoryBar(plan),

@@ -16,9 +16,9 @@ function figures(run) {
   return [
     h("progress", { max: run.updates ?? 1, value: run.step, "aria-label": "Progress" }),
     facts([
-      ["Updates", h("span", { id: "step" }, progressText(run))],
+      ["Steps", h("span", { id: "step" }, progressText(run))],
       run.model && ["Model", run.model],
-      seconds && ["Speed", seconds >= 1 ? `${number(seconds)} s an update` : `${number(Number((1 / seconds).toPrecision(3)))} updates a second`],
+      seconds && ["Speed", seconds >= 1 ? `${number(seconds)} s a step` : `${number(Number((1 / seconds).toPrecision(3)))} steps a second`],
       seconds && run.state === "running" && ["Time left", duration(seconds * (run.updates - run.step))],
       peak && ["Memory", bytes(peak) + (run.budget_bytes ? ` of ${bytes(run.budget_bytes)}` : "")],
     ]),
@@ -30,9 +30,9 @@ function charts(curves) {
   const binary = (most) => 1024 ** Math.floor(Math.log2(most) / 10);
   return [
     chart("Loss", [{ points: loss, faint: true }, { points: smoothed(loss), label: "smoothed" }]),
-    holdout_loss.length > 0 && chart("Held-out loss", [{ points: holdout_loss, colour: 1, dots: true }]),
+    holdout_loss.length > 0 && chart("Validation loss", [{ points: holdout_loss, colour: 1, dots: true }]),
     chart("Learning rate", [{ points: lr, colour: 2 }], { fromZero: true }),
-    chart("Seconds an update", [{ points: seconds, colour: 3 }], { fromZero: true }),
+    chart("Seconds a step", [{ points: seconds, colour: 3 }], { fromZero: true }),
     chart("Memory", [{ points: memory(curves), colour: 4 }], { fromZero: true, format: bytes, unit: binary }),
   ].map((one) => one && h("div", { class: "card" }, one));
 }
@@ -77,8 +77,8 @@ export function runView(path) {
     }, { id: ["stop", "resume"].includes(what) ? "toggle" : what, ...attributes });
 
   const controls = ({ state, prompts }) => [
-    state === "running" && prompts.length > 0 && action("Sample now", "sample", "Samples follow this update."),
-    state === "running" && action("Save now", "save", "A checkpoint and an export follow this update."),
+    state === "running" && prompts.length > 0 && action("Sample now", "sample", "Samples follow this step."),
+    state === "running" && action("Save now", "save", "A checkpoint and an export follow this step."),
     state === "running" && action("Stop", "stop", "It saves, and then stops.", { class: "primary" }),
     state === "queued" && action("Take off the queue", "stop", ""),
     ["stopped", "failed"].includes(state) && action("Resume", "resume", "", { class: "primary" }),

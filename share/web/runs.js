@@ -37,7 +37,7 @@ function comparison(runs) {
     runs.map((run, colour) => ({ points: shape(run.curves[key]), label: run.name, colour, dots: key === "holdout_loss" }));
   return h("div", { class: "card stack" },
     chart("Loss, smoothed", series("loss", smoothed), { height: 240 }),
-    runs.some((run) => run.curves.holdout_loss.length) && chart("Held-out loss", series("holdout_loss")),
+    runs.some((run) => run.curves.holdout_loss.length) && chart("Validation loss", series("holdout_loss")),
     chart("Learning rate", series("lr"), { fromZero: true, height: 130 }));
 }
 

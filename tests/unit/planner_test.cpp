@@ -110,13 +110,13 @@ TEST_CASE("a slow spell gets one warning, and a slow start, a single slow update
   const auto warnings = [](std::optional<double> predicted, const std::vector<std::pair<double, double>>& steps) {
     Pace pace(predicted);
     std::string all;
-    for (const auto& [seconds, share] : steps) all += pace.add(seconds, share).value_or("").substr(0, 48);
+    for (const auto& [seconds, share] : steps) all += pace.add(seconds, share).value_or("").substr(0, 45);
     return all;
   };
   CHECK(warnings(1, {{30, 1}, {1.3, 1}, {9, 1}, {0.2, 0.1}, {1.3, 1}, {1.4, 1}, {1.3, 1}}).empty());
   CHECK(warnings({}, {{1.3, 1}, {49, 1}, {49, 1}, {49, 1}, {49, 1}, {49, 1}}) ==
-        "An update takes 49 s, but it used to take 1.3 s.");
-  CHECK(warnings(1.3, {{49, 1}, {49, 1}, {49, 1}, {49, 1}}) == "An update takes 49 s, but this device's speed pr");
+        "A step takes 49 s, but it used to take 1.3 s.");
+  CHECK(warnings(1.3, {{49, 1}, {49, 1}, {49, 1}, {49, 1}}) == "A step takes 49 s, but this device's speed pr");
 }
 
 TEST_CASE("a phase that makes no progress says where it is") {

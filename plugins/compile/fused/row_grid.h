@@ -36,7 +36,7 @@ struct Rows {
   }
 };
 
-/// Cuts [B, T, H] into items, each of which is a run of tokens for one head of one picture.
+/// Cuts [B, T, H] into items, each of which is a run of tokens for one head of one image.
 ///
 /// A gradient that sums over tokens is added up within each item, into a zeroed fp32 tensor [B, runs, H, D] that the
 /// caller then sums. That needs no atomics, and gives the same bits on any number of threads.

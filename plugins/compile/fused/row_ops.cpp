@@ -15,7 +15,7 @@ bool matches(const Tensor& operand, const Tensor& x, at::IntArrayRef shape) {
   return operand.sizes() == shape && operand.scalar_type() == x.scalar_type() && operand.device() == x.device();
 }
 
-bool per_picture(const Tensor& operand, const Tensor& x) { return matches(operand, x, {x.size(0), x.size(2)}); }
+bool per_image(const Tensor& operand, const Tensor& x) { return matches(operand, x, {x.size(0), x.size(2)}); }
 
 Tensor like(const Tensor& x, bool wanted = true) { return wanted ? x.new_empty(x.sizes()) : Tensor(); }
 
@@ -94,7 +94,7 @@ Tensor rms_norm(const ops::RmsNorm& op, const Settings& settings) {
 }
 
 Tensor norm_modulate(const ops::NormModulate& op, const Settings& settings) {
-  if (!suits(op.x, 3) || !per_picture(op.shift, op.x) || !per_picture(op.scale, op.x)) return {};
+  if (!suits(op.x, 3) || !per_image(op.shift, op.x) || !per_image(op.scale, op.x)) return {};
   const auto epsilon = static_cast<float>(op.epsilon);
 
   const auto backward = [epsilon](const Backward& pass) {
@@ -152,7 +152,7 @@ Tensor norm_rope(const ops::NormRope& op, const Settings& settings) {
 }
 
 Tensor gated_residual(const ops::GatedResidual& op, const Settings& /*settings*/) {
-  if (!suits(op.x, 3) || !per_picture(op.gate, op.x) || !matches(op.y, op.x, op.x.sizes())) return {};
+  if (!suits(op.x, 3) || !per_image(op.gate, op.x) || !matches(op.y, op.x, op.x.sizes())) return {};
 
   const auto backward = [](const Backward& pass) {
     const Tensor gradient = with_whole_rows(pass.gradients[0]);

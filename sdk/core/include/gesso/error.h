@@ -23,7 +23,7 @@ class GESSO_API Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// Thrown out of a pass by code that has failed and has switched to another way. The host repeats the update.
+/// Thrown out of a micro-batch by code that has failed and has switched to another way. The host repeats the step.
 class GESSO_API Repeat : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

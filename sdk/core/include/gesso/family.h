@@ -28,7 +28,8 @@ using TextFiles = std::map<std::string, std::string>;
 /// A kind of model.
 class GESSO_API Family : public Component {
  public:
-  /// The block classes that FSDP shards as units. A pass must use such blocks once each, in their declared order.
+  /// The block classes that FSDP shards as units. A forward pass must use such blocks once each, in their declared
+  /// order.
   virtual std::vector<std::string> wrap_classes() const = 0;
   virtual std::vector<Exclusion> exclusions() const = 0;
 
@@ -40,7 +41,7 @@ class GESSO_API Family : public Component {
   virtual std::unique_ptr<Model> open(ModelFiles& files, const Options& options, Networks& networks) const = 0;
 
   /// The configs and tokenizers of a tiny model with every class of block, for `gesso check-plugin`. That makes up the
-  /// weights, asks for 16 tokens, and trains on pictures of up to eight times `ModelInfo::size_multiple` a side.
+  /// weights, asks for 16 tokens, and trains on images of up to eight times `ModelInfo::size_multiple` a side.
   virtual TextFiles miniature() const = 0;
 };
 

@@ -14,11 +14,11 @@ namespace gesso {
 /// What the host must know about an opened model.
 struct ModelInfo {
   std::string name;           ///< as people know it, such as "FLUX.1 dev"
-  int64_t size_multiple = 8;  ///< picture sides are multiples of this
+  int64_t size_multiple = 8;  ///< image sides are multiples of this
   int64_t resolution = 1024;  ///< the side that it was made for
 
   std::string timesteps = "uniform";  ///< the default of `objective.timesteps`
-  double training_guidance = 1;       ///< the default of `objective.guidance`
+  double training_guidance = 1;       ///< distilled guidance: the default of `objective.guidance`
 
   std::vector<std::string> samplers;  ///< the default first
   int64_t sampling_steps = 28;
@@ -40,7 +40,7 @@ struct ModelInfo {
 };
 
 /// One of a model's text encoders, which the model owns. The host caches each one's output on its own, or runs it in
-/// every pass.
+/// every micro-batch.
 class GESSO_API TextEncoder : public Extensible {
  public:
   /// The folder of the network that `encode` uses.
@@ -72,7 +72,7 @@ struct NoiseLevel {
 /// original height and width, the crop's top and left, and the final height and width.
 using Conditioning = TensorMap;
 
-/// One picture to draw. Its tensors are on the device, with a batch of one.
+/// One image to draw. Its tensors are on the device, with a batch of one.
 struct SampleRequest {
   int64_t width = 0, height = 0;
   int64_t steps = 0;
@@ -87,7 +87,7 @@ struct SampleRequest {
 };
 
 /// An opened model. It holds handles and no values, and each method may assume that the network which it needs is
-/// loaded. All tensors may be meta tensors, so no method may read a value. Pictures and latents are fp32 both ways.
+/// loaded. All tensors may be meta tensors, so no method may read a value. Images and latents are fp32 both ways.
 class GESSO_API Model : public Extensible {
  public:
   virtual ModelInfo info() const = 0;
@@ -101,12 +101,12 @@ class GESSO_API Model : public Extensible {
   /// This and `shift` may run on a second thread during any other call. `position` runs from 0 (clean) to 1 (all
   /// noise).
   virtual NoiseLevel noise_level(double position) const = 0;
-  /// What `objective.shift = "auto"` means for a picture of this size. 1 is no shift.
+  /// What `objective.shift = "auto"` means for an image of this size. 1 is no shift.
   virtual double shift(int64_t width, int64_t height) const = 0;
 
   /// The denoiser. `time` is [B].
   virtual Tensor predict(const Tensor& noisy, const Tensor& time, const Conditioning& conditioning) const = 0;
-  /// The latents of one picture.
+  /// The latents of one image.
   virtual Tensor sample(const SampleRequest& request) const = 0;
 };
 

@@ -21,13 +21,13 @@ struct OptimizerTraits {
   bool takes_bf16 = false;
 };
 
-/// One trained tensor in an update. All its tensors are contiguous, and on one device. They are the host's, and may be
+/// One trained tensor in a step. All its tensors are contiguous, and on one device. They are the host's, and may be
 /// elsewhere at the next step, so keep none.
 struct Parameter {
   Tensor value, gradient;  ///< of one type; the optimizer may overwrite the gradient
   TensorMap state;
   double rate = 0;
-  /// A seed for rounding at random: a function of the run's seed, the update and the parameter.
+  /// A seed for rounding at random: a function of the run's seed, the step and the parameter.
   uint64_t seed = 0;
   /// A shard is `value.size(0)` of the parameter's `rows`, from `first_row`. It may have none. Its first element's
   /// index in the whole is a multiple of `shard_alignment`.
@@ -40,7 +40,7 @@ inline constexpr int64_t shard_alignment = 256;
 /// One step, or a part of it if the optimizer `steps_separately`.
 struct Update {
   std::vector<Parameter> parameters;
-  int64_t number = 1;  ///< how many updates have been applied, with this one
+  int64_t number = 1;  ///< how many steps have been applied, with this one
   /// The optimizer's own numbers, which are empty at first. The host saves them with each checkpoint.
   std::map<std::string, double>& numbers;
   /// Replaces a tensor that was computed from shards by its sum over all shards. All ranks must call it alike.

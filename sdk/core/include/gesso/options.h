@@ -23,7 +23,7 @@ enum class OptionType : uint8_t {
   path,      ///< text, made absolute from the config file's folder
   numbers,   ///< a list as long as the default; the range holds for each entry
   texts,     ///< a list of any length
-  interval,  ///< a number of updates, or text such as "2 epochs", checked and given as it was written
+  interval,  ///< a number of steps, or text such as "2 epochs", checked and given as it was written
   bytes,     ///< text such as "12GiB", likewise
   size,      ///< text such as "1024x768", likewise
 };

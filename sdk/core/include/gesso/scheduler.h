@@ -6,9 +6,9 @@
 
 namespace gesso {
 
-/// Where a run stands. Everything is counted in optimizer updates, so ranks and accumulation play no part.
+/// Where a run stands. Everything is counted in optimizer steps, so ranks and accumulation play no part.
 struct Schedule {
-  int64_t done = 0;  ///< updates before this one: 0 for the first
+  int64_t done = 0;  ///< steps before this one: 0 for the first
   int64_t total = 0;
   int64_t warmup = 0;
   double peak = 0;   ///< the rate after warm-up

@@ -21,8 +21,8 @@ struct Platform {
 struct StrategyTraits {
   /// Why it cannot run on this platform with these options, naming them. Empty if it can.
   std::string obstacle;
-  /// Whether weights and gradients must stay where they are, which rules out streaming, offloading and sharding them.
-  /// The host then counts a pass's activations twice, for a pool of the strategy's own.
+  /// Whether weights and gradients must stay where they are, which rules out block swap, offloading and sharding.
+  /// The host then counts a micro-batch's activations twice, for a pool of the strategy's own.
   bool fixes_addresses = false;
   /// Whether frozen convolution weights should be stored with their channels last.
   bool channels_last = false;
@@ -30,7 +30,7 @@ struct StrategyTraits {
   std::string frozen_format;
 };
 
-/// Runs whole passes. The host owns it, and destroys it before the weights.
+/// Runs whole micro-batches. The host owns it, and destroys it before the weights.
 class GESSO_API PassRunner : public Extensible {
  public:
   /// Forward and backward. It adds inputs.at("factor") times the gradients to those so far, and returns the loss.
@@ -40,7 +40,7 @@ class GESSO_API PassRunner : public Extensible {
   virtual Tensor run(const Pass& pass, const TensorMap& inputs, bool frequent) = 0;
 };
 
-/// A compile strategy: faster versions of ops, and perhaps of whole passes.
+/// A compile strategy: faster versions of ops, and perhaps of whole micro-batches.
 class GESSO_API Strategy : public Component {
  public:
   /// `compile.name = "auto"` takes the highest that suits the plan. Plain ATen is 0.
@@ -52,7 +52,7 @@ class GESSO_API Strategy : public Component {
   /// they would on the device and compute nothing.
   virtual std::vector<Kernel> kernels(const Platform& platform, const Options& options) const = 0;
 
-  /// Null leaves the passes to the host.
+  /// Null leaves the micro-batches to the host.
   virtual std::unique_ptr<PassRunner> pass_runner(const Platform& /*platform*/, const Options& /*options*/) const {
     return nullptr;
   }

@@ -18,8 +18,8 @@ class GESSO_API Weight {
 
   explicit operator bool() const { return state_ != nullptr; }
 
-  /// The values on the device, in the compute type; undefined for an empty handle. Call it in each pass, and only read
-  /// them. If the weight is being trained, gradients flow back through the result.
+  /// The values on the device, in the compute type; undefined for an empty handle. Call it in each forward pass, and
+  /// only read them. If the weight is being trained, gradients flow back through the result.
   Tensor get() const;
 
   /// How a frozen matrix is stored if that is in 8 bits: int8 or fp8 codes, and an fp32 scale for each row, [rows, 1].

@@ -5,7 +5,7 @@
 namespace gesso::parts {
 
 /// [B] to [B, features]: cosines, then sines, with periods up to 10000. Always in fp32: bf16 would merge timesteps
-/// and turn a guidance of 3.5 into 3.504.
+/// and turn a distilled guidance of 3.5 into 3.504.
 Tensor sinusoids(const Tensor& values, int64_t features);
 
 /// Two linear layers, linear_1 and linear_2, with a SiLU between them. The function holds their handles.

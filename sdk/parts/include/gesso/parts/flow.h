@@ -9,7 +9,7 @@ namespace gesso::parts {
 /// Its time is sigma.
 NoiseLevel flow_level(double sigma);
 
-/// The shift that a FlowMatchEulerDiscreteScheduler's config gives, as a function of a picture's number of tokens.
+/// The shift that a FlowMatchEulerDiscreteScheduler's config gives, as a function of an image's number of tokens.
 std::function<double(int64_t)> flow_shift(const ConfigFile& scheduler);
 
 /// Euler steps from `noise`, on sigmas that fall evenly from 1 to `lowest` before the shift.
