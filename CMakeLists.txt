@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(Gesso VERSION 1.0.0 LANGUAGES CXX)
 set(GESSO_SDK_VERSION 1.1)
+set(GESSO_BUNDLED_PLUGINS adapters compile flux objectives optimizers schedulers sd3 sdxl)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

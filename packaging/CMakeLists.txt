@@ -3,7 +3,7 @@ include(CMakePackageConfigHelpers)
 add_executable(gesso-describe describe.cpp)
 target_link_libraries(gesso-describe PRIVATE gesso_host)
 gesso_use_torch(gesso-describe)
-add_custom_command(OUTPUT gesso.bash COMMAND gesso-describe completion gesso.bash DEPENDS gesso-describe)
+add_custom_command(OUTPUT gesso.bash COMMAND gesso-describe completion gesso.bash DEPENDS gesso-describe ${GESSO_BUNDLED_PLUGINS})
 add_custom_target(completion ALL DEPENDS gesso.bash)
 
 configure_file(find-torch.sh.in gesso-find-torch @ONLY)

@@ -1,11 +1,12 @@
-// Writes what follows from the command line's and the settings' own declarations.
+// Writes what follows from the declarations of the command line, the settings, and the plugins beside this program.
 //
 //   gesso-describe completion FILE   for bash
-//   gesso-describe settings FILE     docs/settings.md, with the options of the plugins beside this program
+//   gesso-describe settings FILE     docs/settings.md
 
 #include <boost/algorithm/string/replace.hpp>
 
 #include <iostream>
+#include <set>
 
 #include "cli/arguments.h"
 #include "config/check.h"
@@ -18,17 +19,22 @@ namespace {
 
 using namespace gesso;
 
-std::string completion() {
+std::string completion(Catalog& catalog) {
   std::vector<std::string> commands;
   std::string cases;
   for (const auto& [command, flags] : flags_by_command()) {
     commands.push_back(command);
     cases += concat("      ", command, ") words='", join(flags, " "), "' ;;\n");
   }
-  std::vector<std::string> keys;
+  std::set<std::string> keys;
   for (const TableSchema& table : host_schema()) {
     for (const Option& option : table.options)
-      keys.push_back(concat(table.name, table.name == "data" ? ".0." : ".", option.name));
+      keys.insert(concat(table.name, table.name == "data" ? ".0." : ".", option.name));
+  }
+  for (const std::string& kind : kind::all) {
+    for (const auto& [name, component] : catalog.usable(kind)) {
+      for (const Option& option : component->options()) keys.insert(concat(kind::table_of(kind), ".", option.name));
+    }
   }
   return concat(R"sh(_gesso() {
   local word=$2 previous=$3 words= ending=
@@ -37,7 +43,7 @@ std::string completion() {
                 join(commands, " "), R"sh( --help --version'
   elif [[ $previous == --set || $previous == --unset ]]; then
     words=')sh",
-                join(keys, " "), R"sh('
+                join({keys.begin(), keys.end()}, " "), R"sh('
     [[ $previous == --set ]] && ending== && compopt -o nospace 2>/dev/null
   elif [[ $previous == --device ]]; then
     words='auto cpu cuda'
@@ -76,9 +82,7 @@ std::string components_of(const std::string& kind, Catalog& catalog) {
   return text;
 }
 
-std::string settings() {
-  Catalog catalog({}, {}, host_options);
-  std::erase_if(catalog.plugins(), [](const Plugin& plugin) { return !is_within(plugin.file, library_folder()); });
+std::string settings(Catalog& catalog) {
   std::string text = R"(# Settings
 
 Every key of a config, and the options of the bundled plugins. [Commands and configs](config.md) has the rules that hold
@@ -101,9 +105,11 @@ for all of them. `./dev lint --fix` writes this page from the declarations in th
 
 int main(int count, char** words) {
   try {
-    const std::map<std::string, std::string (*)()> texts{{"completion", completion}, {"settings", settings}};
+    const std::map<std::string, std::string (*)(Catalog&)> texts{{"completion", completion}, {"settings", settings}};
     if (count != 3 || !texts.contains(words[1])) fail("Usage: gesso-describe completion|settings FILE");
-    write_file(fs::absolute(words[2]), texts.at(words[1])());
+    Catalog catalog({}, {}, host_options);
+    std::erase_if(catalog.plugins(), [](const Plugin& plugin) { return !is_within(plugin.file, library_folder()); });
+    write_file(fs::absolute(words[2]), texts.at(words[1])(catalog));
     return 0;
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';

@@ -1,5 +1,5 @@
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gesso/plugins")
-foreach(plugin IN ITEMS adapters compile flux objectives optimizers schedulers sd3 sdxl)
+foreach(plugin IN LISTS GESSO_BUNDLED_PLUGINS)
   add_subdirectory(${plugin})
   install(TARGETS ${plugin} DESTINATION lib/gesso/plugins)
 endforeach()

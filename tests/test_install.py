@@ -88,6 +88,7 @@ def test_the_moved_program_uses_its_own_files_also_through_a_link(top, tmp_path)
         ("gesso ch", ["check-plugin"]),
         ("gesso train --n", ["--nproc", "--new"]),
         ("gesso plan --set memory.q", ["memory.quantize="]),
+        ("gesso plan --set objective.min", ["objective.min_snr="]),
         ("gesso plan --unset data.0.rep", ["data.0.repeats"]),
     ],
 )

@@ -128,7 +128,7 @@ class Transformer {
   }
 
  private:
-  /// [rows, columns, width]: the column's sines and cosines, then the row's. Any picture spans the same range.
+  /// [rows, columns, width]: the column's sines and cosines, then the row's. Any image spans the same range.
   Tensor positions(int64_t rows, int64_t columns, const at::TensorOptions& options) const {
     const auto along = [&](int64_t count) {
       const Tensor places = at::arange(count, options) * (sizes_.side / 2) / (count * sizes_.stretch);

@@ -64,7 +64,7 @@ prompts = []  # such as ["a photo of a cat"], drawn at every export
 [output]
 dir = )",
                           quoted(run), R"(
-save_every = 250  # updates, or "1 epoch"
+save_every = 250  # steps, or "1 epoch"
 )"));
   std::cout << file.string() << '\n';
   log::info("Next: gesso train" +

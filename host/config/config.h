@@ -108,7 +108,7 @@ struct Config {
   struct Memory {
     std::optional<int64_t> budget, host_budget;
     std::string quantize;
-    std::optional<int64_t> micro_batch, recompute, stream;
+    std::optional<int64_t> micro_batch, checkpointed, swapped;
     std::optional<bool> offload_inputs, pin, offload_optimizer, swap_encoders, save_in_background;
     std::optional<int64_t> vae_tile;
   } memory;

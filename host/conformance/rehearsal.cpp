@@ -36,9 +36,9 @@ Rehearsal& Rehearsal::disturb() {
 
 std::vector<Batch> Rehearsal::batches() const {
   std::vector<Batch> all;
-  for (const Draws& pass :
+  for (const Draws& draws :
        plan_.data.order.micro_batches(plan_.data.order.draws_of(1), plan_.execution.memory.micro_batch))
-    all.push_back(builder_.build(pass).to(plan_.execution.device.get()));
+    all.push_back(builder_.build(draws).to(plan_.execution.device.get()));
   return all;
 }
 

@@ -54,7 +54,7 @@ std::vector<size_t> Order::shuffled(int64_t epoch) const {
   steps.push_back(left);
 
   std::vector<size_t> order;
-  for (const auto& update : steps) order.insert(order.end(), update.begin(), update.end());
+  for (const auto& draws : steps) order.insert(order.end(), draws.begin(), draws.end());
   return order;
 }
 
@@ -71,9 +71,9 @@ Draws Order::draws_of(int64_t step) const {
   return draws;
 }
 
-std::vector<Draws> Order::micro_batches(const Draws& update, int64_t batch_size) const {
+std::vector<Draws> Order::micro_batches(const Draws& draws, int64_t batch_size) const {
   std::vector<Draws> micro_batches;
-  for (const Draw& draw : update) {
+  for (const Draw& draw : draws) {
     const bool joins = !micro_batches.empty() && std::ssize(micro_batches.back()) < batch_size &&
                        images_[micro_batches.back()[0].image].bucket == images_[draw.image].bucket;
     (joins ? micro_batches.back() : micro_batches.emplace_back()).push_back(draw);

@@ -4,7 +4,7 @@
 
 namespace gesso {
 
-/// Settles every dataset's `holdout`. An image is known by its file's bytes, so it is held out once, and excluded
+/// Settles every dataset's `holdout`. An image is known by its file's bytes, so it is chosen once, and excluded
 /// wherever else it occurs: in another dataset, under another name, or through a link.
 void choose_validation(Manifest& manifest);
 

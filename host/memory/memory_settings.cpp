@@ -11,11 +11,11 @@ using Needs = std::function<Bytes(const MemorySettings&)>;
 /// Every combination of the settings that are not counts, with the counts at their least.
 std::vector<MemorySettings> combinations(const MemoryChoices& space) {
   std::vector<MemorySettings> all{{.checkpointed = space.checkpointed.least, .swapped = space.swapped.least}};
-  const auto vary = [&](auto lever, const auto& values) {
+  const auto vary = [&](auto member, const auto& values) {
     std::vector<MemorySettings> varied;
     for (MemorySettings settings : all) {
       for (const auto& value : values) {
-        settings.*lever = value;
+        settings.*member = value;
         varied.push_back(settings);
       }
     }
@@ -53,14 +53,14 @@ class Search {
     for (const MemorySettings& start : starts) {
       if (!could_win(start) || offer(start)) continue;
       const int64_t all = most_swapped(space_, start);
-      const auto recomputing = [&](const MemorySettings& from) {
+      const auto checkpointing = [&](const MemorySettings& from) {
         return raise(from, &MemorySettings::checkpointed, space_.checkpointed.most);
       };
       const auto swapping = [&](const MemorySettings& from) { return raise(from, &MemorySettings::swapped, all); };
       // Checkpoint only; swap all and checkpoint what is still needed; checkpoint all and swap what is still needed.
-      if (const auto found = recomputing(start)) offer(*found);
+      if (const auto found = checkpointing(start)) offer(*found);
       if (all == start.swapped) continue;
-      const auto found = recomputing(with(start, &MemorySettings::swapped, all));
+      const auto found = checkpointing(with(start, &MemorySettings::swapped, all));
       for (const int64_t checkpointed :
            {found ? found->checkpointed : space_.checkpointed.most, space_.checkpointed.most}) {
         if (const auto fewest = swapping(with(start, &MemorySettings::checkpointed, checkpointed))) offer(*fewest);

@@ -19,8 +19,8 @@ std::string choose_encoding(Plan& plan, const OpenedModel& opened, const Chooser
     plan.forecast.peaks.encoding = trace_encoding(plan, opened);
     return plan.execution.budgets.hold(with_headroom(plan, plan.forecast.peaks.encoding));
   };
-  for (const bool streams : either(plan.config.memory.swap_encoders)) {
-    plan.execution.swap_encoders = streams;
+  for (const bool swaps : either(plan.config.memory.swap_encoders)) {
+    plan.execution.swap_encoders = swaps;
     if (fits()) return "";
   }
   const Phase least = plan.forecast.peaks.encoding;

@@ -61,8 +61,8 @@ MemoryChoices Chooser::space() const {
       plan_.config.optimizer.component->traits(plan_.config.optimizer.options).steps_separately;
   MemoryChoices space{.quantize = {memory_.quantize},
                       .micro_batches = {},
-                      .checkpointed = range(memory_.recompute, denoiser_.blocks.size(), true),
-                      .swapped = range(memory_.stream, outermost_blocks(denoiser_).size(), may_move),
+                      .checkpointed = range(memory_.checkpointed, denoiser_.blocks.size(), true),
+                      .swapped = range(memory_.swapped, outermost_blocks(denoiser_).size(), may_move),
                       .offload_activations = either(memory_.offload_inputs, may_move),
                       .mapped = memory_.pin || plan_.execution.device.get().is_cpu() ? std::vector{memory_.pin != true}
                                                                                      : std::vector{false, true},
@@ -147,8 +147,8 @@ std::string Chooser::way_out(const MemoryChoices& allowed) {
   const auto free = [&](const char* key, auto& value) {
     if (std::exchange(value, std::nullopt)) freed.push_back(concat("memory.", key, " = \"auto\""));
   };
-  free("recompute", memory_.recompute);
-  free("stream", memory_.stream);
+  free("recompute", memory_.checkpointed);
+  free("stream", memory_.swapped);
   free("pin", memory_.pin);
   free("pass_size", memory_.micro_batch);
   free("offload_inputs", memory_.offload_inputs);

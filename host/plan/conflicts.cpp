@@ -12,7 +12,7 @@ std::string moving_setting(const Config& config) {
   const Config::Memory& memory = config.memory;
   if (config.distributed.strategy == "fsdp" && config.distributed.shard_ranks > 1)
     return "distributed.strategy = \"fsdp\"";
-  if (memory.stream.value_or(0) > 0) return "memory.stream";
+  if (memory.swapped.value_or(0) > 0) return "memory.stream";
   if (memory.offload_optimizer == true) return "memory.offload_optimizer";
   return memory.offload_inputs == true ? "memory.offload_inputs" : "";
 }
@@ -55,7 +55,7 @@ void check_settings(const Config& config) {
     fail("memory.quantize is for frozen weights, but adapter.name is \"none\". Change one.");
   const bool can_offload = memory.offload_optimizer != false &&
                            config.optimizer.component->traits(config.optimizer.options).steps_separately;
-  if (memory.stream.value_or(0) > 0 && !can_offload) {
+  if (memory.swapped.value_or(0) > 0 && !can_offload) {
     fail(
         "Block swap (memory.stream) keeps trained weights in RAM, so their optimizer must be there too, which "
         "memory.offload_optimizer or optimizer.name rules out. Change one.");

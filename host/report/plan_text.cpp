@@ -48,7 +48,8 @@ std::string trained_text(const Json& plan) {
 std::string prediction_text(const Json& plan) {
   const Json& prediction = plan["prediction"];
   return concat(prediction.value("type", ""), prediction["zero_terminal_snr"] == true ? " with zero terminal SNR" : "",
-                ", from ", prediction.value("from", ""), "; ", plan.value("timesteps", ""), " timesteps");
+                ", from ", prediction.value("from", ""), "; ", plan.value("timesteps", ""),
+                " timesteps; the objective is ", plan.value("objective", ""));
 }
 
 std::string captions_text(const Json& plan) {
