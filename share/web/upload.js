@@ -1,4 +1,4 @@
-// Pictures and captions from the user's own machine.
+// Images and captions from the user's own machine.
 
 import { post } from "./api.js";
 
