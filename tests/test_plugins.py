@@ -80,7 +80,9 @@ def test_the_search_order(project, monkeypatch):
 
 def test_the_listing(project):
     components = {(part["kind"], part["name"]): part for plugin in listing(project) for part in plugin["components"]}
-    assert {kind for kind, _ in components} == {"family", "optimizer", "scheduler", "compile"}
+    assert {kind for kind, _ in components} == {"family", "objective", "adapter", "optimizer", "scheduler", "compile"}
+    assert [option["name"] for option in components["adapter", "lokr"]["options"]] == ["factor"]
+    assert "min_snr" in {option["name"] for option in components["objective", "denoising"]["options"]}
     assert components["family", "flux1"]["wrap_classes"] == ["FluxTransformerBlock", "FluxSingleTransformerBlock"]
     assert {option["name"]: option["default"] for option in components["optimizer", "adamw"]["options"]}["betas"] == [
         0.9,
