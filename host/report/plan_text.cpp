@@ -80,17 +80,11 @@ std::string ranks_text(const Json& plan) {
                 whole.empty() ? "" : "; keeps " + join(whole) + " whole");
 }
 
-std::string memory_text(const Json& plan) {
-  std::ostringstream out;
-  const auto budget = [](const Json& bytes) { return bytes.is_null() ? "not known" : format_bytes(bytes); };
+std::string phases_table(const Json& plan) {
   const std::string device_name = on_gpu(plan) ? "VRAM" : "device";
   const std::string host_name = on_gpu(plan) ? "RAM" : "host";
-  out << memory_settings_text(plan) << '\n';
-  if (plan["plain_peak_bytes"] > plan["peak_bytes"])
-    out << "without that, a step would take " << format_bytes(plan["plain_peak_bytes"]) << '\n';
-  out << (on_gpu(plan) ? "the VRAM budget is " : "the budget is ") << budget(plan["budget_bytes"])
-      << (on_gpu(plan) ? ", and the RAM budget " : ", and the host's ") << budget(plan["host_budget_bytes"]) << '\n'
-      << std::setw(16) << "";
+  std::ostringstream out;
+  out << std::setw(16) << "";
   for (const auto& [part, bytes] : plan["phases"]["update"]["device"].items()) out << std::setw(12) << part;
   for (const auto& [name, phase] : plan["phases"].items()) {
     const std::string label = name == "update" ? std::string("step") : std::string(name);
@@ -105,6 +99,16 @@ std::string memory_text(const Json& plan) {
     }
   }
   return out.str();
+}
+
+std::string memory_text(const Json& plan) {
+  const auto budget = [](const Json& bytes) { return bytes.is_null() ? "not known" : format_bytes(bytes); };
+  std::string text = memory_settings_text(plan) + '\n';
+  if (plan["plain_peak_bytes"] > plan["peak_bytes"])
+    text += concat("without that, a step would take ", format_bytes(plan["plain_peak_bytes"]), '\n');
+  return concat(text, on_gpu(plan) ? "the VRAM budget is " : "the budget is ", budget(plan["budget_bytes"]),
+                on_gpu(plan) ? ", and the RAM budget " : ", and the host's ", budget(plan["host_budget_bytes"]), '\n',
+                phases_table(plan));
 }
 
 std::string files_text(const Json& plan) {
