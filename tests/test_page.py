@@ -112,6 +112,17 @@ def test_an_outside_plugins_options_appear_and_an_import_fills_the_form(page):
     assert page.find("[id='train.epochs']").get_property("value") == "6"
 
 
+def test_objectives_and_adapter_kinds_bring_their_options_and_take_them_away(page):
+    page.fill(CHOSEN | {"objective.min_snr": 5, "adapter.name": "lokr", "adapter.factor": 4})
+    page.fill({"objective.name": "careless", "objective.mistake": "none", "adapter.name": "shifting"})
+    page.find("[id='objective.mistake-help']", "What it does wrong")
+    assert page.all("[id='objective.min_snr'], [id='adapter.factor']") == []
+    page.press("See the TOML")
+    written = page.find("dialog pre", 'name = "careless"').text
+    assert 'name = "shifting"' in written
+    assert "factor" not in written
+
+
 def test_dropped_files_become_the_dataset(project, page):
     script = """const dataTransfer = new DataTransfer();
         for (const name of ["a.txt", "notes.md"]) dataTransfer.items.add(new File(["a cat"], name));
