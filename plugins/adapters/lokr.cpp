@@ -114,7 +114,7 @@ Product read_product(const AdapterSite& site, StoredUpdate& file) {
 class LokrKind final : public AdapterKind {
  public:
   std::string summary() const override {
-    return "LoKr: a Kronecker product of two small matrices is added to each layer's";
+    return "LoKr: a Kronecker product of two small matrices is added to each weight";
   }
 
   std::vector<Option> options() const override {

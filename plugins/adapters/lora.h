@@ -24,7 +24,7 @@ class Lora : public LayerAdapter {
 
 class LoraKind : public AdapterKind {
  public:
-  std::string summary() const override { return "LoRA: a product of two thin matrices is added to each layer's"; }
+  std::string summary() const override { return "LoRA: a product of two thin matrices is added to each weight"; }
   AdapterTraits traits(const Options& options) const override;
   std::unique_ptr<LayerAdapter> create(const AdapterSite& site, const Uniform& uniform,
                                        const Options& options) const override;
