@@ -32,10 +32,13 @@ Tensor by_cublaslt(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   return at::linear(x, weight, bias);
 }
 
-/// MKL passes over its best kernels on AMD's processors.
-bool prefers_onednn() {
+/// MKL passes over its best kernels on AMD's processors. But with only AVX2, oneDNN is up to 40% slower than it for
+/// few rows and a transposed weight, which is what backward has.
+bool prefers_onednn([[maybe_unused]] const Tensor& x, [[maybe_unused]] const Tensor& weight) {
 #ifdef __x86_64__
-  return __builtin_cpu_is("amd");
+  constexpr int64_t few_rows = 256;
+  return __builtin_cpu_is("amd") &&
+         (__builtin_cpu_supports("avx512f") || weight.is_contiguous() || x.size(0) > few_rows);
 #else
   return false;
 #endif
@@ -48,7 +51,7 @@ Tensor product(const Tensor& x, const Tensor& weight, const Tensor& bias, const 
                           (weight.is_contiguous() || weight.t().is_contiguous());
   if ((!has_onednn && !x.is_cuda()) || x.numel() * weight.size(0) < worth_choosing) return at::linear(x, weight, bias);
   auto* const other = has_onednn ? by_onednn : by_cublaslt;
-  bool takes_other = has_onednn && prefers_onednn();
+  bool takes_other = has_onednn && prefers_onednn(x, weight);
   if (settings.tuner) {
     const std::string job =
         concat("linear ", x.scalar_type(), x.sizes(), weight.sizes(), weight.strides(), bias.defined());
