@@ -3,7 +3,7 @@ import os
 
 import pytest
 from axes import left_out
-from support import TEST_PLUGINS, Project
+from support import TEST_PLUGINS, Project, call
 
 
 @pytest.hookimpl(tryfirst=True)  # before -k, which then picks among the same cases as a whole run has
@@ -59,3 +59,4 @@ def server(project, monkeypatch):
     server.close()
     for status in project.folder.glob("runs/*/status.json"):
         status.with_name("stop-now").touch()
+        call("flock", "--timeout=120", status.with_name(".lock"), "true")  # it must end before its folder is deleted

@@ -102,6 +102,7 @@ def test_under_torchrun(project):
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
+        f"--log-dir={project.folder / 'torchrun'}",
         "--no-python",
     ]
     assert "2 under FSDP" in call(*torchrun, GESSO, "train", *set_flags(SHARDED), cwd=project.folder).stderr
