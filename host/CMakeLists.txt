@@ -49,8 +49,8 @@ add_library(gesso_host STATIC
   data/pixels.cpp
   doctor/doctor.cpp doctor/kernels.cpp
   files/safetensors.cpp
-  memory/block_swapper.cpp memory/device.cpp memory/gpu_allocator.cpp memory/loaded.cpp memory/pool.cpp
-  memory/quantized_file.cpp memory/tiles.cpp memory/transfer.cpp memory/units.cpp
+  memory/activation_offload.cpp memory/block_swapper.cpp memory/device.cpp memory/gpu_allocator.cpp memory/loaded.cpp
+  memory/pool.cpp memory/quantized_file.cpp memory/side_copy.cpp memory/tiles.cpp memory/transfer.cpp memory/units.cpp
   model/comfy_layers.cpp model/comfy_packings.cpp model/disk_cache.cpp model/file_tensor.cpp model/gguf_blocks.cpp
   model/gguf_file.cpp model/layouts.cpp model/model_source.cpp model/opened_model.cpp model/weight_files.cpp
   parallel/backends.cpp parallel/group.cpp parallel/heartbeat.cpp parallel/nccl.cpp parallel/sharder.cpp
@@ -59,8 +59,8 @@ add_library(gesso_host STATIC
   plugins/loader.cpp
   report/fast_paths.cpp report/plan_json.cpp
   run/recovery.cpp run/trainer.cpp
-  step/batch.cpp step/gradient_reducer.cpp step/kernels.cpp step/objective_pass.cpp step/optimizer_state.cpp
-  step/pieces.cpp step/sampling.cpp step/train_step.cpp step/training_model.cpp
+  step/batch.cpp step/gradient_reducer.cpp step/kernels.cpp step/lora_copier.cpp step/objective_pass.cpp
+  step/optimizer_gradients.cpp step/optimizer_state.cpp step/pieces.cpp step/sampling.cpp step/train_step.cpp step/training_model.cpp
   trainables/adapter.cpp trainables/adapter_keys.cpp trainables/adapter_reader.cpp trainables/attach.cpp
   trainables/exports.cpp trainables/model_export.cpp trainables/peft_config.cpp trainables/trainables.cpp
   util/outcome.cpp

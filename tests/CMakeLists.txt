@@ -1,10 +1,10 @@
 find_package(doctest REQUIRED)
 
-add_library(gesso_test_main OBJECT 
+add_library(gesso_test_main OBJECT
   unit/main.cpp unit/cgroup_test.cpp unit/data_test.cpp unit/migration_test.cpp unit/planner_test.cpp)
 target_link_libraries(gesso_test_main PUBLIC doctest::doctest gesso_host_headers)
 
-add_executable(gesso-unit-tests unit/allocator_test.cpp unit/ops_test.cpp unit/steps_test.cpp)
+add_executable(gesso-unit-tests unit/allocator_test.cpp unit/buffers_test.cpp unit/ops_test.cpp unit/steps_test.cpp)
 target_link_libraries(gesso-unit-tests PRIVATE gesso_test_main gesso_host)
 gesso_use_torch(gesso-unit-tests)
 

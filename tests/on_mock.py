@@ -50,7 +50,7 @@ def on_mock(project, settings, *words, command="train", status=0, env=None, comp
 
 def assert_trains_as(metrics, expected, within=1e-4):
     for key in ("loss", "grad_norm"):
-        assert column(metrics, key) == pytest.approx(column(expected, key), rel=within)
+        assert column(metrics, key) == pytest.approx(column(expected, key), rel=within), f"Mismatched {key}"
 
 
 def hollow_project(folder, release, sizes=SIZES):

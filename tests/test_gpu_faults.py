@@ -33,7 +33,7 @@ def project(project):
     ("fault", "order"), [("main-stream-does-not-wait", "late"), ("side-stream-does-not-wait", "early")]
 )
 def test_a_missing_wait_between_streams_shows(project, expected, fault, order):
-    with pytest.raises(AssertionError, match=r"not finite|approx|Mismatched"):
+    with pytest.raises(AssertionError, match=r"not finite|Mismatched"):
         assert_trains_as(on_mock(project, STREAMED, fault=fault, order=order).metrics, expected)
 
 
@@ -68,8 +68,8 @@ def test_an_old_driver_gets_graphs_only_by_name_and_while_they_leave_room(tmp_pa
     project = Project(tmp_path)
     result = on_mock(project, RUN | {"train.steps": 1}, driver=12020)
     assert "cuda-graph: before driver 550" in result.not_taken
-    named = RUN | {"compile.name": "cuda-graph", "train.steps": 6, "output.dir": "named", "memory.budget": "180MiB"}
-    result = on_mock(project, named, driver=12020, card=4090, mib=600)
+    named = RUN | {"compile.name": "cuda-graph", "train.steps": 6, "output.dir": "named", "memory.budget": "150MiB"}
+    result = on_mock(project, named, driver=12020, card=4090, mib=560)
     assert 0 < result.record["captures"] < 3
     assert "too little VRAM is left" in result.not_taken
 
@@ -86,7 +86,8 @@ def test_an_old_driver_gets_graphs_only_by_name_and_while_they_leave_room(tmp_pa
 def test_the_back_end_of_attention(project, more, card, taken, reason):
     result = on_mock(project, FUSED | BF16 | {"train.steps": 1} | more, **card)
     libraries = {name for name in ("cuDNN", "flash", "memory-efficient") if f"{name} kernel" in result.taken}
-    assert libraries == {taken}
+    assert libraries == {taken, "memory-efficient"}  # which alone takes T5's bias
+    assert "chunked" not in result.taken
     assert reason in result.not_taken
     assert (result.record["calls of _scaled_dot_product_cudnn_attention"] > 0) == (taken == "cuDNN")
 
@@ -209,7 +210,7 @@ def test_a_run_goes_on_where_little_memory_can_be_pinned(project, expected):
 
 def test_doctor_tries_8_bit_products_and_the_optimizers(project):
     report = on_mock(project, {}, command="doctor").printed
-    for matmul in ("int8", "fp8"):
-        assert f'matmul = "{matmul}" runs the 8-bit kernel for linear' in report
+    for matmul in ("int8", "fp8", "int8-rotated"):
+        assert f'matmul = "{matmul}" runs the fused 8-bit kernel for linear, the 8-bit kernel for linear' in report
     assert "step as on the CPU: adamw, adamw8bit" in report
     assert "never ran" not in report

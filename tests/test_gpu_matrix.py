@@ -4,15 +4,18 @@ GESSO_MOCK_CASES is how many combinations to run, or "all".
 """
 
 import itertools
+import json
 import os
 import random
 
 import pytest
+import torch
 from axes import FAMILIES, covering
 from on_mock import assert_trains_as, needs_mock, on_mock
 from parity import difference
 from PIL import Image
-from support import Project, results
+from safetensors.torch import load_file
+from support import Project, relative_error, results
 
 from tools.programs import BUILD
 
@@ -25,6 +28,7 @@ AXES = {
         "resident": {},
         "passes": {"memory.pass_size": 1},
         "recompute": {"memory.recompute": "all"},
+        "selective": {"memory.recompute": "selective"},
         "inputs": {"memory.recompute": "all", "memory.offload_inputs": True},
         "pinned": {"memory.stream": 3, "memory.pin": True},
         "mapped": {"memory.stream": "all", "memory.pin": False, "memory.stream_encoders": True},
@@ -71,14 +75,14 @@ def apart(name):
 
 @pytest.mark.parametrize("case", chosen_cases(), ids="-".join)
 def test_it_trains_as_on_the_cpu_whenever_the_queued_work_runs(standin, tmp_path, case):
-    family, strategy, memory, _, optimizer = case
+    family, strategy, memory, *_ = case
     project = Project(tmp_path, standin(family))
     settings = RUN | ({} if family == "sdxl-base" else {"model.max_tokens": 16})
     for axis, value in zip(AXES.values(), case, strict=True):
         settings |= axis[value]
     expected = project.train(settings | apart("cpu") | {"compile.name": "eager", "train.device": "cpu"})
 
-    for order in ["late", "now"] + ["early"] * (memory in ("pinned", "mapped")):
+    for order in ["late", "now"] + ["early"] * (memory in ("inputs", "pinned", "mapped", "state")):
         result = on_mock(project, settings | apart(order), order=order)
         assert_trains_as(result.metrics, expected)
         assert result.metrics[-1]["holdout_loss"] == pytest.approx(expected[-1]["holdout_loss"], rel=1e-4)
@@ -88,7 +92,22 @@ def test_it_trains_as_on_the_cpu_whenever_the_queued_work_runs(standin, tmp_path
         assert ("group_norm" in result.taken) == (strategy != "eager")
         assert (result.record["calls of row kernel"] > 0) == (strategy != "eager")
         assert (result.record["replays"] > result.record["captures"] > 0) == (strategy == "cuda-graph")
-        assert ("the optimizer" in result.taken) == optimizer.startswith(("adamw", "lion"))
+        assert "the optimizer" in result.taken
+
+
+@pytest.mark.covering(release=["sdxl-base", "flux2-klein-base-4b"])
+@pytest.mark.parametrize("release", FAMILIES)
+def test_bordered_weights_train_as_plain_ones_on_every_layer(standin, tmp_path, release):
+    project = Project(tmp_path, standin(release))
+    settings = RUN | {"adapter.targets": ["all"], "adapter.rank": 5, "optimizer.lr": 3e-3, "train.ema.decay": 0.9}
+    settings |= {"adapter.text_encoders": True} if release == "sdxl-base" else {"model.max_tokens": 16}
+    expected = project.train(settings | apart("cpu") | {"compile.name": "eager", "train.device": "cpu"})
+    result = on_mock(project, settings | apart("mock"))
+    assert json.loads((tmp_path / "mock/plan.json").read_text())["levers"]["ample"]
+    assert_trains_as(result.metrics, expected)
+    for name in ("cat-000004.safetensors", "cat-000004-ema.safetensors"):
+        ours, theirs = (load_file(tmp_path / run / "exports" / name) for run in ("mock", "cpu"))
+        assert relative_error(*(torch.cat([one[key].flatten() for key in theirs]) for one in (ours, theirs))) < 1e-3
 
 
 def test_dropout_and_the_limits_on_norms_and_values_work_under_cuda_graphs(project):
@@ -112,6 +131,8 @@ def test_dropout_and_the_limits_on_norms_and_values_work_under_cuda_graphs(proje
     [
         ("H100", {"train.precision": "bf16"}, ["cuDNN kernel for attention"]),
         (4090, {"train.precision": "bf16", "compile.matmul": "fp8"}, ["flash kernel", "8-bit kernel for linear"]),
+        ("H100", {"train.precision": "bf16", "compile.matmul": "fp8"}, ["fused 8-bit kernel for linear"]),
+        (3060, {"train.precision": "bf16", "compile.matmul": "int8"}, ["fused 8-bit kernel for linear"]),
         ("T4", {"train.precision": "fp16", "compile.matmul": "int8"}, ["memory-efficient", "8-bit kernel for linear"]),
     ],
 )

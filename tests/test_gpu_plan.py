@@ -5,6 +5,7 @@ With GESSO_MOCK_ROWS set, every row of "What fits" in docs/memory.md is run and 
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -30,6 +31,9 @@ ROWS = {
     "sdxl-full": ("sdxl-base", 10, FULL),
     "klein-9b-full": ("flux2-klein-9b", 16, FULL | {"memory.host_budget": "64GiB"}),
     "sd3-graphs": ("sd3.5-medium", 24, {"compile.name": "cuda-graph"}),
+    "sdxl-graphs": ("sdxl-base", 11, {}),
+    "flux1-graphs": ("flux1-dev", 48, {}),
+    "flux1-int8": ("flux1-dev", 24, {"compile.matmul": "int8"}),
     "flux1-24": ("flux1-dev", 24, {}),
     "free-flux1": ("flux1-dev", 80, {"memory.recompute": "all", "memory.stream": "all", "memory.offload_inputs": True}),
     "free-sdxl": ("sdxl-base", 80, {"memory.recompute": 60, "train.batch_size": 3, "data.0.repeats": 3} | FUSED),
@@ -70,7 +74,7 @@ def train_until(project, settings, step, **card):
     return printed.read_text(), mock_gpu.read_record(project.folder)
 
 
-@pytest.mark.parametrize("row", ROWS if os.environ.get("GESSO_MOCK_ROWS") else ["klein-9b"])
+@pytest.mark.parametrize("row", ROWS if os.environ.get("GESSO_MOCK_ROWS") else ["klein-9b", "sdxl-graphs"])
 def test_a_plan_that_fits_the_card_holds_through_six_buckets_a_sample_and_a_save(tmp_path, row):
     release, gibibytes, more = ROWS[row]
     project = hollow_project(tmp_path, release)
@@ -116,6 +120,20 @@ def test_the_model_of_the_allocator_holds_what_libtorchs_does(tmp_path, expandab
     own = {"GESSO_TEST_DEVICE": "cuda", "PYTORCH_ALLOC_CONF": f"expandable_segments:{expandable}"}
     command = [BUILD / "bin/gesso-unit-tests", "--test-suite=allocator", "--no-skip"]
     assert "1 passed" in call(*command, env=os.environ | mock_gpu.environment(tmp_path, hollow=1) | own).stdout
+
+
+def test_a_plan_that_swaps_blocks_says_what_8_bits_would_gain(tmp_path):
+    project = Project(tmp_path, release_data("releases/flux1-dev"))
+    settings = {"data.0.resolution": 1024, "train.precision": "bf16", "memory.host_budget": "32GiB"}
+
+    def plan(more):
+        return json.loads(on_mock(project, settings | more, "--json", command="plan", card=4090, hollow=1).printed)
+
+    exact, free = plan({}), plan({"memory.quantize": "int8"})
+    assert exact["levers"]["stream"] > free["levers"]["stream"] == 0
+    assert exact["levers"]["selective"] == exact["levers"]["recompute"] > 0
+    assert re.search(r'a step takes [\d.]+ s\. With memory.quantize = "int8".* swaps 0 blocks', exact["advice"])
+    assert free["advice"] == ""
 
 
 def test_the_levers_follow_the_measured_rate_of_uploads(tmp_path):

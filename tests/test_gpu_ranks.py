@@ -17,13 +17,15 @@ TWO = RUN | {"distributed.nproc": 2, "optimizer.name": "adamw", "optimizer.lr": 
 FSDP = {"distributed.strategy": "fsdp", "adapter.name": "none"}
 
 
-@pytest.mark.parametrize(("more", "order"), [({"compile.name": "cuda-graph"}, "late"), ({}, "early"), (FSDP, "late")])
+@pytest.mark.parametrize(("more", "order"), [({}, "late"), ({"adapter.name": "none"}, "early"), (FSDP, "late")])
 def test_two_gpus_train_as_one_cpu(project, more, order):
     alone = {"distributed.nproc": 1, "distributed.strategy": "auto", "compile.name": "eager", "output.dir": "cpu"}
     expected = project.train(TWO | more | alone | {"train.device": "cpu"})
     result = on_mock(project, TWO | more, count=2, order=order, mib=4096)
     assert_trains_as(result.metrics, expected)
     assert result.record["collectives"] > 3 + len(expected)
+    # A LoRA's step has two: its gradients as one buffer, and the loss with their norm.
+    assert (result.record["replays"] > 0) == (result.record["collectives"] <= 3 + 1 + 2 * len(expected)) == (not more)
     context, nccl, margin = 400, 300, 512
     assert json.loads((project.run / "plan.json").read_text())["budget_bytes"] == (4096 - context - nccl - margin) << 20
 

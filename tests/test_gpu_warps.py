@@ -26,12 +26,17 @@ def run_kernels(cases, fault=""):
 def test_every_kernel_agrees_with_its_plain_version():
     status, printed = run_kernels("*")
     assert status == 0, printed
-    assert "4 passed" in printed
+    assert "9 passed" in printed
 
 
 @pytest.mark.parametrize(
     ("fault", "cases"),
-    [("wrong-lane", "each for rows*"), ("wrong-lane", "each for opt*"), ("no-barrier", "each for rows*")],
+    [
+        ("wrong-lane", "each for rows*"),
+        ("wrong-lane", "each for opt*"),
+        ("no-barrier", "each for rows*"),
+        ("no-barrier", "the product on tensor*"),
+    ],
 )
 def test_a_planted_fault_shows(fault, cases):
     status, printed = run_kernels(cases, fault)

@@ -99,6 +99,19 @@ def test_8_bit_products_stay_close_to_exact_ones_on_the_same_weights(project, ma
     )
 
 
+def test_rotated_products_stay_close_to_those_of_the_exact_weights(standin, tmp_path):
+    project = Project(tmp_path, standin("flux1-dev", "SINGLE_FILE"))  # whose width is that of a rotation
+
+    def gradients(matmul):
+        settings = {"train.steps": 1, "model.max_tokens": 32, "compile.matmul": matmul}
+        dump = load_file(project.probe("gradients", settings))
+        return torch.cat([gradient.flatten() for gradient in under(dump, "gradients").values()])
+
+    rotated = gradients("int8-rotated")
+    assert relative_error(rotated, gradients("exact")) < 0.05
+    assert relative_error(rotated, gradients("int8")) > 1e-3
+
+
 def test_remaking_changes_no_bit_and_saves_memory(project):
     settings = RUN | {"data.0.resolution": 128, "compile.name": "fused"}
     lean, keeping = (
@@ -119,16 +132,15 @@ def test_auto_takes_graphs_on_a_gpu_only_where_they_suit(project):
         pytest.skip("this build has no CUDA kernels")
     assert strategy({})["compile"] == "cuda-graph"
     assert strategy({"memory.stream": 1})["compile"] == "fused"
-    assert (
-        strategy(
-            {
-                "memory.budget": f"{strategy({})['peak_bytes'] - 1}B",
-                "memory.stream_encoders": False,
-                "memory.vae_tile": 64,
-            }
-        )["compile"]
-        == "fused"
-    )
+
+    def just_short_of(plan):
+        budget = f"{plan['peak_bytes'] - 1}B"
+        return strategy({"memory.budget": budget, "memory.stream_encoders": False, "memory.vae_tile": 64})
+
+    ample = strategy({})
+    lean = just_short_of(ample)
+    assert (ample["levers"]["ample"], lean["levers"]["ample"], lean["compile"]) == (True, False, "cuda-graph")
+    assert just_short_of(lean)["compile"] == "fused"
     assert project.plan({}, "--device", "cpu")["compile"] == "fused"
 
 

@@ -309,7 +309,7 @@ class Reader {
     const Options memory = keep("memory", check("memory"));
     const auto count = [&](const char* key) {
       const auto word = given<std::string>(memory, key);
-      return word ? std::optional(*word == "all" ? std::numeric_limits<int64_t>::max() : 0)
+      return word ? std::optional(*word == "none" ? 0 : std::numeric_limits<int64_t>::max())
                   : given<int64_t>(memory, key);
     };
     config_.memory = {.budget = parse_bytes(memory.get<std::string>("budget")),
@@ -323,7 +323,8 @@ class Reader {
                       .offload_optimizer = given<bool>(memory, "offload_optimizer"),
                       .swap_encoders = given<bool>(memory, "stream_encoders"),
                       .save_in_background = given<bool>(memory, "save_in_background"),
-                      .vae_tile = count("vae_tile")};
+                      .vae_tile = count("vae_tile"),
+                      .selective = given<std::string>(memory, "recompute") == "selective"};
 
     Options cache = check("cache");
     config_.cache_dir = given<std::string>(cache, "dir").value_or(user_cache_folder() / "encoded");

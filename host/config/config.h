@@ -111,6 +111,7 @@ struct Config {
     std::optional<int64_t> micro_batch, checkpointed, swapped;
     std::optional<bool> offload_inputs, pin, offload_optimizer, swap_encoders, save_in_background;
     std::optional<int64_t> vae_tile;
+    bool selective = false;  ///< whether the checkpointed blocks are
   } memory;
 
   struct Distributed {

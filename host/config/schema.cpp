@@ -121,8 +121,9 @@ std::vector<Option> memory_options() {
              "How frozen weights are stored, which changes the numbers"),
       automatic("pass_size", integer,
                 "Micro-batch size: fewer images than train.batch_size, with more gradient accumulation", 1, 65536),
-      blocks("recompute",
-             "Gradient checkpointing: how many blocks run again in backward, in place of keeping activations"),
+      or_word("selective", blocks("recompute",
+                                  "Gradient checkpointing: how many blocks run again in backward, in place of keeping "
+                                  "activations; selective is all, but without their attention")),
       automatic("offload_inputs", boolean, "Activation offload: whether those blocks' inputs wait in RAM"),
       blocks("stream", "Block swap: how many blocks' weights stay in RAM, and come to VRAM when they are needed"),
       automatic("pin", boolean, "Whether frozen swapped blocks come from pinned RAM, and not from their files"),

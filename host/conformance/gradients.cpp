@@ -57,6 +57,7 @@ bool check_gradients(Suite& suite, Miniature& miniature, const Json& settings, c
   compare("the same with fast kernels, an image at a time", {{"memory.pass_size", 1}}, rounding);
   compare("the same with gradient checkpointing", {{"memory.recompute", "all"}, {"memory.offload_inputs", true}},
           rounding);
+  compare("the same with selective gradient checkpointing", {{"memory.recompute", "selective"}}, rounding);
   compare("the same with block swap", {{"memory.stream", "all"}, {"memory.recompute", "none"}}, rounding);
   if (frozen) {
     const Device& device = suite.device();

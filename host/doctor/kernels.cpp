@@ -1,3 +1,5 @@
+#include "step/kernels.h"
+
 #include <gesso/ops.h>
 #include <gesso/optimizer.h>
 #include <gesso/runtime/fast_path_log.h>
@@ -8,7 +10,6 @@
 #include "config/components.h"
 #include "doctor/doctor.h"
 #include "memory/device.h"
-#include "memory/quantized_file.h"
 #include "plugins/catalog.h"
 #include "util/text.h"
 
@@ -46,12 +47,12 @@ void try_strategy(const std::string& name, const Strategy& strategy, const Optio
       section.findings.push_back({concat(name, " is not available: ", traits.obstacle)});
     return;
   }
-  const Format format = traits.frozen_format.empty() ? Format::plain : format_named(traits.frozen_format);
+  const FrozenLayers frozen = frozen_layers_of(strategy, platform, options);
   std::map<std::string, std::vector<std::string>> lists;
   for (Kernel kernel : strategy.kernels(platform, options)) {
     if (!tried.insert(name_of(kernel) + (kernel.op == ops::Linear::name ? traits.frozen_format : "")).second) continue;
     if (kernel.op == ops::Attention::name) kernel.example = usual_attention;
-    const auto [taken, fault] = try_kernel(kernel, at::device(platform.device).dtype(platform.type), trials, format);
+    const auto [taken, fault] = try_kernel(kernel, at::device(platform.device).dtype(platform.type), trials, frozen);
     if (fault) {
       section.findings.push_back({concat("The ", name_of(kernel), ": ", *fault,
                                          ". Runs use the next version in its place; report it with this text"),
@@ -61,7 +62,7 @@ void try_strategy(const std::string& name, const Strategy& strategy, const Optio
     } else if (kernel.op == ops::Attention::name) {
       lists[" runs attention with "].push_back(kernel.label);
     } else {
-      lists[" runs "].push_back(format == Format::plain ? kernel.op : "the " + name_of(kernel));
+      lists[" runs "].push_back(frozen.format == Format::plain ? kernel.op : "the " + name_of(kernel));
     }
   }
   for (const auto& [verb, names] : lists) section.findings.push_back({concat(name, verb, join(names))});

@@ -30,14 +30,26 @@ class Filler {
 
   FileTensors files() && { return std::move(files_); }
 
-  /// Makes the members rows of one matrix, ready to be filled.
+  /// Makes the members, which are of one format, rows of one matrix, ready to be filled.
   void join(const Joined& joined) const {
     WeightState& whole = *joined.whole;
     whole.compute_type = type_;
-    whole.value = at::empty(whole.shape, placement_.compute);
-    int64_t row = 0;
-    for (const auto& member : joined.members)
-      member->value = whole.value.narrow(0, std::exchange(row, row + member->shape[0]), member->shape[0]);
+    whole.format = format_in(*joined.members[0], placement_);
+    whole.packing = joined.members[0]->packing;
+    Stored room;
+    if (whole.format == Format::plain) {
+      room.values = at::empty(whole.shape, placement_.compute);
+    } else {
+      room = whole.format == Format::packed ? packed_room(*whole.packing, whole.shape[0], /*swapped=*/false)
+                                            : empty_quantized(whole.shape, whole.format, device_);
+    }
+    whole.value = room.values;
+    whole.scales = room.scales;
+    for (int64_t row = 0; const auto& member : joined.members) {
+      member->value = room.values.narrow(0, row, member->shape[0]);
+      if (room.scales.defined()) member->scales = room.scales.narrow(0, row, member->shape[0]);
+      row += member->shape[0];
+    }
   }
 
   void fill(WeightState& weight, bool swapped) const {
@@ -81,10 +93,18 @@ class Filler {
     });
   }
 
+  Stored packed_room(const Packing& packing, int64_t rows, bool swapped) const {
+    return {room({rows, packing.row_bytes}, at::kByte, swapped),
+            packing.scale_bytes > 0 ? room({rows, packing.scale_bytes}, at::kByte, swapped) : Tensor()};
+  }
+
   void fill_packed(WeightState& weight, const Rows& rows, bool swapped) const {
     const Packing& packing = *weight.packing;
-    weight.value = room({rows.count, packing.row_bytes}, at::kByte, swapped);
-    if (packing.scale_bytes > 0) weight.scales = room({rows.count, packing.scale_bytes}, at::kByte, swapped);
+    if (!weight.value.defined()) {
+      const Stored own = packed_room(packing, rows.count, swapped);
+      weight.value = own.values;
+      weight.scales = own.scales;
+    }
     for_pieces(weight, rows, [&](const FileTensor& piece, int64_t row) {
       const OnHost host;
       const Stored in_file = piece.read();
@@ -106,16 +126,16 @@ class Filler {
   }
 
   void fill_quantized(WeightState& weight, const Rows* rows, bool swapped, bool stays_in_file) const {
-    const auto placed = [&](const Tensor& in_file) {
+    const auto placed = [&](const Tensor& in_file, const Tensor& joined) {
       if (stays_in_file) return in_file;
       const Tensor own = rows != nullptr ? in_file.slice(0, rows->first, rows->first + rows->count) : in_file;
-      Tensor copy = room(own.sizes(), own.scalar_type(), swapped);
+      Tensor copy = joined.defined() ? joined : room(own.sizes(), own.scalar_type(), swapped);
       if (!device_.is_meta()) copy_from_file(copy, own);
       return copy;
     };
     const Stored in_file = device_.is_meta() ? without_memory(weight) : quantized_.at(weight.stored[0].name);
-    weight.value = placed(in_file.values);
-    weight.scales = placed(in_file.scales);
+    weight.value = placed(in_file.values, weight.value);
+    weight.scales = placed(in_file.scales, weight.scales);
   }
 
   /// What stands for a mapped file in a trace.
@@ -181,9 +201,12 @@ Loaded::Loaded(const OpenedModel& opened, Network& network, const Placement& pla
   Filler filler(opened, network, placement);
   for (const Joined& joined : network.joined) {
     const WeightState& first = *joined.members[0];
-    const auto is_plain = [&](const auto& member) { return format_in(*member, placement) == Format::plain; };
+    const auto is_alike = [&](const auto& member) {
+      const Format format = format_in(*member, placement);
+      return format == format_in(first, placement) && (format != Format::packed || member->packing == first.packing);
+    };
     if (!placement.trained_type && !on_host(first) && !shards.contains(&first) &&
-        std::ranges::all_of(joined.members, is_plain))
+        std::ranges::all_of(joined.members, is_alike))
       filler.join(joined);
   }
   for (const auto& weight : network.weights) {
@@ -207,13 +230,24 @@ void Loaded::release() const {
   if (units_) units_->release();
 }
 
-void Loaded::unload(Network* network) {
-  for (const Joined& joined : network->joined) joined.whole->value.reset();
-  for (const auto& weight : network->weights) {
-    weight->value = weight->leaf = weight->scales = Tensor();
-    weight->residence = nullptr;
-    weight->format = Format::plain;
+int64_t Loaded::device_bytes() const {
+  int64_t bytes = 0;
+  for (const auto& weight : network_->weights) {
+    for (const Tensor& tensor : {weight->value, weight->scales})
+      bytes += tensor.defined() && !on_host(*weight) ? static_cast<int64_t>(tensor.nbytes()) : 0;
   }
+  return bytes;
+}
+
+void Loaded::unload(Network* network) {
+  const auto empty = [](WeightState& weight) {
+    weight.value = weight.leaf = weight.scales = Tensor();
+    weight.lora_copies.reset();
+    weight.residence = nullptr;
+    weight.format = Format::plain;
+  };
+  for (const Joined& joined : network->joined) empty(*joined.whole);
+  for (const auto& weight : network->weights) empty(*weight);
 }
 
 }  // namespace gesso

@@ -42,6 +42,7 @@ class Loaded {
 
   /// Frees the weights that are on the device only in passing.
   void release() const;
+  int64_t device_bytes() const;
   bool on_host(const WeightState& weight) const { return swapped_.contains(&weight); }
 
  private:

@@ -8,9 +8,20 @@ namespace {
 
 using Needs = std::function<Bytes(const MemorySettings&)>;
 
+/// Gradient checkpointing as one count, which goes on past the number of blocks as selective ones become full ones.
+int64_t top_level(const MemoryChoices& space) {
+  return space.checkpointed.most * (space.selective == MemoryChoices::Selective::first ? 2 : 1);
+}
+
+MemorySettings with_level(const MemoryChoices& space, MemorySettings settings, int64_t level) {
+  settings.checkpointed = std::min(level, space.checkpointed.most);
+  settings.selective = space.selective == MemoryChoices::Selective::never ? 0 : 2 * settings.checkpointed - level;
+  return settings;
+}
+
 /// Every combination of the settings that are not counts, with the counts at their least.
 std::vector<MemorySettings> combinations(const MemoryChoices& space) {
-  std::vector<MemorySettings> all{{.checkpointed = space.checkpointed.least, .swapped = space.swapped.least}};
+  std::vector<MemorySettings> all{with_level(space, {.swapped = space.swapped.least}, space.checkpointed.least)};
   const auto vary = [&](auto member, const auto& values) {
     std::vector<MemorySettings> varied;
     for (MemorySettings settings : all) {
@@ -32,8 +43,8 @@ std::vector<MemorySettings> combinations(const MemoryChoices& space) {
   return all;
 }
 
-MemorySettings with(MemorySettings settings, int64_t MemorySettings::* count, int64_t value) {
-  settings.*count = value;
+MemorySettings with_swapped(MemorySettings settings, int64_t blocks) {
+  settings.swapped = blocks;
   return settings;
 }
 
@@ -54,16 +65,16 @@ class Search {
       if (!could_win(start) || offer(start)) continue;
       const int64_t all = most_swapped(space_, start);
       const auto checkpointing = [&](const MemorySettings& from) {
-        return raise(from, &MemorySettings::checkpointed, space_.checkpointed.most);
+        return raise([&](int64_t level) { return with_level(space_, from, level); },
+                     {space_.checkpointed.least, top_level(space_)});
       };
-      const auto swapping = [&](const MemorySettings& from) { return raise(from, &MemorySettings::swapped, all); };
       // Checkpoint only; swap all and checkpoint what is still needed; checkpoint all and swap what is still needed.
-      if (const auto found = checkpointing(start)) offer(*found);
+      if (const auto level = checkpointing(start)) offer(with_level(space_, start, *level));
       if (all == start.swapped) continue;
-      const auto found = checkpointing(with(start, &MemorySettings::swapped, all));
-      for (const int64_t checkpointed :
-           {found ? found->checkpointed : space_.checkpointed.most, space_.checkpointed.most}) {
-        if (const auto fewest = swapping(with(start, &MemorySettings::checkpointed, checkpointed))) offer(*fewest);
+      const int64_t needed = checkpointing(with_swapped(start, all)).value_or(top_level(space_));
+      for (const int64_t level : {needed, std::max(needed, space_.checkpointed.most), top_level(space_)}) {
+        const auto swapping = [&](int64_t blocks) { return with_swapped(with_level(space_, start, level), blocks); };
+        if (const auto fewest = raise(swapping, {start.swapped, all})) offer(swapping(*fewest));
       }
     }
     return best_;
@@ -87,23 +98,22 @@ class Search {
     return std::max(over(needed.device, budgets_.device), over(needed.device + needed.host, budgets_.both));
   }
 
-  /// The least count, up to `most`, at which the device has room. Memory is close to linear in it, so each guess is
-  /// interpolated. Nothing if there is none, or if it would cost more than the best so far.
-  std::optional<MemorySettings> raise(const MemorySettings& from, int64_t MemorySettings::* count, int64_t most) const {
-    if (!could_win(from)) return std::nullopt;
-    int64_t low = from.*count;
-    int64_t high = most;
-    while (!could_win(with(from, count, high))) --high;
-    if (excess(with(from, count, high)) > 0) return std::nullopt;
-    if (excess(from) <= 0) return from;
+  /// The least count at which the device has room. Memory is close to linear in it, so each guess is interpolated.
+  /// Nothing if there is none, or if it would cost more than the best so far.
+  std::optional<int64_t> raise(const std::function<MemorySettings(int64_t)>& with, Range counts) const {
+    auto [low, high] = counts;
+    if (!could_win(with(low))) return std::nullopt;
+    while (!could_win(with(high))) --high;
+    if (excess(with(high)) > 0) return std::nullopt;
+    if (excess(with(low)) <= 0) return low;
     for (int round = 0; high - low > 1; ++round) {
-      const double too_much = excess(with(from, count, low));
-      const double share = round % 3 == 2 ? 0.5 : too_much / (too_much - excess(with(from, count, high)));
+      const double too_much = excess(with(low));
+      const double share = round % 3 == 2 ? 0.5 : too_much / (too_much - excess(with(high)));
       const int64_t guess =
           std::clamp(low + static_cast<int64_t>(std::ceil(share * static_cast<double>(high - low))), low + 1, high - 1);
-      (excess(with(from, count, guess)) > 0 ? low : high) = guess;
+      (excess(with(guess)) > 0 ? low : high) = guess;
     }
-    return with(from, count, high);
+    return high;
   }
 
   const MemoryChoices& space_;
@@ -129,9 +139,8 @@ MemorySettings leanest(const MemoryChoices& space, const Budgets& budgets, const
   std::vector<MemorySettings> extremes;
   for (MemorySettings settings : combinations(space)) {
     if (settings.micro_batch != std::ranges::min(space.micro_batches)) continue;
-    settings.checkpointed = space.checkpointed.most;
-    extremes.insert(extremes.end(),
-                    {settings, with(settings, &MemorySettings::swapped, most_swapped(space, settings))});
+    settings = with_level(space, settings, top_level(space));
+    extremes.insert(extremes.end(), {settings, with_swapped(settings, most_swapped(space, settings))});
   }
   return std::ranges::min(extremes, {}, [&](const MemorySettings& settings) {
     const Bytes needed = needs(settings);

@@ -12,7 +12,7 @@
 namespace gesso {
 namespace {
 
-constexpr std::array format_names{"none", "int8", "fp8", "nf4"};
+constexpr std::array format_names{"none", "int8", "fp8", "nf4", "int8-rotated"};
 
 /// A matrix is one run of bytes, the scales and then the codes, so that it is quantised once as the file is written.
 struct Run {

@@ -4,6 +4,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/core/thread_pool.h>
 #include <gesso/error.h>
 #include <gesso/fast_path.h>
 
@@ -24,6 +25,8 @@ void note_refusal() {
   fast_path::failed("pinned memory", "The driver refuses to pin more RAM, so some copies to the GPU are slower.");
 }
 
+}  // namespace
+
 Tensor briefly_pinned(at::IntArrayRef shape, at::ScalarType type, at::Device device) {
   const OnHost host;
   if (device.is_meta()) return at::empty(shape, at::device(at::kMeta).dtype(type));
@@ -35,8 +38,6 @@ Tensor briefly_pinned(at::IntArrayRef shape, at::ScalarType type, at::Device dev
     return at::empty(shape, type);
   }
 }
-
-}  // namespace
 
 // LibTorch rounds pinned buffers up to a power of two, which would waste a third of a model's worth of memory.
 int64_t pinned_size(int64_t bytes) {
@@ -57,22 +58,6 @@ Tensor host_empty(at::IntArrayRef shape, at::ScalarType type, at::Device device)
   return at::from_blob(data, shape, release, type);
 }
 
-// LibTorch also reuses a pinned buffer only for the same power of two. Pieces of one size serve every bucket.
-std::function<Tensor()> offload_to_host(const Tensor& x) {
-  const int64_t length = std::min((4 << 20) / x.element_size(), power_of_two_for(x.numel()));
-  std::vector<Tensor> pieces;
-  for (const Tensor& part : x.reshape(-1).split(length)) {
-    const Tensor room = briefly_pinned({length}, x.scalar_type(), x.device());
-    pieces.push_back(room.slice(0, 0, part.numel()).copy_(part, /*non_blocking=*/true));
-  }
-  return [pieces, length, shape = x.sizes().vec(), options = x.options()] {
-    Tensor back = at::empty(shape, options);
-    const std::vector<Tensor> parts = back.view(-1).split(length);
-    for (size_t i = 0; i < parts.size(); ++i) parts[i].copy_(pieces[i], /*non_blocking=*/true);
-    return back;
-  };
-}
-
 Tensor moved_to_host(const Tensor& x) { return host_empty(x.sizes(), x.scalar_type(), x.device()).copy_(x); }
 
 Tensor ready_for(const Tensor& x, at::Device device) {
@@ -83,6 +68,24 @@ Tensor to_device(const Tensor& x, at::Device device) {
   return at::empty(x.sizes(), x.options().device(device)).copy_(x, /*non_blocking=*/true);
 }
 
+std::function<Tensor()> read_later(const Tensor& x) {
+  if (!x.is_cuda()) return [x] { return x; };
+  const Tensor copy = briefly_pinned(x.sizes(), x.scalar_type(), x.device()).copy_(x, /*non_blocking=*/true);
+  const auto landed = std::make_shared<c10::Event>(at::kCUDA);
+  landed->record(current_stream(x.device()));
+  return [copy, landed] {
+    if (!landed->query()) landed->synchronize();
+    return Tensor(copy);
+  };
+}
+
+c10::Stream current_stream(at::Device gpu) { return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(gpu); }
+
+std::optional<c10::Stream> side_stream(at::Device device) {
+  if (!device.is_cuda()) return std::nullopt;
+  return c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device);
+}
+
 struct Uploader::State {
   at::Device device;
   std::optional<c10::Stream> stream;
@@ -90,7 +93,7 @@ struct Uploader::State {
   std::array<Tensor, 2> buffers;
   std::array<c10::Event, 2> emptied{c10::Event(at::kCUDA), c10::Event(at::kCUDA)};
   size_t turn = 0;
-  std::mutex mutex;
+  c10::ThreadPool thread{stream ? 1 : 0};  ///< reads the files and fills the ring, while the main one launches kernels
 
   void stage(const Tensor& to, const Tensor& from) {
     const int64_t bytes = stream ? 32 << 20 : 1 << 10;
@@ -108,7 +111,6 @@ struct Uploader::State {
   }
 
   void run(const std::vector<Copy>& copies) {
-    const std::scoped_lock lock(mutex);
     const at::NoGradGuard no_grad;
     const OnHost host;
     for (const Copy& copy : copies) {
@@ -118,32 +120,38 @@ struct Uploader::State {
   }
 };
 
-Uploader::Uploader(at::Device device) : state_(new State{.device = device}) {
-  if (device.is_cuda()) state_->stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device);
-}
+Uploader::Uploader(at::Device device) : state_(new State{.device = device, .stream = side_stream(device)}) {}
+
+Uploader::~Uploader() = default;
 
 std::function<void()> Uploader::start(std::vector<Copy> copies) const {
-  if (state_->device.is_meta()) return [] {};
+  State* state = state_.get();
+  if (state->device.is_meta()) return [] {};
   // A CPU has nothing to do the copying beside its work.
-  if (!state_->stream) return [state = state_, copies = std::move(copies)] { state->run(copies); };
+  if (!state->stream) return [state, copies = std::move(copies)] { state->run(copies); };
 
-  const auto main_stream = [device = state_->device] {
-    return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device);
+  struct Upload {
+    std::vector<Copy> copies;
+    c10::Event free_to_write{at::kCUDA}, landed{at::kCUDA};
+    std::shared_future<void> queued;
   };
+  const std::shared_ptr<Upload> upload(new Upload{.copies = std::move(copies)}, [](const Upload* done) {
+    if (done->queued.valid()) done->queued.wait();
+    delete done;
+  });
   // Work that is already queued may still use the memory that these copies go to.
-  const auto free_to_write = std::make_shared<c10::Event>(at::kCUDA);
-  const auto landed = std::make_shared<c10::Event>(at::kCUDA);
-  free_to_write->record(main_stream());
-  const std::shared_future<void> queued =
-      std::async(std::launch::async, [=, state = state_, copies = std::move(copies)] {
-        const c10::StreamGuard guard(*state->stream);
-        free_to_write->block(*state->stream);
-        state->run(copies);
-        landed->record(*state->stream);
-      });
-  return [=] {
-    queued.get();
-    landed->block(main_stream());
+  upload->free_to_write.record(current_stream(state->device));
+  const auto task = std::make_shared<std::packaged_task<void()>>([state, own = upload.get()] {
+    const c10::StreamGuard guard(*state->stream);
+    own->free_to_write.block(*state->stream);
+    state->run(own->copies);
+    own->landed.record(*state->stream);
+  });
+  upload->queued = task->get_future();
+  state->thread.run([task] { (*task)(); });
+  return [upload, device = state->device] {
+    upload->queued.get();
+    upload->landed.block(current_stream(device));
   };
 }
 

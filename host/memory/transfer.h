@@ -17,13 +17,19 @@ int64_t pinned_size(int64_t bytes);
 /// Is enough for the staging buffers and the batches.
 constexpr int64_t pinned_for_batches = 128 << 20;
 
-/// For a tensor that waits there briefly. The result brings it back.
-std::function<Tensor()> offload_to_host(const Tensor& x);
+/// For a tensor that waits there briefly.
+Tensor briefly_pinned(at::IntArrayRef shape, at::ScalarType type, at::Device device);
 /// For one that stays.
 Tensor moved_to_host(const Tensor& x);
 /// A tensor of the host's, in a pinned buffer if the device is a GPU and there is one to be had.
 Tensor ready_for(const Tensor& x, at::Device device);
 Tensor to_device(const Tensor& x, at::Device device);
+/// Queues a copy to the host. The result waits for that, and not for work that was queued after it.
+std::function<Tensor()> read_later(const Tensor& x);
+
+c10::Stream current_stream(at::Device gpu);
+/// One for copies beside the device's other work, if it is a GPU.
+std::optional<c10::Stream> side_stream(at::Device device);
 
 /// Copies to the device beside its other work.
 class Uploader {
@@ -35,13 +41,17 @@ class Uploader {
   };
 
   explicit Uploader(at::Device device);
+  ~Uploader();
+  Uploader(const Uploader&) = delete;
+  Uploader& operator=(const Uploader&) = delete;
 
-  /// The copies have landed, for the device, once the result has been called. It must be called before they are freed.
+  /// The copies have landed, for the device, once the result has been called. It must be called before they are freed,
+  /// and before the uploader is.
   std::function<void()> start(std::vector<Copy> copies) const;
 
  private:
   struct State;
-  std::shared_ptr<State> state_;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace gesso

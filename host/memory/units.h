@@ -2,11 +2,14 @@
 
 #include <gesso/runtime/network.h>
 
+#include <list>
+
 namespace gesso {
 
 /// Weights that come to the device a unit at a time. The unit in use is there, and the next is on its way: the one
 /// after it in forward, and the one before it in backward. A weight announces its unit by being fetched, so this works
-/// with and without gradient checkpointing, and a family need not know of it.
+/// with and without gradient checkpointing, and a family need not know of it. Backward gets only the weights that it
+/// has asked for before.
 class Units : public Residence {
  public:
   using Unit = std::vector<WeightState*>;
@@ -26,15 +29,18 @@ class Units : public Residence {
   /// In the order in which forward uses them.
   explicit Units(std::vector<Unit> units);
 
-  virtual Arrival bring(const Unit& unit) = 0;
+  virtual Arrival bring(const Unit& weights) = 0;
 
  private:
   static void await(Arrival& arrival);
   void drop_unless(const std::function<bool(int64_t)>& needed);
 
-  std::vector<Unit> units_;
+  /// Starts those of the weights, which are of that unit, that have not been started.
+  void start(int64_t unit, const Unit& weights);
+
+  std::vector<Unit> units_, used_in_backward_;
   std::map<const WeightState*, int64_t> unit_of_;
-  std::map<int64_t, Arrival> present_;
+  std::map<int64_t, std::list<Arrival>> present_;
 };
 
 }  // namespace gesso

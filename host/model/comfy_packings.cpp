@@ -1,6 +1,7 @@
 #include "model/comfy_packings.h"
 
 #include <ATen/ceil_div.h>
+#include <gesso/ops.h>
 #include <gesso/runtime/constant.h>
 
 namespace gesso {
@@ -14,14 +15,6 @@ Tensor row_factors(const Stored& rows) {
       .view(-1)
       .view(at::kFloat)
       .view({-1, 1});
-}
-
-/// A Kronecker power of the 4x4 matrix of ones with -1 on the anti-diagonal, which is not Sylvester's matrix.
-Tensor rotation(int64_t group) {
-  const Tensor base = 1 - 2 * at::eye(4).flip(0);
-  Tensor matrix = base;
-  while (matrix.size(0) < group) matrix = at::kron(matrix, base);
-  return matrix / std::sqrt(group);
 }
 
 /// [256, 2]: the two values in each byte, the high nibble's first.
@@ -38,13 +31,15 @@ Packing eight_bit_packing(at::ScalarType code, int64_t columns, bool scaled) {
           .row_bytes = columns,
           .scale_bytes = scaled ? factor_bytes : 0,
           .widen = [=](const Stored& rows, at::ScalarType type) {
-            const Tensor codes = rows.values.view(code).to(type);
-            return scaled ? codes.mul_(rows.scales.view(at::kFloat)) : codes;
+            const Tensor codes = rows.values.view(code);
+            if (!scaled) return codes.to(type);
+            const ops::Dequantize op{.codes = codes, .scales = rows.scales.view(at::kFloat), .type = type};
+            return code == at::kFloat8_e5m2 ? op.plain() : ops::run(op);
           }};
 }
 
 Packing rotated_packing(int64_t columns, int64_t group) {
-  const auto matrix = std::make_shared<Constant>(Shape{group, group}, [group] { return rotation(group); });
+  const auto matrix = std::make_shared<Constant>(Shape{group, group}, [group] { return hadamard_matrix(group); });
   return {.name = "rotated int8",
           .row_bytes = columns,
           .scale_bytes = factor_bytes,

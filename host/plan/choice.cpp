@@ -66,7 +66,9 @@ std::string choose_saving(Plan& plan) {
 std::string against_fixed_addresses(const Plan& plan) {
   constexpr int driver_550 = 12040;
   const MemorySettings& settings = plan.execution.memory;
-  if (plan.execution.place.ranks > 1) return "with several ranks it runs only if compile.name names it";
+  if (plan.execution.sharded()) return "it needs tensors to stay where they are, and FSDP gathers them";
+  if (plan.execution.place.ranks > 1 && !plan.config.is_frozen(Role::denoiser))
+    return "a full fine-tune's gradients could then not leave for the other ranks during backward";
   if (settings.swapped > 0 || settings.offload_activations || settings.optimizer_on_host)
     return "it needs tensors to stay where they are, and the plan moves some to RAM";
   const at::Device device = plan.execution.device.get();
@@ -76,7 +78,7 @@ std::string against_fixed_addresses(const Plan& plan) {
   return "";
 }
 
-/// A strategy that fixes addresses needs more memory, so "auto" takes it only if that costs no memory setting.
+/// A strategy that fixes addresses needs a little more memory, so "auto" takes it only if that costs no memory setting.
 void upgrade_strategy(Plan& plan, Chooser& chooser, const std::vector<Chosen<Strategy>>& strategies,
                       const Budgets& budgets) {
   const MemorySettings found = plan.execution.memory;
@@ -85,6 +87,16 @@ void upgrade_strategy(Plan& plan, Chooser& chooser, const std::vector<Chosen<Str
     chooser.use(better);
     if (budgets.hold(chooser.needs(found)) || better.name == base.name) return;
   }
+}
+
+/// On a CPU, memory buys next to no speed.
+void spend_spare_memory(Plan& plan, Chooser& chooser) {
+  MemorySettings settings = plan.execution.memory;
+  settings.ample = plan.execution.on_gpu();
+  const int64_t tile = plan.execution.decode_tile;
+  if (plan.execution.budgets.hold(chooser.needs(settings)) && plan.execution.decode_tile == tile) return;
+  settings.ample = false;
+  chooser.needs(settings);
 }
 
 /// Chooses between DDP and FSDP, and the memory settings. DDP is the faster unless it fits only by moving weights or
@@ -134,7 +146,7 @@ Speeds speeds_for_ranking(const Plan& plan, const World& world) {
   } catch (const std::exception& error) {
     if (!is_out_of_memory(error)) throw;  // a GPU that another run fills can still be planned for
   }
-  for (double* rate : {&speeds.flops, &speeds.bus_bytes})
+  for (double* rate : {&speeds.flops, &speeds.eight_bit_flops, &speeds.memory_bytes, &speeds.bus_bytes})
     *rate = std::exp2(static_cast<double>(world.least(std::llround(2 * std::log2(*rate)))) / 2);
   return speeds;
 }
@@ -166,8 +178,11 @@ void choose_memory(Plan& plan, const OpenedModel& opened, const World& world,
   plan.forecast.speeds = speeds_for_ranking(plan, world);
   if (!fit_on_ranks(plan, chooser)) {
     plan.forecast.refusal = chooser.explain_misfit();
-  } else if (plan.execution.strategy.name != strategies[0].name && against_fixed_addresses(plan).empty()) {
-    upgrade_strategy(plan, chooser, strategies, plan.execution.budgets);
+  } else {
+    plan.forecast.advice = chooser.price_of_swapping();
+    if (plan.execution.strategy.name != strategies[0].name && against_fixed_addresses(plan).empty())
+      upgrade_strategy(plan, chooser, strategies, plan.execution.budgets);
+    if (plan.execution.budgets.device) spend_spare_memory(plan, chooser);
   }
   for (const std::string& misfit : {choose_encoding(plan, opened, chooser), choose_saving(plan)}) {
     if (plan.forecast.refusal.empty()) plan.forecast.refusal = misfit;

@@ -12,7 +12,8 @@ namespace gesso {
 namespace {
 
 /// Quantising changes the numbers, so "auto" takes it only where it is at least this much faster.
-const std::map<std::string, double> quality_penalty{{"none", 1}, {"int8", 1.15}, {"fp8", 1.2}, {"nf4", 1.5}};
+const std::map<std::string, double> quality_penalty{
+    {"none", 1}, {"int8", 1.15}, {"int8-rotated", 1.15}, {"fp8", 1.2}, {"nf4", 1.5}};
 
 }  // namespace
 
@@ -68,6 +69,9 @@ MemoryChoices Chooser::space() const {
                                                                                      : std::vector{false, true},
                       .optimizer_on_host = either(memory_.offload_optimizer, may_move && steps_separately),
                       .swap_needs_optimizer_on_host = !plan_.config.is_frozen(Role::denoiser)};
+  if (memory_.selective) space.selective = MemoryChoices::Selective::always;
+  if (!memory_.checkpointed && plan_.forecast.work.selective_flops < plan_.forecast.work.forward_flops)
+    space.selective = MemoryChoices::Selective::first;
   if (plan_.execution.sharded()) space.mapped = {false};
   if (memory_.quantize == "auto") space.quantize = {"none", "int8", "nf4"};
   if (memory_.quantize == "auto" && (fixed_quantize_ || !plan_.config.is_frozen(Role::denoiser)))
@@ -116,6 +120,25 @@ std::optional<MemorySettings> Chooser::fit(const MemoryChoices& within, const Bu
       [&](const MemorySettings& settings) { return cost(settings); });
   if (found) needs(*found);
   return found;
+}
+
+std::string Chooser::price_of_swapping() {
+  constexpr double worth_saying = 1.1;
+  const MemorySettings chosen = plan_.execution.memory;
+  if (chosen.swapped == 0 || chosen.quantize != "none" || memory_.swapped || !plan_.execution.on_gpu() ||
+      !plan_.config.is_frozen(Role::denoiser) || plan_.forecast.work.packed_values > 0)
+    return "";
+  MemoryChoices narrower = space();
+  narrower.quantize = {"int8"};
+  const auto found = fit(narrower, plan_.execution.budgets);
+  needs(chosen);
+  const auto seconds = [&](const MemorySettings& of) {
+    return step_seconds(plan_, denoiser_, of, plan_.forecast.speeds);
+  };
+  if (!found || seconds(chosen) < worth_saying * seconds(*found)) return "";
+  return concat("by calculation a step takes ", with_digits(seconds(chosen), 2),
+                " s. With memory.quantize = \"int8\", which ", "rounds the frozen weights, it takes ",
+                with_digits(seconds(*found), 2), " s and swaps ", counted(found->swapped, "block"));
 }
 
 std::string Chooser::explain_misfit() {

@@ -29,6 +29,9 @@ class Chooser {
   /// Leaves the plan with the result, if there is one.
   std::optional<MemorySettings> fit(const MemoryChoices& within, const Budgets& budgets);
 
+  /// What the plan's block swap costs beside holding the weights in 8 bits. Empty if that is little.
+  std::string price_of_swapping();
+
   /// Leaves the plan at its leanest.
   std::string explain_misfit();
   std::string shortfall(const Bytes& least, const std::string& what) const;

@@ -10,10 +10,24 @@
 #include "util/text.h"
 
 namespace gesso {
+namespace {
+
+/// Bytes read and written in a second, between buffers that no card's cache holds.
+double copying_rate(const Device& gpu) {
+  constexpr int64_t bytes = 96 << 20;
+  const Tensor buffers = at::empty({2, bytes}, at::device(gpu.get()).dtype(at::kByte));
+  return 2 * bytes / gpu.seconds_for([&] { buffers[0].copy_(buffers[1]); });
+}
+
+}  // namespace
 
 Speeds nominal_speeds(at::Device device) {
-  if (device.is_cpu()) return {.flops = 1e11, .memory_bytes = 1e10, .bus_bytes = 5e9, .disk_bytes = 2e9, .blocks = 500};
-  return {.flops = 6e13, .memory_bytes = 5e11, .bus_bytes = 1.2e10, .disk_bytes = 2e9, .blocks = 500};
+  Speeds speeds{.disk_bytes = 2e9, .blocks = 500};
+  speeds.flops = device.is_cpu() ? 1e11 : 6e13;
+  speeds.eight_bit_flops = device.is_cpu() ? 1e11 : 2e14;
+  speeds.memory_bytes = device.is_cpu() ? 1e10 : 5e11;
+  speeds.bus_bytes = device.is_cpu() ? 5e9 : 1.2e10;
+  return speeds;
 }
 
 double step_seconds(const Plan& plan, const Network& denoiser, const MemorySettings& settings, const Speeds& speeds) {
@@ -37,23 +51,34 @@ double step_seconds(const Plan& plan, const Network& denoiser, const MemorySetti
   const double swapping = fetches * micro_batches * own * swapped / (from_disk ? speeds.disk_bytes : speeds.bus_bytes) +
                           exchanged / speeds.bus_bytes;
 
-  // Each micro-batch reads every weight two or three times, and widening a quantised one touches it three times more.
-  const double widened = format == Format::plain ? work.packed_values : work.block_values;
-  const double weight_traffic = micro_batches * (fetches + checkpointed) * (work.block_values + 3 * widened) * element;
-  const double computing = images * (work.flops + checkpointed * work.forward_flops) / speeds.flops +
-                           weight_traffic / speeds.memory_bytes +
+  // A selective block repeats only products.
+  const double selective = static_cast<double>(settings.selective) / blocks;
+  const double whole_passes = work.flops + (checkpointed - selective) * work.forward_flops;
+  const double attention = work.attention_share * whole_passes;
+  const bool multiplies_codes = !plan.execution.traits.frozen_format.empty();
+  const double arithmetic = attention / speeds.flops + (whole_passes - attention + selective * work.selective_flops) /
+                                                           (multiplies_codes ? speeds.eight_bit_flops : speeds.flops);
+  // Each micro-batch reads every weight two or three times, and widening a quantised one writes it and reads it again.
+  const double widened = format == Format::plain ? work.packed_values : (multiplies_codes ? 0 : work.block_values);
+  const double reads = fetches + checkpointed - selective + selective * work.selective_flops / work.forward_flops;
+  const double computing = images * arithmetic +
+                           micro_batches * reads * (stored + 2 * widened * element) / speeds.memory_bytes +
                            micro_batches * blocks * (1 + checkpointed / 2) / speeds.blocks;
 
-  double waiting =
+  const double offloading =
       settings.offload_activations ? 2 * images * (checkpointed + 1 / blocks) * work.input_bytes / speeds.bus_bytes : 0;
+  double waiting = 0;
   if (settings.optimizer_on_host)
     waiting +=
         (frozen ? 1 : own) * (2 * micro_batches * work.trained_bytes + 2 * work.optimizer_bytes) / speeds.bus_bytes;
+  // Each offloaded tensor is copied and stepped by launches of its own, about a twentieth of a block's.
+  if (settings.optimizer_on_host && plan.execution.on_gpu())
+    waiting += static_cast<double>(work.trained_tensors) / 20 / speeds.blocks;
   if (!frozen) waiting += 2 * own * swapped / speeds.bus_bytes;
 
-  // A GPU computes while weights arrive, but the host has to launch every copy too.
-  const double overlapped = plan.execution.on_gpu() ? 0.7 * std::min(computing, swapping) : 0;
-  return computing + swapping - overlapped + waiting;
+  // A GPU computes while weights and activations travel, but the host has to launch every copy too.
+  const double overlapped = plan.execution.on_gpu() ? 0.7 * std::min(computing, swapping + offloading) : 0;
+  return computing + swapping + offloading - overlapped + waiting;
 }
 
 Speeds measure_speeds(const Plan& plan) {
@@ -62,7 +87,14 @@ Speeds measure_speeds(const Plan& plan) {
   const int64_t side = device.is_cpu() ? 512 : 4096;
   const Tensor square = at::randn({1, side}).to(plan.execution.compute()).repeat({side, 1});
   speeds.flops = 2 * std::pow(side, 3) / plan.execution.device.seconds_for([&] { square.mm(square); });
+  speeds.eight_bit_flops = speeds.flops;
   if (device.is_cpu()) return speeds;
+  if (!plan.execution.traits.frozen_format.empty()) {
+    const Tensor codes = square.to(at::kChar);
+    speeds.eight_bit_flops =
+        2 * std::pow(side, 3) / plan.execution.device.seconds_for([&] { at::_int_mm(codes, codes.t()); });
+  }
+  speeds.memory_bytes = copying_rate(plan.execution.device);
   // WSL2 pins this much, but not a model.
   const Tensor home = under_wsl() ? at::zeros(square.sizes(), plan.execution.type)
                                   : host_empty(square.sizes(), plan.execution.type, device);
@@ -92,7 +124,7 @@ void warn_of_slow_products(const Plan& plan) {
   if (const double ratio = seconds_with(format, narrow) / seconds_with(Format::plain, {x}); ratio > 1) {
     log::warn(concat("On this GPU a product in ", plan.execution.traits.frozen_format, " takes ", with_digits(ratio, 3),
                      " times as long as one in ", name_of(plan.execution.type),
-                     ". To save VRAM alone, set memory.quantize = \"", plan.execution.traits.frozen_format,
+                     ". To save VRAM alone, set memory.quantize = \"", format == Format::fp8 ? "fp8" : "int8",
                      "\" in place of the [compile] option that asks for such products."));
   }
 }

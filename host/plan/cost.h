@@ -13,7 +13,7 @@ double step_seconds(const Plan& plan, const Network& denoiser, const MemorySetti
 /// Whether it takes time for more than launching its kernels.
 inline bool is_worth_timing(const Plan& plan) { return plan.forecast.work.flops >= 1e11; }
 
-/// With the rates of large products and of a GPU's uploads as the device, which must be active, shows them.
+/// With the rates of large products, and of a GPU's memory and uploads, as measured on the device. It must be active.
 Speeds measure_speeds(const Plan& plan);
 
 /// 8-bit products change the numbers, and on some cards gain nothing. The plan's kernels must be active.

@@ -15,6 +15,8 @@
 namespace gesso {
 namespace {
 
+constexpr int64_t two_pages = 40 << 20;
+
 /// A kernel that fails here will fail its trial too, so the trace follows the version that will run in its place.
 std::vector<Kernel> yielding_on_failure(std::vector<Kernel> kernels) {
   for (Kernel& kernel : kernels) {
@@ -115,18 +117,25 @@ class Tracer {
     TrainingModel training(plan_.config, plan_.execution, opened_, world_, at::kMeta);
     note_sizes(training, work);
     const Batch batch = batch_of(work.shapes, 1);
-    for (const auto& block : opened_.network(Role::denoiser).blocks) {
-      block->checkpointed = true;
-      block->offload = [&](const Tensor& input) {
-        work.input_bytes += static_cast<double>(input.nbytes());
-        return [input] { return input; };
-      };
-    }
-    trace_.restart();
-    const Tensor loss = training.forward(batch, plan_.config.objective.kind.options).sum;
-    work.forward_flops = trace_.flops() / static_cast<double>(1 + evaluations_of(plan_.config));
-    loss.backward();
-    work.flops = trace_.flops() - work.forward_flops;
+    const auto trace_pass = [&](bool selective) {
+      work.input_bytes = 0;
+      for (const auto& block : opened_.network(Role::denoiser).blocks) {
+        block->checkpointed = true;
+        block->selective = selective;
+        block->offload = [&](const Tensors& inputs) {
+          for (const Tensor& input : inputs) work.input_bytes += static_cast<double>(input.nbytes());
+          return Offloaded{.settle = [] {}, .give_back = [inputs] { return inputs; }};
+        };
+      }
+      trace_.restart();
+      const Tensor loss = training.forward(batch, plan_.config.objective.kind.options).sum;
+      work.forward_flops = trace_.flops() / static_cast<double>(1 + evaluations_of(plan_.config));
+      loss.backward();
+      return trace_.flops() - work.forward_flops;
+    };
+    work.flops = trace_pass(/*selective=*/false);
+    work.attention_share = trace_.attention_flops() / trace_.flops();
+    work.selective_flops = work.forward_flops - (work.flops - trace_pass(/*selective=*/true));
     return work;
   }
 
@@ -162,20 +171,41 @@ class Tracer {
     result.saving = peak(resident);
     result.saving.host.activations += 2 * largest_trained_;
     if (!plan_.data.prompts.empty()) result.sampling = trace_sampling(training, resident);
-    if (plan_.execution.traits.fixes_addresses) {  // its pool stays, beside whatever else runs
-      const Split pool = result.step.device;
-      for (Phase* phase : {&result.step, &result.sampling, &result.saving}) {
-        if (phase->device.total() == 0) continue;
-        phase->device.activations += pool.activations;
-        phase->device.overhead += pool.overhead;
-      }
-    }
+    if (plan_.execution.traits.fixes_addresses) add_pool(result);
     return result;
   }
 
  private:
   static Tensor ids(const TextEncoder& encoder, int64_t count) {
     return at::empty({count, encoder.length()}, at::device(at::kMeta).dtype(at::kLong));
+  }
+
+  /// The strategy's pool stays, beside whatever else runs. Without expandable segments it cannot be reused for another
+  /// bucket's sizes, and so counts twice as well.
+  void add_pool(Peaks& peaks) const {
+    const Split pool = peaks.step.device;
+    const auto beside_pool = [&](Phase phase) {
+      phase.device.activations += phase.device.total() > 0 ? pool.activations : 0;
+      phase.device.overhead += phase.device.total() > 0 ? pool.overhead : 0;
+      return phase;
+    };
+    const auto fits = [&](const Phase& phase) {
+      return plan_.execution.budgets.hold({beside_pool(phase).device.total()});
+    };
+    peaks.saving = beside_pool(peaks.saving);
+    if (plan_.execution.strategy.component->extension(has_one_pool) == nullptr || !gpu_allocator::expands()) {
+      peaks.step = beside_pool(peaks.step);
+    } else {
+      // Validation needs less than a step.
+      peaks.frees_pool = !fits(peaks.sampling) || (plan_.data.validation_images() > 0 && !fits(peaks.step));
+      // Each graph has inputs of its own.
+      const auto graphs = static_cast<int64_t>(std::min(frequent_buckets, plan_.data.buckets().size()));
+      const int64_t inputs = (graphs + 1) * batch_bytes_;
+      peaks.saving.device.activations += inputs;
+      peaks.step.device.activations += inputs + peaks.optimizer_bytes;
+      peaks.step.device.overhead += cublas_bytes(plan_) + two_pages;
+    }
+    if (!peaks.frees_pool) peaks.sampling = beside_pool(peaks.sampling);
   }
 
   /// A run, too, empties the allocator's cache between its phases.
@@ -210,6 +240,7 @@ class Tracer {
     work.trained_bytes = static_cast<double>(bytes_of_all(training.optimizer().values()));
     work.optimizer_bytes = static_cast<double>(bytes_of_all(training.optimizer().state()));
     for (const auto& [name, tensor] : training.optimizer().values()) work.parameters += tensor.numel();
+    work.trained_tensors = std::ssize(training.optimizer().trained());
     work.ranks = ranks_of(opened_);
     for (const BlockState* block : outermost_blocks(opened_.network(Role::denoiser))) {
       for (const auto& weight : block->weights) {
@@ -249,6 +280,10 @@ class Tracer {
       if (one.gradient.defined() || one.leaf.grad().defined()) add(&Split::gradients, offloaded, one.value);
     }
     phase.device.weights = trace_.live_bytes() - phase.device.tensors();
+    if (phase.device.adapters > 0) {  // the rest is their copies
+      phase.device.adapters += phase.device.weights - training.weight_bytes();
+      phase.device.weights = training.weight_bytes();
+    }
     phase.host.weights = trace_.live_host_bytes() - phase.host.tensors();
     if (allocator_ && keeps_state_on_host(plan_.config, plan_.execution))
       phase.host.overhead = pinned_for_batches + rounding;
@@ -258,7 +293,6 @@ class Tracer {
   /// The scratch space inside ops leaves other gaps than the trace's, and in a step so does each bucket. So what
   /// comes and goes in a phase gets a share on top, and the pools' ends get two pages.
   int64_t overhead(const Split& split, int64_t held) const {
-    constexpr int64_t two_pages = 40 << 20;
     const int64_t margin = (held - held_at_start_) * margin_percent_ / 100 + two_pages;
     return held - split.tensors() + margin + cublas_bytes(plan_);
   }
@@ -286,6 +320,7 @@ class Tracer {
                              (plan_.data.buckets().size() > 1 && plan_.images_per_rank() > 1);
     if (accumulates) training.optimizer().pretend_gradients();
     restart(/*margin_percent=*/6);
+    batch_bytes_ = bytes_of_all(batch_of(shapes, images).tensors);
     training.forward_backward(batch_of(shapes, images), 1, {.last = true});
     training.reduce_gradients(1);
     result.flops = trace_.flops() * static_cast<double>(plan_.data.images_per_step()) / static_cast<double>(images);
@@ -334,7 +369,7 @@ class Tracer {
   std::shared_ptr<AllocatorModel> allocator_;
   MetaTrace trace_;
   int64_t weight_bytes_ = 0;  ///< of the encoder that ran last
-  int64_t largest_trained_ = 0;
+  int64_t largest_trained_ = 0, batch_bytes_ = 0;
   int64_t held_at_start_ = 0, margin_percent_ = 0;  ///< of the phase
 };
 

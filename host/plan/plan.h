@@ -26,22 +26,26 @@ struct Peaks {
   Phase encoding, step, sampling, saving;
   int64_t optimizer_bytes = 0;  ///< what the optimizer needs on the device beyond what is there before it runs
   double flops = 0;             ///< of a step in the largest bucket
+  bool frees_pool = false;      ///< whether the strategy's pool must make way for samples and validation
 };
 
 /// What does not depend on the memory settings.
 struct Work {
   EncodedShapes shapes;                                  ///< in the bucket with the fullest micro-batch
   double flops = 0, forward_flops = 0, input_bytes = 0;  ///< for one image; the last is of all blocks' inputs
+  double selective_flops = 0;                            ///< what selective blocks repeat of `forward_flops`
+  double attention_share = 0;                            ///< of `flops`
   double block_values = 0, trained_bytes = 0, optimizer_bytes = 0;
   double packed_values = 0, packed_bytes = 0;  ///< of the block values, those that can stay as their file has them
-  int64_t parameters = 0;                      ///< the number of trained values
-  std::vector<RankCount> ranks;                ///< of the adapter's layers, the commonest first
-  int64_t encoder_bytes = 0;                   ///< the weights of the networks that are not in training
+  int64_t trained_tensors = 0;
+  int64_t parameters = 0;        ///< the number of trained values
+  std::vector<RankCount> ranks;  ///< of the adapter's layers, the commonest first
+  int64_t encoder_bytes = 0;     ///< the weights of the networks that are not in training
 };
 
 /// What a device gets done in a second.
 struct Speeds {
-  double flops = 0;
+  double flops = 0, eight_bit_flops = 0;
   double memory_bytes = 0, bus_bytes = 0, disk_bytes = 0;
   double blocks = 0;  ///< whose kernels the host can launch
 };
@@ -52,6 +56,7 @@ struct Forecast {
   Peaks peaks;
   Speeds speeds;           ///< by which the memory settings were ranked
   int64_t plain_peak = 0;  ///< of a step without any of them
+  std::string advice;      ///< on settings that would be faster, but change the numbers
   std::string refusal;     ///< why it does not fit; empty if it does
 };
 

@@ -140,7 +140,8 @@ std::string memory_settings_text(const Json& plan) {
   add(plan["shard_ranks"] > 1, "weights sharded over ", plan["shard_ranks"], " ranks");
   add(settings["quantize"] != "none", "frozen weights in ", settings["quantize"].get<std::string>());
   add(settings["pass_size"] < plan["full_pass"], "micro-batches of ", settings["pass_size"]);
-  add(settings["recompute"] > 0, "gradient checkpointing of ", counted(settings["recompute"], "block"));
+  add(settings["recompute"] > 0, "gradient checkpointing of ", counted(settings["recompute"], "block"),
+      settings["selective"] > 0 ? concat(" (", settings["selective"], " selective)") : "");
   add(settings["offload_inputs"], "activation offload");
   add(settings["stream"] > 0, "block swap of ", counted(settings["stream"], "block"), " from ",
       settings["pin"] == true || plan["adapter"]["name"] == "none" ? "RAM" : "disk");
@@ -186,6 +187,7 @@ std::string plan_text(const Json& plan) {
   row("Blocks", join(blocks), "; ", with_digits(plan["flops"].get<double>() / 1e12, 4), " TFLOP a step");
   row("Ranks", ranks_text(plan));
   row("Memory", memory_text(plan));
+  row("Speed", word("advice"));
   row("Output", word("output"), "\nexports in ", word("exports"),
       plan["levers"]["save_in_background"] == true ? "; checkpoints are written while training goes on" : "");
   row("Disk", disk_text(plan));

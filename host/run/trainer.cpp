@@ -76,7 +76,7 @@ void Trainer::train() {
     int signal = world_.agreed_stop_signal();
     while (state_.step < plan_.schedule.steps && signal == 0) {
       await_every_kernel(state_.step < last_awaited);
-      const Json metrics = train_step_.run(state_.step + 1, [&] { between_steps_ = false; });
+      const Json metrics = train_step_.run(state_.step + 1, [&](bool changing) { between_steps_ = !changing; });
       ++state_.step;
       record(metrics, progress);
       write_files();
@@ -203,6 +203,7 @@ void Trainer::require_next_entries() {
 void Trainer::add_validation_loss(Json& metrics) {
   note_activity("measuring the validation loss");
   std::optional<double> own;
+  if (plan_.forecast.peaks.frees_pool) training_.renew_runner();
   training_.with_weights(Weights::plain, [&] { own = train_step_.validation_loss(); });
   if (world_.least(own ? 1 : 0) == 0) return;
   metrics["holdout_loss"] = world_.sum(own.value_or(0));
@@ -262,6 +263,7 @@ void Trainer::draw_sample(size_t index, int64_t tile) {
 // The ranks share the prompts. Rank 0 first enters all of them in the ledger.
 void Trainer::draw_samples() {
   note_activity("drawing samples");
+  if (plan_.forecast.peaks.frees_pool) training_.renew_runner();
   plan_.execution.device.release_unused();  // the plan counts each phase's memory apart from the others'
   world_.on_leader([&] { folder_->require_in_place(); });
   try {

@@ -14,7 +14,9 @@ constexpr size_t most_running = 2;
 }  // namespace
 
 // Backward reaches the denoiser's last weights first, and the text encoders last.
-GradientReducer::GradientReducer(OptimizerState& optimizer, const World::Mesh& mesh) : optimizer_(optimizer) {
+GradientReducer::GradientReducer(OptimizerState& optimizer, const World::Mesh& mesh)
+    : optimizer_(optimizer), all_(mesh.all) {
+  if (optimizer.flat_gradients().defined()) return;
   const std::vector<Trained>& trained = optimizer.trained();
   std::vector<size_t> order(trained.size());
   std::iota(order.rbegin(), order.rend(), 0);
@@ -67,6 +69,7 @@ void GradientReducer::arrived(size_t trained) {
 
 void GradientReducer::finish() {
   const at::NoGradGuard no_grad;
+  if (optimizer_.flat_gradients().defined()) all_.sum(optimizer_.flat_gradients())();
   while (started_ < buckets_.size()) start_next();
   while (!running_.empty()) finish_oldest();
   started_ = 0;

@@ -6,8 +6,8 @@
 
 namespace gesso {
 
-/// DDP: sums the gradients of the tensors that several ranks hold, once a step, in fp32 buckets. Every rank has
-/// divided its loss by the whole step's images, so the sum is the mean.
+/// DDP: sums the gradients of the tensors that several ranks hold, once a step, in fp32 buckets or as one buffer. Every
+/// rank has divided its loss by the whole step's images, so the sum is the mean.
 class GradientReducer {
  public:
   GradientReducer(OptimizerState& optimizer, const World::Mesh& mesh);
@@ -34,6 +34,7 @@ class GradientReducer {
   void finish_oldest();
 
   OptimizerState& optimizer_;
+  const Group& all_;
   std::vector<Bucket> buckets_;
   std::map<size_t, size_t> bucket_of_;
   size_t started_ = 0;

@@ -19,11 +19,16 @@ double ema_decay(double most, int64_t applied) {
 OptimizerState::OptimizerState(const Config& config, std::vector<Trained> trained, Setup setup)
     : config_(config), trained_(std::move(trained)), setup_(std::move(setup)) {
   const at::NoGradGuard no_grad;
+  if (!setup_.on_host && config.train.max_grad_value == 0)
+    ahead_ = static_cast<const StepsAhead*>(config.optimizer.component->extension(StepsAhead::name));
+  if (setup_.on_host) stream_ = side_stream(setup_.device);
+  if (setup_.flat) flatten();
   for (Trained& one : trained_) {
+    largest_ = std::max(largest_, one.padded_values());
     const Tensor value = parameter(one).value;
     one.state = config.optimizer.component->initial_state(value, config.optimizer.options);
     one.average_on_host = setup_.on_host || config.train.ema_on_host;
-    if (config.train.ema_decay > 0)
+    if (config.train.ema_decay > 0 && !averages_.defined())
       one.average =
           one.average_on_host ? moved_to_host(value.to(at::kFloat)) : value.to(at::kFloat, false, /*copy=*/true);
     if (setup_.fixed_gradients) gradient_of(one);
@@ -32,52 +37,35 @@ OptimizerState::OptimizerState(const Config& config, std::vector<Trained> traine
     for (auto& [name, tensor] : one.state) tensor = moved_to_host(tensor);
     one.gradient = host_empty(value.sizes(), value.scalar_type(), setup_.device);
   }
+  uses_other_values_ = averages_.defined() &&
+                       config.optimizer.component->averaged(parameter(trained_[0]), config.optimizer.options).defined();
 }
 
-void OptimizerState::note_gradient(Trained& trained) {
-  if (setup_.on_host) move_gradient_to_host(trained);
-  if (setup_.arrived) setup_.arrived(&trained - trained_.data());
-}
+// An adapter keeps its tensors, which get new memory.
+void OptimizerState::flatten() {
+  std::vector<Shape> shapes;
+  shapes.reserve(trained_.size());
+  for (const Trained& one : trained_) shapes.push_back(one.value.sizes().vec());
+  const FlatTensors values(shapes, setup_.device);
+  for (size_t i = 0; Trained & one : trained_) {
+    one.value = values.parts[i++].copy_(one.value);
+    one.leaf.set_data(one.value);
+  }
+  values_ = values.whole;
 
-void OptimizerState::add_gradient(size_t index, const Tensor& gradient) {
-  Trained& one = trained_[index];
-  Tensor& kept = one.leaf.mutable_grad();
-  kept = kept.defined() ? kept.add_(gradient) : gradient.to(one.value.scalar_type());
-  if (setup_.on_host) move_gradient_to_host(one);
-}
+  const FlatTensors gradients(shapes, setup_.device);
+  for (size_t i = 0; Trained & one : trained_) one.leaf.mutable_grad() = gradients.parts[i++];
+  gradients_ = gradients.whole;
 
-void OptimizerState::replace_gradient(size_t index, const Tensor& gradient) {
-  Trained& one = trained_[index];
-  one.norm.reset();
-  one.leaf.grad().defined() ? void(one.leaf.grad().copy_(gradient)) : add_gradient(index, gradient);
-}
-
-// The device does the adding, so the host never has to wait for it.
-void OptimizerState::move_gradient_to_host(Trained& trained) const {
-  const Tensor gradient = std::exchange(trained.leaf.mutable_grad(), {});
-  if (trained.norm.defined()) gradient.add_(to_device(trained.gradient, setup_.device));
-  trained.norm = at::linalg_vector_norm(gradient, 2, {}, false, at::kFloat);
-  trained.gradient.copy_(gradient, /*non_blocking=*/true);
-}
-
-// A weight that does not reach the output has no gradient, and gets zeros.
-Tensor OptimizerState::gradient_of(Trained& trained) const {
-  if (trained.norm.defined()) return to_device(trained.gradient, setup_.device);
-  if (trained.leaf.grad().defined()) return trained.leaf.grad();
-  Tensor zeros = at::zeros(trained.value.sizes(), trained.leaf.options());
-  if (!setup_.on_host) trained.leaf.mutable_grad() = zeros;
-  return zeros;
+  if (config_.train.ema_decay == 0 || config_.train.ema_on_host) return;
+  const FlatTensors averages(shapes, setup_.device);
+  for (size_t i = 0; Trained & one : trained_) one.average = averages.parts[i++];
+  averages_ = averages.whole.copy_(values_);
 }
 
 TensorMap OptimizerState::values() const {
   TensorMap all;
   for (const Trained& one : trained_) all[one.name] = one.value;
-  return all;
-}
-
-TensorMap OptimizerState::gradients() {
-  TensorMap all;
-  for (Trained& one : trained_) all[one.name] = gradient_of(one);
   return all;
 }
 
@@ -112,31 +100,6 @@ Snapshot OptimizerState::snapshot() const {
   return all;
 }
 
-Tensor OptimizerState::squared_norm(const std::function<bool(const Trained&)>& counts) {
-  Tensors norms{at::zeros({}, at::device(setup_.device))};
-  Tensors present;
-  for (const Trained& one : trained_) {
-    if (!counts(one) || one.value.numel() == 0) continue;
-    if (one.norm.defined()) norms.push_back(one.norm);
-    if (one.leaf.grad().defined()) present.push_back(one.leaf.grad());
-  }
-  if (!present.empty()) std::ranges::copy(at::_foreach_norm(present, 2, at::kFloat), std::back_inserter(norms));
-  return at::stack(norms).square().sum();
-}
-
-void OptimizerState::drop_gradients() {
-  Tensors kept;
-  for (Trained& one : trained_) {
-    one.norm.reset();
-    setup_.fixed_gradients ? kept.push_back(one.leaf.grad()) : one.leaf.mutable_grad().reset();
-  }
-  if (!kept.empty()) at::_foreach_zero_(kept);
-}
-
-void OptimizerState::pretend_gradients() {
-  for (Trained& one : trained_) setup_.on_host ? one.norm = at::zeros({}, at::device(setup_.device)) : gradient_of(one);
-}
-
 Parameter OptimizerState::parameter(const Trained& trained) const {
   Parameter present{.value = trained.value_on_host ? to_device(trained.value, setup_.device) : trained.value.detach(),
                     .state = trained.state,
@@ -147,10 +110,34 @@ Parameter OptimizerState::parameter(const Trained& trained) const {
   return present;
 }
 
-void OptimizerState::finish(const Trained& trained, const Parameter& stepped, int64_t applied) const {
+Update OptimizerState::empty_update(Counters& counters) const {
+  return {.number = counters.applied + 1, .numbers = counters.optimizer, .sum_over_ranks = [this](const Tensor& x) {
+            setup_.shards.sum(x.view(-1))();
+          }};
+}
+
+Parameter OptimizerState::with_gradient(Trained& trained, const std::vector<double>& rates, uint64_t seed) {
+  Parameter present = parameter(trained);
+  present.gradient = gradient_of(trained);
+  present.rate = rates.at(trained.trainable);
+  present.seed = seed;
+  return present;
+}
+
+void OptimizerState::scale_and_clamp(const Tensors& gradients, double factor) const {
+  if (factor != 1) at::_foreach_mul_(gradients, factor);
+  if (const double most = config_.train.max_grad_value; most > 0) {
+    at::_foreach_clamp_min_(gradients, -most);
+    at::_foreach_clamp_max_(gradients, most);
+  }
+}
+
+void OptimizerState::store(const Trained& trained, const Parameter& stepped) const {
   if (trained.value_on_host) trained.value.copy_(stepped.value, /*non_blocking=*/true);
-  for (const auto& [name, tensor] : setup_.on_host ? trained.state : TensorMap())
-    tensor.copy_(stepped.state.at(name), true);
+  for (const auto& [name, tensor] : trained.state) tensor.copy_(stepped.state.at(name), /*non_blocking=*/true);
+}
+
+void OptimizerState::move_average(const Trained& trained, const Parameter& stepped, int64_t applied) const {
   if (!trained.average.defined()) return;
   const Tensor used = config_.optimizer.component->averaged(stepped, config_.optimizer.options);
   const Tensor average = trained.average_on_host ? to_device(trained.average, setup_.device) : trained.average;
@@ -161,28 +148,41 @@ void OptimizerState::finish(const Trained& trained, const Parameter& stepped, in
 
 void OptimizerState::step(double factor, const std::vector<double>& rates, Counters& counters) {
   const at::NoGradGuard no_grad;
-  const int64_t largest = std::ranges::max_element(trained_, {}, &Trained::padded_values)->padded_values();
-  Random random(config_.train.seed, Purpose::rounding, ++counters.applied);
+  Random random(config_.train.seed, Purpose::rounding, counters.applied + 1);
   for (auto next = trained_.begin(); next != trained_.end(); note_progress()) {
-    Update update{.number = counters.applied, .numbers = counters.optimizer, .sum_over_ranks = [&](const Tensor& x) {
-                    setup_.shards.sum(x.view(-1))();
-                  }};
+    Update update = empty_update(counters);
     auto first = next;
     Tensors gradients;
-    for (int64_t values = 0; next != trained_.end() && (!setup_.on_host || values + next->padded_values() <= largest);
-         values += next++->padded_values()) {
-      Parameter& added = update.parameters.emplace_back(parameter(*next));
-      added.gradient = gradients.emplace_back(gradient_of(*next));
-      added.rate = rates.at(next->trainable);
-      added.seed = random.next();
-    }
-    if (factor != 1) at::_foreach_mul_(gradients, factor);
-    if (const double most = config_.train.max_grad_value; most > 0) {
-      at::_foreach_clamp_min_(gradients, -most);
-      at::_foreach_clamp_max_(gradients, most);
-    }
+    for (int64_t values = 0; next != trained_.end() && (!setup_.on_host || values + next->padded_values() <= largest_);
+         values += next++->padded_values())
+      gradients.push_back(update.parameters.emplace_back(with_gradient(*next, rates, random.next())).gradient);
+    scale_and_clamp(setup_.flat ? Tensors{gradients_} : gradients, factor);
     config_.optimizer.component->step(update, config_.optimizer.options);
-    for (const Parameter& stepped : update.parameters) finish(*first++, stepped, update.number);
+    if (!setup_.on_host) continue;
+    for (const Parameter& stepped : update.parameters) {
+      store(*first, stepped);
+      move_average(*first++, stepped, update.number);
+    }
+  }
+  finish_step(counters);
+}
+
+void OptimizerState::step_ahead(const StepsAhead::Clipping& clipping, const std::vector<double>& rates,
+                                Counters& counters) {
+  const at::NoGradGuard no_grad;
+  Random random(config_.train.seed, Purpose::rounding, counters.applied + 1);
+  Update update = empty_update(counters);
+  for (Trained& one : trained_) update.parameters.push_back(with_gradient(one, rates, random.next()));
+  ahead_->step_ahead(update, clipping, config_.optimizer.options);
+}
+
+void OptimizerState::finish_step(Counters& counters) {
+  const at::NoGradGuard no_grad;
+  ++counters.applied;
+  if (averages_.defined() && !uses_other_values_) {
+    averages_.lerp_(values_, 1 - ema_decay(config_.train.ema_decay, counters.applied));
+  } else if (config_.train.ema_decay > 0 && !setup_.on_host) {
+    for (const Trained& one : trained_) move_average(one, parameter(one), counters.applied);
   }
   drop_gradients();
 }

@@ -2,10 +2,14 @@
 
 #include <gesso/optimizer.h>
 
+#include <list>
+
 #include "config/config.h"
+#include "memory/side_copy.h"
 #include "parallel/sharding.h"
 #include "parallel/world.h"
 #include "step/counters.h"
+#include "step/flat_tensors.h"
 #include "step/pieces.h"
 
 namespace gesso {
@@ -44,8 +48,12 @@ class OptimizerState {
     at::Device device = at::kCPU;
     /// Gradients go to the host as they finish. They come back with their state for the step, a few at a time.
     bool on_host = false;
+    /// Whether the device, which may be a trace, goes on with backward while they leave.
+    bool copies_beside = false;
     /// Gradients keep their addresses, and are zeroed in place of being freed.
     bool fixed_gradients = false;
+    /// The tensors, which are in fp32 on the device, move into one buffer. So do their gradients and averages.
+    bool flat = false;
     Group shards;
     /// If set, it is told the index of each tensor whose gradient backward has finished.
     std::function<void(size_t)> arrived;
@@ -63,11 +71,16 @@ class OptimizerState {
   /// The values and that state, with their places in the whole tensors.
   Snapshot snapshot() const;
 
+  /// Undefined unless they are flat.
+  const Tensor& flat_gradients() const { return gradients_; }
   /// On the device.
   Tensor gradient(size_t index) { return gradient_of(trained_[index]); }
   /// These take a tensor on the device, which they may keep.
   void add_gradient(size_t index, const Tensor& gradient);
   void replace_gradient(size_t index, const Tensor& gradient);
+
+  /// Frees the gradients that have been leaving for the host. The device's later work comes after their copies.
+  void await_gradients() { leaving_.clear(); }
 
   /// The sum of the squares of the gradients of those tensors that count.
   Tensor squared_norm(const std::function<bool(const Trained&)>& counts);
@@ -78,21 +91,39 @@ class OptimizerState {
   /// Multiplies the gradients by `factor`, applies them, and drops them. `rates` has one for each trainable.
   void step(double factor, const std::vector<double>& rates, Counters& counters);
 
+  /// The same in two parts, between which the host learns whether the gradients are finite. The first changes nothing
+  /// unless they are, and the second must then be left out.
+  bool can_step_ahead() const { return ahead_ != nullptr; }
+  void step_ahead(const StepsAhead::Clipping& clipping, const std::vector<double>& rates, Counters& counters);
+  void finish_step(Counters& counters);
+
   /// Calls `use` while the model has the weights that are meant for use, which for some optimizers are not those in
   /// training. Afterwards it has the same bits as before.
   void with_weights(Weights which, const std::function<void()>& use) const;
 
  private:
+  void flatten();
   void note_gradient(Trained& trained);
-  void move_gradient_to_host(Trained& trained) const;
-  Tensor gradient_of(Trained& trained) const;
+  void move_gradient_to_host(Trained& trained);
+  Tensor gradient_from_host(const Trained& trained);
+  Tensor gradient_of(Trained& trained);
   /// On the device, without its gradient.
   Parameter parameter(const Trained& trained) const;
-  void finish(const Trained& trained, const Parameter& stepped, int64_t applied) const;
+  Update empty_update(Counters& counters) const;
+  Parameter with_gradient(Trained& trained, const std::vector<double>& rates, uint64_t seed);
+  void scale_and_clamp(const Tensors& gradients, double factor) const;
+  void store(const Trained& trained, const Parameter& stepped) const;
+  void move_average(const Trained& trained, const Parameter& stepped, int64_t applied) const;
 
   const Config& config_;
   std::vector<Trained> trained_;
   Setup setup_;
+  int64_t largest_ = 0;  ///< tensor's values
+  std::optional<c10::Stream> stream_;
+  std::list<std::pair<const Trained*, SideCopy>> leaving_;
+  const StepsAhead* ahead_ = nullptr;
+  bool uses_other_values_ = false;        ///< whether the optimizer has `averaged` ones
+  Tensor values_, gradients_, averages_;  ///< the buffers, if they are flat
 };
 
 }  // namespace gesso

@@ -9,6 +9,7 @@
 #include "files/changes.h"
 #include "files/digest.h"
 #include "files/safetensors.h"
+#include "memory/transfer.h"
 #include "util/progress.h"
 #include "util/signals.h"
 #include "util/text.h"
@@ -19,7 +20,6 @@ namespace {
 
 constexpr int64_t longest_streak = 3;
 constexpr int64_t steps_before_doubling = 2000;
-constexpr size_t frequent_buckets = 16;
 
 /// A digest of the first values of each tensor in training.
 std::string glimpse(const OptimizerState& optimizer) {
@@ -51,7 +51,7 @@ TrainStep::TrainStep(TrainingModel& model, const BatchBuilder& builder, const Ru
   }
 }
 
-Json TrainStep::run(int64_t step, const std::function<void()>& about_to_apply) {
+Json TrainStep::run(int64_t step, const std::function<void(bool)>& changing) {
   const Stopwatch watch;
   note_activity(concat("in step ", step));
   execution_.device.restart_peak();
@@ -59,28 +59,51 @@ Json TrainStep::run(int64_t step, const std::function<void()>& about_to_apply) {
   const auto end_doubt = c10::make_scope_exit([&] { attempt.doubted ? take_kernel_back(*attempt.doubted) : void(); });
   typical_ = true;
 
-  Gradients found = accumulate_gradients(step, attempt);
+  if (!counters_.moved && unmoved_.empty()) unmoved_ = glimpse(model_.optimizer());
+  Gradients found = try_step(step, attempt, changing);
   while (tries_again(step, found, attempt)) {
     model_.optimizer().drop_gradients();
-    found = accumulate_gradients(step, attempt);
+    found = try_step(step, attempt, changing);
   }
-  if (found.finite()) {
-    // If the optimizer's memory is not there, that must show while the step can still be repeated.
-    world_.together([&] {
-      require_intact_mappings();
-      at::empty({optimizer_bytes_}, at::device(execution_.device.get()).dtype(at::kByte)).reset();
-    });
-    about_to_apply();
-    apply(step, found, attempt.scale);
-  } else {
-    world_.together([&] { skip(step, found); });
-  }
-  execution_.device.synchronize();
+  found.finite() ? note_applied(found) : world_.together([&] { skip(step, found); });
   return metrics(step, found, attempt.scale, watch.seconds());
 }
 
-// The host waits for the device once, at the end, to see whether the step is finite.
-TrainStep::Gradients TrainStep::accumulate_gradients(int64_t step, const Attempt& attempt) {
+// The host waits once, to see whether the step is finite. Where it can, it has queued the optimizer by then.
+TrainStep::Gradients TrainStep::try_step(int64_t step, const Attempt& attempt,
+                                         const std::function<void(bool)>& changing) {
+  const Tensor totals = accumulate_gradients(step, attempt);
+  if (!totals.defined()) return {.void_by_kernel = true};
+  const std::function<Tensor()> read_totals = read_later(totals);
+  // If the optimizer's memory is not there, that must show while the step can still be repeated.
+  world_.together([&] {
+    require_intact_mappings();
+    at::empty({optimizer_bytes_}, at::device(execution_.device.get()).dtype(at::kByte)).reset();
+  });
+  const Config& config = model_.config();
+  std::vector<double> rates;
+  rates.reserve(config.trainables.size());
+  for (const Trainable& one : config.trainables) rates.push_back(schedule_.rate(step, one.rate));
+  const double most = config.train.max_grad_norm > 0 ? config.train.max_grad_norm : INFINITY;
+
+  OptimizerState& optimizer = model_.optimizer();
+  changing(true);
+  if (optimizer.can_step_ahead()) optimizer.step_ahead({totals, 1 / attempt.scale, most}, rates, counters_);
+  Tensor on_host;
+  world_.together([&] { on_host = read_totals(); });  // a collective that was aborted ends the wait too
+  const Gradients found{.loss = on_host[0].item<double>() / static_cast<double>(data_.order.draws_of(step).size()),
+                        .norm = std::sqrt(on_host[1].item<double>()) / attempt.scale};
+  if (!found.finite()) {
+    changing(false);
+  } else if (optimizer.can_step_ahead()) {
+    optimizer.finish_step(counters_);
+  } else {
+    optimizer.step(std::min(1.0, most / (found.norm + 1e-6)) / attempt.scale, rates, counters_);
+  }
+  return found;
+}
+
+Tensor TrainStep::accumulate_gradients(int64_t step, const Attempt& attempt) {
   const World::Mesh& mesh = model_.mesh();
   const auto images = static_cast<double>(data_.order.draws_of(step).size());
   int64_t most = 0;
@@ -90,7 +113,7 @@ TrainStep::Gradients TrainStep::accumulate_gradients(int64_t step, const Attempt
   const std::vector<Draws> following = micro_batches_of(step + 1, mesh.all.rank());
   own.push_back(following.empty() ? Draws() : following[0]);
 
-  Tensors losses{at::zeros({}, at::device(execution_.device.get()))};
+  Tensors losses;
   try {
     world_.together([&] {
       try {
@@ -108,14 +131,15 @@ TrainStep::Gradients TrainStep::accumulate_gradients(int64_t step, const Attempt
       }
     });
   } catch (const Repeat&) {
-    return {.void_by_kernel = true};
+    return {};
   }
+  if (losses.empty()) losses.push_back(at::zeros({}, at::device(execution_.device.get())));
+  const Tensor loss = losses.size() == 1 ? losses[0] : at::stack(losses).sum();
   // Each tensor counts on one rank, so that all of them get the same norm to the bit.
   const auto counts = [&](const Trained& one) { return (one.shard ? mesh.replicas : mesh.all).rank() == 0; };
-  const Tensor both = at::stack({at::stack(losses).sum(), model_.optimizer().squared_norm(counts)});
+  Tensor both = at::stack({loss.to(at::kFloat), model_.optimizer().squared_norm(counts)});
   mesh.all.sum(both)();
-  const Tensor on_host = both.cpu();
-  return {.loss = on_host[0].item<double>() / images, .norm = std::sqrt(on_host[1].item<double>()) / attempt.scale};
+  return both;
 }
 
 // Each rank has a run of the step's images, since neighbours mostly share a bucket.
@@ -169,21 +193,13 @@ void TrainStep::note_working_scale(double scale) {
   counters_.loss_scale = scale == counters_.loss_scale && counters_.updates_at_scale == 0 ? 2 * scale : scale;
 }
 
-void TrainStep::apply(int64_t step, const Gradients& found, double scale) {
-  const Config& config = model_.config();
-  std::vector<double> rates;
-  rates.reserve(config.trainables.size());
-  for (const Trainable& one : config.trainables) rates.push_back(schedule_.rate(step, one.rate));
-  const double most = config.train.max_grad_norm;
-  // Decay alone is not training, and neither is a step so small that it is rounded away.
-  const bool watches = !counters_.moved && found.norm > 0;
-  const std::string before = watches ? glimpse(model_.optimizer()) : "";
-  model_.optimizer().step((most > 0 ? std::min(1.0, most / (found.norm + 1e-6)) : 1) / scale, rates, counters_);
+void TrainStep::note_applied(const Gradients& found) {
   model_.limit_adapter_norms();
-  if (watches) {
-    execution_.device.synchronize();
-    counters_.moved = world_.least(glimpse(model_.optimizer()) == before ? 1 : 0) == 0;
-  }
+  // The host may read what the optimizer has sent to RAM.
+  if (execution_.memory.optimizer_on_host || model_.config().train.ema_on_host) execution_.device.synchronize();
+  // Decay alone is not training, and neither is a step so small that it is rounded away.
+  if (!counters_.moved && found.norm > 0)
+    counters_.moved = world_.least(glimpse(model_.optimizer()) == unmoved_ ? 1 : 0) == 0;
   counters_.skipped_in_a_row = 0;
 }
 

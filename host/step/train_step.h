@@ -16,8 +16,8 @@ class TrainStep {
             Counters& counters);
 
   /// Returns the step's line of metrics.jsonl. A step that is not finite is skipped, and a streak of those is an
-  /// `Error`. `about_to_apply` is called before anything but gradients changes.
-  Json run(int64_t step, const std::function<void()>& about_to_apply);
+  /// `Error`. `changing` is told before anything but gradients may change, and again if nothing then has.
+  Json run(int64_t step, const std::function<void(bool)>& changing);
 
   /// Whether the last step's time says anything of the others'. With a shape of micro-batch that is new, the libraries
   /// make their plans and a graph is captured.
@@ -44,12 +44,15 @@ class TrainStep {
 
   double first_scale() const { return execution_.type == at::kHalf ? counters_.loss_scale : 1; }
   std::vector<Draws> micro_batches_of(int64_t step, int64_t rank) const;
-  Gradients accumulate_gradients(int64_t step, const Attempt& attempt);
+  /// The loss and the gradients' squared norm, on the device. Undefined if a kernel has made them void.
+  Tensor accumulate_gradients(int64_t step, const Attempt& attempt);
+  /// Applies the gradients if they are finite.
+  Gradients try_step(int64_t step, const Attempt& attempt, const std::function<void(bool)>& changing);
   void rejoin_ranks(const std::exception& error, int64_t most_micro_batches);
   /// If so, it has changed the attempt.
   bool tries_again(int64_t step, const Gradients& found, Attempt& attempt);
   void note_working_scale(double scale);
-  void apply(int64_t step, const Gradients& found, double scale);
+  void note_applied(const Gradients& found);
   void skip(int64_t step, const Gradients& found);
   std::vector<std::string> paths_of(int64_t step) const;
   Json metrics(int64_t step, const Gradients& found, double scale, double seconds) const;
@@ -66,6 +69,7 @@ class TrainStep {
   std::set<std::pair<Size, size_t>> frequent_;  ///< the commonest buckets, each with its fullest micro-batch
   std::set<std::pair<Size, size_t>> met_;
   bool typical_ = true;
+  std::string unmoved_;  ///< a glimpse of the weights, until a step has changed them
 };
 
 }  // namespace gesso

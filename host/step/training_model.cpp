@@ -1,7 +1,9 @@
 #include "step/training_model.h"
 
 #include <c10/util/ScopeExit.h>
+#include <gesso/runtime/ample_memory.h>
 
+#include "memory/activation_offload.h"
 #include "memory/quantized_file.h"
 #include "memory/transfer.h"
 #include "trainables/attach.h"
@@ -44,19 +46,42 @@ TrainingModel::TrainingModel(const Config& config, const Execution& execution, c
   });
   on_demand([&] { attach_adapters(config, opened, adapters_, device); });
 
+  const bool only_adapters =
+      std::ranges::all_of(config.trainables, [](const Trainable& one) { return one.kind == Trainable::Kind::adapter; });
   OptimizerState::Setup setup{.device = device,
                               .on_host = execution.memory.optimizer_on_host,
+                              .copies_beside = execution.on_gpu(),
                               .fixed_gradients = execution.traits.fixes_addresses,
+                              .flat = only_adapters && !execution.memory.optimizer_on_host,
                               .shards = mesh_.shards};
-  if (!world_.alone()) setup.arrived = [this](size_t index) { overlapping_ ? reducer_->arrived(index) : void(); };
-  world_.together([&] { optimizer_.emplace(config, list_trained(networks, device), setup); });
+  if (!world_.alone() && !setup.flat)
+    setup.arrived = [this](size_t index) { overlapping_ ? reducer_->arrived(index) : void(); };
+  world_.together([&] {
+    optimizer_.emplace(config, list_trained(networks, device), setup);
+    if (setup.flat) copy_loras(networks);
+  });
   reducer_.emplace(*optimizer_, mesh_);
   if (!device.is_meta()) renew_runner();
 }
 
+// A CPU casts nothing, and is not held up by its memory or by launches.
+void TrainingModel::copy_loras(const std::vector<TrainedNetwork>& networks) {
+  const auto* strategy =
+      static_cast<const ReadsLoraCopies*>(execution_.strategy.component->extension(ReadsLoraCopies::name));
+  if (strategy == nullptr || !execution_.on_gpu() || adapters_.dropout.is_on()) return;
+  lora_copier_ =
+      LoraCopier(networks, *strategy, execution_.memory.ample && opened_.model().extension(takes_row_gaps) != nullptr);
+}
+
 void TrainingModel::renew_runner() {
-  runner_.reset();
+  if (std::exchange(runner_, nullptr)) execution_.device.release_unused();
   runner_ = execution_.strategy.component->pass_runner(execution_.platform(), execution_.strategy.options);
+}
+
+int64_t TrainingModel::weight_bytes() const {
+  int64_t bytes = 0;
+  for (const Loaded& loaded : loaded_) bytes += loaded.device_bytes();
+  return bytes;
 }
 
 void TrainingModel::limit_adapter_norms() const {
@@ -123,10 +148,18 @@ void TrainingModel::load(Network& network, at::Device device) {
                                            optimizer_->add_gradient(trained_index_.at(&weight), gradient);
                                          });
   }
+  decltype(BlockState::offload) offload;
+  if (settings.offload_activations) {
+    offload = [shared = std::make_shared<ActivationOffload>(device, execution_.on_gpu())](const Tensors& inputs) {
+      return (*shared)(inputs);
+    };
+  }
+  const int64_t keeping_only_inputs = settings.checkpointed - settings.selective;
   for (int64_t i = 0; i < std::ssize(network.blocks); ++i) {
+    network.blocks[i]->selective = is_denoiser ? i >= keeping_only_inputs : keeping_only_inputs == 0;
     network.blocks[i]->checkpointed =
         is_denoiser ? i < settings.checkpointed : settings.checkpointed == std::ssize(denoiser.blocks);
-    network.blocks[i]->offload = settings.offload_activations ? offload_to_host : nullptr;
+    network.blocks[i]->offload = offload;
   }
 }
 
@@ -155,10 +188,18 @@ void TrainingModel::on_demand(const std::function<void()>& use) const {
 // A rank's shards must keep their other values for as long as any rank may ask for them.
 void TrainingModel::with_weights(Weights which, const std::function<void()>& use) const {
   release_weights();
-  optimizer_->with_weights(which, [&] { on_demand(use); });
+  optimizer_->with_weights(which, [&] {
+    lora_copier_.refresh();
+    on_demand(use);
+  });
 }
 
 Loss TrainingModel::forward(const Batch& batch, const Options& options) {
+  lora_copier_.refresh();
+  return loss_of(batch, options);
+}
+
+Loss TrainingModel::loss_of(const Batch& batch, const Options& options) {
   return HostPass(config_.objective.kind, batch, opened_.model(), adapters_, sharder_.get()).loss(options);
 }
 
@@ -167,19 +208,24 @@ Tensor TrainingModel::forward_backward(const Batch& batch, double factor, Turn t
     const Tensor scale = given.extract("factor").mapped();
     if (adapters_.dropout.is_on()) adapters_.dropout.seeds = given.at("batch.seeds");
     const auto end_dropout = c10::make_scope_exit([&] { adapters_.dropout.seeds.reset(); });
-    const Tensor loss = forward({std::move(given), batch.numbers}, config_.objective.kind.options).sum;
+    std::optional<AmpleMemory> ample;
+    if (execution_.memory.ample) ample.emplace(lora_copier_.widest_border());
+    const Tensor loss = loss_of({std::move(given), batch.numbers}, config_.objective.kind.options).sum;
     (loss * scale).backward();
-    release_weights();
+    // The frozen blocks that backward ends with are the first that the next micro-batch needs.
+    if (sharder_ || !config_.is_frozen(Role::denoiser)) release_weights();
     return loss.detach();
   };
   TensorMap inputs = batch.tensors;
   inputs["factor"] = at::full({}, factor, inputs.at("batch.latents").options());
   // Under FSDP all collectives must keep one order, and a runner may replay a micro-batch without its hooks.
   overlapping_ = turn.last && !sharder_ && !runner_;
+  lora_copier_.refresh();
   ++micro_batches_begun_;
   if (sharder_) sharder_->begin_micro_batch();
   Tensor loss = runner_ ? runner_->run(pass, inputs, turn.frequent) : pass(inputs);
   if (sharder_) sharder_->finish_micro_batch();
+  optimizer_->await_gradients();
   return loss;
 }
 
@@ -193,6 +239,7 @@ void TrainingModel::reduce_gradients(int64_t most) {
     sharder_->finish_micro_batch();
   }
   reducer_->finish();
+  optimizer_->await_gradients();
   micro_batches_begun_ = 0;
 }
 

@@ -5,10 +5,14 @@
 #include "memory/execution.h"
 #include "memory/loaded.h"
 #include "step/gradient_reducer.h"
+#include "step/lora_copier.h"
 #include "step/objective_pass.h"
 #include "trainables/trainables.h"
 
 namespace gesso {
+
+/// How many of the commonest buckets a runner may record.
+inline constexpr size_t frequent_buckets = 16;
 
 /// Whether weights, the optimizer's state or the EMA stay in RAM.
 bool keeps_state_on_host(const Config& config, const Execution& execution);
@@ -30,6 +34,9 @@ class TrainingModel {
   OptimizerState& optimizer() { return *optimizer_; }
   const OptimizerState& optimizer() const { return *optimizer_; }
 
+  /// Of the model's own weights that stay on the device.
+  int64_t weight_bytes() const;
+
   /// The objective's loss under these options, without dropout.
   Loss forward(const Batch& batch, const Options& options);
 
@@ -48,7 +55,7 @@ class TrainingModel {
   /// After the optimizer, for `adapter.max_norm`.
   void limit_adapter_norms() const;
 
-  /// After a change of kernels, which a runner may have recorded.
+  /// After a change of kernels, which a runner may have recorded, or to free its memory.
   void renew_runner();
 
   /// As the optimizer's, for swapped and sharded weights too. All ranks call it, and `use` may differ between them.
@@ -58,6 +65,8 @@ class TrainingModel {
 
  private:
   void load(Network& network, at::Device device);
+  void copy_loras(const std::vector<TrainedNetwork>& networks);
+  Loss loss_of(const Batch& batch, const Options& options);
   std::vector<Trained> list_trained(const std::vector<TrainedNetwork>& networks, at::Device device);
   /// Runs what may fetch weights outside a micro-batch.
   void on_demand(const std::function<void()>& use) const;
@@ -73,6 +82,7 @@ class TrainingModel {
   AdapterControl adapters_;
   std::optional<OptimizerState> optimizer_;
   std::optional<GradientReducer> reducer_;
+  LoraCopier lora_copier_;
   std::unique_ptr<PassRunner> runner_;
   int64_t micro_batches_begun_ = 0;
   bool overlapping_ = false;  ///< whether gradients leave for the other ranks as backward finishes them

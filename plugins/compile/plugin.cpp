@@ -20,10 +20,32 @@ class Eager final : public Strategy {
 
 bool has_own_kernels(const Platform& platform) { return platform.device.is_cpu() || fused::has_cuda_kernels; }
 
-class Fused : public Strategy {
+/// Tensor cores want that, and so does oneDNN.
+bool prefers_channels_last(const Platform& platform) { return platform.device.is_cpu() || platform.type != at::kFloat; }
+
+/// A GPU that is not here is taken to be a recent one.
+bool has_capability(const Platform& platform, int needed) {
+  return has_own_kernels(platform) &&
+         (platform.capability == 0 ? platform.device.is_cuda() : platform.capability >= needed);
+}
+
+/// LibTorch's fp8 product with a scale for each row does part of its work outside the stream at compute capability 8.9,
+/// which a graph would miss, and can fail at 12.0.
+bool has_one_kernel_for(const std::string& matmul, const Platform& platform) {
+  if (matmul != "fp8") return platform.type != at::kFloat && has_capability(platform, 80);
+  return platform.type == at::kBFloat16 && has_capability(platform, 90) && platform.capability < 110;
+}
+
+class Fused : public Strategy, ReadsLoraCopies {
  public:
   std::string summary() const override { return "Hand-written kernels that read each tensor once and save little"; }
   int priority() const override { return 10; }
+
+  const void* extension(std::string_view wanted) const override {
+    return wanted == ReadsLoraCopies::name ? static_cast<const ReadsLoraCopies*>(this) : nullptr;
+  }
+
+  std::function<void()> copier(const std::vector<Copy>& copies) const override { return fused::lora_copier(copies); }
 
   std::vector<Option> options() const override {
     return {{.name = "attention",
@@ -34,16 +56,17 @@ class Fused : public Strategy {
             {.name = "matmul",
              .type = OptionType::text,
              .fallback = "exact",
-             .help = "int8 and fp8 run the products of frozen weights in 8 bits, which changes the numbers",
-             .words = {"exact", "int8", "fp8"}},
+             .help = "The others run the products of frozen weights in 8 bits, which changes the numbers; int8-rotated "
+                     "spreads outliers first",
+             .words = {"exact", "int8", "fp8", "int8-rotated"}},
             {.name = "remake",
              .type = OptionType::boolean,
              .fallback = true,
-             .help = "Whether backward computes norms and activations again, in place of keeping their results"}};
+             .help = "Whether backward may compute norms and activations again, in place of keeping their results"}};
   }
 
   StrategyTraits traits(const Platform& platform, const Options& options) const override {
-    StrategyTraits traits{.channels_last = platform.device.is_cpu()};
+    StrategyTraits traits{.channels_last = prefers_channels_last(platform)};
     const auto& attention = options.get<std::string>("attention");
     if (const std::string obstacle = fused::attention_obstacle(attention, platform); !obstacle.empty())
       traits.obstacle = concat("compile.attention is \"", attention, "\", and ", obstacle);
@@ -60,12 +83,19 @@ class Fused : public Strategy {
   }
 
   std::vector<Kernel> kernels(const Platform& platform, const Options& options) const override {
-    const fused::Settings settings{.remake = options.get<bool>("remake"), .tuner = tuner(platform)};
+    const fused::Settings settings{.remake = options.get<bool>("remake"),
+                                   .own_kernels = has_own_kernels(platform),
+                                   .tensor_cores = has_capability(platform, 80),
+                                   .channels_last = prefers_channels_last(platform),
+                                   .tuner = tuner(platform)};
     std::vector<Kernel> all = fused::attention_kernels(options.get<std::string>("attention"), platform, settings);
     const auto add = [&]<class Op>(Tensor (*fast)(const Op&, const fused::Settings&), const char* label = "fused") {
       all.push_back(make_kernel<Op>(label, [fast, settings](const Op& op) { return fast(op, settings); }));
     };
-    if (options.get<std::string>("matmul") != "exact") add(fused::linear_in_8_bits, "8-bit");
+    const auto& matmul = options.get<std::string>("matmul");
+    if (matmul != "exact" && has_one_kernel_for(matmul, platform))
+      add(fused::linear_in_one_8_bit_kernel, "fused 8-bit");
+    if (matmul != "exact") add(fused::linear_in_8_bits, "8-bit");
     add(fused::linear);
     add(fused::convolution);
     add(fused::layer_norm);
@@ -82,6 +112,10 @@ class Fused : public Strategy {
     add(fused::activate);
     add(fused::gated_activation);
     add(fused::gated_residual);
+    add(fused::residual);
+    add(fused::joint_attention);
+    add(fused::concat_activation);
+    add(fused::dequantize);
     return all;
   }
 
@@ -109,6 +143,10 @@ class CudaGraph final : public Fused {
     return "fused, with whole micro-batches captured and replayed as CUDA graphs";
   }
   int priority() const override { return 20; }
+
+  const void* extension(std::string_view wanted) const override {
+    return wanted == has_one_pool ? this : Fused::extension(wanted);
+  }
 
   StrategyTraits traits(const Platform& platform, const Options& options) const override {
     StrategyTraits traits = Fused::traits(platform, options);

@@ -1,5 +1,6 @@
 // FLUX.1 dev and schnell: how the encoders, the VAE, the denoiser and the sampler fit together.
 
+#include <gesso/buffers.h>
 #include <gesso/parts/autoencoder.h>
 #include <gesso/parts/flow.h>
 #include <gesso/parts/miniature.h>
@@ -56,6 +57,8 @@ class Flux1 final : public Model {
                          {"ss_base_model_version", "flux1"},
                          {"ss_network_module", "networks.lora_flux"}}};
   }
+
+  const void* extension(std::string_view name) const override { return name == takes_row_gaps ? this : nullptr; }
 
   std::vector<const TextEncoder*> text_encoders() const override { return {clip_.get(), t5_.get()}; }
 

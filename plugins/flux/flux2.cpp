@@ -1,5 +1,6 @@
 // FLUX.2 dev and klein: how the encoder, the VAE, the denoiser and the sampler fit together.
 
+#include <gesso/buffers.h>
 #include <gesso/parts/autoencoder.h>
 #include <gesso/parts/flow.h>
 #include <gesso/parts/miniature.h>
@@ -90,6 +91,8 @@ class Flux2 final : public Model {
                          {"ss_base_model_version", dev_ ? "flux_2_dev" : "flux_2_klein_" + klein},
                          {"ss_network_module", "networks.lora_flux_2"}}};
   }
+
+  const void* extension(std::string_view name) const override { return name == takes_row_gaps ? this : nullptr; }
 
   std::vector<const TextEncoder*> text_encoders() const override { return {encoder_.get()}; }
 

@@ -20,25 +20,31 @@ std::function<Tensor(const Tensor&)> modulation_if(bool wanted, const Scope& sco
   return Linear(scope / "linear", s.width, parts * s.width, s.bias);
 }
 
+/// FLUX.1 has a GELU, and FLUX.2 a SiLU of one half that gates the other.
+ops::GatedActivation activation_of(const Tensor& x, bool gated) {
+  if (!gated) return {.gate = x, .activation = ops::Activation::gelu_tanh};
+  const auto [gate, value] = unpack<2>(ops::chunk(x, 2, -1));
+  return {.gate = gate, .x = value};
+}
+
 Tensor activate(const Tensor& x, bool gated) {
-  if (!gated) return ops::activate(x, ops::Activation::gelu_tanh);
-  const auto [gate, value] = unpack<2>(x.chunk(2, -1));
-  return ops::run(ops::GatedActivation{.gate = gate, .x = value});
+  const ops::GatedActivation op = activation_of(x, gated);
+  return gated ? ops::run(op) : ops::activate(x, op.activation);
 }
 
 /// The real weights overflow fp16 in a few features, which diffusers clips too.
 Tensor within_range(const Tensor& x) { return x.scalar_type() == at::kHalf ? x.clamp(-65504, 65504) : x; }
 
-/// Splits q, k and v into heads, and normalises and rotates the first two.
+/// Splits q, k and v into heads, and has the norms of the first two.
 struct Heads {
   Heads(const Scope& q_scope, const Scope& k_scope, const Sizes& sizes)
       : count(sizes.heads),
         q_norm(q_scope.weight("weight", {sizes.head_width})),
         k_norm(k_scope.weight("weight", {sizes.head_width})) {}
 
-  std::array<Tensor, 3> operator()(const Tensors& qkv, const Tensor& rotation) const {
-    return {ops::norm_rope(ops::split_heads(qkv[0], count), q_norm, rotation),
-            ops::norm_rope(ops::split_heads(qkv[1], count), k_norm, rotation), ops::split_heads(qkv[2], count)};
+  ops::JointAttention::Stream operator()(const Tensors& qkv) const {
+    return {ops::split_heads(qkv[0], count), ops::split_heads(qkv[1], count), ops::split_heads(qkv[2], count), q_norm,
+            k_norm};
   }
 
   int64_t count;
@@ -57,10 +63,10 @@ struct Stream {
         mlp_out(scope / names.mlp / (s.first ? "net.2" : "linear_out"), s.mlp, s.width, s.bias) {}
 
   /// Shift, scale and gate for attention, then the same for the MLP.
-  Tensors modulate(const Tensor& vec) const { return modulation(vec).chunk(6, -1); }
+  Tensors modulate(const Tensor& vec) const { return ops::chunk(modulation(vec), 6, -1); }
 
-  std::array<Tensor, 3> before_attention(const Tensor& x, const Tensors& mod, const Tensor& rotation) const {
-    return heads(qkv.parts(ops::norm_modulate(x, mod[0], mod[1])), rotation);
+  ops::JointAttention::Stream before_attention(const Tensor& x, const Tensors& mod) const {
+    return heads(qkv.parts(ops::norm_modulate(x, mod[0], mod[1])));
   }
 
   Tensor after_attention(const Tensor& x, const Tensors& mod, const Tensor& attended) const {
@@ -81,15 +87,11 @@ struct DoubleBlock {
 
   Tensors operator()(const Tensors& inputs) const {
     const auto [txt, img, txt_vec, img_vec, rotation] = unpack<5>(inputs);
-    const Shape lengths{txt.size(1), img.size(1)};
-    const Tensors rotations = rotation.split_with_sizes(lengths);
     const Tensors txt_mod = text.modulate(txt_vec);
     const Tensors img_mod = image.modulate(img_vec);
-
-    auto qkv = text.before_attention(txt, txt_mod, rotations[0]);
-    std::ranges::transform(qkv, image.before_attention(img, img_mod, rotations[1]), qkv.begin(),
-                           [](const Tensor& first, const Tensor& second) { return ops::cat({first, second}, 1); });
-    const Tensors attended = ops::attention(qkv[0], qkv[1], qkv[2]).split_with_sizes(lengths, 1);
+    const ops::JointAttention attention{{text.before_attention(txt, txt_mod), image.before_attention(img, img_mod)},
+                                        rotation};
+    const Tensors attended = ops::split(ops::run(attention), {txt.size(1), img.size(1)}, 1);
     return {within_range(text.after_attention(txt, txt_mod, attended[0])),
             image.after_attention(img, img_mod, attended[1])};
   }
@@ -113,10 +115,11 @@ struct SingleBlock {
 
   Tensors operator()(const Tensors& inputs) const {
     const auto [x, vec, rotation] = unpack<3>(inputs);
-    const auto [shift, scale, gate] = unpack<3>(modulation(vec).chunk(3, -1));
-    const Tensors parts = linear1(ops::norm_modulate(x, shift, scale)).split_with_sizes(widths, -1);
-    const auto [q, k, v] = heads(parts, rotation);
-    const Tensor both = ops::cat({ops::attention(q, k, v), activate(parts[3], gated)}, -1);
+    const auto [shift, scale, gate] = unpack<3>(ops::chunk(modulation(vec), 3, -1));
+    const Tensors parts = ops::split(linear1(ops::norm_modulate(x, shift, scale)), widths, -1);
+    const Tensor attended = ops::run(ops::JointAttention{{heads(parts)}, rotation});
+    const ops::GatedActivation mlp = activation_of(parts[3], gated);
+    const Tensor both = ops::run(ops::ConcatActivation{attended, mlp.gate, mlp.x, mlp.activation});
     return {within_range(ops::gated_residual(x, gate, linear2(both)))};
   }
 

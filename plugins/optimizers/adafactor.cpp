@@ -9,34 +9,89 @@ using namespace gesso;
 
 namespace {
 
-/// Of the whole parameter, from a tensor that has the shape of this rank's part of it.
+/// Parameters of one shape and rate, which are stepped as one tensor with a first axis more, so that a LoRA's thousand
+/// small matrices do not each take their own launches. A shard, and a large tensor, is alone and is not copied.
+class Stack {
+ public:
+  explicit Stack(const Parameter& first) : members_{first} {}
+
+  const Parameter& first() const { return members_[0]; }
+
+  bool takes(const Parameter& other) {
+    constexpr int64_t most_values = 1 << 22;
+    const bool fits = !first().is_shard && !other.is_shard && other.value.sizes() == first().value.sizes() &&
+                      other.value.scalar_type() == first().value.scalar_type() && other.rate == first().rate &&
+                      (std::ssize(members_) + 1) * other.value.numel() <= most_values;
+    if (fits) members_.push_back(other);
+    return fits;
+  }
+
+  /// In fp32.
+  Tensor stacked(Tensor Parameter::* which) const { return joined(all(which)).to(at::kFloat); }
+
+  /// Calls `change` on that state, and returns the result.
+  Tensor changed(const char* name, const std::function<void(const Tensor&)>& change) const {
+    const Tensors states = all([&](const Parameter& one) { return one.state.at(name); });
+    Tensor whole = joined(states);
+    change(whole);
+    if (states.size() > 1) at::_foreach_copy_(states, whole.unbind());
+    return whole;
+  }
+
+  /// A bf16 parameter is rounded without bias.
+  void set_values(const Tensor& values) const {
+    if (values.is_alias_of(first().value)) return;
+    std::vector<Parameter> assigned = members_;
+    for (int64_t i = 0; Parameter & one : assigned) one.gradient = values[i++];
+    run_pass(Plain<Assign>(), assigned);
+  }
+
+ private:
+  template <class Which>
+  Tensors all(const Which& which) const {
+    Tensors tensors;
+    for (const Parameter& one : members_) tensors.push_back(std::invoke(which, one));
+    return tensors;
+  }
+
+  static Tensor joined(const Tensors& tensors) {
+    return tensors.size() == 1 ? tensors[0].unsqueeze(0) : at::stack(tensors);
+  }
+
+  std::vector<Parameter> members_;
+};
+
+/// Of each whole parameter, from a tensor that has the shape of this rank's part of them.
 Tensor root_mean_square(const Tensor& x, const Parameter& parameter, const Update& update) {
-  const Tensor squares = x.norm().square_();
+  Shape shape(x.dim(), 1);
+  shape[0] = x.size(0);
+  const Tensor squares = at::linalg_vector_norm(x.flatten(1), 2, 1).square_();
   if (parameter.is_shard) update.sum_over_ranks(squares);
-  return squares.div_(parameter.rows * c10::multiply_integers(x.sizes().slice(1))).sqrt_();
+  return squares.div_(parameter.rows * c10::multiply_integers(x.sizes().slice(2))).sqrt_().view(shape);
 }
 
-/// Moves the averages of the squared gradient on, and divides the gradient by their root.
-void normalise(const Tensor& gradient, const Parameter& parameter, const Update& update, const Options& options) {
+/// Moves the averages of the squared gradients on, and divides the gradients by their root.
+void normalise(const Tensor& gradients, const Stack& stack, const Update& update, const Options& options) {
+  const Parameter& parameter = stack.first();
   const double share = std::pow(static_cast<double>(update.number), options.get<double>("decay_rate"));
-  Tensor squares = gradient.square().add_(options.get<std::vector<double>>("eps")[0]);
+  Tensor squares = gradients.square().add_(options.get<std::vector<double>>("eps")[0]);
   const auto averaged = [&](const char* name, const Tensor& now) {
-    return parameter.state.at(name).mul_(1 - share).add_(now, share);
+    return stack.changed(name, [&](const Tensor& state) { state.mul_(1 - share).add_(now, share); });
   };
-  if (gradient.dim() < 2) {
-    gradient.mul_(averaged("square", squares).rsqrt());
+  if (parameter.value.dim() < 2) {
+    gradients.mul_(averaged("square", squares).rsqrt());
     return;
   }
   // Only a matrix is sharded along an axis that is averaged over.
   const auto mean_over_rows = [&](const Tensor& x, int64_t axis) {
-    if (gradient.dim() > 2) return x.mean(axis, true);
+    if (parameter.value.dim() > 2) return x.mean(axis, true);
     const Tensor sum = x.sum(axis, true);
     if (parameter.is_shard) update.sum_over_ranks(sum);
     return sum / parameter.rows;
   };
   const Tensor by_row = averaged("rows", squares.mean(-1, true));
   const Tensor by_column = averaged("columns", mean_over_rows(std::exchange(squares, {}), -2));
-  gradient.mul_((by_row / mean_over_rows(by_row, -2)).rsqrt_()).mul_(by_column.rsqrt());
+  gradients.mul_((by_row / mean_over_rows(by_row, -2)).rsqrt_()).mul_(by_column.rsqrt());
 }
 
 class Adafactor final : public Optimizer {
@@ -84,20 +139,24 @@ class Adafactor final : public Optimizer {
   void step(const Update& update, const Options& options) const override {
     const auto number = static_cast<double>(update.number);
     const double relative = std::min(options.get<bool>("warmup_init") ? 1e-6 * number : 1e-2, 1 / std::sqrt(number));
+    std::vector<Stack> stacks;
     for (const Parameter& parameter : update.parameters) {
-      const Tensor change = parameter.gradient.to(at::kFloat);
-      normalise(change, parameter, update, options);
-      change_in_fp32(parameter, [&](const Tensor& value) {
-        Tensor rate = at::full({}, options.get<bool>("relative_step") ? relative : parameter.rate, value.options());
-        if (options.get<bool>("scale_parameter")) {
-          rate *= root_mean_square(value, parameter, update).clamp_min(options.get<std::vector<double>>("eps")[1]);
-        }
-        change.mul_(rate /
-                    (root_mean_square(change, parameter, update) / options.get<double>("clip_threshold")).clamp_min(1));
-        if (const auto beta = options.get<double>("beta1"); beta > 0)
-          change.copy_(parameter.state.at("momentum").lerp_(change, 1 - beta));
-        value.sub_(change.addcmul_(value, rate, options.get<double>("weight_decay")));
-      });
+      if (std::ranges::none_of(stacks, [&](Stack& stack) { return stack.takes(parameter); }))
+        stacks.emplace_back(parameter);
+    }
+    for (const Stack& stack : stacks) {
+      const Parameter& first = stack.first();
+      const Tensor change = stack.stacked(&Parameter::gradient);
+      normalise(change, stack, update, options);
+      const Tensor values = stack.stacked(&Parameter::value);
+      Tensor rate = at::full({}, options.get<bool>("relative_step") ? relative : first.rate, values.options());
+      if (options.get<bool>("scale_parameter"))
+        rate = rate * root_mean_square(values, first, update).clamp_min(options.get<std::vector<double>>("eps")[1]);
+      change.mul_(rate /
+                  (root_mean_square(change, first, update) / options.get<double>("clip_threshold")).clamp_min(1));
+      if (const auto beta = options.get<double>("beta1"); beta > 0)
+        change.copy_(stack.changed("momentum", [&](const Tensor& state) { state.lerp_(change, 1 - beta); }));
+      stack.set_values(values.sub_(change.addcmul_(values, rate, options.get<double>("weight_decay"))));
     }
   }
 };

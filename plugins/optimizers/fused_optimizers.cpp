@@ -10,7 +10,7 @@ using namespace gesso;
 namespace {
 
 template <class Rule>
-class Fused : public Optimizer {
+class Fused : public OptimizerOfPasses {
  public:
   explicit Fused(StateBits bits) : eight_(bits == StateBits::eight) {}
 
@@ -18,7 +18,7 @@ class Fused : public Optimizer {
     TensorMap state;
     const auto add = [&](const std::string& name, at::ScalarType code) {
       state[name] = at::zeros(value.sizes(), value.options().dtype(eight_ ? code : at::kFloat));
-      if (eight_) state[name + ".scale"] = fp32_zeros(value, (value.numel() + block_size - 1) / block_size);
+      if (eight_) state[name + ".scale"] = fp32_zeros(value, blocks_of(value));
     };
     add("mean", at::kChar);
     if (Rule::has_square) add("square", at::kByte);
@@ -30,15 +30,13 @@ class Fused : public Optimizer {
     return algorithm + (eight_ ? ", with its state in 8 bits" : "");
   }
 
-  void run(const Rule& rule, const Update& update) const {
-    run_pass(eight_ ? StepKernel(EightBit<Rule>{rule}) : Plain<Rule>{rule}, update.parameters);
+  void run(const Rule& rule, const Update& update, const Clipping& clipping) const {
+    run_pass(eight_ ? StepKernel(EightBit<Rule>{rule}) : Plain<Rule>{rule}, update.parameters, clipping);
   }
 
  private:
   bool eight_;
 };
-
-float narrow(double value) { return static_cast<float>(value); }
 
 class AdamWOptimizer final : public Fused<AdamW> {
  public:
@@ -48,7 +46,7 @@ class AdamWOptimizer final : public Fused<AdamW> {
   std::vector<Option> options() const override { return {betas(0.9, 0.999), epsilon(), weight_decay(0.01)}; }
   OptimizerTraits traits(const Options& /*options*/) const override { return with_rates(1e-4, 1e-7, 2e-2); }
 
-  void step(const Update& update, const Options& options) const override {
+  void step_ahead(const Update& update, const Clipping& clipping, const Options& options) const override {
     const auto& beta = options.get<std::vector<double>>("betas");
     const auto filled = [&](double kept) { return 1 - std::pow(kept, static_cast<double>(update.number)); };
     run({.mean_share = narrow(1 - beta[0]),
@@ -57,7 +55,7 @@ class AdamWOptimizer final : public Fused<AdamW> {
          .root_correction = narrow(1 / std::sqrt(filled(beta[1]))),
          .epsilon = narrow(options.get<double>("eps")),
          .decay = narrow(options.get<double>("weight_decay"))},
-        update);
+        update, clipping);
   }
 };
 
@@ -69,12 +67,12 @@ class LionOptimizer final : public Fused<Lion> {
   std::vector<Option> options() const override { return {betas(0.9, 0.99), weight_decay(0)}; }
   OptimizerTraits traits(const Options& /*options*/) const override { return with_rates(2e-5, 1e-8, 3e-3); }
 
-  void step(const Update& update, const Options& options) const override {
+  void step_ahead(const Update& update, const Clipping& clipping, const Options& options) const override {
     const auto& beta = options.get<std::vector<double>>("betas");
     run({.step_share = narrow(1 - beta[0]),
          .mean_share = narrow(1 - beta[1]),
          .decay = narrow(options.get<double>("weight_decay"))},
-        update);
+        update, clipping);
   }
 };
 

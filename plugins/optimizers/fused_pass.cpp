@@ -11,24 +11,21 @@ namespace {
 
 static_assert(shard_alignment % block_size == 0);
 
-Entry entry_for(const Parameter& parameter, int64_t first_block) {
-  const auto state = [&](const char* name) {
-    const auto found = parameter.state.find(name);
-    return found == parameter.state.end() ? nullptr : found->second.data_ptr();
-  };
+Entry entry_for(const Parameter& parameter, const StateNames& names, int64_t first_block) {
   const Tensor& value = parameter.value;
-  return {.value = value.data_ptr(),
-          .gradient = parameter.gradient.data_ptr(),
-          .means = state("mean"),
-          .squares = state("square"),
-          .mean_scales = static_cast<float*>(state("mean.scale")),
-          .square_scales = static_cast<float*>(state("square.scale")),
-          .elements = value.numel(),
-          .first_block = first_block,
-          .first_element = parameter.first_row * value.stride(0),
-          .seed = parameter.seed,
-          .rate = static_cast<float>(parameter.rate),
-          .bf16 = value.scalar_type() == at::kBFloat16};
+  Entry entry{.value = value.data_ptr(),
+              .gradient = parameter.gradient.data_ptr(),
+              .elements = value.numel(),
+              .first_block = first_block,
+              .first_element = parameter.first_row * value.stride(0),
+              .seed = parameter.seed,
+              .rate = narrow(parameter.rate),
+              .bf16 = value.scalar_type() == at::kBFloat16};
+  for (int i = 0; i < most_states && names[i] != nullptr; ++i) {
+    if (const auto found = parameter.state.find(names[i]); found != parameter.state.end())
+      entry.states[i] = found->second.data_ptr();
+  }
+  return entry;
 }
 
 /// From pinned memory the upload does not hold up the host, but the driver may have no more of that.
@@ -41,54 +38,74 @@ Entry entry_for(const Parameter& parameter, int64_t first_block) {
   return table.to(device, /*non_blocking=*/true);
 }
 
-void launch(const StepKernel& kernel, const std::vector<Parameter>& parameters) {
+void launch(const StepKernel& kernel, const std::vector<Parameter>& parameters, const Clipping& clipping) {
+  const StateNames names = std::visit([](const auto& one) { return one.state_names; }, kernel);
   std::vector<Entry> entries;
-  int64_t blocks = 0;
+  Pass pass{.totals = clipping.totals.defined() ? clipping.totals.const_data_ptr<float>() : nullptr,
+            .factor = narrow(clipping.factor),
+            .most_norm = narrow(clipping.most_norm)};
   for (const Parameter& parameter : parameters) {
     if (parameter.value.numel() == 0) continue;
-    entries.push_back(entry_for(parameter, blocks));
-    blocks += (parameter.value.numel() + block_size - 1) / block_size;
+    entries.push_back(entry_for(parameter, names, pass.blocks));
+    pass.blocks += blocks_of(parameter.value);
   }
-  if (blocks == 0) return;
+  if (pass.blocks == 0) return;
+  pass.entries = entries.data();
+  pass.count = std::ssize(entries);
   const at::Device device = parameters[0].value.device();
-  if (device.is_cpu()) return launch_cpu(kernel, {entries.data(), std::ssize(entries), blocks});
+  if (device.is_cpu()) return launch_cpu(kernel, pass);
 #ifdef GESSO_CUDA_KERNELS
   const auto bytes = static_cast<int64_t>(entries.size() * sizeof(Entry));
   const Tensor table = uploaded(at::from_blob(entries.data(), {bytes}, at::kByte), device);
-  launch_cuda(kernel, {static_cast<const Entry*>(table.const_data_ptr()), std::ssize(entries), blocks}, device.index(),
-              at::accelerator::getCurrentStream(device.index()).native_handle());
+  pass.entries = static_cast<const Entry*>(table.const_data_ptr());
+  launch_cuda(kernel, pass, device.index(), at::accelerator::getCurrentStream(device.index()).native_handle());
 #else
   fail("this Gesso was built without nvcc");
 #endif
 }
 
-void launch_on_host_copy(const StepKernel& kernel, const Parameter& parameter) {
-  Parameter copy = parameter;
-  copy.value = parameter.value.cpu();
-  copy.gradient = parameter.gradient.cpu();
-  for (auto& [name, tensor] : copy.state) tensor = tensor.cpu();
-  launch(kernel, {copy});
+Parameter copy_on(at::Device device, Parameter parameter) {
+  const auto move = [&](Tensor& tensor) { tensor = tensor.to(device, tensor.scalar_type(), false, /*copy=*/true); };
+  move(parameter.value);
+  move(parameter.gradient);
+  for (auto& [name, tensor] : parameter.state) move(tensor);
+  return parameter;
+}
+
+void launch_on_host_copy(const StepKernel& kernel, const Parameter& parameter, const Clipping& clipping) {
+  const Parameter copy = copy_on(at::kCPU, parameter);
+  launch(kernel, {copy}, clipping);
   parameter.value.copy_(copy.value);
   for (const auto& [name, tensor] : copy.state) parameter.state.at(name).copy_(tensor);
 }
 
-/// Compares two steps of the most involved kernel with the CPU's, which runs the same arithmetic.
-bool works_on(at::Device device) {
-  const auto steps = [](at::Device on) {
-    const Tensor ramp = at::linspace(-1, 2, 300).to(on);
-    const auto zeros = [&](int64_t size, at::ScalarType type) { return at::zeros({size}, at::device(on).dtype(type)); };
-    const Parameter trial{.value = ramp.clone(),
-                          .gradient = ramp,
-                          .state = {{"mean", zeros(300, at::kChar)},
-                                    {"mean.scale", zeros(2, at::kFloat)},
-                                    {"square", zeros(300, at::kByte)},
-                                    {"square.scale", zeros(2, at::kFloat)}},
-                          .rate = 1};
-    for (int i = 0; i < 2; ++i) launch(EightBit<AdamW>{{0.5, 0.5, 1, 1, 0.1, 0}}, {trial});
-    return trial.value.cpu();
-  };
+/// Compares two steps with the CPU's, which runs the same arithmetic, from the start of that parameter's state.
+bool works_on(const StepKernel& kernel, const Parameter& like) {
+  const at::Device device = like.value.device();
   try {
-    if (!at::allclose(steps(device), steps(at::kCPU), 0, 0.02)) fail("its result differs from the CPU's");
+    constexpr int64_t most_values = 718;
+    const auto first_of = [&](const Tensor& x) { return x.flatten().slice(0, 0, most_values).cpu(); };
+    Parameter start = like;
+    for (auto& [name, tensor] : start.state) tensor = first_of(tensor);
+    start.gradient = at::linspace(-1, 2, std::min(like.value.numel(), most_values));
+    start.value = start.gradient / 64;
+    start.rate = 1;
+    start.first_row = 0;
+    const auto steps = [&](at::Device on) {
+      const Parameter trial = copy_on(on, start);
+      for (int i = 0; i < 2; ++i) launch(kernel, {trial}, {});
+      return copy_on(at::kCPU, trial);
+    };
+    const Parameter actual = steps(device);
+    const Parameter expected = steps(at::kCPU);
+    const auto compare = [](const Tensor& ours, const Tensor& theirs, const Tensor& before) {
+      const auto length = [](const Tensor& x) { return x.norm().item<double>(); };
+      const Tensor exact = theirs.to(at::kDouble);
+      if (!(length(ours - exact) <= 0.02 * length(exact - before) + 1e-6 * length(exact)))
+        fail("its result differs from the CPU's");
+    };
+    compare(actual.value, expected.value, start.value);
+    for (const auto& [name, before] : start.state) compare(actual.state.at(name), expected.state.at(name), before);
     return true;
   } catch (const std::exception& error) {
     if (is_out_of_memory(error) || ends_the_device(error)) throw;
@@ -99,27 +116,25 @@ bool works_on(at::Device device) {
   }
 }
 
-}  // namespace
-
-void run_pass(const StepKernel& kernel, const std::vector<Parameter>& parameters) {
-  if (parameters.empty() || parameters[0].value.is_meta()) return;
-  const auto trusted = [](at::Device gpu) {
-    static const bool works = works_on(gpu);
-    return works;
-  };
-  if (parameters[0].value.is_cpu() || trusted(parameters[0].value.device())) {
-    fast_path::taken("fused kernel", "the optimizer");
-    return launch(kernel, parameters);
-  }
-  for (const Parameter& parameter : parameters) launch_on_host_copy(kernel, parameter);
+bool is_trusted(const StepKernel& kernel, const std::vector<Parameter>& parameters) {
+  static std::map<size_t, bool> tried;
+  if (const auto known = tried.find(kernel.index()); known != tried.end()) return known->second;
+  const auto& chosen =
+      *std::ranges::max_element(parameters, {}, [](const Parameter& one) { return one.value.numel(); });
+  return chosen.value.numel() == 0 || (tried[kernel.index()] = works_on(kernel, chosen));
 }
 
-void change_in_fp32(const Parameter& parameter, const std::function<void(const Tensor&)>& change) {
-  const Tensor exact = parameter.value.to(at::kFloat);
-  change(exact);
-  if (exact.is_same(parameter.value)) return;
-  run_pass(Plain<Assign>(),
-           {{.value = parameter.value, .gradient = exact, .seed = parameter.seed, .first_row = parameter.first_row}});
+}  // namespace
+
+void run_pass(const StepKernel& kernel, const std::vector<Parameter>& parameters, const Clipping& clipping) {
+  if (parameters.empty() || parameters[0].value.is_meta()) return;
+  if (parameters[0].value.is_cpu() || is_trusted(kernel, parameters)) {
+    fast_path::taken("fused kernel", "the optimizer");
+    return launch(kernel, parameters, clipping);
+  }
+  Clipping on_host = clipping;
+  if (clipping.totals.defined()) on_host.totals = clipping.totals.cpu();
+  for (const Parameter& parameter : parameters) launch_on_host_copy(kernel, parameter, on_host);
 }
 
 }  // namespace optimizers

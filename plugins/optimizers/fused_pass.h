@@ -6,10 +6,23 @@
 
 namespace optimizers {
 
-/// Runs a kernel over all the parameters. Their state is "mean" and "square", each with a ".scale" if it has 8 bits.
-void run_pass(const StepKernel& kernel, const std::vector<gesso::Parameter>& parameters);
+using Clipping = gesso::StepsAhead::Clipping;
 
-/// Calls `change` on the parameter's value in fp32. A bf16 parameter then gets the result, rounded without bias.
-void change_in_fp32(const gesso::Parameter& parameter, const std::function<void(const gesso::Tensor&)>& change);
+inline int64_t blocks_of(const gesso::Tensor& value) { return (value.numel() + block_size - 1) / block_size; }
+
+inline float narrow(double value) { return static_cast<float>(value); }
+
+/// Runs a kernel over all the parameters, in one launch. Their state has what the kernel names.
+void run_pass(const StepKernel& kernel, const std::vector<gesso::Parameter>& parameters, const Clipping& clipping = {});
+
+/// An optimizer whose step is made of such passes, and so can be queued ahead.
+class OptimizerOfPasses : public gesso::Optimizer, public gesso::StepsAhead {
+ public:
+  void step(const gesso::Update& update, const gesso::Options& options) const final { step_ahead(update, {}, options); }
+
+  const void* extension(std::string_view wanted) const final {
+    return wanted == StepsAhead::name ? static_cast<const StepsAhead*>(this) : nullptr;
+  }
+};
 
 }  // namespace optimizers

@@ -1,5 +1,7 @@
 #include <ATen/Parallel.h>
 
+#include <numeric>
+
 #include "step_kernels.h"
 
 namespace optimizers {
@@ -23,6 +25,22 @@ struct VectorLanes {
       square = std::max(square, same_bits<int32_t>(one.square));
     }
     return {same_bits<float>(mean), same_bits<float>(square)};
+  }
+
+  template <class F>
+  STEP_INLINE Moments sums(int count, const F& f) const {
+    // One accumulator for each lane fixes the order of the additions, and lets the compiler vectorise them.
+    constexpr int lanes = 32;
+    std::array<float, lanes> first{};
+    std::array<float, lanes> second{};
+    for (int start = 0; start < count; start += lanes) {
+      each(std::min(lanes, count - start), [&](int lane) {
+        const Moments one = f(start + lane);
+        first[lane] += one.mean;
+        second[lane] += one.square;
+      });
+    }
+    return {std::accumulate(first.begin(), first.end(), 0.0F), std::accumulate(second.begin(), second.end(), 0.0F)};
   }
 
   template <class F>

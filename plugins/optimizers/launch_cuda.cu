@@ -22,15 +22,25 @@ struct Warp {
     }
   }
 
+  template <class F, class Combine>
+  STEP_INLINE Moments combined(int count, const F& f, const Combine& combine) const {
+    Moments all;
+    const auto add = [&](Moments other) { all = {combine(all.mean, other.mean), combine(all.square, other.square)}; };
+    each(count, [&](int i) { add(f(i)); });
+    for (int distance = warp_size / 2; distance > 0; distance /= 2) {
+      add({__shfl_xor_sync(0xffffffff, all.mean, distance), __shfl_xor_sync(0xffffffff, all.square, distance)});
+    }
+    return all;
+  }
+
   template <class F>
   STEP_INLINE Moments largest(int count, const F& f) const {
-    Moments top;
-    const auto raise = [&](Moments other) { top = {fmaxf(top.mean, other.mean), fmaxf(top.square, other.square)}; };
-    each(count, [&](int i) { raise(f(i)); });
-    for (int distance = warp_size / 2; distance > 0; distance /= 2) {
-      raise({__shfl_xor_sync(0xffffffff, top.mean, distance), __shfl_xor_sync(0xffffffff, top.square, distance)});
-    }
-    return top;
+    return combined(count, f, [](float a, float b) { return fmaxf(a, b); });
+  }
+
+  template <class F>
+  STEP_INLINE Moments sums(int count, const F& f) const {
+    return combined(count, f, [](float a, float b) { return a + b; });
   }
 
   template <class F>

@@ -10,40 +10,22 @@ using namespace gesso;
 
 namespace {
 
-/// What one step's two passes over the parameters have in common.
-struct Settings {
-  Settings(const Update& update, const Options& options)
-      : betas(options.get<std::vector<double>>("betas")),
-        beta3(options.find<double>("beta3") != nullptr ? options.get<double>("beta3") : std::sqrt(betas[1])),
-        first_d(options.get<double>("d0")),
-        d(update.numbers.try_emplace("d", first_d).first->second),
-        decay(options.get<double>("weight_decay")),
-        decoupled(options.get<bool>("decouple")) {
-    const auto filled = [&](double kept) { return 1 - std::pow(kept, update.numbers["steps"] + 1); };
-    if (options.get<bool>("use_bias_correction")) correction = std::sqrt(filled(betas[1])) / filled(betas[0]);
+/// Moves the averages on, of the parameters that are shards or of those that are not. Returns their terms of the
+/// estimate's numerator and denominator, which are 0 if the step is not to be made.
+Tensor observe(const ProdigyAverages& kernel, const Update& update, bool shards, const Clipping& clipping) {
+  std::vector<Parameter> chosen;
+  int64_t blocks = 0;
+  for (const Parameter& parameter : update.parameters) {
+    if (parameter.rate > 0 && parameter.is_shard == shards) blocks += blocks_of(chosen.emplace_back(parameter).value);
   }
-
-  double step_size(const Parameter& parameter) const { return d * parameter.rate * correction; }
-
-  std::vector<double> betas;
-  double beta3, first_d, d, decay;
-  bool decoupled;
-  double correction = 1;
-};
-
-/// Moves the parameter's averages on. Returns its terms of the estimate's numerator and denominator.
-Tensor observe(const Parameter& parameter, const Settings& s, bool safeguard) {
-  const TensorMap& state = parameter.state;
-  const Tensor gradient = parameter.gradient.to(at::kFloat);
-  if (!s.decoupled) gradient.add_(parameter.value, s.decay);
-  state.at("mean").mul_(s.betas[0]).add_(gradient, s.d * (1 - s.betas[0]));
-  state.at("square").mul_(s.betas[1]).addcmul_(gradient, gradient, s.d * s.d * (1 - s.betas[1]));
-  state.at("sum").mul_(s.beta3).add_(gradient, s.d / s.first_d * (safeguard ? s.d : s.step_size(parameter)));
-  const Tensor along = (state.at("start") - parameter.value).mul_(gradient).sum().to(at::kDouble);
-  return at::stack({along * (s.d / s.first_d * s.step_size(parameter)), state.at("sum").abs().sum().to(at::kDouble)});
+  const Tensor terms = at::zeros({blocks, 2}, update.parameters.at(0).value.options().dtype(at::kDouble));
+  for (int64_t first = 0; Parameter & one : chosen)
+    one.state["terms"] = terms.narrow(0, std::exchange(first, first + blocks_of(one.value)), blocks_of(one.value));
+  run_pass(kernel, chosen, clipping);
+  return terms.sum(0);
 }
 
-class Prodigy final : public Optimizer {
+class Prodigy final : public OptimizerOfPasses {
  public:
   std::string summary() const override { return "Adam that finds its own step size; leave its rate at 1"; }
 
@@ -76,36 +58,59 @@ class Prodigy final : public Optimizer {
     return state;
   }
 
-  void step(const Update& update, const Options& options) const override {
-    const Settings s(update, options);
-    const Tensor& first = update.parameters.at(0).value;
-    Tensor whole = at::zeros({2}, first.options().dtype(at::kDouble));
-    Tensor sharded = at::zeros_like(whole);
-    for (const Parameter& parameter : update.parameters) {
-      if (parameter.rate > 0)
-        (parameter.is_shard ? sharded : whole) += observe(parameter, s, options.get<bool>("safeguard_warmup"));
-    }
-    if (first.is_meta()) return;
-    update.sum_over_ranks(sharded);
-    const Tensor terms = (whole + sharded).cpu();
-    if (terms[1].item<double>() == 0) return;
+  void step_ahead(const Update& update, const Clipping& clipping, const Options& options) const override {
+    std::map<std::string, double> numbers = update.numbers;
+    const auto& beta = options.get<std::vector<double>>("betas");
+    const auto given_or = [&](const char* name, double otherwise) {
+      return options.find<double>(name) != nullptr ? options.get<double>(name) : otherwise;
+    };
+    const double beta3 = given_or("beta3", std::sqrt(beta[1]));
+    const auto first_d = options.get<double>("d0");
+    const double d = numbers.try_emplace("d", first_d).first->second;
+    const auto filled = [&](double kept) { return 1 - std::pow(kept, numbers["steps"] + 1); };
+    const double step_size =
+        options.get<bool>("use_bias_correction") ? d * std::sqrt(filled(beta[1])) / filled(beta[0]) : d;
+    const float decay = narrow(options.get<double>("weight_decay"));
+    const bool decoupled = options.get<bool>("decouple");
 
-    ++update.numbers["steps"];
-    const double numerator = update.numbers["numerator"] =
-        s.beta3 * update.numbers["numerator"] + terms[0].item<double>();
-    const double estimate = options.get<double>("d_coef") * numerator / terms[1].item<double>();
-    const double highest = update.numbers["highest_d"] = std::max({update.numbers["highest_d"], s.first_d, estimate});
-    const auto* growth = options.find<double>("growth_rate");
-    const double d = update.numbers["d"] =
-        growth == nullptr || s.d == s.first_d ? highest : std::min(highest, s.d * *growth);
-
-    for (const Parameter& parameter : update.parameters) {
-      change_in_fp32(parameter, [&](const Tensor& value) {
-        const Tensor root = parameter.state.at("square").sqrt().add_(d * options.get<double>("eps"));
-        if (s.decoupled) value.add_(value, -s.decay * s.step_size(parameter));
-        value.addcdiv_(parameter.state.at("mean"), root, -s.step_size(parameter));
-      });
+    const ProdigyAverages averages{.beta1 = narrow(beta[0]),
+                                   .beta2 = narrow(beta[1]),
+                                   .beta3 = narrow(beta3),
+                                   .mean_share = narrow(d * (1 - beta[0])),
+                                   .square_share = narrow(d * d * (1 - beta[1])),
+                                   .gradient_decay = decoupled ? 0 : decay,
+                                   .growth = narrow(d / first_d),
+                                   .d = narrow(d),
+                                   .step_size = narrow(step_size),
+                                   .safeguard = options.get<bool>("safeguard_warmup")};
+    const Tensor terms = observe(averages, update, /*shards=*/false, clipping);
+    if (std::ranges::any_of(update.parameters, &Parameter::is_shard)) {
+      const Tensor sharded = observe(averages, update, /*shards=*/true, clipping);
+      if (!terms.is_meta()) update.sum_over_ranks(sharded);
+      terms.add_(sharded);
     }
+    if (terms.is_meta()) return;
+
+    const Estimate estimate{.d = d,
+                            .first_d = first_d,
+                            .highest_d = std::max(numbers["highest_d"], first_d),
+                            .kept_numerator = beta3 * numbers["numerator"],
+                            .coefficient = options.get<double>("d_coef"),
+                            .most_growth = given_or("growth_rate", INFINITY)};
+    std::vector<Parameter> moving = update.parameters;
+    for (Parameter& one : moving) one.state["terms"] = terms;
+    run_pass(ProdigyStep{estimate, narrow(step_size), narrow(options.get<double>("eps")), decoupled ? decay : 0},
+             moving, clipping);
+
+    const Tensor on_host = terms.cpu();
+    const auto numerator = on_host[0].item<double>();
+    const auto denominator = on_host[1].item<double>();
+    update.numbers["d"] = d;
+    if (denominator == 0) return;
+    update.numbers = {{"steps", numbers["steps"] + 1},
+                      {"numerator", estimate.kept_numerator + numerator},
+                      {"highest_d", estimate.highest(numerator, denominator)},
+                      {"d", estimate.next(numerator, denominator)}};
   }
 };
 

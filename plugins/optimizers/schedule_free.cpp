@@ -9,7 +9,7 @@ using namespace gesso;
 
 namespace {
 
-class ScheduleFree final : public Optimizer {
+class ScheduleFree final : public OptimizerOfPasses {
  public:
   std::string summary() const override { return "Schedule-free AdamW; samples and exports use its averaged weights"; }
   OptimizerTraits traits(const Options& /*options*/) const override { return with_rates(5e-4, 1e-6, 5e-2); }
@@ -28,25 +28,25 @@ class ScheduleFree final : public Optimizer {
             {"total_weight", at::zeros({1}, wide)}};
   }
 
-  void step(const Update& update, const Options& options) const override {
+  void step_ahead(const Update& update, const Clipping& clipping, const Options& options) const override {
     const auto& beta = options.get<std::vector<double>>("betas");
     const auto number = static_cast<double>(update.number);
-    for (const Parameter& parameter : update.parameters) {
-      const TensorMap& state = parameter.state;
-      const Tensor weight =
-          state.at("highest_rate").clamp_min_(parameter.rate).pow(options.get<double>("weight_lr_power")) *
-          std::pow(number, options.get<double>("r"));
-      const Tensor share = (weight / state.at("total_weight").add_(weight).clamp_min(1e-300)).to(at::kFloat);
-
-      const Tensor direction = parameter.gradient.to(at::kFloat);
-      state.at("square").mul_(beta[1]).addcmul_(direction, direction, 1 - beta[1]);
-      direction.div_((state.at("square") / (1 - std::pow(beta[1], number))).sqrt_().add_(options.get<double>("eps")));
-      change_in_fp32(parameter, [&](const Tensor& value) {
-        direction.add_(value, options.get<double>("weight_decay"));
-        value.lerp_(state.at("fast"), share).addcmul_(direction, beta[0] * (1 - share) - 1, parameter.rate);
-      });
-      state.at("fast").sub_(direction, parameter.rate);
+    const Tensor shares = fp32_zeros(update.parameters.at(0).value, std::ssize(update.parameters));
+    std::vector<Parameter> tensors = update.parameters;
+    std::vector<Parameter> single_numbers;
+    for (int64_t i = 0; Parameter & one : tensors) {
+      const Tensor share = one.state["share"] = shares.narrow(0, i++, 1);
+      single_numbers.push_back({.value = share, .gradient = share, .state = {{"share", share}}, .rate = one.rate});
+      for (const char* name : {"highest_rate", "total_weight"}) single_numbers.back().state[name] = one.state.at(name);
     }
+    run_pass(AverageShares{options.get<double>("weight_lr_power"), std::pow(number, options.get<double>("r"))},
+             single_numbers, clipping);
+    run_pass(ScheduleFreeStep{.beta1 = narrow(beta[0]),
+                              .square_share = narrow(1 - beta[1]),
+                              .root_correction = narrow(1 / std::sqrt(1 - std::pow(beta[1], number))),
+                              .epsilon = narrow(options.get<double>("eps")),
+                              .decay = narrow(options.get<double>("weight_decay"))},
+             tensors, clipping);
   }
 
   Tensor averaged(const Parameter& parameter, const Options& options) const override {

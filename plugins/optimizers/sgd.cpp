@@ -7,7 +7,7 @@ using namespace gesso;
 
 namespace {
 
-class Sgd final : public Optimizer {
+class Sgd final : public OptimizerOfPasses {
  public:
   std::string summary() const override { return "Gradient descent, with or without momentum"; }
   OptimizerTraits traits(const Options& /*options*/) const override { return with_rates(1e-2, 1e-5, 10); }
@@ -23,18 +23,11 @@ class Sgd final : public Optimizer {
     return {{"momentum", fp32_zeros(value, value.sizes())}};
   }
 
-  void step(const Update& update, const Options& options) const override {
-    const auto momentum = options.get<double>("momentum");
-    for (const Parameter& parameter : update.parameters) {
-      change_in_fp32(parameter, [&](const Tensor& value) {
-        Tensor direction = parameter.gradient.to(at::kFloat).add_(value, options.get<double>("weight_decay"));
-        if (momentum > 0) {
-          const Tensor kept = parameter.state.at("momentum").mul_(momentum).add_(direction);
-          direction = options.get<bool>("nesterov") ? direction.add_(kept, momentum) : kept;
-        }
-        value.sub_(direction, parameter.rate);
-      });
-    }
+  void step_ahead(const Update& update, const Clipping& clipping, const Options& options) const override {
+    run_pass(SgdStep{.momentum = narrow(options.get<double>("momentum")),
+                     .decay = narrow(options.get<double>("weight_decay")),
+                     .nesterov = options.get<bool>("nesterov")},
+             update.parameters, clipping);
   }
 };
 

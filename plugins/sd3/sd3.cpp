@@ -1,5 +1,6 @@
 // SD3 and SD3.5: how the encoders, the VAE, the denoiser and the sampler fit together.
 
+#include <gesso/buffers.h>
 #include <gesso/parts/autoencoder.h>
 #include <gesso/parts/flow.h>
 #include <gesso/parts/miniature.h>
@@ -66,6 +67,8 @@ class Sd3 final : public Model {
                      {"ss_base_model_version", "sd3"},
                      {"ss_network_module", "networks.lora_sd3"}}};
   }
+
+  const void* extension(std::string_view name) const override { return name == takes_row_gaps ? this : nullptr; }
 
   std::vector<const TextEncoder*> text_encoders() const override {
     std::vector<const TextEncoder*> encoders{clip_l_.get(), clip_g_.get()};

@@ -45,20 +45,19 @@ struct Projections {
              {text ? "add_k_proj" : "to_k", s.width},
              {text ? "add_v_proj" : "to_v", s.width}}) {
     if (!s.normed_heads) return;
-    norms.emplace_back(scope / (text ? "norm_added_q" : "norm_q"), s.head_width, 1e-6);
-    norms.emplace_back(scope / (text ? "norm_added_k" : "norm_k"), s.head_width, 1e-6);
+    q_norm = (scope / (text ? "norm_added_q" : "norm_q")).weight("weight", {s.head_width});
+    k_norm = (scope / (text ? "norm_added_k" : "norm_k")).weight("weight", {s.head_width});
   }
 
-  Tensors operator()(const Tensor& x) const {
+  ops::JointAttention::Stream operator()(const Tensor& x) const {
     Tensors parts = qkv.parts(x);
     for (Tensor& part : parts) part = ops::split_heads(part, heads);
-    for (size_t i = 0; i < norms.size(); ++i) parts[i] = norms[i](parts[i]);
-    return parts;
+    return {parts[0], parts[1], parts[2], q_norm, k_norm};
   }
 
   int64_t heads;
   Linear qkv;
-  std::vector<RmsNorm> norms;
+  Weight q_norm, k_norm;
 };
 
 /// What follows attention in one stream.
@@ -84,8 +83,7 @@ struct Tail {
 /// The last block gives no text: its text modulation is a scale and a shift.
 struct JointBlock {
   JointBlock(const Scope& scope, const Sizes& s, bool dual, bool last)
-      : width(s.width),
-        image_modulation(scope / "norm1.linear", s.width, (dual ? 9 : 6) * s.width),
+      : image_modulation(scope / "norm1.linear", s.width, (dual ? 9 : 6) * s.width),
         text_modulation(scope / "norm1_context.linear", s.width, (last ? 2 : 6) * s.width),
         image_heads(scope / "attn", false, s),
         text_heads(scope / "attn", true, s),
@@ -98,19 +96,18 @@ struct JointBlock {
 
   Tensors operator()(const Tensors& inputs) const {
     const auto [image, text, vec] = unpack<3>(inputs);
-    const Tensors image_mod = image_modulation(vec).split(width, -1);
-    Tensors text_mod = text_modulation(vec).split(width, -1);
+    const Tensors image_mod = ops::chunk(image_modulation(vec), second_heads ? 9 : 6, -1);
+    Tensors text_mod = ops::chunk(text_modulation(vec), text_tail ? 6 : 2, -1);
     if (!text_tail) std::swap(text_mod[0], text_mod[1]);
 
-    Tensors qkv = image_heads(ops::norm_modulate(image, image_mod[0], image_mod[1]));
-    std::ranges::transform(qkv, text_heads(ops::norm_modulate(text, text_mod[0], text_mod[1])), qkv.begin(),
-                           [](const Tensor& first, const Tensor& second) { return ops::cat({first, second}, 1); });
-    const Tensors attended = ops::attention(qkv[0], qkv[1], qkv[2]).split_with_sizes({image.size(1), text.size(1)}, 1);
+    const ops::JointAttention joint{{image_heads(ops::norm_modulate(image, image_mod[0], image_mod[1])),
+                                     text_heads(ops::norm_modulate(text, text_mod[0], text_mod[1]))}};
+    const Tensors attended = ops::split(ops::run(joint), {image.size(1), text.size(1)}, 1);
 
     Tensor x = image_tail.add_attention(image, image_mod, attended[0]);
     if (second_heads) {
-      const auto [q, k, v] = unpack<3>((*second_heads)(ops::norm_modulate(image, image_mod[6], image_mod[7])));
-      x = ops::gated_residual(x, image_mod[8], (*second_out)(ops::attention(q, k, v)));
+      const ops::JointAttention second{{(*second_heads)(ops::norm_modulate(image, image_mod[6], image_mod[7]))}};
+      x = ops::gated_residual(x, image_mod[8], (*second_out)(ops::run(second)));
     }
     Tensors outputs{image_tail.add_mlp(x, image_mod)};
     if (text_tail)
@@ -118,7 +115,6 @@ struct JointBlock {
     return outputs;
   }
 
-  int64_t width;
   Linear image_modulation, text_modulation;
   Projections image_heads, text_heads;
   Tail image_tail;

@@ -1,5 +1,6 @@
 // SDXL: how the encoders, the VAE, the UNet and the samplers fit together.
 
+#include <gesso/buffers.h>
 #include <gesso/parts/autoencoder.h>
 #include <gesso/parts/ddpm.h>
 #include <gesso/parts/miniature.h>
@@ -74,6 +75,7 @@ class Sdxl final : public Model {
   }
 
   const void* extension(std::string_view name) const override {
+    if (name == takes_row_gaps) return this;
     return name == prediction_origin ? prediction_origin_.c_str() : nullptr;
   }
 

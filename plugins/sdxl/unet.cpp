@@ -68,10 +68,11 @@ struct TransformerBlock {
 
   Tensors operator()(const Tensors& inputs) const {
     const Tensor normed = norm1(inputs[0]);
-    Tensor x = inputs[0] + self(normed, normed);
-    x = x + cross(norm2(x), inputs[1]);
-    const auto [value, gate] = unpack<2>(mlp_in(norm3(x)).chunk(2, -1));
-    return {x + mlp_out(ops::run(ops::GatedActivation{.gate = gate, .x = value, .activation = ops::Activation::gelu}))};
+    Tensor x = ops::residual(inputs[0], self(normed, normed));
+    x = ops::residual(x, cross(norm2(x), inputs[1]));
+    const auto [value, gate] = unpack<2>(ops::chunk(mlp_in(norm3(x)), 2, -1));
+    const Tensor hidden = ops::run(ops::GatedActivation{.gate = gate, .x = value, .activation = ops::Activation::gelu});
+    return {ops::residual(x, mlp_out(hidden))};
   }
 
   LayerNorm norm1, norm2, norm3;

@@ -24,9 +24,9 @@ target_link_libraries(gesso_tokenizers
   PRIVATE gesso_runtime_headers nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::pcre2 PkgConfig::utf8proc)
 
 add_library(gesso_core SHARED
-  src/autograd.cpp src/block.cpp src/gpu_faults.cpp src/kept.cpp src/kernel_trial.cpp src/layers.cpp
-  src/meta_kernels.cpp src/meta_trace.cpp src/op_examples.cpp src/op_signatures.cpp src/op_table.cpp src/ops.cpp
-  src/quantized.cpp src/scope.cpp src/weight.cpp)
+  src/autograd.cpp src/block.cpp src/gpu_faults.cpp src/kept.cpp src/kept_results.cpp src/kernel_trial.cpp src/layers.cpp
+  src/lora_layout.cpp src/meta_kernels.cpp src/meta_trace.cpp src/op_examples.cpp src/op_signatures.cpp src/op_table.cpp
+  src/ops.cpp src/quantized.cpp src/scope.cpp src/spare_columns.cpp src/split.cpp src/weight.cpp)
 target_link_libraries(gesso_core PUBLIC gesso_headers PRIVATE gesso_core_basics gesso_tokenizers gesso_runtime_headers)
 gesso_use_torch(gesso_core)
 add_library(Gesso::core ALIAS gesso_core)

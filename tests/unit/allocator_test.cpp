@@ -2,17 +2,23 @@
 
 #include <random>
 
+#include "memory/activation_offload.h"
 #include "memory/gpu_allocator.h"
-#include "memory/transfer.h"
 #include "plan/allocator_model.h"
 #include "support.h"
 
 using namespace gesso;
 
 TEST_CASE("a tensor comes back whole from the host, in however many pieces it waits there") {
+  ActivationOffload offload(test::device().get(), /*ahead=*/true);
+  std::vector<std::pair<Tensor, Offloaded>> waiting;
   for (const int64_t rows : {1, 1024, 2500}) {
     const Tensor x = at::randn({1024, rows}).to(test::device().get()).t();
-    CHECK(offload_to_host(x)().equal(x));
+    waiting.emplace_back(x, offload({x, -x})).second.settle();
+  }
+  for (; !waiting.empty(); waiting.pop_back()) {
+    const auto& [x, offloaded] = waiting.back();
+    CHECK(at::stack(offloaded.give_back()).equal(at::stack({x, -x})));
   }
 }
 

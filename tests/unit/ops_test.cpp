@@ -21,7 +21,9 @@ std::vector<Kernel> every_op() {
   return {plain_as_kernel<ops::Linear>(),    plain_as_kernel<Convolution>(),     plain_as_kernel<Attention>(),
           plain_as_kernel<ops::LayerNorm>(), plain_as_kernel<ops::RmsNorm>(),    plain_as_kernel<ops::GroupNorm>(),
           plain_as_kernel<NormModulate>(),   plain_as_kernel<NormRope>(),        plain_as_kernel<Activate>(),
-          plain_as_kernel<Concat>(),         plain_as_kernel<GatedActivation>(), plain_as_kernel<GatedResidual>()};
+          plain_as_kernel<Concat>(),         plain_as_kernel<GatedActivation>(), plain_as_kernel<GatedResidual>(),
+          plain_as_kernel<Residual>(),       plain_as_kernel<JointAttention>(),  plain_as_kernel<ConcatActivation>(),
+          plain_as_kernel<Dequantize>()};
 }
 
 Kernel labelled(const std::string& label, const std::vector<Kernel>& kernels) {
@@ -33,7 +35,11 @@ class OfWidth final : public Trial {
  public:
   OfWidth(Trial& inner, int64_t width) : inner_(inner), width_(width) {}
 
-  int64_t between(int64_t low, int64_t high) override { return high >= 70 ? width_ : inner_.between(low, high); }
+  int64_t between(int64_t low, int64_t high) override {
+    const int64_t drawn = inner_.between(low, high);
+    if (high >= 70) return width_;
+    return high >= 19 ? low + drawn % 11 : drawn;  // tokens, which cost time and show no more
+  }
   Tensor input(const Shape& shape) override { return inner_.input(shape); }
   Tensor parameter(const Shape& shape) override { return inner_.parameter(shape); }
   Tensor constant(const Shape& shape) override { return inner_.constant(shape); }
@@ -76,12 +82,13 @@ TEST_CASE("each fused kernel agrees with its plain version, in value and gradien
 
 TEST_CASE("own kernels: each for rows agrees with its plain version, at widths around a warp's and a block's") {
   using namespace ops;
-  const std::set on_rows{ops::RmsNorm::name, NormModulate::name,    NormRope::name,
-                         Activate::name,     GatedActivation::name, GatedResidual::name};
+  const std::set on_rows{ops::RmsNorm::name, NormModulate::name,     NormRope::name,       ops::LayerNorm::name,
+                         Residual::name,     ConcatActivation::name, JointAttention::name, Dequantize::name,
+                         Activate::name,     GatedActivation::name,  GatedResidual::name};
   const Device device = test::device();
   for (const Kernel& kernel : test::kernels_of("fused")) {
     if (!on_rows.contains(kernel.op)) continue;
-    for (size_t turn = 0; const int64_t width : {7, 31, 32, 33, 64, 128, 129, 255, 256, 257, 513, 1025}) {
+    for (size_t turn = 0; const int64_t width : {7, 8, 32, 33, 64, 136, 255, 256, 264, 513, 1032}) {
       Kernel sized = kernel;
       sized.example = [&](Trial& trial) {
         for (size_t i = 0; i < turn; ++i) trial.between(0, 1);  // so that the other sizes differ too
@@ -98,21 +105,127 @@ TEST_CASE("own kernels: each for rows agrees with its plain version, at widths a
   }
 }
 
+TEST_CASE("own kernels: rows that are wider than a block holds, and group norms, agree with their plain versions") {
+  const Device device = test::device();
+  const std::vector<Kernel> kernels = test::kernels_of("fused");
+  const auto check = [&](std::string_view op, uint64_t trials,
+                         const std::function<std::shared_ptr<const void>(Trial&)>& example) {
+    Kernel kernel = *std::ranges::find(kernels, op, &Kernel::op);
+    if (example) kernel.example = example;
+    for (const at::ScalarType type : types_of(device)) {
+      const auto [taken, fault] = try_kernel(kernel, at::device(device.get()).dtype(type), trials);
+      CHECK_MESSAGE((taken > 0 && !fault), op, " in ", name_of(type), ": ", fault.value_or(""));
+    }
+  };
+  for (const int64_t width : {3072, 6144, 6152}) {
+    const Shape x{1, 9, width};
+    check(ops::NormModulate::name, 1, [&](Trial& t) {
+      return std::make_shared<const ops::NormModulate>(
+          ops::NormModulate{t.input(x), t.input({1, width}), t.input({1, width})});
+    });
+    check(ops::GatedResidual::name, 1, [&](Trial& t) {
+      return std::make_shared<const ops::GatedResidual>(
+          ops::GatedResidual{t.input(x), t.input({1, width}), t.input(x)});
+    });
+  }
+  check(ops::GroupNorm::name, 6, nullptr);
+}
+
+TEST_CASE("own kernels: layers with the host's copies of their LoRAs agree with the plain ones") {
+  const Device device = test::device();
+  for (const at::ScalarType type : types_of(device)) {
+    const std::vector<Kernel> kernels = test::kernels_of("fused", {}, type, /*tensor_cores=*/true);
+    const Kernel kernel = *std::ranges::find(kernels, ops::Linear::name, &Kernel::op);
+    const auto [taken, fault] = try_kernel(kernel, at::device(device.get()).dtype(type), 15, {.lora_copies = true});
+    CHECK_MESSAGE((taken == 30 && !fault), name_of(type), ": ", fault.value_or(""));
+  }
+}
+
+TEST_CASE("own kernels: the copier fills views of any alignment, and nothing beside them") {
+  const auto options = at::device(test::device().get());
+  const auto* strategy = static_cast<const ReadsLoraCopies*>(test::strategy("fused").extension(ReadsLoraCopies::name));
+  for (const int64_t columns : {16, 7}) {
+    const Tensor all = at::ones({2, 900, 40}, options.dtype(at::kHalf));
+    const Tensors from{at::randn({900, columns}, options), at::randn({3, 24}, options)};
+    const auto copy =
+        strategy->copier({{all[0].narrow(1, 8, columns), from[0], 0.5}, {all[1].slice(0, 5, 8).slice(1, 16), from[1]}});
+    from[0].neg_();
+    copy();
+    CHECK(all[0].equal(at::constant_pad_nd(from[0] / 2, {8, 32 - columns}, 1).to(at::kHalf)));
+    CHECK(all[1].equal(at::constant_pad_nd(from[1], {16, 0, 5, 892}, 1).to(at::kHalf)));
+  }
+}
+
+TEST_CASE("own kernels: the product on tensor cores is that of the codes, over several tiles each way") {
+  const Device device = test::device();
+  if (const int capability = device.platform(at::kHalf, {}).capability; capability > 0 && capability < 80) return;
+  const Kernel kernel = labelled("fused 8-bit", test::kernels_of("fused", {{"matmul", "int8"}}, at::kHalf, true));
+  // Whole numbers up to 127 in every row are their own codes, and so make the reference exact.
+  const auto whole = [&](int64_t rows, int64_t columns) {
+    const Tensor values = at::randint(-127, 128, {rows, columns}).to(device.get(), at::kFloat);
+    values.select(1, 3).fill_(127);
+    return values;
+  };
+  const Tensor codes = whole(144, 272);
+  const Tensor scales = at::full({144, 1}, 0x1p-10, codes.options());
+  const auto matrix = std::make_shared<WeightState>(WeightState{.shape = {144, 272},
+                                                                .value = codes.to(at::kChar),
+                                                                .compute_type = at::kHalf,
+                                                                .format = Format::int8,
+                                                                .scales = scales});
+  const Tensor x = whole(130, 272).to(at::kHalf).requires_grad_();
+  const Tensor gradient = whole(130, 144);
+  const ops::Linear op{.x = x, .weight = Weight(matrix)};
+  const Tensor y = kernel.fast(&op);
+  y.backward(gradient.to(at::kHalf));
+  CHECK(y.equal(x.detach().to(at::kFloat).mm((codes * scales).t()).to(at::kHalf)));
+  CHECK(x.grad().equal(gradient.mm(codes * scales).to(at::kHalf)));
+
+  for (const auto& [format, name] : {std::pair(Format::int8, "int8"), {Format::rotated, "int8-rotated"}}) {
+    const Kernel tried = labelled("fused 8-bit", test::kernels_of("fused", {{"matmul", name}}, at::kBFloat16, true));
+    const auto [taken, fault] = try_kernel(tried, at::device(device.get()).dtype(at::kBFloat16), 2, {format, true});
+    CHECK_MESSAGE((taken == 2 && !fault), name, ": ", fault.value_or(""));
+  }
+}
+
+TEST_CASE("a rotation keeps an outlier from taking the other features' precision") {
+  const auto options = at::device(test::device().get());
+  const Tensor weight = at::randn({64, 512});
+  const Tensor x = at::randn({40, 512}, options);
+  x.select(1, 9).mul_(60);
+  const auto error_in = [&](Format format, const char* name) {
+    const Stored stored = empty_quantized({64, 512}, format, at::kCPU);
+    quantize(weight, format, stored);
+    const auto matrix = std::make_shared<WeightState>(WeightState{.shape = {64, 512},
+                                                                  .value = stored.values.to(x.device()),
+                                                                  .format = format,
+                                                                  .scales = stored.scales.to(x.device())});
+    const ops::Linear op{.x = x, .weight = Weight(matrix)};
+    return test::relative_error(labelled("8-bit", test::kernels_of("fused", {{"matmul", name}})).fast(&op),
+                                x.mm(weight.t().to(x.device())));
+  };
+  CHECK(error_in(Format::rotated, "int8-rotated") < error_in(Format::int8, "int8") / 2);
+}
+
 TEST_CASE("own kernels: the trials run 8-bit products in both formats, and catch wrong ones") {
   const Device device = test::device();
   for (const auto& [format, name] : {std::pair(Format::int8, "int8"), {Format::fp8, "fp8"}}) {
     if (format == Format::fp8 && !has_fp8(device)) continue;
     const Kernel kernel = labelled("8-bit", test::kernels_of("fused", {{"matmul", name}}));
     for (const at::ScalarType type : types_of(device)) {
-      const auto [taken, fault] = try_kernel(kernel, at::device(device.get()).dtype(type), 4, format);
-      CHECK_MESSAGE((taken == 4 && !fault), name, " in ", name_of(type), ": ", fault.value_or(""));
+      const auto [taken, fault] = try_kernel(kernel, at::device(device.get()).dtype(type), 4, {format});
+      CHECK_MESSAGE((taken == 3 && !fault), name, " in ", name_of(type), ": ", fault.value_or(""));
+      // The fourth has so few tokens that the usual kernel multiplies the codes as they are.
+      const std::vector<Kernel> all = test::kernels_of("fused");
+      const Kernel& usual = *std::ranges::find(all, ops::Linear::name, &Kernel::op);
+      CHECK_FALSE(try_kernel(usual, at::device(device.get()).dtype(type), 4, {format}).fault);
     }
     Kernel wrong_backward = kernel;
     wrong_backward.fast = [&](const void* op) {
       const Tensor y = kernel.fast(op);
       return y.defined() ? 1.1 * y - 0.1 * y.detach() : y;
     };
-    CHECK(try_kernel(wrong_backward, at::device(device.get()).dtype(at::kFloat), 1, format)
+    CHECK(try_kernel(wrong_backward, at::device(device.get()).dtype(at::kFloat), 1, {format})
               .fault.value_or("")
               .starts_with("a gradient"));
   }

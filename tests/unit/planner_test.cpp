@@ -35,13 +35,15 @@ struct Toy {
     if (up_to(3) == 1) space.quantize = {"none"};
     if (up_to(4) == 1) space.checkpointed.least = space.checkpointed.most = up_to(blocks);
     if (up_to(4) == 1) space.swapped.least = space.swapped.most = up_to(blocks + 1) - 1;
+    if (space.checkpointed.least == 0 && up_to(2) == 1) space.selective = MemoryChoices::Selective::first;
   }
 
   Bytes needs(const MemorySettings& settings) const {
     const int64_t shrink = settings.quantize == "none" ? 1 : 2;
     const int64_t inputs = 5 * settings.checkpointed * settings.micro_batch;
+    const int64_t kept = 3 * settings.selective * settings.micro_batch;
     Bytes bytes{.device = (weights.back() - weights[settings.swapped]) / shrink + (settings.swapped > 0 ? 300 : 0) +
-                          (activations.back() - activations[settings.checkpointed]) * settings.micro_batch,
+                          (activations.back() - activations[settings.checkpointed]) * settings.micro_batch + kept,
                 .host = settings.mapped ? 0 : weights[settings.swapped] / shrink};
     (settings.offload_activations ? bytes.host : bytes.device) += inputs;
     (settings.optimizer_on_host ? bytes.host : bytes.device) += optimizer;
@@ -49,7 +51,7 @@ struct Toy {
   }
 
   double cost(const MemorySettings& settings) const {
-    const auto counts = static_cast<double>(settings.checkpointed) +
+    const auto counts = static_cast<double>(settings.checkpointed) - static_cast<double>(settings.selective) / 2 +
                         bus_cost * static_cast<double>(settings.swapped) * (settings.mapped ? 3 : 1);
     return (20 + counts + 4 / static_cast<double>(settings.micro_batch) + (settings.offload_activations ? 1 : 0) +
             (settings.optimizer_on_host ? 5 : 0)) *
@@ -67,6 +69,13 @@ struct Toy {
           }
         }
       }
+    }
+    for (size_t i = 0, count = all.size(); i < count && space.selective == MemoryChoices::Selective::first; ++i) {
+      while (all[i].checkpointed == space.checkpointed.most && all[i].selective < all[i].checkpointed) {
+        all.push_back(all[i]);
+        ++all[i].selective;
+      }
+      all[i].selective = all[i].checkpointed;
     }
     std::erase_if(all, [&](const MemorySettings& one) {
       return one.swapped > 0 && space.swap_needs_optimizer_on_host && !one.optimizer_on_host;

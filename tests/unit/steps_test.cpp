@@ -26,10 +26,14 @@ struct PlainStep {
   Tensor value, mean, square;
 };
 
+const Optimizer& named(const std::string& name) {
+  static Catalog catalog({}, {}, host_options);
+  return dynamic_cast<const Optimizer&>(catalog.get(kind::optimizer, name));
+}
+
 /// How far three steps on tensors of awkward sizes are from the plain ones, as a share of their length.
 double error_of(const std::string& name, at::ScalarType type, at::Device device) {
-  static Catalog catalog({}, {}, host_options);
-  const auto& optimizer = dynamic_cast<const Optimizer&>(catalog.get(kind::optimizer, name));
+  const Optimizer& optimizer = named(name);
   const Options options = default_options(optimizer);
   at::manual_seed(0);
   std::vector<Parameter> parameters;
@@ -60,7 +64,51 @@ double error_of(const std::string& name, at::ScalarType type, at::Device device)
   return worst;
 }
 
+/// One tensor under an optimizer that steps ahead.
+struct Stepped {
+  Stepped(const std::string& name, const Tensor& start)
+      : optimizer(named(name)),
+        options(default_options(optimizer)),
+        parameter{.value = start.clone(),
+                  .state = optimizer.initial_state(start, options),
+                  .rate = optimizer.traits(options).default_rate} {}
+
+  void step(const Tensor& gradient, const StepsAhead::Clipping& clipping, bool counts) {
+    parameter.gradient = gradient;
+    static_cast<const StepsAhead*>(optimizer.extension(StepsAhead::name))
+        ->step_ahead({.parameters = {parameter}, .number = applied + 1, .numbers = numbers}, clipping, options);
+    applied += counts ? 1 : 0;
+  }
+
+  const Optimizer& optimizer;
+  Options options;
+  Parameter parameter;
+  std::map<std::string, double> numbers;
+  int64_t applied = 0;
+};
+
 }  // namespace
+
+TEST_CASE("own kernels: a step that is queued ahead clips as the host does, and changes nothing unless it is finite" *
+          doctest::test_suite("ops")) {
+  const at::Device device = test::device().get();
+  const OnHost outside_the_pool;
+  for (const std::string name : {"adamw", "lion8bit", "sgd", "prodigy", "schedule_free"}) {
+    CAPTURE(name);
+    const Tensor start = at::randn({700}).to(device) / 1000;
+    const Tensor gradient = at::randn({700}).to(device);
+    Stepped by_host(name, start);
+    Stepped ahead(name, start);
+    for (const float loss : {1.0F, NAN, 2.0F, INFINITY}) {
+      const Tensor totals = at::stack({at::full({}, loss, gradient.options()), (8 * gradient).square().sum()});
+      ahead.step(8 * gradient, {.totals = totals, .factor = 0.125, .most_norm = 3}, std::isfinite(loss));
+      if (std::isfinite(loss)) by_host.step(gradient * 3 / gradient.norm(), {}, true);
+    }
+    CHECK(test::relative_error(ahead.parameter.value - start, by_host.parameter.value - start) < 1e-3);
+    for (const auto& [key, number] : by_host.numbers)
+      CHECK(ahead.numbers.at(key) == doctest::Approx(number).scale(0).epsilon(1e-3));
+  }
+}
 
 TEST_CASE("own kernels: each for optimizers agrees with the plain step" * doctest::test_suite("ops")) {
   const at::Device device = test::device().get();

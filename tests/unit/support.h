@@ -21,12 +21,19 @@ inline Device device() {
   return chosen;
 }
 
-inline std::vector<Kernel> kernels_of(const std::string& name, const std::map<std::string, Value>& changes = {}) {
+inline const Strategy& strategy(const std::string& name) {
   static Catalog catalog({}, {}, host_options);
-  const auto& strategy = dynamic_cast<const Strategy&>(catalog.get(kind::compile, name));
-  Options options = default_options(strategy);
+  return dynamic_cast<const Strategy&>(catalog.get(kind::compile, name));
+}
+
+/// With `tensor_cores` a CPU passes for a GPU that has them, and so runs its versions of those kernels.
+inline std::vector<Kernel> kernels_of(const std::string& name, const std::map<std::string, Value>& changes = {},
+                                      at::ScalarType type = at::kFloat, bool tensor_cores = false) {
+  Options options = default_options(strategy(name));
   for (const auto& [key, value] : changes) options.set(key, value);
-  return strategy.kernels(device().platform(at::kFloat, {}), options);
+  Platform platform = device().platform(type, {});
+  if (tensor_cores && platform.device.is_cpu()) platform.capability = 80;
+  return strategy(name).kernels(platform, options);
 }
 
 inline double relative_error(const Tensor& actual, const Tensor& expected) {

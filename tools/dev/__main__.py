@@ -47,6 +47,7 @@ PROGRAMS: dict[str, tuple[str, list[str | Path]]] = {
             *("env", "GESSO_SLURM=1", "OMP_NUM_THREADS=1", PYTHON, "-m", "pytest", "tests/test_slurm.py"),
         ],
     ),
+    "counts": ("count a full-size step's launches, bytes and waits beside the peer's", [PYTHON, "-m", "bench.counts"]),
     "bench": ("time Gesso beside diffusers + PEFT", [PYTHON, "-m", "bench"]),
 }
 

@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tools.standin import vocabularies
+from tools.standin.hollow import write_zeros
 from tools.standin.sizes import Sizes
 
 LARGE = 1_000_000_000  # values
@@ -83,6 +84,7 @@ class Folder:
     shard_size: str = "10GB"
     sentences: Sequence[str] = tuple(vocabularies.SENTENCES)
     randomise: bool = True
+    hollow: bool = False  # whether the denoiser is zeros in a sparse file
     index: dict[str, Any] = field(default_factory=dict)
 
     def add(self, name: str, part: Any) -> None:
@@ -97,10 +99,13 @@ class Folder:
         """One that is too large for the memory, or slow to initialise, is written a shard at a time."""
         with torch.device("meta"):
             outline = make()
-        if sum(tensor.numel() for tensor in outline.parameters()) < LARGE:
+        if not self.hollow and sum(tensor.numel() for tensor in outline.parameters()) < LARGE:
             return self.add(name, make())
         outline.save_config(self.path / name)
         self.index[name] = ["diffusers", type(outline).__name__]
+        if self.hollow:
+            shapes = {key: list(tensor.shape) for key, tensor in outline.state_dict().items()}
+            return write_zeros(self.path / name / "diffusion_pytorch_model.safetensors", shapes)
         return write_random_shards(self.path / name, outline.state_dict(), self.dtype)
 
     def tokenizer_of(self, encoder: str, kind: str) -> Path:

@@ -9,11 +9,15 @@ from pathlib import Path
 TOKENIZERS = {"CLIP": "clip", "T5": "t5"}
 
 
-def write_zeros(file: Path, listing: Path) -> None:
-    """`listing` has a line for each tensor: its name, a tab and its shape."""
+def read_shapes(listing: Path) -> dict[str, list[int]]:
+    """It has a line for each tensor: its name, a tab and its shape."""
+    lines = (line.split("\t") for line in listing.read_text().splitlines())
+    return {name: [int(size) for size in re.findall(r"\d+", sizes)] for name, sizes, *_ in lines}
+
+
+def write_zeros(file: Path, shapes: dict[str, list[int]]) -> None:
     header, end = {}, 0
-    for name, sizes, *_ in (line.split("\t") for line in listing.read_text().splitlines()):
-        shape = [int(size) for size in re.findall(r"\d+", sizes)]
+    for name, shape in shapes.items():
         start, end = end, end + 2 * math.prod(shape)
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
@@ -32,7 +36,7 @@ def write_hollow(folder: Path, release: Path, tokenizers: Path) -> Path:
             shutil.copyfile(config, copy)
     for listing in (release / "shapes").iterdir():
         name = "model" if listing.stem.startswith("text_encoder") else "diffusion_pytorch_model"
-        write_zeros(folder / listing.stem / f"{name}.safetensors", listing)
+        write_zeros(folder / listing.stem / f"{name}.safetensors", read_shapes(listing))
     for part, entry in json.loads((folder / "model_index.json").read_text()).items():
         if not part.startswith("tokenizer"):
             continue

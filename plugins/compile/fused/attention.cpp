@@ -1,7 +1,7 @@
 // Attention as a chain of back ends. Each is probed on every class of shapes before it is first used there.
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <gesso/fast_path.h>
+#include <gesso/error.h>
 
 #include <set>
 
@@ -49,7 +49,12 @@ void probe(const AttentionBackend& backend, const Heads& like) {
   };
   constexpr int64_t queries = 70;
   const int64_t keys = like.causal ? queries : 77;
-  const Heads heads{.q = random(queries), .k = random(keys), .v = random(keys), .causal = like.causal};
+  Heads heads{.q = random(queries), .k = random(keys), .v = random(keys), .causal = like.causal};
+  if (like.mask.defined()) {
+    const Tensor bias = at::randn({queries, keys}, generator);
+    const Tensor mask = like.mask.scalar_type() == at::kBool ? bias.gt(0).fill_diagonal_(true) : bias;
+    heads.mask = mask.to(like.mask.options());
+  }
   const Tensor gradient = random(queries);
   const Tensors expected = both_ways(chunked_attention(), heads, gradient);
   const Tensors actual = both_ways(backend, heads, gradient);
@@ -83,10 +88,8 @@ Tensor attend(const ops::Attention& op, const AttentionBackend& backend) {
   }();
   if (!backend.takes(heads)) return {};
   const bool is_last = backend.name == chunked_attention().name;
-  if (is_last && op.mask.defined())
-    fast_path::unsuited("the libraries' kernels for masked attention",
-                        "only the chunked one takes a text encoder's mask");
-  if (const std::string kind = concat(backend.name, op.q.device(), op.q.scalar_type(), op.q.size(3), ' ', op.causal);
+  if (const std::string kind = concat(backend.name, op.q.device(), op.q.scalar_type(), op.q.size(3), ' ', op.causal,
+                                      op.mask.defined() ? op.mask.scalar_type() : at::ScalarType::Undefined);
       !probed.contains(kind)) {
     if (!is_last) probe(backend, heads);
     probed.insert(kind);
@@ -101,7 +104,7 @@ Tensor attend(const ops::Attention& op, const AttentionBackend& backend) {
   };
   return with_backward({given[0], given[1], given[2]}, [&] {
     Tensors saved = given;
-    std::ranges::copy(backend.forward(heads), std::back_inserter(saved));
+    std::ranges::copy(worth_keeping([&] { return backend.forward(heads); }), std::back_inserter(saved));
     return Forward{.outputs = {saved[4].transpose(1, 2).flatten(2).detach()}, .saved = saved, .backward = backward};
   })[0];
 }

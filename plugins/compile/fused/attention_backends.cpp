@@ -1,5 +1,6 @@
 #include "attention_backends.h"
 
+#include <ATen/ceil_div.h>
 #include <gesso/fast_path.h>
 
 namespace fused {
@@ -13,11 +14,28 @@ Tensors first_three(const Tuple& results) {
   return {std::get<0>(results), std::get<1>(results), std::get<2>(results)};
 }
 
-bool unmasked(const Heads& h) {
-  return !h.mask.defined() && (!h.causal || h.q.size(2) == h.k.size(2)) && h.v.size(3) == h.q.size(3);
+bool usual(const Heads& h) { return (!h.causal || h.q.size(2) == h.k.size(2)) && h.v.size(3) == h.q.size(3); }
+bool unmasked(const Heads& h) { return usual(h) && !h.mask.defined(); }
+bool aligned(const Heads& h) { return usual(h) && h.q.size(3) % 8 == 0; }
+/// Flash takes no mask, and cuDNN has a fault that gives NaN with one.
+bool half_up_to(const Heads& h, int64_t width) {
+  return aligned(h) && unmasked(h) && h.q.element_size() == 2 && h.q.size(3) <= width;
 }
-bool aligned(const Heads& h) { return unmasked(h) && h.q.size(3) % 8 == 0; }
-bool half_up_to(const Heads& h, int64_t width) { return aligned(h) && h.q.element_size() == 2 && h.q.size(3) <= width; }
+
+/// The mask as numbers to add, for every image and head, in rows that start on whole packs. Undefined if there is none.
+Tensor bias_of(const Heads& h) {
+  constexpr int64_t pack = 16;
+  if (!h.mask.defined()) return {};
+  const Shape shape{h.q.size(0), h.q.size(1), h.q.size(2), h.k.size(2)};
+  Shape own = h.mask.sizes().vec();
+  own.back() = at::round_up(shape[3], pack);
+  if (h.mask.sizes() == own && h.mask.is_contiguous() && h.mask.storage_offset() % pack == 0 &&
+      h.mask.scalar_type() == h.q.scalar_type())
+    return h.mask.expand(shape);
+  const Tensor bias = h.q.new_zeros(own).narrow(-1, 0, shape[3]);
+  h.mask.scalar_type() == at::kBool ? bias.masked_fill_(h.mask.logical_not(), -INFINITY) : bias.copy_(h.mask);
+  return bias.expand(shape);
+}
 
 const AttentionBackend cudnn{
     "cuDNN", [](const Heads& h) { return half_up_to(h, 128); },
@@ -45,12 +63,14 @@ const AttentionBackend flash{
 const AttentionBackend memory_efficient{
     "memory-efficient", aligned,
     [](const Heads& h) {
-      const auto r = at::_scaled_dot_product_efficient_attention(h.q, h.k, h.v, {}, true, 0, h.causal, h.scale);
+      const auto bias = h.mask.defined() ? std::optional(bias_of(h)) : std::nullopt;
+      const auto r = at::_scaled_dot_product_efficient_attention(h.q, h.k, h.v, bias, true, 0, h.causal, h.scale);
       return Tensors{std::get<0>(r), std::get<1>(r), std::get<2>(r), std::get<3>(r)};
     },
     [](const Heads& h, const Tensors& f, const Tensor& gradient) {
-      return first_three(at::_scaled_dot_product_efficient_attention_backward(
-          gradient, h.q, h.k, h.v, {}, f[0], f[1], f[2], f[3], 0, {true, true, true, false}, h.causal, h.scale));
+      return first_three(
+          at::_scaled_dot_product_efficient_attention_backward(gradient, h.q, h.k, h.v, bias_of(h), f[0], f[1], f[2],
+                                                               f[3], 0, {true, true, true, false}, h.causal, h.scale));
     }};
 
 const AttentionBackend cpu_flash{"flash", unmasked,

@@ -2,17 +2,19 @@
 
 #include <variant>
 
-#include "eight_bit_kernels.h"
+#include "element.h"
 #include "gate_kernels.h"
+#include "group_norm_kernels.h"
+#include "head_kernels.h"
 #include "norm_kernels.h"
+#include "widening_kernels.h"
 
 namespace fused {
 
-using RowKernel = std::variant<NormModulateForward, NormModulateBackward, NormRopeForward, NormRopeBackward,
-                               RmsNormForward, RmsNormBackward, ActivateForward, ActivateBackward, GatedResidualForward,
-                               GatedResidualBackward, QuantizeRows, RescaleRows>;
-
-enum class Element : uint8_t { fp32, bf16, fp16 };
+using RowKernel = std::variant<NormForward, NormBackward, AddUpRuns, HeadsForward, HeadsBackward, ActivateForward,
+                               ActivateBackward, ResidualForward, GatedResidualBackward, PixelMoments, GroupMoments,
+                               GroupNormForward, PixelGradientSums, GroupPulls, GroupNormBackward, QuantizeRows,
+                               RescaleRows, FewTokensProduct, WidenBytes, WidenNibbles, CopyMatrices>;
 
 void launch_cpu(const RowKernel& kernel, Element element);
 

@@ -2,6 +2,7 @@
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 
+#include "in_place_team.h"
 #include "launch.h"
 
 namespace fused {
@@ -9,38 +10,57 @@ namespace {
 
 struct VectorLanes {
   template <class F>
-  FUSED_INLINE void each(int count, const F& f) const {
+  FUSED_INLINE void independently(int count, const F& f) const {
 #pragma omp simd
     for (int i = 0; i < count; ++i) f(i);
   }
 
   template <class F>
-  FUSED_INLINE Pair sums(int count, const F& f) const {
+  FUSED_INLINE void share(int count, const F& f) const {
+    for (int i = 0; i < count; ++i) f(i);
+  }
+
+  template <class F>
+  FUSED_INLINE void once(const F& f) const {
+    f();
+  }
+
+  template <class Value>
+  static Value total(Value own) {
+    return own;
+  }
+
+  template <class F>
+  FUSED_INLINE auto sum_of(int count, const F& f) const {
     // One accumulator for each lane fixes the order of the additions, and lets the compiler vectorise them.
     constexpr int lanes = 32;
     std::array<float, lanes> first{};
     std::array<float, lanes> second{};
     const auto add = [&](int start, int lane) {
-      const Pair term = f(start + lane);
+      const Pair term{f(start + lane)};
       first[lane] += term.first;
       second[lane] += term.second;
     };
     int start = 0;
-    for (; start + lanes <= count; start += lanes) each(lanes, [&](int lane) { add(start, lane); });
-    each(count - start, [&](int lane) { add(start, lane); });
+    for (; start + lanes <= count; start += lanes) independently(lanes, [&](int lane) { add(start, lane); });
+    independently(count - start, [&](int lane) { add(start, lane); });
 #pragma GCC unroll 5
     for (int half = lanes / 2; half > 0; half /= 2) {
-      each(half, [&](int lane) {
+      independently(half, [&](int lane) {
         first[lane] += first[lane + half];
         second[lane] += second[lane + half];
       });
     }
-    return {first[0], second[0]};
+    if constexpr (std::is_same_v<decltype(f(0)), Pair>) {
+      return Pair{first[0], second[0]};
+    } else {
+      return first[0];
+    }
   }
 
   /// The bits of floats that are not negative sort as the floats do, with NaN on top.
   template <class F>
-  FUSED_INLINE float largest(int count, const F& f) const {
+  FUSED_INLINE float largest_of(int count, const F& f) const {
     int32_t top = 0;
     for (int i = 0; i < count; ++i) top = std::max(top, same_bits<int32_t>(f(i)));
     return same_bits<float>(top);
@@ -49,7 +69,8 @@ struct VectorLanes {
 
 template <class T, class Kernel>
 __attribute__((flatten)) void run_items(const Kernel& kernel, int64_t begin, int64_t end) {
-  for (int64_t item = begin; item < end; ++item) kernel.template run<T>(kernel.grid[item], VectorLanes());
+  for (int64_t item = begin; item < end; ++item)
+    kernel.template run<T>(kernel.grid[item], InPlace<VectorLanes>{{}, kernel.grid.width});
 }
 
 #ifdef __x86_64__
@@ -57,7 +78,8 @@ __attribute__((flatten)) void run_items(const Kernel& kernel, int64_t begin, int
 template <class T, class Kernel>
 __attribute__((flatten, target("avx2,fma,f16c"))) void run_items_avx2(const Kernel& kernel, int64_t begin,
                                                                       int64_t end) {
-  for (int64_t item = begin; item < end; ++item) kernel.template run<T>(kernel.grid[item], VectorLanes());
+  for (int64_t item = begin; item < end; ++item)
+    kernel.template run<T>(kernel.grid[item], InPlace<VectorLanes>{{}, kernel.grid.width});
 }
 #endif
 
@@ -68,7 +90,7 @@ void launch(const Kernel& kernel) {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) run = run_items_avx2<T, Kernel>;
 #endif
   constexpr int64_t elements_worth_a_thread = 16384;
-  const int64_t grain = 1 + elements_worth_a_thread / (Grid::run_length * kernel.grid.width);
+  const int64_t grain = 1 + elements_worth_a_thread / (int64_t{kernel.grid.run_length} * kernel.grid.width);
   at::parallel_for(0, kernel.grid.items, grain, [&](int64_t begin, int64_t end) { run(kernel, begin, end); });
 }
 

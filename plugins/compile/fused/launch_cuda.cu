@@ -1,97 +1,79 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <cuda_runtime.h>
 
-#include <stdexcept>
-#include <string>
+#include <algorithm>
 
+#include "cuda_check.h"
 #include "launch.h"
+#include "thread_teams.h"
 
 namespace fused {
 namespace {
 
-constexpr int warp_size = 32;
-constexpr int block_size = 256;
+constexpr int usual_threads = 256;
 
-/// Every lane of the warp gets the total.
-__device__ Pair warp_total(Pair value) {
-  for (int distance = warp_size / 2; distance > 0; distance /= 2) {
-    value.first += __shfl_xor_sync(0xffffffff, value.first, distance);
-    value.second += __shfl_xor_sync(0xffffffff, value.second, distance);
-  }
-  return value;
-}
+template <class Kernel>
+using ThreadsFor = Threads<Kernel::work == Work::heads>;
 
-/// A warp, or a whole block. Neighbouring threads take neighbouring elements.
-template <int size>
-struct Threads {
-  int member;
-
-  template <class F>
-  FUSED_INLINE void each(int count, const F& f) const {
-#pragma unroll 4
-    for (int i = member; i < count; i += size) f(i);
-  }
-
-  template <class F>
-  FUSED_INLINE Pair sums(int count, const F& f) const {
-    Pair total;
-    each(count, [&](int i) {
-      const Pair term = f(i);
-      total.first += term.first;
-      total.second += term.second;
-    });
-    total = warp_total(total);
-    if constexpr (size > warp_size) {
-      __shared__ float2 by_warp[size / warp_size];
-      const int lane = member % warp_size;
-      __syncthreads();  // the last sum has been read
-      if (lane == 0) by_warp[member / warp_size] = make_float2(total.first, total.second);
-      __syncthreads();
-      total = warp_total(lane < size / warp_size ? Pair{by_warp[lane].x, by_warp[lane].y} : Pair{});
-    }
-    return total;
-  }
-
-  /// The bits of floats that are not negative sort as the floats do, with NaN on top.
-  template <class F>
-  FUSED_INLINE float largest(int count, const F& f) const {
-    int top = 0;
-    each(count, [&](int i) { top = max(top, same_bits<int>(f(i))); });
-    for (int distance = warp_size / 2; distance > 0; distance /= 2)
-      top = max(top, __shfl_xor_sync(0xffffffff, top, distance));
-    if constexpr (size > warp_size) {
-      __shared__ int by_warp[size / warp_size];
-      __syncthreads();  // the last result has been read
-      if (member % warp_size == 0) by_warp[member / warp_size] = top;
-      __syncthreads();
-      for (const int other : by_warp) top = max(top, other);
-    }
-    return same_bits<float>(top);
-  }
-};
-
-template <class T, int team_size, class Kernel>
-__global__ void __launch_bounds__(block_size) run_items(const Kernel kernel) {
-  // A team leaves as a whole, so the shuffles and barriers that follow have all their threads.
-  const int64_t item = int64_t{blockIdx.x} * (block_size / team_size) + threadIdx.x / team_size;
+/// A team leaves as a whole, so the shuffles and barriers that follow have all their threads.
+template <class Kernel, class Run>
+FUSED_INLINE void as_team(const Kernel& kernel, int size, const Run& run) {
+  const bool shares_block = size <= warp_size;
+  const int shift = __ffs(size) - 1;
+  const uint32_t item = shares_block ? blockIdx.x * (usual_threads >> shift) + (threadIdx.x >> shift) : blockIdx.x;
   if (item >= kernel.grid.items) return;
-  kernel.template run<T>(kernel.grid[item], Threads<team_size>{static_cast<int>(threadIdx.x % team_size)});
+  run(kernel.grid[item], ThreadsFor<Kernel>{static_cast<int>(threadIdx.x) & (shares_block ? size - 1 : -1), size});
 }
 
-void check(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the runtime would report it again
-  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
+template <class T, class Kernel>
+__global__ void __launch_bounds__(most_threads, 1) run_aligned(const __grid_constant__ Kernel kernel, int team_size) {
+  constexpr int pack = Kernel::template pack<T>;
+  as_team(kernel, team_size, [&](const Grid::Item& item, ThreadsFor<Kernel> threads) {
+    const int first = threads.member * pack;
+    kernel.template run<T>(item, Packed<ThreadsFor<Kernel>, pack>{threads, first, first < kernel.grid.width});
+  });
+}
+
+template <class T, class Kernel>
+__global__ void __launch_bounds__(usual_threads, 1)
+    run_unaligned(const __grid_constant__ Kernel kernel, int team_size) {
+  as_team(kernel, team_size, [&](const Grid::Item& item, ThreadsFor<Kernel> threads) {
+    kernel.template run<T>(item, InPlace<ThreadsFor<Kernel>>{threads, kernel.grid.width});
+  });
+}
+
+/// For so many packs, in as few turns as a team of at most `most` needs.
+template <class Kernel>
+int team_for(int packs, int most) {
+  const int turns = (packs + most - 1) / most;
+  const int wanted = (packs + turns - 1) / turns;
+  int size = Kernel::work == Work::heads ? 1 : warp_size;
+  while (size < wanted) size += std::min(size, warp_size);
+  return size;
+}
+
+template <class Kernel, class Function>
+void start(Function* function, const Kernel& kernel, int team_size, cudaStream_t stream) {
+  const unsigned teams = team_size <= warp_size ? usual_threads / team_size : 1;
+  const cudaLaunchConfig_t grid{(kernel.grid.items + teams - 1) / teams, teams * team_size, 0, stream};
+  check(cudaLaunchKernelEx(&grid, function, kernel, team_size));
 }
 
 template <class T, class Kernel>
 void launch(const Kernel& kernel, cudaStream_t stream) {
-  const bool warp_each = kernel.grid.width <= block_size;
-  const unsigned teams = warp_each ? block_size / warp_size : 1;
-  const cudaLaunchConfig_t grid{(static_cast<unsigned>(kernel.grid.items) + teams - 1) / teams, block_size, 0, stream};
-  check(cudaLaunchKernelEx(&grid, warp_each ? run_items<T, warp_size, Kernel> : run_items<T, block_size, Kernel>,
-                           kernel));
+  constexpr bool holds_rows = Kernel::work == Work::rows || Kernel::work == Work::heads;
+  // With runs of tokens there are few items, so each takes all the threads that it can use.
+  const int wide = holds_rows || kernel.grid.run_length > 1 ? most_threads : usual_threads;
+  const int most = Kernel::work == Work::heads ? warp_size : wide;
+  if constexpr (Kernel::work != Work::scalars) {
+    const auto operands = kernel.operands();
+    const bool aligned = std::all_of(operands.begin(), operands.end(), [](const Rows& rows) { return rows.aligned; });
+    const int packs = kernel.grid.width / (Kernel::work == Work::list ? 1 : Kernel::template pack<T>);
+    if (aligned && (!holds_rows || packs <= most))
+      return start(run_aligned<T, Kernel>, kernel, team_for<Kernel>(packs, most), stream);
+  }
+  const int columns = Kernel::work == Work::scalars ? usual_threads : kernel.grid.width;
+  start(run_unaligned<T, Kernel>, kernel, team_for<Kernel>(columns, std::min(most, usual_threads)), stream);
 }
 
 }  // namespace

@@ -15,14 +15,16 @@ Tensors listed(const std::tuple<Tensor, Tensor, Tensor>& three) {
   return {std::get<0>(three), std::get<1>(three), std::get<2>(three)};
 }
 
-/// Only the CPU's group norm works with the channels last.
+/// Only the CPU's library group norm works with the channels last.
 at::MemoryFormat norm_layout(const Tensor& x) {
   return x.is_cpu() ? x.suggest_memory_format() : at::MemoryFormat::Contiguous;
 }
 
-/// A job is to convolve `x` and `filters` in one layout. Without a tuner that is the filters' own.
+/// A job is to convolve `x` and `filters` in one layout. Without a tuner that is the strategy's, to which filters
+/// that are trained or swapped are brought each time.
 at::MemoryFormat layout_for(const ops::Convolution& op, const Tensor& filters, const Settings& settings) {
-  if (!settings.tuner || filters.is_meta()) return filters.suggest_memory_format();
+  if (!settings.tuner || filters.is_meta())
+    return settings.channels_last ? at::MemoryFormat::ChannelsLast : filters.suggest_memory_format();
   constexpr std::array layouts{at::MemoryFormat::Contiguous, at::MemoryFormat::ChannelsLast};
   const at::NoGradGuard no_grad;
   const auto in = [&](at::MemoryFormat layout) {
@@ -56,7 +58,7 @@ Tensor convolution(const ops::Convolution& op, const Settings& settings) {
   })[0];
 }
 
-Tensor layer_norm(const ops::LayerNorm& op, const Settings& settings) {
+Tensor library_layer_norm(const ops::LayerNorm& op, const Settings& settings) {
   const auto normalise = [weight = op.weight, bias = op.bias, epsilon = op.epsilon](const Tensor& x) {
     return at::native_layer_norm(x, x.size(-1), weight.get(), bias.get(), epsilon);
   };
@@ -76,7 +78,7 @@ Tensor layer_norm(const ops::LayerNorm& op, const Settings& settings) {
   })[0];
 }
 
-Tensor group_norm(const ops::GroupNorm& op, const Settings& settings) {
+Tensor library_group_norm(const ops::GroupNorm& op, const Settings& settings) {
   if (op.x.dim() != 4) return {};
   const auto normalise = [weight = op.weight, bias = op.bias, groups = op.groups,
                           epsilon = op.epsilon](const Tensor& x) {

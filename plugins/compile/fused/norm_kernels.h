@@ -5,184 +5,103 @@
 namespace fused {
 
 /// The mean of a row and the reciprocal of its deviation. Backward computes them again rather than reading them.
-template <class T, class Team>
-FUSED_INLINE Pair moments(const T* x, int width, float epsilon, const Team& team) {
-  const float share = 1.0F / static_cast<float>(width);
-  const float mean = share * team.sums(width, [&](int i) { return Pair{float(x[i])}; }).first;
-  const auto square = [&](int i) { return Pair{(float(x[i]) - mean) * (float(x[i]) - mean)}; };
-  return {mean, 1.0F / sqrtf(share * team.sums(width, square).first + epsilon)};
+template <class Row, class Team>
+FUSED_INLINE Pair moments(const Row& x, int width, float epsilon, const Team& team) {
+  const float mean = reciprocal(static_cast<float>(width)) * team.sums([&](int i) { return x[i]; });
+  return {mean, inverse_root_of_mean(team.sums([&](int i) { return (x[i] - mean) * (x[i] - mean); }), width, epsilon)};
 }
 
-template <class T, class Team>
-FUSED_INLINE float inverse_rms(const T* x, int width, float epsilon, const Team& team) {
-  const float squares = team.sums(width, [&](int i) { return Pair{float(x[i]) * float(x[i])}; }).first;
-  return 1.0F / sqrtf(squares / static_cast<float>(width) + epsilon);
-}
-
-struct NormModulateForward {
+/// layer_norm(x) * (unit + scale) + shift. A modulation has a unit of 1, and a layer's own weights have 0.
+struct NormForward : RowWork<Work::rows> {
   Grid grid;
   Rows input, shifts, scales, output;
-  float epsilon;
+  float unit, epsilon;
+
+  auto operands() const { return std::array{input, shifts, scales, output}; }
 
   template <class T, class Team>
   FUSED_INLINE void run(const Grid::Item& at, const Team& team) const {
-    const T* shift = shifts.row<T>(at.batch);
-    const T* scale = scales.row<T>(at.batch);
-    for (int64_t token = at.begin; token < at.end; ++token) {
-      const T* x = input.row<T>(at.batch, token);
-      T* y = output.row<T>(at.batch, token);
-      const Pair norm = moments(x, grid.width, epsilon, team);
-      team.each(grid.width, [&](int i) {
-        y[i] = T((float(x[i]) - norm.first) * norm.second * (1 + float(scale[i])) + float(shift[i]));
-      });
-    }
+    const auto x = team.load(input.row<T>(at.batch, at.begin));
+    const auto shift = team.load(shifts.row<T>(at.batch));
+    const auto scale = team.load(scales.row<T>(at.batch));
+    const Pair norm = moments(x, grid.width, epsilon, team);
+    team.store(output.row<T>(at.batch, at.begin),
+               [&](int i) { return (x[i] - norm.first) * norm.second * (unit + scale[i]) + shift[i]; });
   }
 };
 
-struct NormModulateBackward {
+struct NormBackward : RowWork<Work::rows> {
   Grid grid;
   Rows gradient, input, scales;
+  Rows residual;                ///< the input's gradient from a residual connection, which is added; or null
   Rows input_gradient;          ///< null if not wanted
   Rows shift_sums, scale_sums;  ///< both null if not wanted
-  float epsilon;
+  float unit, epsilon;
+
+  auto operands() const {
+    return std::array{gradient, input, scales, residual, input_gradient, shift_sums, scale_sums};
+  }
 
   template <class T, class Team>
   FUSED_INLINE void run(const Grid::Item& at, const Team& team) const {
-    const T* scale = scales.row<T>(at.batch);
-    const float share = 1.0F / static_cast<float>(grid.width);
-    for (int64_t token = at.begin; token < at.end; ++token) {
-      const T* g = gradient.row<T>(at.batch, token);
-      const T* x = input.row<T>(at.batch, token);
+    if (!shift_sums) return tokens<T>(at, team, [](const auto&, const auto&) {});
+    auto shift_sum = team.zeros(shift_sums.row<float>(at.batch, at.run));
+    auto scale_sum = team.zeros(scale_sums.row<float>(at.batch, at.run));
+    tokens<T>(at, team, [&](const auto& g, const auto& normed) {
+      team.each([&](int i) {
+        shift_sum[i] += g[i];
+        scale_sum[i] += g[i] * normed(i);
+      });
+    });
+    team.flush(shift_sum);
+    team.flush(scale_sum);
+  }
+
+  template <class T, class Team, class Add>
+  FUSED_INLINE void tokens(const Grid::Item& at, const Team& team, const Add& add_to_sums) const {
+    const float share = reciprocal(static_cast<float>(grid.width));
+    for (uint32_t token = at.begin; token < at.end; ++token) {
+      const auto x = team.load(input.row<T>(at.batch, token));
+      const auto g = team.load(gradient.row<T>(at.batch, token));
+      const auto around = residual ? team.load(residual.row<T>(at.batch, token)) : g;
       const Pair norm = moments(x, grid.width, epsilon, team);
-      const auto normed = [&](int i) { return (float(x[i]) - norm.first) * norm.second; };
-      const auto scaled = [&](int i) { return float(g[i]) * (1 + float(scale[i])); };
-      if (input_gradient.data != nullptr) {
-        T* dx = input_gradient.row<T>(at.batch, token);
-        const Pair total = team.sums(grid.width, [&](int i) { return Pair{scaled(i), scaled(i) * normed(i)}; });
-        team.each(grid.width, [&](int i) {
-          dx[i] = T(norm.second * (scaled(i) - share * (total.first + normed(i) * total.second)));
-        });
-      }
-      if (shift_sums.data != nullptr) {
-        auto* shift_sum = shift_sums.row<float>(at.batch, at.run);
-        auto* scale_sum = scale_sums.row<float>(at.batch, at.run);
-        team.each(grid.width, [&](int i) {
-          shift_sum[i] += float(g[i]);
-          scale_sum[i] += float(g[i]) * normed(i);
-        });
-      }
-    }
-  }
-};
-
-struct NormRopeForward {
-  Grid grid;
-  Rows input, weights, rotations, output;
-  float epsilon;
-
-  template <class T, class Team>
-  FUSED_INLINE void run(const Grid::Item& at, const Team& team) const {
-    const T* weight = weights.row<T>(0);
-    for (int64_t token = at.begin; token < at.end; ++token) {
-      const T* x = input.row<T>(at.batch, token, at.head);
-      const auto* turn = rotations.row<float>(0, token);
-      T* y = output.row<T>(at.batch, token, at.head);
-      const float norm = inverse_rms(x, grid.width, epsilon, team);
-      team.each(grid.width / 2, [&](int64_t pair) {
-        const int64_t i = 2 * pair;
-        const float a = float(x[i]) * norm * float(weight[i]);
-        const float b = float(x[i + 1]) * norm * float(weight[i + 1]);
-        y[i] = T(a * turn[i] - b * turn[i + 1]);
-        y[i + 1] = T(b * turn[i] + a * turn[i + 1]);
+      const auto normed = [&](int i) { return (x[i] - norm.first) * norm.second; };
+      add_to_sums(g, normed);
+      if (!input_gradient) continue;
+      const auto scale = team.load(scales.row<T>(at.batch));
+      const auto scaled = [&](int i) { return g[i] * (unit + scale[i]); };
+      const Pair total = team.sums([&](int i) { return Pair{scaled(i), scaled(i) * normed(i)}; });
+      const float passed = residual ? 1 : 0;
+      team.store(input_gradient.row<T>(at.batch, token), [&](int i) {
+        return norm.second * (scaled(i) - share * (total.first + normed(i) * total.second)) + passed * around[i];
       });
     }
   }
 };
 
-struct NormRopeBackward {
-  Grid grid;
-  Rows gradient, input, weights, rotations, input_gradient;
-  Rows weight_sums;  ///< null if not wanted
-  float epsilon;
+/// Ends one or two sums over tokens. An item is `strip` columns of one of them, for one image.
+struct AddUpRuns : RowWork<Work::list, 8> {
+  static constexpr int strip = 8;
+
+  Grid grid;       ///< a token is a strip, a head is one of the sums, and the width is the number of runs
+  Rows sums[2];    ///< [B, runs, columns]
+  Rows totals[2];  ///< [B, columns]
+  int columns;
+
+  auto operands() const { return std::array{sums[0], sums[1], totals[0], totals[1], whole_packs(columns, strip)}; }
 
   template <class T, class Team>
   FUSED_INLINE void run(const Grid::Item& at, const Team& team) const {
-    const T* weight = weights.row<T>(0);
-    const int pairs = grid.width / 2;
-    for (int64_t token = at.begin; token < at.end; ++token) {
-      const T* g = gradient.row<T>(at.batch, token, at.head);
-      const T* x = input.row<T>(at.batch, token, at.head);
-      const auto* turn = rotations.row<float>(0, token);
-      T* dx = input_gradient.row<T>(at.batch, token, at.head);
-      const float norm = inverse_rms(x, grid.width, epsilon, team);
-
-      // The gradient of the pair that starts at i, turned back.
-      const auto unturned = [&](int64_t i) {
-        return Pair{float(g[i]) * turn[i] + float(g[i + 1]) * turn[i + 1],
-                    float(g[i + 1]) * turn[i] - float(g[i]) * turn[i + 1]};
-      };
-      const Pair along = team.sums(pairs, [&](int64_t pair) {
-        const int64_t i = 2 * pair;
-        const Pair u = unturned(i);
-        return Pair{u.first * float(weight[i]) * float(x[i]), u.second * float(weight[i + 1]) * float(x[i + 1])};
+    const auto own = team.alone();
+    const int start = static_cast<int>(at.begin) * strip;
+    for (int first = start; first < start + strip && first < columns; first += Team::pack) {
+      float total[Team::pack] = {};
+      team.share(grid.width, [&](int run) {
+        const auto part = own.load(sums[at.head].row<float>(at.batch, run) + first);
+        own.each([&](int i) { total[i] += part[i]; });
       });
-      const float pull = (along.first + along.second) * norm * norm / static_cast<float>(grid.width);
-      team.each(pairs, [&](int64_t pair) {
-        const int64_t i = 2 * pair;
-        const Pair u = unturned(i);
-        dx[i] = T(norm * (u.first * float(weight[i]) - float(x[i]) * pull));
-        dx[i + 1] = T(norm * (u.second * float(weight[i + 1]) - float(x[i + 1]) * pull));
-      });
-      if (weight_sums.data == nullptr) continue;
-      auto* weight_sum = weight_sums.row<float>(at.batch, at.run, at.head);
-      team.each(pairs, [&](int64_t pair) {
-        const int64_t i = 2 * pair;
-        const Pair u = unturned(i);
-        weight_sum[i] += u.first * float(x[i]) * norm;
-        weight_sum[i + 1] += u.second * float(x[i + 1]) * norm;
-      });
-    }
-  }
-};
-
-struct RmsNormForward {
-  Grid grid;
-  Rows input, weights, output;
-  float epsilon;
-
-  template <class T, class Team>
-  FUSED_INLINE void run(const Grid::Item& at, const Team& team) const {
-    const T* weight = weights.row<T>(0);
-    for (int64_t token = at.begin; token < at.end; ++token) {
-      const T* x = input.row<T>(at.batch, token, at.head);
-      T* y = output.row<T>(at.batch, token, at.head);
-      const float norm = inverse_rms(x, grid.width, epsilon, team);
-      team.each(grid.width, [&](int i) { y[i] = T(float(x[i]) * norm * float(weight[i])); });
-    }
-  }
-};
-
-struct RmsNormBackward {
-  Grid grid;
-  Rows gradient, input, weights, input_gradient;
-  Rows weight_sums;  ///< null if not wanted
-  float epsilon;
-
-  template <class T, class Team>
-  FUSED_INLINE void run(const Grid::Item& at, const Team& team) const {
-    const T* weight = weights.row<T>(0);
-    for (int64_t token = at.begin; token < at.end; ++token) {
-      const T* g = gradient.row<T>(at.batch, token, at.head);
-      const T* x = input.row<T>(at.batch, token, at.head);
-      T* dx = input_gradient.row<T>(at.batch, token, at.head);
-      const float norm = inverse_rms(x, grid.width, epsilon, team);
-      const Pair along =
-          team.sums(grid.width, [&](int i) { return Pair{float(g[i]) * float(weight[i]) * float(x[i])}; });
-      const float pull = along.first * norm * norm / static_cast<float>(grid.width);
-      team.each(grid.width, [&](int i) { dx[i] = T(norm * (float(g[i]) * float(weight[i]) - float(x[i]) * pull)); });
-      if (weight_sums.data == nullptr) continue;
-      auto* weight_sum = weight_sums.row<float>(at.batch, at.run, at.head);
-      team.each(grid.width, [&](int i) { weight_sum[i] += float(g[i]) * float(x[i]) * norm; });
+      own.each([&](int i) { total[i] = team.total(total[i]); });
+      team.once([&] { own.store(totals[at.head].row<T>(at.batch) + first, [&](int i) { return total[i]; }); });
     }
   }
 };

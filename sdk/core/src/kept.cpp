@@ -1,5 +1,7 @@
 #include "kept.h"
 
+#include <gesso/runtime/ample_memory.h>
+
 #include <mutex>
 #include <unordered_map>
 
@@ -31,7 +33,7 @@ struct Recipe {
 };
 
 std::shared_ptr<Recipe> offer_recipe(const Tensor& output, Remake remake) {
-  if (!remake.make || suppressed > 0) return nullptr;
+  if (!remake.make || suppressed > 0 || AmpleMemory::current() != nullptr) return nullptr;
   auto recipe = std::make_shared<Recipe>(output);
   recipe->make = std::move(remake.make);
   for (const Tensor& source : remake.sources) recipe->sources.emplace_back(source);

@@ -24,4 +24,7 @@ struct KernelCall {
   Tensors backward(const std::function<Tensors()>& run) const;
 };
 
+/// Whether the active strategy has any for this op.
+bool has_kernels_for(std::string_view op);
+
 }  // namespace gesso

@@ -1,7 +1,5 @@
 #include <gesso/runtime/network.h>
 
-#include <numeric>
-
 namespace gesso {
 
 Linear::Linear(const Scope& scope, int64_t in, int64_t out, Bias bias)
@@ -26,7 +24,11 @@ Linear::Linear(const Scope& scope, int64_t in, const std::vector<Part>& parts, B
   site_->unused = place.unused;
   matrix.is_block_matrix = site_->in_block = !place.enclosing.empty();
   site_->weight = place.declare(std::move(matrix));
-  if (bias == Bias::yes) site_->bias = place.declare(std::move(offsets));
+  site_->weight_state = place.network->weights.back();
+  if (bias == Bias::yes) {
+    site_->bias = place.declare(std::move(offsets));
+    site_->bias_state = place.network->weights.back();
+  }
   place.network->linears.push_back(site_);
   for (const auto& block : place.enclosing) block->linears.push_back(site_);
 }
@@ -39,44 +41,47 @@ Tensor Linear::operator()(const Tensor& x) const {
 Tensors Linear::parts(const Tensor& x) const {
   Shape sizes;
   for (const Part& part : site_->parts) sizes.push_back(part.features);
-  return (*this)(x).split_with_sizes(sizes, -1);
+  return ops::split((*this)(x), sizes, -1);
+}
+
+std::optional<std::vector<ops::Lora>> stacked_loras(const std::vector<std::shared_ptr<LinearSite>>& layers) {
+  std::vector<ops::Lora> loras;
+  for (int64_t row = 0; const auto& layer : layers) {
+    if (layer->adapter) {
+      const std::optional<ops::Lora> lora = layer->adapter->low_rank();
+      if (!lora) return std::nullopt;
+      loras.emplace_back(*lora).first_row += row;
+    }
+    row += layer->out;
+  }
+  return loras;
 }
 
 struct Linears::State {
-  std::shared_ptr<WeightState> whole;
+  Joined joined;
+  Shape sizes;
   std::vector<Linear> layers;
 };
 
 Linears::Linears(const Scope& scope, int64_t in, const std::vector<Linear::Part>& parts) {
   Network& network = *scope.state_->network;
-  State state{.whole = std::make_shared<WeightState>(WeightState{.shape = {0, in}})};
-  Joined joined{.whole = state.whole};
+  State state{.joined = {.whole = std::make_shared<WeightState>(WeightState{.shape = {0, in}})}};
   for (const auto& [name, features] : parts) {
-    state.layers.emplace_back(scope / name, in, features, Bias::no);
-    joined.members.push_back(network.weights.back());
-    state.whole->shape[0] += features;
+    const auto& site = state.layers.emplace_back(scope / name, in, features, Bias::no).site_;
+    state.joined.members.push_back(site->weight_state);
+    state.joined.layers.push_back(site);
+    state.joined.whole->shape[0] += state.sizes.emplace_back(features);
   }
-  network.joined.push_back(std::move(joined));
+  network.joined.push_back(state.joined);
   state_ = std::make_shared<const State>(std::move(state));
 }
 
 Tensors Linears::operator()(const Tensor& x) const {
-  ops::Linear op{.weight = Weight(state_->whole)};
-  bool together = state_->whole->value.defined();
-  Shape sizes;
-  for (const Linear& layer : state_->layers) {
-    const auto& adapter = layer.site_->adapter;
-    if (auto lora = adapter ? adapter->low_rank() : std::nullopt) {
-      lora->first_row = std::reduce(sizes.begin(), sizes.end());
-      op.loras.push_back(*lora);
-    } else if (adapter) {
-      together = false;
-    }
-    sizes.push_back(layer.site_->out);
-  }
-  if (together) {
-    op.x = x.to(op.weight.type());
-    return ops::run(op).split_with_sizes(sizes, -1);
+  const Joined& joined = state_->joined;
+  if (const auto loras = stacked_loras(joined.layers); loras && joined.whole->value.defined()) {
+    const Weight whole(joined.whole);
+    return ops::split(ops::run(ops::Linear{.x = x.to(whole.type()), .weight = whole, .loras = *loras}), state_->sizes,
+                      -1);
   }
   Tensors results;
   std::ranges::transform(state_->layers, std::back_inserter(results), [&](const Linear& layer) { return layer(x); });

@@ -5,8 +5,9 @@
 
 namespace gesso::meta {
 
-/// Adds to the count that `MetaTrace` reports.
+/// These add to the counts that `MetaTrace` reports.
 void count_flops(double flops);
+void count_attention(double flops);
 
 /// That of the trace under way.
 const TracedGpu& gpu();

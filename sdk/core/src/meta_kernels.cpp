@@ -2,8 +2,10 @@
 // ops and a family's own ATen calls run on meta tensors, forward and backward.
 
 #include <gesso/autograd.h>
+#include <gesso/ops.h>
 #include <torch/library.h>
 
+#include "kernel_call.h"
 #include "meta.h"
 
 namespace gesso::meta {
@@ -22,8 +24,8 @@ void use_workspace(int64_t bytes) {
 }
 
 Three gradients(const Tensor& x, Ints weight, int64_t bias, Mask wanted) {
-  return {wanted[0] ? like(x) : Tensor(), wanted[1] ? x.new_empty(weight) : Tensor(),
-          wanted[2] ? x.new_empty({bias}) : Tensor()};
+  return {wanted[0] ? at::empty(x.sizes(), x.options(), x.suggest_memory_format()) : Tensor(),
+          wanted[1] ? x.new_empty(weight) : Tensor(), wanted[2] ? x.new_empty({bias}) : Tensor()};
 }
 
 Three normalised(const Tensor& x, Ints statistics) {
@@ -59,9 +61,16 @@ double convolution_flops(const Tensor& output, const Tensor& weight) {
          static_cast<double>(c10::multiply_integers(weight.sizes().slice(1)));
 }
 
+at::MemoryFormat layout_of(const Tensor& x, const Tensor& weight) {
+  const at::MemoryFormat own = x.suggest_memory_format();
+  return own != at::MemoryFormat::Contiguous ? own : weight.suggest_memory_format();
+}
+
 /// Tensor cores need the channels last, so cuDNN copies all three tensors of a 16-bit convolution to that layout.
 int64_t transposed_bytes(const Tensor& x, const Tensor& weight, const Tensor& output) {
-  return x.element_size() == 2 && x.is_contiguous() ? 2 * (x.numel() + weight.numel() + output.numel()) : 0;
+  return x.element_size() == 2 && layout_of(x, weight) == at::MemoryFormat::Contiguous
+             ? 2 * (x.numel() + weight.numel() + output.numel())
+             : 0;
 }
 
 Tensor convolution(const Tensor& x, const Tensor& weight, const Optional& /*bias*/, Ints stride, Ints padding,
@@ -73,7 +82,7 @@ Tensor convolution(const Tensor& x, const Tensor& weight, const Optional& /*bias
     const int64_t reach = along(dilation, axis) * (weight.size(axis) - 1) + 1;
     shape.push_back((x.size(axis) + 2 * along(padding, axis) - reach) / along(stride, axis) + 1);
   }
-  Tensor output = x.new_empty(shape);
+  Tensor output = at::empty(shape, x.options(), layout_of(x, weight));
   count_flops(convolution_flops(output, weight));
   use_workspace(transposed_bytes(x, weight, output));
   return output;
@@ -119,12 +128,16 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v) {
   // Forward makes two products of this size. Backward makes the scores again, and four more.
   const double product = 2.0 * static_cast<double>(q.numel()) * static_cast<double>(k.size(1));
   return with_backward({q, k, v}, [&] {
-    count_flops(2 * product);
-    const Tensor output = q.new_empty({q.size(0), q.size(1), q.size(2) * v.size(3)});
-    const Tensor log_sums = at::empty(q.sizes().slice(0, 3), q.options().dtype(at::kFloat));
+    const auto compute = [&] {
+      count_attention(2 * product);
+      return Tensors{q.new_empty({q.size(0), q.size(1), q.size(2) * v.size(3)}),
+                     at::empty(q.sizes().slice(0, 3), q.options().dtype(at::kFloat))};
+    };
+    const auto [output, log_sums] =
+        unpack<2>(has_kernels_for(ops::Attention::name) ? worth_keeping(compute) : compute());
     return Forward{
         .outputs = {output}, .saved = {q, k, v, output, log_sums}, .backward = [product](const Backward& pass) {
-          count_flops(5 * product);
+          count_attention(5 * product);
           Tensors results{like(pass.saved[0]), like(pass.saved[1]), like(pass.saved[2])};
           use_workspace(query_sums_bytes(pass.saved[0]));
           return results;

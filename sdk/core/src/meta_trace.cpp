@@ -16,7 +16,7 @@ struct Bytes {
 
 struct Counters {
   Bytes device, host;
-  double flops = 0;
+  double flops = 0, attention_flops = 0;
 };
 
 Counters counters;
@@ -63,6 +63,11 @@ std::unique_ptr<at::ObserverContext> count_matrix_product(const at::RecordFuncti
 
 void meta::count_flops(double flops) { counters.flops += flops; }
 
+void meta::count_attention(double flops) {
+  count_flops(flops);
+  counters.attention_flops += flops;
+}
+
 const TracedGpu& meta::gpu() { return traced_gpu; }
 
 MetaTrace::MetaTrace(TracedGpu gpu)
@@ -83,7 +88,7 @@ MetaTrace::~MetaTrace() {
 void MetaTrace::restart() {
   counters.device.peak = counters.device.live;
   counters.host.peak = counters.host.live;
-  counters.flops = 0;
+  counters.flops = counters.attention_flops = 0;
 }
 
 int64_t MetaTrace::live_bytes() const { return counters.device.live - bytes_before_; }
@@ -91,5 +96,6 @@ int64_t MetaTrace::peak_bytes() const { return counters.device.peak - bytes_befo
 int64_t MetaTrace::live_host_bytes() const { return counters.host.live - host_bytes_before_; }
 int64_t MetaTrace::peak_host_bytes() const { return counters.host.peak - host_bytes_before_; }
 double MetaTrace::flops() const { return counters.flops; }
+double MetaTrace::attention_flops() const { return counters.attention_flops; }
 
 }  // namespace gesso

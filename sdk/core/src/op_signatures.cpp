@@ -27,5 +27,11 @@ Shape Activate::signature() const { return described(x); }
 Shape Concat::signature() const { return described(parts.at(0), {axis}); }
 Shape GatedActivation::signature() const { return described(x); }
 Shape GatedResidual::signature() const { return described(x); }
+Shape Residual::signature() const { return described(x); }
+Shape JointAttention::signature() const {
+  return described(streams.at(0).q, {std::ssize(streams), streams.back().q.size(1)});
+}
+Shape ConcatActivation::signature() const { return described(gate, {first.size(-1)}); }
+Shape Dequantize::signature() const { return described(codes, {static_cast<int64_t>(type)}); }
 
 }  // namespace gesso::ops

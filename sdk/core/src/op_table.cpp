@@ -95,6 +95,10 @@ std::vector<std::string> idle_kernels() {
   return names;
 }
 
+bool has_kernels_for(std::string_view op) {
+  return std::ranges::any_of(active, [&](const auto& one) { return one->kernel.op == op; });
+}
+
 KernelCall KernelCall::current() { return in_forward != nullptr ? *in_forward : KernelCall(); }
 
 Tensors KernelCall::backward(const std::function<Tensors()>& run) const {

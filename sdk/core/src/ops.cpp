@@ -103,6 +103,40 @@ Tensor Concat::plain() const { return at::cat(parts, axis); }
 
 Tensor GatedResidual::plain() const { return x + gate.unsqueeze(1) * y; }
 
+Tensor Residual::plain() const { return x + y; }
+
+// This and the next are made of other ops, so that a strategy with kernels for only those still serves them.
+Tensor JointAttention::plain() const {
+  std::array<Tensors, 3> parts;
+  for (int64_t first = 0; const Stream& stream : streams) {
+    const int64_t tokens = stream.q.size(1);
+    const auto prepared = [&](const Tensor& x, const Weight& norm) {
+      if (!norm) return x;
+      if (!rotation.defined()) return run(RmsNorm{.x = x, .weight = norm, .epsilon = epsilon});
+      return run(NormRope{.x = x, .weight = norm, .rotation = rotation.narrow(0, first, tokens), .epsilon = epsilon});
+    };
+    parts[0].push_back(prepared(stream.q, stream.q_norm));
+    parts[1].push_back(prepared(stream.k, stream.k_norm));
+    parts[2].push_back(stream.v);
+    first += tokens;
+  }
+  const auto joined = [&](size_t i) { return streams.size() == 1 ? parts[i][0] : cat(parts[i], 1); };
+  return run(Attention{.q = joined(0), .k = joined(1), .v = joined(2)});
+}
+
+Tensor ConcatActivation::plain() const {
+  const Tensor activated =
+      x.defined() ? run(GatedActivation{.gate = gate, .x = x, .activation = activation}) : activate(gate, activation);
+  return cat({first, activated}, -1);
+}
+
+Tensor Dequantize::plain() const {
+  if (!levels.defined()) return codes.to(type).mul_(scales);
+  const Tensor values = levels.index_select(0, codes.flatten().to(at::kInt));
+  values.view({scales.numel(), -1}).mul_(scales.view({-1, 1}));
+  return values.view({codes.size(0), -1});
+}
+
 Tensor Activate::plain() const {
   switch (activation) {
     case Activation::gelu: return at::gelu(x);

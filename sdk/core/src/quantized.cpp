@@ -1,10 +1,11 @@
+#include <gesso/ops.h>
 #include <gesso/runtime/constant.h>
 #include <gesso/runtime/quantized.h>
 
 namespace gesso {
 namespace {
 
-constexpr int64_t nf4_block = 64;
+constexpr int64_t nf4_block = 64, rotated_columns = 256;
 
 /// Quantiles of the normal distribution, scaled to reach 1: seven below zero, zero, and eight above.
 Tensor nf4_levels() {
@@ -23,14 +24,20 @@ Tensor nf4_pairs(at::TensorOptions options) {
   return pairs->on(options);
 }
 
+Tensor rotated(const Tensor& rows, Format format) {
+  const Tensor rotation = rotation_in(format, rows.size(1), rows.options());
+  return rotation.defined() ? rows.reshape({-1, rotated_columns}).mm(rotation).view(rows.sizes()) : rows;
+}
+
 void quantize_rows(const Tensor& rows, Format format, const Stored& into) {
-  const Tensor blocks = rows.to(at::kFloat).reshape({-1, format == Format::nf4 ? nf4_block : rows.size(1)});
-  const double top = format == Format::int8 ? 127 : (format == Format::fp8 ? 448 : 1);
+  const Tensor blocks =
+      rotated(rows.to(at::kFloat), format).reshape({-1, format == Format::nf4 ? nf4_block : rows.size(1)});
+  const double top = format == Format::nf4 ? 1 : (format == Format::fp8 ? 448 : 127);
   const Tensor scales = blocks.abs().amax(1, true).clamp_min(1e-30) / top;
   const Tensor scaled = (blocks / scales).clamp_(-top, top);
   into.scales.copy_(scales.view(into.scales.sizes()));
   if (format != Format::nf4) {
-    into.values.copy_(format == Format::int8 ? scaled.round_() : scaled);
+    into.values.copy_(format == Format::fp8 ? scaled : scaled.round_());
     return;
   }
   static const Tensor edges = (nf4_levels().slice(0, 1) + nf4_levels().slice(0, 0, -1)) / 2;
@@ -42,13 +49,26 @@ void quantize_rows(const Tensor& rows, Format format, const Stored& into) {
 
 }  // namespace
 
+Tensor hadamard_matrix(int64_t side) {
+  const Tensor base = 1 - 2 * at::eye(4).flip(0);
+  Tensor matrix = base;
+  while (matrix.size(0) < side) matrix = at::kron(matrix, base);
+  return matrix / std::sqrt(side);
+}
+
+Tensor rotation_in(Format format, int64_t columns, at::TensorOptions options) {
+  static auto* const matrix =
+      new Constant({rotated_columns, rotated_columns}, [] { return hadamard_matrix(rotated_columns); });
+  return format == Format::rotated && columns % rotated_columns == 0 ? matrix->on(options) : Tensor();
+}
+
 bool can_quantize(const Shape& shape, Format format) {
   return format != Format::plain && shape.size() == 2 && (format != Format::nf4 || shape[1] % nf4_block == 0);
 }
 
 Stored empty_quantized(const Shape& shape, Format format, at::Device device) {
   const bool nf4 = format == Format::nf4;
-  const at::ScalarType code = nf4 ? at::kByte : (format == Format::int8 ? at::kChar : at::kFloat8_e4m3fn);
+  const at::ScalarType code = nf4 ? at::kByte : (format == Format::fp8 ? at::kFloat8_e4m3fn : at::kChar);
   return {.values = at::empty({shape[0], shape[1] / (nf4 ? 2 : 1)}, at::device(device).dtype(code)),
           .scales = at::empty({shape[0], nf4 ? shape[1] / nf4_block : 1}, at::device(device))};
 }
@@ -64,11 +84,8 @@ void quantize(const Tensor& matrix, Format format, const Stored& into) {
 
 Tensor widened(const Stored& stored, Format format, at::ScalarType type) {
   if (format == Format::plain) return stored.values.to(type);
-  if (format != Format::nf4) return stored.values.to(type).mul_(stored.scales);
-  const Tensor levels =
-      nf4_pairs(stored.scales.options().dtype(type)).index_select(0, stored.values.flatten().to(at::kInt));
-  levels.view({-1, nf4_block}).mul_(stored.scales.view({-1, 1}));
-  return levels.view({stored.values.size(0), -1});
+  const Tensor levels = format == Format::nf4 ? nf4_pairs(stored.scales.options().dtype(type)) : Tensor();
+  return rotated(ops::run(ops::Dequantize{stored.values, stored.scales, levels, type}), format);
 }
 
 }  // namespace gesso

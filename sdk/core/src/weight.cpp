@@ -31,7 +31,7 @@ Tensor Weight::get() const {
 }
 
 std::pair<Tensor, Tensor> Weight::eight_bit() const {
-  if (state_->format != Format::int8 && state_->format != Format::fp8) return {};
+  if (!is_eight_bit()) return {};
   const Stored stored = on_device(*state_);
   return {stored.values, stored.scales};
 }
@@ -41,5 +41,13 @@ const Shape& Weight::shape() const { return state_->shape; }
 at::ScalarType Weight::type() const { return state_->compute_type; }
 
 bool Weight::trainable() const { return state_ && state_->leaf.defined(); }
+
+bool Weight::is_eight_bit() const { return gesso::is_eight_bit(state_->format); }
+
+Tensor Weight::rotation(at::Device device) const {
+  return rotation_in(state_->format, state_->shape.back(), at::device(device).dtype(state_->compute_type));
+}
+
+const LoraCopies* Weight::lora_copies() const { return state_->lora_copies ? &*state_->lora_copies : nullptr; }
 
 }  // namespace gesso

@@ -92,6 +92,7 @@ int copy(char* to, const char* from, int64_t bytes, Stream stream) {
   } else if (up && pageable) {  // the driver has made its own copy when the call returns
     work = [to, own = std::vector(from, from + bytes)] { std::memcpy(to, own.data(), own.size()); };
   }
+  if (up || down) count(is_default(stream) ? "bus bytes on the default stream" : "bus bytes on side streams", bytes);
   const double rate = up || down ? settings().card.bus_bytes / (pageable ? 2 : 1) : 5e11;
   const int error = transfer(stream, std::move(work), static_cast<double>(bytes) / rate);
   return error == cudaSuccess && down && pageable ? synchronize(stream) : error;

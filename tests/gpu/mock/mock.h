@@ -7,6 +7,7 @@
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <vector>
 
 struct CUstream_st;
 
@@ -43,11 +44,13 @@ std::unique_lock<std::recursive_mutex> lock();
 
 /// Whether MOCK_GPU_FAULT names this fault, and its time has come. With `once`, only the first such call says yes.
 GESSO_API bool fault(std::string_view name, bool once = false);
-/// A fault's time is counted in these.
+/// A fault's time is counted in these: as they are launched, or for a fault in queued work as they are done.
 GESSO_API void count_optimizer_launch();
+GESSO_API void count_optimizer_work();
+bool is_in_queued_work();
 
 /// These go to the file that MOCK_GPU_RECORD names.
-void count(const std::string& key, int64_t amount = 1);
+GESSO_API void count(const std::string& key, int64_t amount = 1);
 void count_at_least(const std::string& key, int64_t value);
 /// Prints what CUDA forbids, or what the mock cannot do. Tests fail on any such line.
 void complain(const std::string& text);
@@ -65,6 +68,14 @@ GESSO_API void end_context(int code);
 /// 0 while the context lives.
 int context_error();
 
+/// What a call would cost a real card. It goes to the record each time that the call's work is done.
+struct Cost {
+  /// "products", "8-bit products", "attention forward" and "attention backward" wait for arithmetic. "adapters",
+  /// "joins", "8-bit", "widening", "optimizer" and "rows" wait for memory.
+  std::string kind = "rows";
+  int64_t bytes = 0, flops = 0;
+};
+
 /// The host code of an op or a kernel. What it launches, copies and fills does nothing, and `finish` stands for it all.
 class GESSO_API Operation {
  public:
@@ -81,6 +92,9 @@ class GESSO_API Operation {
 
   std::string name;
   Stream stream = nullptr;
+  int64_t launches = 0;
+  int64_t int8_operations = 0;  ///< of a kernel of Gesso's own, for the stream's clock
+  std::vector<Cost> costs;
   int64_t workspace_bytes = 0;  ///< what cuDNN asks for
 };
 
@@ -96,6 +110,7 @@ int synchronize_all();
 void advance_all();
 
 bool is_capturing(Stream stream);
+bool is_default(Stream stream);
 /// Invalidates the capture that is under way, if there is one.
 int forbid_in_capture(const std::string& what);
 

@@ -38,7 +38,7 @@ Card chosen_card() {
   std::abort();
 }
 
-std::atomic<int64_t> optimizer_launches = 0;
+std::atomic<int64_t> optimizer_launches = 0, optimizer_work = 0;
 
 // LibTorch calls the mock before its statics are made and after they are destroyed, so all state is on the heap.
 std::map<std::string, int64_t>& counts() {
@@ -67,13 +67,16 @@ std::unique_lock<std::recursive_mutex> lock() {
 bool fault(std::string_view name, bool once) {
   static const auto* const planted = new std::string(variable("MOCK_GPU_FAULT"));
   static std::atomic<bool> spent = false;
-  if (name != *planted || optimizer_launches < number("MOCK_GPU_FAULT_AFTER", 0)) return false;
+  if (name != *planted ||
+      (is_in_queued_work() ? optimizer_work : optimizer_launches) < number("MOCK_GPU_FAULT_AFTER", 0))
+    return false;
   if (number("RANK", 0) != number("MOCK_GPU_FAULT_RANK", 0) || (once && spent.exchange(true))) return false;
   count("faults");
   return true;
 }
 
 void count_optimizer_launch() { ++optimizer_launches; }
+void count_optimizer_work() { ++optimizer_work; }
 
 void count(const std::string& key, int64_t amount) {
   const auto held = lock();
@@ -91,6 +94,14 @@ void complain(const std::string& text) {
 }
 
 }  // namespace mock
+
+/// For a program that wants the counts of a part of its run. The text lasts until the next call.
+extern "C" GESSO_API const char* mock_gpu_record() {
+  static auto* const text = new std::string();
+  const auto held = mock::lock();
+  mock::advance_all();
+  return (*text = nlohmann::json(mock::counts()).dump()).c_str();
+}
 
 // Gesso always ends through this.
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)

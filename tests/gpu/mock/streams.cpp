@@ -18,7 +18,8 @@
 struct CUstream_st {
   std::deque<std::function<bool()>> queue;
   int64_t queued = 0, done = 0;
-  double seconds = 0;  ///< that its work so far would have taken
+  int64_t awaited = 0;  ///< a second wait for the same work costs nothing, and is not counted
+  double seconds = 0;   ///< that its work so far would have taken
 };
 
 struct CUevent_st {
@@ -55,6 +56,7 @@ Streams& streams() {
 }
 
 thread_local Operation* operation = nullptr;
+thread_local int queued_work = 0;  ///< how deep this thread is in it
 
 /// The default stream goes by three small numbers.
 Stream named(Stream stream) { return reinterpret_cast<uintptr_t>(stream) <= 2 ? &streams().all.front() : stream; }
@@ -62,7 +64,10 @@ Stream named(Stream stream) { return reinterpret_cast<uintptr_t>(stream) <= 2 ? 
 bool advance(Stream stream, int64_t position) {
   const auto held = lock();
   for (; stream->done < position; ++stream->done) {
-    if (context_error() == 0 && !stream->queue.front()()) return false;
+    ++queued_work;
+    const bool done = context_error() != 0 || stream->queue.front()();
+    --queued_work;
+    if (!done) return false;
     stream->queue.pop_front();
   }
   return true;
@@ -92,7 +97,12 @@ Operation* Operation::current() { return operation; }
 void Operation::finish(Work values) const {
   if (stream == nullptr) return;
   count("calls of " + name);
-  enqueue(stream, [values = std::move(values)] {
+  enqueue(stream, [values = std::move(values), costs = costs, name = name, launches = launches] {
+    count("launches in " + name, launches);
+    for (const auto& [kind, bytes, flops] : costs) {
+      count("bytes in " + kind, bytes);
+      count("flops in " + kind, flops);
+    }
     values();
     return true;
   });
@@ -111,6 +121,10 @@ void enqueue(Stream stream, std::function<bool()> attempt) {
 int launch(Stream stream, double seconds) {
   const auto held = lock();
   if (operation == nullptr) complain("nothing computes the values of a kernel");
+  if (operation != nullptr) {
+    ++operation->launches;
+    seconds += static_cast<double>(operation->int8_operations) / settings().card.int8_operations;
+  }
   is_capturing(stream) ? void(++streams().graph->launches) : count("launches");
   return begin_work(named(stream), seconds);
 }
@@ -129,9 +143,9 @@ int transfer(Stream stream, Work work, double seconds) {
 int synchronize(Stream stream) {
   if (is_capturing(stream)) return forbid_in_capture("the host waits for the stream");
   auto held = lock();
-  count("waits");
   stream = named(stream);
   const int64_t position = stream->queued;
+  if (std::exchange(stream->awaited, position) < position) count("waits");
   held.unlock();
   return wait_for(stream, position);
 }
@@ -150,6 +164,9 @@ void advance_all() {
   const auto held = lock();
   for (CUstream_st& stream : streams().all) advance(&stream, stream.queued);
 }
+
+bool is_in_queued_work() { return queued_work > 0; }
+bool is_default(Stream stream) { return named(stream) == named(nullptr); }
 
 bool is_capturing(Stream stream) {
   const auto held = lock();
@@ -275,6 +292,7 @@ int cudaGraphExecDestroy(CUgraphExec_st* executable) {
 int cudaGraphLaunch(const CUgraphExec_st* executable, Stream stream) {
   count("replays");
   count("launches", executable->graph->launches);
+  count("replayed launches", executable->graph->launches);
   return transfer(stream, [graph = executable->graph] {
     for (const auto& work : graph->work) work();
   });

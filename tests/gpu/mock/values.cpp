@@ -7,8 +7,7 @@
 
 #include <set>
 
-#include "cuda_only_ops.h"
-#include "mock.h"
+#include "costs.h"
 
 namespace mock {
 namespace {
@@ -104,6 +103,7 @@ class WithValues final : public c10::OperatorKernel {
 
     const BelowAutograd plainly;
     const Tensors results = tensors_in(c10::ArrayRef(*stack).slice(first));
+    operation.costs = costs_of(name_, given, tensors_in(given.arguments), results);
     operation.finish([this, call = Call{op.schema(), with_tensors(given.arguments, host_view)},
                       views = tensors_in(with_tensors(c10::ArrayRef(*stack).slice(first), host_view))] {
       try {

@@ -80,7 +80,8 @@ class GESSO_API LayerAdapter : public Extensible {
   /// Takes features of the adapter's own, [B, ..., features]. It is empty while nothing is dropped.
   using Dropout = std::function<Tensor(const Tensor&)>;
 
-  /// Always the same tensors, in fp32 on the site's device. The host trains and saves them in place.
+  /// Always the same tensors, in fp32 on the site's device. The host trains and saves them in place, and
+  /// may first move their values to other memory, so keep no view of them.
   virtual TensorMap tensors() const = 0;
 
   /// The layer's output, which without the adapter is `ops::run(layer)`. The change that the adapter makes to it is

@@ -35,4 +35,8 @@ struct Forward {
 /// The node keeps the `Forward` until its backward has run, which it can once.
 GESSO_API Tensors with_backward(const Tensors& inputs, const std::function<Forward()>& forward);
 
+/// For a kernel's forward: `compute()`, whose results are small beside the work of making them. A checkpointed block
+/// may keep them, and its second run then gets them without the call. Since SDK 1.1.
+GESSO_API Tensors worth_keeping(const std::function<Tensors()>& compute);
+
 }  // namespace gesso

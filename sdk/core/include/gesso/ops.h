@@ -1,5 +1,6 @@
 #pragma once
 
+#include <gesso/buffers.h>
 #include <gesso/kernel.h>
 
 #include <optional>
@@ -116,6 +117,44 @@ struct GESSO_API GatedResidual {
   Tensor y;     ///< [B, T, D]
 };
 
+// Since SDK 1.1.
+
+/// x + y, of one shape, where y is a branch that starts with a norm of x.
+struct GESSO_API Residual {
+  GESSO_OP(Residual, "residual");
+  Tensor x, y;  ///< [B, T, D]
+};
+
+/// Attention over the tokens of all streams, one after another, giving [B, T, H * D].
+struct GESSO_API JointAttention {
+  struct Stream {
+    Tensor q, k, v;         ///< [B, its own T, H, D]
+    Weight q_norm, k_norm;  ///< [D], for an RMS norm of each head; both or neither
+  };
+
+  GESSO_OP(JointAttention, "joint_attention");
+  std::vector<Stream> streams;
+  Tensor rotation;  ///< of all tokens, as for `NormRope`, which needs the norms; or undefined
+  double epsilon = 1e-6;
+};
+
+/// The features of `first`, and then those of activation(gate) * x.
+struct GESSO_API ConcatActivation {
+  GESSO_OP(ConcatActivation, "concat_activation");
+  Tensor first;    ///< [B, T, any]
+  Tensor gate, x;  ///< [B, T, D]; without `x` it is a plain activation
+  Activation activation = Activation::silu;
+};
+
+/// A frozen matrix from its codes.
+struct GESSO_API Dequantize {
+  GESSO_OP(Dequantize, "dequantize");
+  Tensor codes;   ///< [rows, columns] of int8 or e4m3; with `levels`, bytes for two columns each
+  Tensor scales;  ///< fp32: [rows, 1], or with `levels` one for every 64 columns
+  Tensor levels;  ///< [256, 2] in `type`: the two values that each byte stands for; or undefined
+  at::ScalarType type = at::kFloat;
+};
+
 #undef GESSO_OP
 
 inline Tensor activate(const Tensor& x, Activation activation) {
@@ -139,6 +178,8 @@ inline Tensor norm_rope(const Tensor& x, const Weight& weight, const Tensor& rot
 inline Tensor gated_residual(const Tensor& x, const Tensor& gate, const Tensor& y) {
   return run(GatedResidual{.x = x, .gate = gate, .y = y});
 }
+
+inline Tensor residual(const Tensor& x, const Tensor& y) { return run(Residual{.x = x, .y = y}); }
 
 /// [B, T, H * D] as [B, T, H, D].
 inline Tensor split_heads(const Tensor& x, int64_t heads) { return x.unflatten(-1, {heads, -1}); }

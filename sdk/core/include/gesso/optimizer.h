@@ -3,6 +3,7 @@
 #include <gesso/component.h>
 #include <gesso/tensor.h>
 
+#include <cmath>
 #include <functional>
 
 namespace gesso {
@@ -63,6 +64,27 @@ class GESSO_API Optimizer : public Component {
   /// For an optimizer that trains at one point and is meant to be used at another: that other value, from a
   /// parameter without a gradient. Otherwise undefined, for every parameter.
   virtual Tensor averaged(const Parameter& /*parameter*/, const Options& /*options*/) const { return {}; }
+};
+
+/// An optimizer's extension, with which the host queues the step before it has seen the loss or the gradients' norm.
+/// Since SDK 1.1.
+class GESSO_API StepsAhead {
+ public:
+  static constexpr std::string_view name = "gesso.steps-ahead/1";
+
+  /// Each gradient counts as multiplied by `factor`. If their norm then exceeds `most_norm`, it also counts as
+  /// multiplied by most_norm / (norm + 1e-6).
+  struct Clipping {
+    /// Two fp32 numbers on the device: the loss, and the sum of the squares of all gradients as they are. Unless both
+    /// are finite, no tensor and no number may change.
+    Tensor totals;
+    double factor = 1, most_norm = INFINITY;
+  };
+
+  virtual ~StepsAhead() = default;
+
+  /// As `Optimizer::step`. It may wait for the device once, when it has queued all its work.
+  virtual void step_ahead(const Update& update, const Clipping& clipping, const Options& options) const = 0;
 };
 
 }  // namespace gesso

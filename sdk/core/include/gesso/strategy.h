@@ -22,13 +22,17 @@ struct StrategyTraits {
   /// Why it cannot run on this platform with these options, naming them. Empty if it can.
   std::string obstacle;
   /// Whether weights and gradients must stay where they are, which rules out block swap, offloading and sharding.
-  /// The host then counts a micro-batch's activations twice, for a pool of the strategy's own.
+  /// The host then counts a micro-batch's activations twice, for a pool of the strategy's own, but see `has_one_pool`.
   bool fixes_addresses = false;
   /// Whether frozen convolution weights should be stored with their channels last.
   bool channels_last = false;
   /// The value of `memory.quantize` that it needs, or empty.
   std::string frozen_format;
 };
+
+/// A strategy whose `extension` of this name is not null runs every micro-batch in its own pool, which then counts
+/// once. The host may replace its runner, to have that memory for samples. Since SDK 1.1.
+inline constexpr std::string_view has_one_pool = "gesso.one-pool/1";
 
 /// Runs whole micro-batches. The host owns it, and destroys it before the weights.
 class GESSO_API PassRunner : public Extensible {

@@ -7,6 +7,7 @@
 
 namespace gesso {
 
+struct LoraCopies;
 struct WeightState;
 
 /// A handle to a weight. The host decides where its values live, so keep the handle and never the tensor.
@@ -31,6 +32,15 @@ class GESSO_API Weight {
   /// The compute type.
   at::ScalarType type() const;
   bool trainable() const;
+
+  // Since SDK 1.1. These fetch nothing, and need a handle that is not empty.
+
+  bool is_eight_bit() const;
+  /// Defined if each run of so many columns was multiplied by this symmetric, orthogonal matrix before it was rounded
+  /// to 8 bits. Only a strategy whose `frozen_format` is "int8-rotated" meets one.
+  Tensor rotation(at::Device device) const;
+  /// Null if the host keeps none. They live as long as the layer's adapters.
+  const LoraCopies* lora_copies() const;
 
  private:
   std::shared_ptr<WeightState> state_;

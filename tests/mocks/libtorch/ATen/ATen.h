@@ -28,6 +28,7 @@ constexpr ScalarType kFloat{};
 class Tensor {
  public:
   bool defined() const;
+  int64_t size(int64_t) const;
   Tensor unflatten(int64_t, std::initializer_list<int64_t>) const;
 
  private:

@@ -33,6 +33,7 @@ class GESSO_API MetaTrace {
   int64_t live_host_bytes() const;
   int64_t peak_host_bytes() const;
   double flops() const;
+  double attention_flops() const;  ///< which `flops` includes
 
  private:
   int64_t bytes_before_, host_bytes_before_;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <gesso/layers.h>
-#include <gesso/ops.h>
+#include <gesso/lora_copies.h>
 #include <gesso/runtime/quantized.h>
 
 /// What lies behind the handles that plugins hold. Only the host sees it, so it may change in any release.
@@ -41,12 +41,16 @@ struct WeightState {
   std::shared_ptr<const Packing> packing;
   /// What an adapter's file adds to a bias, a norm or an embedding, in fp32 on the device. It is never trained.
   Tensor offset;
+  std::optional<LoraCopies> lora_copies;
 };
 
-/// Matrices that take the same input. While they are frozen and plain, the host may load them as rows of `whole`.
+struct LinearSite;
+
+/// Matrices that take the same input. If they are frozen and alike, the host may load them as rows of `whole`.
 struct Joined {
   std::shared_ptr<WeightState> whole;
   std::vector<std::shared_ptr<WeightState>> members;
+  std::vector<std::shared_ptr<LinearSite>> layers;
 };
 
 /// Changes what a linear layer computes.
@@ -66,7 +70,17 @@ struct LinearSite {
   int64_t in = 0, out = 0;
   bool in_block = false, unused = false;
   Weight weight, bias;
+  std::shared_ptr<WeightState> weight_state, bias_state;
   std::shared_ptr<Adapter> adapter;
+};
+
+/// The updates of layers that are rows of one matrix. Nothing if an adapter does more than to add one.
+GESSO_API std::optional<std::vector<ops::Lora>> stacked_loras(const std::vector<std::shared_ptr<LinearSite>>& layers);
+
+/// Tensors on their way to the host.
+struct Offloaded {
+  std::function<void()> settle;  ///< frees them on the device, once its other work has been queued
+  std::function<Tensors()> give_back;
 };
 
 struct BlockState {
@@ -76,8 +90,10 @@ struct BlockState {
   std::vector<std::shared_ptr<LinearSite>> linears;
   /// Keep only the inputs, and run the body again in backward.
   bool checkpointed = false;
-  /// If set, the large ones among those inputs wait on the host. The result gives each one back.
-  std::function<std::function<Tensor()>(const Tensor&)> offload;
+  /// Also keep what its kernels find `worth_keeping`, and not only the smallest of that.
+  bool selective = false;
+  /// If set, the large ones among those inputs wait on the host.
+  std::function<Offloaded(const Tensors&)> offload;
 };
 
 struct Network {

@@ -45,13 +45,18 @@ struct TrialResult {
   std::optional<std::string> fault;  ///< how it failed or differed, at the first example where it did
 };
 
-/// Runs a kernel and its op's plain version on so many seeded examples, forward and backward. With an 8-bit `frozen`
-/// format, a kernel for linear layers gets as many again with such weights.
+/// What else a strategy's kernels for linear layers will meet. They get as many examples again of each.
+struct FrozenLayers {
+  Format format = Format::plain;  ///< if it has 8 bits
+  bool lora_copies = false;
+};
+
+/// Runs a kernel and its op's plain version on so many seeded examples, forward and backward.
 GESSO_API TrialResult try_kernel(const Kernel& kernel, at::TensorOptions compute, uint64_t examples,
-                                 Format frozen = Format::plain);
+                                 FrozenLayers frozen = {});
 
 /// The kernels that pass a few trials on this device. Each of the others gets one line in the log.
 GESSO_API std::vector<Kernel> trusted_kernels(std::vector<Kernel> kernels, at::TensorOptions compute,
-                                              Format frozen = Format::plain);
+                                              FrozenLayers frozen = {});
 
 }  // namespace gesso

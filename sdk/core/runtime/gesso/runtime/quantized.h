@@ -8,8 +8,21 @@
 namespace gesso {
 
 /// How a weight's values are stored. int8 and fp8 (e4m3) have a scale for each row. NF4 (Dettmers et al., 2023) has
-/// two codes in a byte, the first in the high half, and a scale for every 64 values. A packed one has a `Packing`.
-enum class Format : uint8_t { plain, int8, fp8, nf4, packed };
+/// two codes in a byte, the first in the high half, and a scale for every 64 values. A rotated matrix is int8, after
+/// each 256 columns were multiplied by a Hadamard matrix (arXiv:2512.03673), if 256 divides them. A packed one has a
+/// `Packing`.
+enum class Format : uint8_t { plain, int8, fp8, nf4, rotated, packed };
+
+inline bool is_eight_bit(Format format) {
+  return format == Format::int8 || format == Format::fp8 || format == Format::rotated;
+}
+
+/// A Kronecker power of the 4x4 matrix of ones with -1 on the anti-diagonal, which is not Sylvester's matrix. It is
+/// scaled to be its own inverse.
+GESSO_API Tensor hadamard_matrix(int64_t side);
+
+/// The one by which a matrix of so many columns is rotated in this format. Undefined if it is not.
+GESSO_API Tensor rotation_in(Format format, int64_t columns, at::TensorOptions options);
 
 struct Stored {
   Tensor values;

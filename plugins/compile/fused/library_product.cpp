@@ -1,0 +1,77 @@
+// Which library multiplies two matrices, and which way round.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
+
+#include "linear.h"
+
+namespace fused {
+
+using namespace gesso;
+
+namespace {
+
+struct Way {
+  const char* name;
+  Tensor (*multiply)(const Tensor& x, const Tensor& weight, const Tensor& bias);
+};
+
+Tensor by_blas(const Tensor& x, const Tensor& weight, const Tensor& bias) { return at::linear(x, weight, bias); }
+
+Tensor by_blas_transposed(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const Tensor y = weight.mm(x.t()).t().contiguous();
+  return bias.defined() ? y.add_(bias) : y;
+}
+
+Tensor by_onednn(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  using Signature = Tensor(const Tensor&, const Tensor&, const std::optional<Tensor>&, std::string_view,
+                           c10::List<std::optional<at::Scalar>>, std::optional<std::string_view>);
+  static const auto op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_linear_pointwise", "").typed<Signature>();
+  return op.call(x, weight, bias.defined() ? std::optional(bias) : std::nullopt, "none",
+                 c10::List<std::optional<at::Scalar>>(), std::nullopt);
+}
+
+Tensor by_cublaslt(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const auto restore = c10::make_scope_exit(
+      [usual = at::globalContext().blasPreferredBackend()] { at::globalContext().setBlasPreferredBackend(usual); });
+  at::globalContext().setBlasPreferredBackend(at::BlasBackend::Cublaslt);
+  return at::linear(x, weight, bias);
+}
+
+constexpr Way blas{"blas", by_blas}, transposed{"blas transposed", by_blas_transposed}, onednn{"onednn", by_onednn},
+    cublaslt{"cublaslt", by_cublaslt};
+
+/// MKL passes over its best kernels on AMD's processors. But with only AVX2, oneDNN is at its best from 320 rows on.
+/// Below that it has as little as half of MKL's speed for a transposed weight, which is what backward has. Just below,
+/// a large product is fastest with the tokens as MKL's columns.
+Way usual_way([[maybe_unused]] const Tensor& x, [[maybe_unused]] const Tensor& weight) {
+#ifdef __x86_64__
+  constexpr int64_t few_rows = 192, many_rows = 320, large_side = 2048;
+  if (!__builtin_cpu_is("amd")) return blas;
+  if (__builtin_cpu_supports("avx512f") || x.size(0) >= many_rows) return onednn;
+  if (x.size(0) > few_rows && std::min(weight.size(0), weight.size(1)) >= large_side) return transposed;
+  if (weight.is_contiguous()) return onednn;
+#endif
+  return blas;
+}
+
+}  // namespace
+
+Tensor library_product(const Tensor& x, const Tensor& weight, const Tensor& bias, const Settings& settings) {
+  constexpr int64_t worth_choosing = 1 << 22;
+  const bool has_onednn = x.is_cpu() && x.scalar_type() == at::kFloat && at::hasMKLDNN() &&
+                          (weight.is_contiguous() || weight.t().is_contiguous());
+  if ((!has_onednn && !x.is_cuda()) || x.numel() * weight.size(0) < worth_choosing) return at::linear(x, weight, bias);
+  if (!settings.tuner) return (has_onednn ? usual_way(x, weight) : blas).multiply(x, weight, bias);
+
+  const std::vector<Way> ways = has_onednn ? std::vector{blas, onednn, transposed} : std::vector{blas, cublaslt};
+  std::vector<Tuner::Candidate> candidates;
+  candidates.reserve(ways.size());
+  for (const Way& way : ways) candidates.push_back({way.name, [&] { way.multiply(x, weight, bias); }});
+  const std::string job =
+      concat("linear ", x.scalar_type(), x.sizes(), weight.sizes(), weight.strides(), bias.defined());
+  return ways.at(settings.tuner->choose(job, candidates)).multiply(x, weight, bias);
+}
+
+}  // namespace fused
