@@ -43,13 +43,9 @@ def report(workload: Workload, sides: dict[str, list[Turn]], flops: float) -> No
             f"  {name:16}{spread(seconds):>24}{flops / statistics.median(seconds) / rate:18.0%}"
             f"{resident:11.2f} GiB{start:17.1f} s"
         )
-    ours, *peers = sides.values()
-    best = min(peers, key=lambda turns: statistics.median(map(Turn.seconds, turns)))
-    print(
-        "  Speed against the faster peer:",
-        spread([theirs.seconds() / own.seconds() for own in ours for theirs in best]),
-        flush=True,
-    )
+    for name, turns in list(sides.items())[1:]:
+        ratios = [theirs.seconds() / own.seconds() for own in sides["Gesso"] for theirs in turns]
+        print(f"  Speed against the {name}: {spread(ratios)}", flush=True)
 
 
 def compare(args: argparse.Namespace, family: str) -> None:
@@ -60,6 +56,8 @@ def compare(args: argparse.Namespace, family: str) -> None:
     for turn in range(args.turns):
         sides["Gesso"].append(workload.gesso(settings))
         sides["peer"].append(workload.peer(*(["--count"] if turn == 0 else [])))
+        if workload.on_cpu:
+            sides.setdefault("peer on oneDNN", []).append(workload.peer("--onednn"))
         # A compiled peer takes minutes to start, so it gets more turns only if it is the faster one.
         if args.compiled and (turn == 0 or sides["peer, compiled"][0].seconds() < sides["peer"][0].seconds()):
             sides.setdefault("peer, compiled", []).append(workload.peer("--compile"))
