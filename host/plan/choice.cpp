@@ -89,10 +89,10 @@ void upgrade_strategy(Plan& plan, Chooser& chooser, const std::vector<Chosen<Str
   }
 }
 
-/// On a CPU, memory buys next to no speed.
+/// For a GPU. On a CPU, memory buys next to no speed.
 void spend_spare_memory(Plan& plan, Chooser& chooser) {
   MemorySettings settings = plan.execution.memory;
-  settings.ample = plan.execution.on_gpu();
+  settings.ample = true;
   const int64_t tile = plan.execution.decode_tile;
   if (plan.execution.budgets.hold(chooser.needs(settings)) && plan.execution.decode_tile == tile) return;
   settings.ample = false;
@@ -182,7 +182,7 @@ void choose_memory(Plan& plan, const OpenedModel& opened, const World& world,
     plan.forecast.advice = chooser.price_of_swapping();
     if (plan.execution.strategy.name != strategies[0].name && against_fixed_addresses(plan).empty())
       upgrade_strategy(plan, chooser, strategies, plan.execution.budgets);
-    if (plan.execution.budgets.device) spend_spare_memory(plan, chooser);
+    if (plan.execution.on_gpu() && plan.execution.budgets.device) spend_spare_memory(plan, chooser);
   }
   for (const std::string& misfit : {choose_encoding(plan, opened, chooser), choose_saving(plan)}) {
     if (plan.forecast.refusal.empty()) plan.forecast.refusal = misfit;

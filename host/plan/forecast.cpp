@@ -320,8 +320,11 @@ class Tracer {
                              (plan_.data.buckets().size() > 1 && plan_.images_per_rank() > 1);
     if (accumulates) training.optimizer().pretend_gradients();
     restart(/*margin_percent=*/6);
-    batch_bytes_ = bytes_of_all(batch_of(shapes, images).tensors);
-    training.forward_backward(batch_of(shapes, images), 1, {.last = true});
+    {  // the batch is gone before the optimizer runs
+      const Batch batch = batch_of(shapes, images);
+      batch_bytes_ = bytes_of_all(batch.tensors);
+      training.forward_backward(batch, 1, {.last = true});
+    }
     training.reduce_gradients(1);
     result.flops = trace_.flops() * static_cast<double>(plan_.data.images_per_step()) / static_cast<double>(images);
     const int64_t before_step = trace_.live_bytes();
