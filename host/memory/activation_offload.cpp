@@ -1,7 +1,5 @@
 #include "memory/activation_offload.h"
 
-#include <bit>
-
 #include "memory/side_copy.h"
 #include "memory/transfer.h"
 
@@ -17,8 +15,7 @@ class ActivationOffload::Parcel {
       leaving.push_back(input.contiguous());
       layouts_.emplace_back(input.sizes().vec(), input.options());
       // LibTorch reuses a pinned buffer only for the same power of two. Pieces of one size serve every bucket.
-      const auto whole = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(input.numel())));
-      const int64_t length = std::min((4 << 20) / input.element_size(), whole);
+      const int64_t length = std::min((4 << 20) / input.element_size(), power_of_two_for(input.numel()));
       Tensors& pieces = on_host_.emplace_back();
       for (int64_t start = 0; start < input.numel(); start += length)
         pieces.push_back(

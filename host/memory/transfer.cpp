@@ -19,13 +19,13 @@ namespace {
 
 constexpr int64_t page = 4096, own_pages_from = 1 << 20;
 
-int64_t power_of_two_for(int64_t size) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(size))); }
-
 void note_refusal() {
   fast_path::failed("pinned memory", "The driver refuses to pin more RAM, so some copies to the GPU are slower.");
 }
 
 }  // namespace
+
+int64_t power_of_two_for(int64_t size) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(size))); }
 
 Tensor briefly_pinned(at::IntArrayRef shape, at::ScalarType type, at::Device device) {
   const OnHost host;

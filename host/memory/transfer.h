@@ -17,6 +17,8 @@ int64_t pinned_size(int64_t bytes);
 /// Is enough for the staging buffers and the batches.
 constexpr int64_t pinned_for_batches = 128 << 20;
 
+/// LibTorch rounds a pinned buffer's size up to this.
+int64_t power_of_two_for(int64_t size);
 /// For a tensor that waits there briefly.
 Tensor briefly_pinned(at::IntArrayRef shape, at::ScalarType type, at::Device device);
 /// For one that stays.

@@ -10,8 +10,6 @@ struct FlatTensors {
   /// The buffer is made of whole rows, for sums in two stages.
   static constexpr int64_t row_length = 4096;
 
-  FlatTensors() = default;
-
   FlatTensors(const std::vector<Shape>& shapes, at::Device device) {
     constexpr int64_t alignment = 32;
     Shape starts{0};
