@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=["fp32", "bf16"], required=True)
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--compile", action="store_true", help="each repeated block, with torch.compile")
-    parser.add_argument("--onednn", action="store_true", help="frozen layers use it where it is faster than MKL")
+    parser.add_argument("--same-products", action="store_true", help="frozen layers may multiply as Gesso's do")
     parser.add_argument("--count", action="store_true", help="count bytes in the first step")
     args = parser.parse_args()
 
@@ -66,7 +66,7 @@ def main() -> None:
     )
     reference.denoiser.to(args.device)
     trained.add_lora(reference, args.rank, args.rank)
-    if args.onednn:
+    if args.same_products:
         use_faster_library(reference.denoiser)
     if args.checkpointing:
         reference.denoiser.enable_gradient_checkpointing()

@@ -32,7 +32,7 @@ def gemm_rate(workload: Workload) -> float:
 
 def report(workload: Workload, sides: dict[str, list[Turn]], flops: float) -> None:
     rate = gemm_rate(workload)
-    print(f"  {'':16}{'s/step':>24}{f'of {rate / 1e9:.0f} GFLOP/s':>18}{'peak resident':>15}{'first step done':>19}")
+    print(f"  {'':20}{'s/step':>24}{f'of {rate / 1e9:.0f} GFLOP/s':>18}{'peak resident':>15}{'first step done':>19}")
     for name, turns in sides.items():
         seconds = [turn.seconds() for turn in turns]
         resident, start = (
@@ -40,7 +40,7 @@ def report(workload: Workload, sides: dict[str, list[Turn]], flops: float) -> No
             min(turn.seconds_to_start for turn in turns),
         )
         print(
-            f"  {name:16}{spread(seconds):>24}{flops / statistics.median(seconds) / rate:18.0%}"
+            f"  {name:20}{spread(seconds):>24}{flops / statistics.median(seconds) / rate:18.0%}"
             f"{resident:11.2f} GiB{start:17.1f} s"
         )
     for name, turns in list(sides.items())[1:]:
@@ -57,7 +57,7 @@ def compare(args: argparse.Namespace, family: str) -> None:
         sides["Gesso"].append(workload.gesso(settings))
         sides["peer"].append(workload.peer(*(["--count"] if turn == 0 else [])))
         if workload.on_cpu:
-            sides.setdefault("peer on oneDNN", []).append(workload.peer("--onednn"))
+            sides.setdefault("peer, our products", []).append(workload.peer("--same-products"))
         # A compiled peer takes minutes to start, so it gets more turns only if it is the faster one.
         if args.compiled and (turn == 0 or sides["peer, compiled"][0].seconds() < sides["peer"][0].seconds()):
             sides.setdefault("peer, compiled", []).append(workload.peer("--compile"))

@@ -12,6 +12,10 @@ add_executable(gesso-probe probe.cpp)
 target_link_libraries(gesso-probe PRIVATE gesso_host)
 gesso_use_torch(gesso-probe)
 
+add_library(product_op MODULE product_op.cpp)
+target_link_libraries(product_op PRIVATE cpu_product)
+set_target_properties(product_op PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
+
 add_subdirectory(gpu)
 add_subdirectory(plugins)
 

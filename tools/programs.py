@@ -9,6 +9,7 @@ ROOT = Path(__file__).resolve().parents[1]
 BUILD = Path(os.environ.get("GESSO_BUILD", ROOT / "build"))
 GESSO = BUILD / "bin/gesso"
 PROBE = BUILD / "bin/gesso-probe"
+PRODUCT_OP = BUILD / "tests/libproduct_op.so"
 
 
 def toml_value(value: Any) -> str:

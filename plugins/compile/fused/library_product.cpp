@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
 
+#include "cpu_product.h"
 #include "linear.h"
 
 namespace fused {
@@ -40,18 +41,14 @@ Tensor by_cublaslt(const Tensor& x, const Tensor& weight, const Tensor& bias) {
 }
 
 constexpr Way blas{"blas", by_blas}, transposed{"blas transposed", by_blas_transposed}, onednn{"onednn", by_onednn},
-    cublaslt{"cublaslt", by_cublaslt};
+    own{"own", cpu_product}, cublaslt{"cublaslt", by_cublaslt};
 
-/// MKL passes over its best kernels on AMD's processors. But with only AVX2, oneDNN is at its best from 320 rows on.
-/// Below that it has as little as half of MKL's speed for a transposed weight, which is what backward has. Just below,
-/// a large product is fastest with the tokens as MKL's columns.
-Way usual_way([[maybe_unused]] const Tensor& x, [[maybe_unused]] const Tensor& weight) {
+/// MKL passes over its best kernels on AMD's processors.
+Way usual_way([[maybe_unused]] const Tensor& x, [[maybe_unused]] const Tensor& weight, [[maybe_unused]] bool large) {
 #ifdef __x86_64__
-  constexpr int64_t few_rows = 192, many_rows = 320, large_side = 2048;
   if (!__builtin_cpu_is("amd")) return blas;
-  if (__builtin_cpu_supports("avx512f") || x.size(0) >= many_rows) return onednn;
-  if (x.size(0) > few_rows && std::min(weight.size(0), weight.size(1)) >= large_side) return transposed;
-  if (weight.is_contiguous()) return onednn;
+  if (__builtin_cpu_supports("avx512f")) return large ? onednn : blas;
+  if (suits_cpu_product(x, weight)) return own;
 #endif
   return blas;
 }
@@ -62,10 +59,12 @@ Tensor library_product(const Tensor& x, const Tensor& weight, const Tensor& bias
   constexpr int64_t worth_choosing = 1 << 22;
   const bool has_onednn = x.is_cpu() && x.scalar_type() == at::kFloat && at::hasMKLDNN() &&
                           (weight.is_contiguous() || weight.t().is_contiguous());
-  if ((!has_onednn && !x.is_cuda()) || x.numel() * weight.size(0) < worth_choosing) return at::linear(x, weight, bias);
-  if (!settings.tuner) return (has_onednn ? usual_way(x, weight) : blas).multiply(x, weight, bias);
+  if (!has_onednn && !x.is_cuda()) return at::linear(x, weight, bias);
+  const bool large = x.numel() * weight.size(0) >= worth_choosing;
+  if (!settings.tuner || !large) return (has_onednn ? usual_way(x, weight, large) : blas).multiply(x, weight, bias);
 
-  const std::vector<Way> ways = has_onednn ? std::vector{blas, onednn, transposed} : std::vector{blas, cublaslt};
+  std::vector<Way> ways = has_onednn ? std::vector{blas, onednn, transposed} : std::vector{blas, cublaslt};
+  if (suits_cpu_product(x, weight)) ways.push_back(own);
   std::vector<Tuner::Candidate> candidates;
   candidates.reserve(ways.size());
   for (const Way& way : ways) candidates.push_back({way.name, [&] { way.multiply(x, weight, bias); }});
