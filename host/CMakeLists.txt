@@ -60,7 +60,8 @@ add_library(gesso_host STATIC
   report/fast_paths.cpp report/plan_json.cpp
   run/recovery.cpp run/trainer.cpp
   step/batch.cpp step/gradient_reducer.cpp step/kernels.cpp step/lora_copier.cpp step/objective_pass.cpp
-  step/optimizer_gradients.cpp step/optimizer_state.cpp step/pieces.cpp step/sampling.cpp step/train_step.cpp step/training_model.cpp
+  step/optimizer_gradients.cpp step/optimizer_state.cpp step/optimizer_step.cpp step/pieces.cpp step/sampling.cpp
+  step/train_step.cpp step/training_model.cpp
   trainables/adapter.cpp trainables/adapter_keys.cpp trainables/adapter_reader.cpp trainables/attach.cpp
   trainables/exports.cpp trainables/model_export.cpp trainables/peft_config.cpp trainables/trainables.cpp
   util/outcome.cpp

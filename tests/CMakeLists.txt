@@ -12,8 +12,9 @@ add_executable(gesso-probe probe.cpp)
 target_link_libraries(gesso-probe PRIVATE gesso_host)
 gesso_use_torch(gesso-probe)
 
-add_library(product_op MODULE product_op.cpp)
-target_link_libraries(product_op PRIVATE cpu_product)
+add_library(product_op MODULE product_op.cpp "$<FILTER:$<TARGET_OBJECTS:compile>,INCLUDE,cpu_product>")
+target_link_libraries(product_op PRIVATE Gesso::torch)
+add_dependencies(product_op compile)
 set_target_properties(product_op PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
 
 add_subdirectory(gpu)

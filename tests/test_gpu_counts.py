@@ -73,13 +73,11 @@ def test_graphs_cost_few_more_activations(request, family):
 
 @pytest.mark.parametrize(
     ("optimizer", "most"),
-    [("adamw8bit", 8), ("lion", 8), ("sgd", 8), ("prodigy", 11), ("schedule_free", 9), ("adafactor", 350)],
+    [("adamw8bit", 8), ("lion", 8), ("sgd", 8), ("prodigy", 11), ("schedule_free", 11), ("adafactor", 352)],
 )
 def test_the_optimizer_takes_a_few_launches_and_no_wait_of_its_own(shallow_sdxl, optimizer, most):
-    """All that a step launches outside its graph, with an EMA unless the optimizer has an average of its own."""
-    counts = shallow_sdxl.gesso(
-        {"optimizer.name": optimizer, "train.ema.decay": 0 if optimizer == "schedule_free" else 0.9}
-    )
+    """All that a step launches outside its graph, with an EMA and both kinds of clipping."""
+    counts = shallow_sdxl.gesso({"optimizer.name": optimizer, "train.ema.decay": 0.9, "train.max_grad_value": 1})
     assert 0 < counts["launches"] - counts["replayed launches"] <= most
     assert counts["waits"] == 1
 
@@ -94,11 +92,25 @@ def test_transfers_run_beside_the_compute_stream(flux1):
     assert counts["waits"] == 1
 
 
+def test_an_offloaded_optimizer_uses_the_bus_both_ways_at_once(shallow_sdxl):
+    """Only the step's own uploads are on the compute stream, which has nothing else to do."""
+    settings = {"memory.offload_optimizer": True, "train.ema.decay": 0.9, "train.batch_size": 2, "memory.pass_size": 1}
+    settings |= {"adapter.rank": 128, "data.0.repeats": 2}
+    counts = shallow_sdxl.gesso(settings)
+    tensors = shallow_sdxl.plan(settings)["phases"]["update"]["host"]["gradients"]
+    gradients, state = 3, 3  # out, back and out again; two moments and the EMA
+    assert counts["bus bytes on side streams"] == (gradients + state) * tensors
+    assert counts["bus bytes on the default stream"] == pytest.approx((1 + state) * tensors, rel=0.01)
+
+
 def test_what_quantised_weights_move(tmp_path):
     job = Job(tmp_path, "flux1", SHALLOW)
     products = job.gesso({"compile.matmul": "int8", "memory.recompute": "all"})
     assert_within(products, {"bytes in 8-bit": 51.5 * GB / DEPTH})
     assert products["bytes in widening"] == 0
+    # Forward rotates as it quantises, so only backward has a product with the Hadamard matrix.
+    rotated = job.gesso({"compile.matmul": "int8-rotated", "memory.recompute": "all"})
+    assert_within({"more": total(rotated, "bytes") - total(products, "bytes")}, {"more": 22 * GB / DEPTH})
     for storage, most in {"int8": 3, "nf4": 2.6}.items():
         counts = job.gesso({"memory.quantize": storage})
         assert 2.5 < counts["bytes in widening"] / counts["widened weights"] <= most

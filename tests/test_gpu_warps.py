@@ -26,7 +26,7 @@ def run_kernels(cases, fault=""):
 def test_every_kernel_agrees_with_its_plain_version():
     status, printed = run_kernels("*")
     assert status == 0, printed
-    assert "9 passed" in printed
+    assert "10 passed" in printed
 
 
 @pytest.mark.parametrize(

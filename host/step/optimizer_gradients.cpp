@@ -23,29 +23,31 @@ void OptimizerState::replace_gradient(size_t index, const Tensor& gradient) {
   one.leaf.grad().defined() ? void(one.leaf.grad().copy_(gradient)) : add_gradient(index, gradient);
 }
 
-// The device does the adding, so the host never has to wait for it. As many values as the largest tensor has may be on
-// their way while backward goes on.
+// The device does the adding, on the side stream, so neither the host nor backward waits for the earlier gradient. As
+// many values as the largest tensor has may be on their way.
 void OptimizerState::move_gradient_to_host(Trained& trained) {
-  const Tensor gradient = std::exchange(trained.leaf.mutable_grad(), {});
-  if (trained.norm.defined()) gradient.add_(gradient_from_host(trained));
-  trained.norm = at::linalg_vector_norm(gradient, 2, {}, false, at::kFloat);
-  const Tensor dense = gradient.contiguous();
-  const auto copy = [&] { trained.gradient.copy_(dense, /*non_blocking=*/true); };
-  leaving_.emplace_back(std::piecewise_construct, std::tuple(&trained), std::tuple(stream_, Tensors{dense}, copy));
+  const Tensor gradient = std::exchange(trained.leaf.mutable_grad(), {}).contiguous();
+  const Tensor earlier = trained.norm.defined() ? at::empty_like(gradient) : Tensor();
+  trained.norm = at::empty({}, gradient.options().dtype(at::kFloat));
+  const auto copy = [&] {
+    if (earlier.defined()) gradient.add_(earlier.copy_(trained.gradient, /*non_blocking=*/true));
+    at::linalg_vector_norm_out(trained.norm, gradient, 2, {}, false, at::kFloat);
+    trained.gradient.copy_(gradient, /*non_blocking=*/true);
+  };
+  leaving_.emplace_back(std::piecewise_construct, std::tuple(&trained),
+                        std::tuple(stream_, Tensors{gradient, earlier, trained.norm}, copy));
   int64_t values = 0;
   for (const auto& [one, unused] : leaving_) values += one->value.numel();
   for (; values > (setup_.copies_beside ? largest_ : 0); leaving_.pop_front())
     values -= leaving_.front().first->value.numel();
 }
 
-Tensor OptimizerState::gradient_from_host(const Trained& trained) {
-  leaving_.remove_if([&](const auto& one) { return one.first == &trained; });
-  return to_device(trained.gradient, setup_.device);
-}
-
 // A weight that does not reach the output has no gradient, and gets zeros.
 Tensor OptimizerState::gradient_of(Trained& trained) {
-  if (trained.norm.defined()) return gradient_from_host(trained);
+  if (trained.norm.defined()) {
+    leaving_.remove_if([&](const auto& one) { return one.first == &trained; });
+    return to_device(trained.gradient, setup_.device);
+  }
   if (trained.leaf.grad().defined()) return trained.leaf.grad();
   Tensor zeros = at::zeros(trained.value.sizes(), trained.leaf.options());
   if (!setup_.on_host) trained.leaf.mutable_grad() = zeros;

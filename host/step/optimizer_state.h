@@ -3,6 +3,7 @@
 #include <gesso/optimizer.h>
 
 #include <list>
+#include <span>
 
 #include "config/config.h"
 #include "memory/side_copy.h"
@@ -11,6 +12,7 @@
 #include "step/counters.h"
 #include "step/flat_tensors.h"
 #include "step/pieces.h"
+#include "util/random.h"
 
 namespace gesso {
 
@@ -48,7 +50,7 @@ class OptimizerState {
     at::Device device = at::kCPU;
     /// Gradients go to the host as they finish. They come back with their state for the step, a few at a time.
     bool on_host = false;
-    /// Whether the device, which may be a trace, goes on with backward while they leave.
+    /// Whether the device, which may be a trace, goes on with its work while tensors leave.
     bool copies_beside = false;
     /// Gradients keep their addresses, and are zeroed in place of being freed.
     bool fixed_gradients = false;
@@ -102,18 +104,27 @@ class OptimizerState {
   void with_weights(Weights which, const std::function<void()>& use) const;
 
  private:
+  /// What goes back to the host.
+  struct Results {
+    Tensors homes, on_device;
+
+    void add(const Tensor& home, const Tensor& result) {
+      homes.push_back(home);
+      on_device.push_back(result);
+    }
+  };
+
   void flatten();
   void note_gradient(Trained& trained);
   void move_gradient_to_host(Trained& trained);
-  Tensor gradient_from_host(const Trained& trained);
   Tensor gradient_of(Trained& trained);
   /// On the device, without its gradient.
   Parameter parameter(const Trained& trained) const;
-  Update empty_update(Counters& counters) const;
-  Parameter with_gradient(Trained& trained, const std::vector<double>& rates, uint64_t seed);
-  void scale_and_clamp(const Tensors& gradients, double factor) const;
-  void store(const Trained& trained, const Parameter& stepped) const;
-  void move_average(const Trained& trained, const Parameter& stepped, int64_t applied) const;
+  /// Calls `use` with all the tensors, or if they pass `through_host` with as many at a time as the largest has values.
+  void in_turns(bool through_host, const std::function<Results(std::span<Trained>)>& use);
+  Update update_of(std::span<Trained> some, const std::vector<double>& rates, Random& seeds, Counters& counters);
+  void scale_and_clamp(const Update& update, double factor) const;
+  Results move_averages(std::span<Trained> some, const std::vector<Parameter>& stepped, int64_t applied) const;
 
   const Config& config_;
   std::vector<Trained> trained_;

@@ -84,11 +84,13 @@ TrainStep::Gradients TrainStep::try_step(int64_t step, const Attempt& attempt,
   std::vector<double> rates;
   rates.reserve(config.trainables.size());
   for (const Trainable& one : config.trainables) rates.push_back(schedule_.rate(step, one.rate));
-  const double most = config.train.max_grad_norm > 0 ? config.train.max_grad_norm : INFINITY;
+  const auto limit = [](double setting) { return setting > 0 ? setting : INFINITY; };
+  const double most = limit(config.train.max_grad_norm);
 
   OptimizerState& optimizer = model_.optimizer();
   changing(true);
-  if (optimizer.can_step_ahead()) optimizer.step_ahead({totals, 1 / attempt.scale, most}, rates, counters_);
+  if (optimizer.can_step_ahead())
+    optimizer.step_ahead({totals, 1 / attempt.scale, most, limit(config.train.max_grad_value)}, rates, counters_);
   Tensor on_host;
   world_.together([&] { on_host = read_totals(); });  // a collective that was aborted ends the wait too
   const Gradients found{.loss = on_host[0].item<double>() / static_cast<double>(data_.order.draws_of(step).size()),

@@ -43,7 +43,8 @@ void launch(const StepKernel& kernel, const std::vector<Parameter>& parameters, 
   std::vector<Entry> entries;
   Pass pass{.totals = clipping.totals.defined() ? clipping.totals.const_data_ptr<float>() : nullptr,
             .factor = narrow(clipping.factor),
-            .most_norm = narrow(clipping.most_norm)};
+            .most_norm = narrow(clipping.most_norm),
+            .most_value = narrow(clipping.most_value)};
   for (const Parameter& parameter : parameters) {
     if (parameter.value.numel() == 0) continue;
     entries.push_back(entry_for(parameter, names, pass.blocks));
@@ -135,6 +136,16 @@ void run_pass(const StepKernel& kernel, const std::vector<Parameter>& parameters
   Clipping on_host = clipping;
   if (clipping.totals.defined()) on_host.totals = clipping.totals.cpu();
   for (const Parameter& parameter : parameters) launch_on_host_copy(kernel, parameter, on_host);
+}
+
+void OptimizerOfPasses::move_averages(const std::vector<Parameter>& parameters, const Tensors& averages, double share,
+                                      const Options& options) const {
+  std::vector<Parameter> all = parameters;
+  for (size_t i = 0; Parameter & one : all) {
+    one.gradient = one.value;  // it is not read
+    one.state["ema"] = averages.at(i++);
+  }
+  run_pass(MovingAverage{narrow(share), narrow(toward_fast(options))}, all);
 }
 
 }  // namespace optimizers

@@ -2,7 +2,7 @@
 
 #include "step_blocks.h"
 
-/// SGD, Prodigy and schedule-free AdamW.
+/// SGD, Prodigy, schedule-free AdamW and the EMA.
 namespace optimizers {
 
 struct SgdStep {
@@ -137,6 +137,24 @@ struct ScheduleFreeStep {
       store(values[i], value + share * (fast[i] - value) + rate * (beta1 * (1 - share) - 1) * direction,
             mixed(dice + i));
       fast[i] -= rate * direction;
+    });
+  }
+};
+
+/// The EMA of the value, or of the point that lies `toward_fast` of the way from it to schedule-free's fast one.
+struct MovingAverage {
+  static constexpr StateNames state_names{"ema", "fast"};
+  float share, toward_fast;
+
+  template <class T, class Team>
+  STEP_INLINE void run(const Block& block, const Team& team) const {
+    const T* values = block.part<T>(block.entry.value);
+    auto* averages = block.state<float>(0);
+    const auto* fast = block.state<float>(1);
+    team.each(block.count(), [&](int i) {
+      const float value = widened(values[i]);
+      const float used = fast != nullptr ? value + toward_fast * (fast[i] - value) : value;
+      averages[i] = share == 1 ? used : averages[i] + share * (used - averages[i]);
     });
   }
 };

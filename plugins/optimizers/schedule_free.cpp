@@ -50,8 +50,12 @@ class ScheduleFree final : public OptimizerOfPasses {
   }
 
   Tensor averaged(const Parameter& parameter, const Options& options) const override {
-    const double beta = options.get<std::vector<double>>("betas")[0];
-    return at::lerp(parameter.value.to(at::kFloat), parameter.state.at("fast"), 1 - 1 / beta);
+    return at::lerp(parameter.value.to(at::kFloat), parameter.state.at("fast"), toward_fast(options));
+  }
+
+ protected:
+  double toward_fast(const Options& options) const override {
+    return 1 - 1 / options.get<std::vector<double>>("betas")[0];
   }
 };
 

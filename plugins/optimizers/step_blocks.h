@@ -70,8 +70,8 @@ using StateNames = std::array<const char*, most_states>;
 
 struct Block {
   const Entry& entry;
-  int64_t index;  ///< within the tensor
-  float factor;   ///< of the gradients
+  int64_t index;       ///< within the tensor
+  float factor, most;  ///< of the gradients
 
   STEP_INLINE int count() const {
     const int64_t left = entry.elements - index * block_size;
@@ -90,7 +90,8 @@ struct Block {
 
   template <class T>
   STEP_INLINE float gradient(int i) const {
-    return factor * widened(part<T>(entry.gradient)[i]);
+    const float scaled = factor * widened(part<T>(entry.gradient)[i]);
+    return fabsf(scaled) > most ? copysignf(most, scaled) : scaled;
   }
 
   /// Element i's dice are mixed(first_dice() + i).

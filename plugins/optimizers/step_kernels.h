@@ -8,14 +8,14 @@
 namespace optimizers {
 
 using StepKernel = std::variant<Plain<AdamW>, EightBit<AdamW>, Plain<Lion>, EightBit<Lion>, Plain<Assign>, SgdStep,
-                                ProdigyAverages, ProdigyStep, AverageShares, ScheduleFreeStep>;
+                                ProdigyAverages, ProdigyStep, AverageShares, ScheduleFreeStep, MovingAverage>;
 
 /// The tensors of a pass, none of them empty.
 struct Pass {
   const Entry* entries;
   int64_t count, blocks;
-  const float* totals = nullptr;  ///< with the next two, as in `StepsAhead::Clipping`; or null
-  float factor = 1, most_norm = INFINITY;
+  const float* totals = nullptr;  ///< with the next three, as in `StepsAhead::Clipping`; or null
+  float factor = 1, most_norm = INFINITY, most_value = INFINITY;
 
   template <class Kernel, class Team>
   STEP_INLINE void run(const Kernel& kernel, int64_t block, const Team& team) const {
@@ -29,7 +29,7 @@ struct Pass {
       const int64_t middle = (low + high) / 2;
       (entries[middle].first_block <= block ? low : high) = middle;
     }
-    const Block own{entries[low], block - entries[low].first_block, clipped};
+    const Block own{entries[low], block - entries[low].first_block, clipped, most_value};
     own.entry.bf16 ? kernel.template run<uint16_t>(own, team) : kernel.template run<float>(own, team);
   }
 };

@@ -101,12 +101,31 @@ TEST_CASE("own kernels: a step that is queued ahead clips as the host does, and 
     Stepped ahead(name, start);
     for (const float loss : {1.0F, NAN, 2.0F, INFINITY}) {
       const Tensor totals = at::stack({at::full({}, loss, gradient.options()), (8 * gradient).square().sum()});
-      ahead.step(8 * gradient, {.totals = totals, .factor = 0.125, .most_norm = 3}, std::isfinite(loss));
-      if (std::isfinite(loss)) by_host.step(gradient * 3 / gradient.norm(), {}, true);
+      ahead.step(8 * gradient, {.totals = totals, .factor = 0.125, .most_norm = 3, .most_value = 0.1},
+                 std::isfinite(loss));
+      if (std::isfinite(loss)) by_host.step((gradient * 3 / gradient.norm()).clamp(-0.1, 0.1), {}, true);
     }
     CHECK(test::relative_error(ahead.parameter.value - start, by_host.parameter.value - start) < 1e-3);
     for (const auto& [key, number] : by_host.numbers)
       CHECK(ahead.numbers.at(key) == doctest::Approx(number).scale(0).epsilon(1e-3));
+  }
+}
+
+TEST_CASE("own kernels: an EMA follows the weights that are meant for use" * doctest::test_suite("ops")) {
+  const at::Device device = test::device().get();
+  const OnHost outside_the_pool;
+  for (const auto& [name, type] : {std::pair("adamw", at::kBFloat16), {"schedule_free", at::kFloat}}) {
+    Stepped one(name, (at::randn({700}) / 1000).to(device, type));
+    for (int i = 0; i < 3; ++i) one.step(at::randn({700}).to(device, type), {}, true);
+    const Tensor averaged = one.optimizer.averaged(one.parameter, one.options);
+    const Tensor used = averaged.defined() ? averaged : one.parameter.value.to(at::kFloat);
+    for (const double share : {1.0, 0.3}) {
+      const Tensor average = (at::randn({700}) / 1000).to(device);
+      const Tensor expected = average.lerp(used, share);
+      static_cast<const MovesAverages*>(one.optimizer.extension(MovesAverages::name))
+          ->move_averages({one.parameter}, {average}, share, one.options);
+      CHECK_MESSAGE(test::relative_error(average, expected) < 1e-6, name);
+    }
   }
 }
 

@@ -30,12 +30,14 @@ Tensor rotated(const Tensor& x, const Weight& weight) {
   return rotation.defined() ? x.reshape({-1, rotation.size(0)}).mm(rotation).view(x.sizes()) : x;
 }
 
-/// The codes of x * column_scales, and each row's scale.
-std::pair<Tensor, Tensor> quantized(const Tensor& matrix, const Tensor& column_scales, at::ScalarType code) {
+/// The codes of x * column_scales, or of x rotated, and each row's scale.
+std::pair<Tensor, Tensor> quantized(const Tensor& matrix, const Tensor& column_scales, bool rotates,
+                                    at::ScalarType code) {
   const Tensor x = with_whole_rows(matrix).unsqueeze(0);
   const Tensor codes = at::empty(x.sizes(), x.options().dtype(code));
   const Tensor scales = at::empty({1, x.size(1), 1}, x.options().dtype(at::kFloat));
-  launch(QuantizeRows{{}, grid(x), rows(x), rows(column_scales), rows(codes), rows(scales), code != at::kChar}, x);
+  launch(QuantizeRows{{}, grid(x), rows(x), rows(column_scales), rows(codes), rows(scales), code != at::kChar, rotates},
+         x);
   return {codes[0], scales[0]};
 }
 
@@ -122,12 +124,13 @@ Tensor in_8_bits(const ops::Linear& op, Multiply for_int8, Multiply for_fp8, con
       !weight.is_eight_bit())
     return {};
   const auto product = [=](const Tensor& x, const Tensor& depth_scales, const Operands& with) {
-    const auto [codes, scales] = quantized(x, depth_scales, with.codes.scalar_type());
+    const bool rotates = !with.backward && weight.rotation(x.device()).defined();
+    const auto [codes, scales] = quantized(x, depth_scales, rotates, with.codes.scalar_type());
     return (with.is_fp8() ? for_fp8 : for_int8)(codes, scales, with, x.options());
   };
   const auto forward = [=](const Tensor& x, const Tensor& bias, const Addend& addend) {
     const auto [codes, scales] = weight.eight_bit();
-    return product(rotated(x, weight), {}, {codes, false, scales.flatten(), with_whole_rows(bias), addend});
+    return product(x, {}, {codes, false, scales.flatten(), with_whole_rows(bias), addend});
   };
   // A rotation is its own inverse, so the adapters' term gets one on its way into the rotated product.
   const auto backward = [=](const Tensor& gradient, const Addend& addend, const Tensor& room) {

@@ -26,6 +26,7 @@ struct QuantizeRows : RowWork<Work::pieces, 16> {
   Rows factors;  ///< fp32, one for each column; or null
   Rows codes, scales;
   bool fp8;
+  bool rotates;  ///< the input first; then there are no factors
 
   auto operands() const { return std::array{input, factors, codes}; }
 
@@ -33,6 +34,10 @@ struct QuantizeRows : RowWork<Work::pieces, 16> {
   FUSED_INLINE void run(const Grid::Item& at, const Team& team) const {
     const auto each_piece = [&](const auto& use) {
       team.pieces(grid.width, [&](const auto& piece) {
+        if (rotates) {
+          const auto turned = piece.load_rotated(input.row<T>(0, at.begin));
+          return use(piece, [&](int i) { return turned[i]; });
+        }
         const auto x = piece.load(input.row<T>(0, at.begin));
         if (!factors) return use(piece, [&](int i) { return x[i]; });
         const auto factor = piece.load(factors.row<float>(0));

@@ -39,6 +39,27 @@ struct InPlace : Members {
     return {data};
   }
   FUSED_INLINE Row<uint8_t> load_bytes(const uint8_t* data) const { return {data}; }
+
+  /// The matrix is a Kronecker power of one of side 4, which has -1 on its other diagonal and 1 elsewhere.
+  template <class T>
+  struct Rotated {
+    const T* data;
+    FUSED_INLINE float operator[](int i) const {
+      float sum = 0;
+      for (int j = 0; j < 256; ++j) {
+        const int opposite = (i ^ j) & (i ^ j) >> 1;
+        const int flips = opposite ^ opposite >> 2 ^ opposite >> 4 ^ opposite >> 6;
+        sum += static_cast<float>(1 - 2 * (flips & 1)) * static_cast<float>(data[i - i % 256 + j]);
+      }
+      return sum / 16;
+    }
+  };
+
+  template <class T>
+  FUSED_INLINE Rotated<T> load_rotated(const T* data) const {
+    return {data};
+  }
+
   FUSED_INLINE int column(int i) const { return i; }
 
   template <class F>

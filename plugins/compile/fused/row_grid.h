@@ -7,7 +7,7 @@
 #ifdef __CUDACC__
 #define FUSED_INLINE __device__ __forceinline__
 #else
-#define FUSED_INLINE inline __attribute__((always_inline))
+#define FUSED_INLINE inline  // GCC's `flatten` does not reach the lambdas in a function that is always inlined
 #endif
 
 /// The arithmetic of the kernels that work a row at a time, written once for the CPU and the GPU.
@@ -16,8 +16,9 @@
 /// the team is whatever shares a row: vector lanes on a CPU, some threads on a GPU. Where all rows are aligned, each
 /// thread holds a pack of 16 bytes or more in registers. An index `i` means nothing but to the team's own rows.
 ///
-///     load(p)             a row, in which [i] is a float. Loads come before stores, so that they are in flight
-///     together load_bytes(p)       the same for a row of a byte for every two columns, in which at(i / 2) is a byte
+///     load(p)             a row, in which [i] is a float. Loads come before stores, so that they overlap
+///     load_bytes(p)       the same for a row of a byte for every two columns, in which at(i / 2) is a byte
+///     load_rotated(p)     the same with each 256 columns multiplied by the Hadamard matrix of `Weight::rotation`
 ///     store(p, f)         writes f(i) for every i
 ///     store_both(p, q, f) writes each half of the `Pair` that f(i) returns to a row of its own
 ///     each(f)             calls f(i) for every i

@@ -144,6 +144,7 @@ struct Packed : Members {
     float values[Pack];
     float* home;
     FUSED_INLINE float& operator[](int i) { return values[i]; }
+    FUSED_INLINE float operator[](int i) const { return values[i]; }
   };
 
   template <class T>
@@ -156,6 +157,28 @@ struct Packed : Members {
   FUSED_INLINE auto load_bytes(const uint8_t* data) const {
     Registers<uint8_t, Pack / 2> row;
     if (active) row.read(data + first / 2);
+    return row;
+  }
+
+  /// One step for each of the four base-4 digits of a column: two within the thread, and two among 16 of them.
+  template <class T>
+  FUSED_INLINE Sums load_rotated(const T* data) const {
+    static_assert(Pack == 16);
+    const auto loaded = load(data);
+    Sums row{};
+#pragma unroll
+    for (int i = 0; i < Pack; ++i) row[i] = loaded[i] / 16;
+#pragma unroll
+    for (int digit = 1; digit <= 4; digit *= 4) {
+      const Sums x = row;
+#pragma unroll
+      for (int i = 0; i < Pack; ++i) row[i] = (x[i] - x[i ^ 3 * digit]) + (x[i ^ digit] + x[i ^ 2 * digit]);
+#pragma unroll
+      for (float& own : row.values) {
+        const float opposite = shuffled(0xffffffff, own, 3 * digit);
+        own = (own - opposite) + shuffled(0xffffffff, own + opposite, digit);
+      }
+    }
     return row;
   }
 

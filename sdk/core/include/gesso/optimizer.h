@@ -73,18 +73,30 @@ class GESSO_API StepsAhead {
   static constexpr std::string_view name = "gesso.steps-ahead/1";
 
   /// Each gradient counts as multiplied by `factor`. If their norm then exceeds `most_norm`, it also counts as
-  /// multiplied by most_norm / (norm + 1e-6).
+  /// multiplied by most_norm / (norm + 1e-6). Last, each element counts as clamped to ±most_value.
   struct Clipping {
     /// Two fp32 numbers on the device: the loss, and the sum of the squares of all gradients as they are. Unless both
     /// are finite, no tensor and no number may change.
     Tensor totals;
-    double factor = 1, most_norm = INFINITY;
+    double factor = 1, most_norm = INFINITY, most_value = INFINITY;
   };
 
   virtual ~StepsAhead() = default;
 
   /// As `Optimizer::step`. It may wait for the device once, when it has queued all its work.
   virtual void step_ahead(const Update& update, const Clipping& clipping, const Options& options) const = 0;
+};
+
+/// An optimizer's extension, with which the host moves many tensors' EMAs in one call. Since SDK 1.1.
+class GESSO_API MovesAverages {
+ public:
+  static constexpr std::string_view name = "gesso.moves-averages/1";
+
+  virtual ~MovesAverages() = default;
+
+  /// Moves each fp32 average that `share` of the way to its parameter's `averaged` value, or else to its own.
+  virtual void move_averages(const std::vector<Parameter>& parameters, const Tensors& averages, double share,
+                             const Options& options) const = 0;
 };
 
 }  // namespace gesso
