@@ -73,6 +73,12 @@ def apart(name):
     return {"output.dir": name, "cache.dir": f"cache-{name}"}
 
 
+def assert_exports_as_the_cpu(project, run):
+    for name in ("cat-000004.safetensors", "cat-000004-ema.safetensors"):
+        ours, theirs = (load_file(project.folder / one / "exports" / name) for one in (run, "cpu"))
+        assert relative_error(*(torch.cat([one[key].flatten() for key in theirs]) for one in (ours, theirs))) < 1e-3
+
+
 @pytest.mark.parametrize("case", chosen_cases(), ids="-".join)
 def test_it_trains_as_on_the_cpu_whenever_the_queued_work_runs(standin, tmp_path, case):
     family, strategy, memory, *_ = case
@@ -105,9 +111,16 @@ def test_bordered_weights_train_as_plain_ones_on_every_layer(standin, tmp_path, 
     result = on_mock(project, settings | apart("mock"))
     assert json.loads((tmp_path / "mock/plan.json").read_text())["levers"]["ample"]
     assert_trains_as(result.metrics, expected)
-    for name in ("cat-000004.safetensors", "cat-000004-ema.safetensors"):
-        ours, theirs = (load_file(tmp_path / run / "exports" / name) for run in ("mock", "cpu"))
-        assert relative_error(*(torch.cat([one[key].flatten() for key in theirs]) for one in (ours, theirs))) < 1e-3
+    assert_exports_as_the_cpu(project, "mock")
+
+
+@pytest.mark.parametrize("away", [{"memory.offload_optimizer": True}, {"train.ema.place": "host"}], ids=str)
+def test_what_waits_in_ram_is_whole_whenever_the_side_stream_runs(project, away):
+    settings = {"train.steps": 4, "train.accumulation": 3, "train.ema.decay": 0.9, "optimizer.name": "schedule_free"}
+    expected = project.train(settings | apart("cpu") | {"train.device": "cpu"})
+    for order in ("late", "now", "early"):
+        assert_trains_as(on_mock(project, settings | away | apart(order), order=order).metrics, expected)
+        assert_exports_as_the_cpu(project, order)
 
 
 def test_dropout_and_the_limits_on_norms_and_values_work_under_cuda_graphs(project):
