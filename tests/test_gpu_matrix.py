@@ -50,13 +50,16 @@ RUN = {
 }
 
 
+def offloads_optimizer(memory, adapter):
+    return memory == "state" or (adapter == "none" and memory in ("pinned", "mapped"))
+
+
 def makes_sense(case):
     _, strategy, memory, adapter, optimizer = case
-    offloads = memory == "state" or (adapter == "none" and memory in ("pinned", "mapped"))
     return not (
         (strategy == "cuda-graph" and memory in ("inputs", "pinned", "mapped", "state"))
         or (adapter == "none" and memory == "int8")
-        or (optimizer == "prodigy" and offloads)
+        or (optimizer == "prodigy" and offloads_optimizer(memory, adapter))
     )
 
 
@@ -81,7 +84,7 @@ def assert_exports_as_the_cpu(project, run):
 
 @pytest.mark.parametrize("case", chosen_cases(), ids="-".join)
 def test_it_trains_as_on_the_cpu_whenever_the_queued_work_runs(standin, tmp_path, case):
-    family, strategy, memory, *_ = case
+    family, strategy, memory, adapter, optimizer = case
     project = Project(tmp_path, standin(family))
     settings = RUN | ({} if family == "sdxl-base" else {"model.max_tokens": 16})
     for axis, value in zip(AXES.values(), case, strict=True):
@@ -98,7 +101,8 @@ def test_it_trains_as_on_the_cpu_whenever_the_queued_work_runs(standin, tmp_path
         assert ("group_norm" in result.taken) == (strategy != "eager")
         assert (result.record["calls of row kernel"] > 0) == (strategy != "eager")
         assert (result.record["replays"] > result.record["captures"] > 0) == (strategy == "cuda-graph")
-        assert "the optimizer" in result.taken
+        # Adafactor has a kernel only for tensors of one shape that it steps together, and offloading may part them.
+        assert "the optimizer" in result.taken or (optimizer == "adafactor" and offloads_optimizer(memory, adapter))
 
 
 @pytest.mark.covering(release=["sdxl-base", "flux2-klein-base-4b"])
