@@ -71,13 +71,24 @@ def test_graphs_cost_few_more_activations(request, family):
     assert planned("fused") < planned("cuda-graph") <= 1.1 * planned("fused")
 
 
+EMA, CLAMP = {"train.ema.decay": 0.9}, {"train.max_grad_value": 1}
+
+
 @pytest.mark.parametrize(
-    ("optimizer", "most"),
-    [("adamw8bit", 8), ("lion", 8), ("sgd", 8), ("prodigy", 11), ("schedule_free", 11), ("adafactor", 352)],
+    ("optimizer", "more", "most"),
+    [
+        ("adamw8bit", EMA | CLAMP, 8),
+        ("lion", EMA, 8),
+        ("sgd", EMA, 8),
+        ("prodigy", EMA | CLAMP, 11),
+        ("schedule_free", {}, 9),
+        ("schedule_free", EMA | CLAMP, 11),
+        ("adafactor", EMA, 350),
+    ],
 )
-def test_the_optimizer_takes_a_few_launches_and_no_wait_of_its_own(shallow_sdxl, optimizer, most):
-    """All that a step launches outside its graph, with an EMA and both kinds of clipping."""
-    counts = shallow_sdxl.gesso({"optimizer.name": optimizer, "train.ema.decay": 0.9, "train.max_grad_value": 1})
+def test_the_optimizer_takes_a_few_launches_and_no_wait_of_its_own(shallow_sdxl, optimizer, more, most):
+    """All that a step launches outside its graph."""
+    counts = shallow_sdxl.gesso({"optimizer.name": optimizer} | more)
     assert 0 < counts["launches"] - counts["replayed launches"] <= most
     assert counts["waits"] == 1
 

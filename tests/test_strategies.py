@@ -78,10 +78,10 @@ def test_autotune_is_right_and_keeps_its_choices(standin, tmp_path, release):
     assert {line.split()[0] for line in choices.splitlines()} == {"linear", "convolution", "attention"}
     project.probe("gradients", settings)
     assert file.read_text() == choices
-    file.write_text(
-        choices.replace("\tflash", "\tchunked").replace("\tonednn", "\tblas").replace("channels last", "channels first")
-        + "cut off"
-    )
+    others = {"\tflash": "\tchunked", "\tonednn": "\tblas", "\town": "\tblas", "channels last": "channels first"}
+    for chosen, other in others.items():
+        choices = choices.replace(chosen, other)
+    file.write_text(choices + "cut off")
     check_update(project.model, project.probe("gradients", settings))
 
 

@@ -47,8 +47,11 @@ Update OptimizerState::update_of(std::span<Trained> some, const std::vector<doub
 
 void OptimizerState::scale_and_clamp(const Update& update, double factor) const {
   Tensors gradients;
-  for (const Parameter& one : update.parameters) gradients.push_back(one.gradient);
-  if (setup_.flat) gradients = {gradients_};
+  if (setup_.flat) {
+    gradients.push_back(gradients_);
+  } else {
+    for (const Parameter& one : update.parameters) gradients.push_back(one.gradient);
+  }
   if (factor != 1) at::_foreach_mul_(gradients, factor);
   if (const double most = config_.train.max_grad_value; most > 0) {
     at::_foreach_clamp_min_(gradients, -most);
@@ -66,13 +69,14 @@ OptimizerState::Results OptimizerState::move_averages(std::span<Trained> some, c
     if (one.average_on_host) results.add(one.average, averages.back());
   }
   const double share = 1 - ema_decay(config_.train.ema_decay, applied);
-  const auto& [optimizer, options] = std::tie(config_.optimizer.component, config_.optimizer.options);
-  if (const auto* mover = static_cast<const MovesAverages*>(optimizer->extension(MovesAverages::name))) {
+  const Optimizer& optimizer = *config_.optimizer.component;
+  const Options& options = config_.optimizer.options;
+  if (const auto* mover = static_cast<const MovesAverages*>(optimizer.extension(MovesAverages::name))) {
     mover->move_averages(stepped, averages, share, options);
     return results;
   }
   for (size_t i = 0; const Parameter& one : stepped) {
-    const Tensor used = optimizer->averaged(one, options);
+    const Tensor used = optimizer.averaged(one, options);
     averages[i++].lerp_((used.defined() ? used : one.value).to(at::kFloat), share);
   }
   return results;

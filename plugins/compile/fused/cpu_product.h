@@ -2,8 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
-/// A layer's product on a CPU with AVX2. With a few hundred tokens, the libraries spend up to half of their time
-/// rearranging the weight while they wait for RAM. This reads it once, either way round, ahead of the arithmetic.
+/// A layer's product on a CPU with AVX2. With a few hundred tokens, the libraries reach as little as half of the
+/// machine's rate. This reads the weight once, either way round, ahead of the arithmetic.
 /// Its sums do not depend on the number of threads or of tokens.
 namespace fused {
 
