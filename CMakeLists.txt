@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(Gesso VERSION 1.0.0 LANGUAGES CXX)
 set(GESSO_SDK_VERSION 1.1)
-set(GESSO_BUNDLED_PLUGINS adapters compile flux objectives optimizers schedulers sd3 sdxl)
+set(GESSO_BUNDLED_PLUGINS adapters anima compile flux krea2 objectives optimizers qwen_image schedulers sd3 sdxl z_image)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

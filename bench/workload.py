@@ -20,14 +20,25 @@ SIZES: dict[str, dict[str, tuple[str, str, int, int, int]]] = {
         "sd3": ("sd3.5-medium", "4", 384, 179, 1),
         "flux1": ("flux1-dev", "1,2", 256, 256, 1),
         "flux2": ("flux2-klein-base-4b", "1,2", 256, 256, 1),
+        "sd15": ("sd1.5", "", 384, 77, 1),
+        "z-image": ("z-image", "2,1", 256, 512, 1),
+        "krea2": ("krea2-raw", "1,0", 512, 512, 1),
+        "anima": ("anima", "4", 384, 512, 1),
+        "qwen-image": ("qwen-image", "3", 256, 512, 1),
     },
     "cuda": {
         "sdxl": ("sdxl-base", "", 1024, 77, 1),
         "sd3": ("sd3.5-medium", "", 1024, 256, 3),
         "flux1": ("flux1-dev", "5,10", 512, 512, 6),
         "flux2": ("flux2-klein-base-4b", "", 512, 512, 2),
+        "sd15": ("sd1.5", "", 512, 77, 8),
+        "z-image": ("z-image", "", 512, 512, 1),
+        "krea2": ("krea2-raw", "", 512, 512, 1),
+        "anima": ("anima", "", 1024, 512, 1),
+        "qwen-image": ("qwen-image", "20", 512, 512, 1),
     },
 }
+CAPTION = " ".join(8 * ["a photo of a cat"])  # 40 tokens
 
 
 @dataclass
@@ -54,7 +65,7 @@ class Workload:
         )
         self.folder = args.work / f"{family}-{depth}"
         self.model = self.folder / "model"
-        if not (self.model / "model_index.json").exists():
+        if not any(self.model.glob("*model_index.json")):
             run(
                 [
                     sys.executable,
@@ -73,6 +84,7 @@ class Workload:
         (self.folder / "square").mkdir(exist_ok=True)
         for file in self.folder.glob("photographs/astronaut.*"):  # one shape, so that a compiled peer compiles once
             shutil.copy(file, self.folder / "square")
+        (self.folder / "square/astronaut.txt").write_text(CAPTION)
         (self.folder / "gesso.toml").write_text(
             'model.path = "model"\ndata = [{ path = "square" }]\ncache.dir = "cache"\n'
         )

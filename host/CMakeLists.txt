@@ -52,10 +52,12 @@ add_library(gesso_host STATIC
   memory/activation_offload.cpp memory/block_swapper.cpp memory/device.cpp memory/gpu_allocator.cpp memory/loaded.cpp
   memory/pool.cpp memory/quantized_file.cpp memory/side_copy.cpp memory/tiles.cpp memory/transfer.cpp memory/units.cpp
   model/comfy_layers.cpp model/comfy_packings.cpp model/disk_cache.cpp model/file_tensor.cpp model/gguf_blocks.cpp
-  model/gguf_file.cpp model/layouts.cpp model/model_source.cpp model/opened_model.cpp model/weight_files.cpp
+  model/gguf_file.cpp model/layouts.cpp model/model_source.cpp model/opened_model.cpp model/unpadded_text.cpp
+  model/weight_files.cpp
   parallel/backends.cpp parallel/group.cpp parallel/heartbeat.cpp parallel/nccl.cpp parallel/sharder.cpp
   parallel/sharding.cpp parallel/unit_traffic.cpp parallel/world.cpp
   plan/choice.cpp plan/chooser.cpp plan/conflicts.cpp plan/cost.cpp plan/disk.cpp plan/forecast.cpp plan/plan.cpp
+  plan/text_rows.cpp
   plugins/loader.cpp
   report/fast_paths.cpp report/plan_json.cpp
   run/recovery.cpp run/trainer.cpp

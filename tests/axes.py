@@ -8,6 +8,9 @@ import random
 
 # One release of each family. A family that is added here joins every product.
 FAMILIES = ["sdxl-base", "sd3.5-medium", "flux1-dev", "flux2-klein-base-4b"]
+UNPADDED = ["z-image", "krea2-raw", "anima", "qwen-image"]  # whose captions keep their own lengths
+FAMILIES += ["sd1.5", *UNPADDED]
+WITH_CLIP = ["sdxl-base", "sd3.5-medium", "flux1-dev", "sd1.5"]
 
 
 def covering(cases, values_of):

@@ -30,20 +30,20 @@ PROMPT = "a photo of a cat, looking at the camera!"
 
 
 @torch.no_grad()
-def check_encoders(model, dump, tokens=TOKENS):
+def check_encoders(model, dump, tokens=TOKENS, captions=CAPTIONS):
     reference, pictures = load_reference(model), groups(under(load_file(dump), "pictures"))
     ids = {}
     for name, encoder in reference.encoders().items():
 
         def note(_, given, named, name=name):
-            ids[name] = given[0] if given else named["input_ids"]
+            ids[name] = {"input_ids": given[0]} if given else named
 
         encoder.register_forward_pre_hook(note, with_kwargs=True)
-    assert pictures.keys() == CAPTIONS.keys()
+    assert pictures.keys() == captions.keys()
     for name, ours in pictures.items():
-        expected = (*reference.text([CAPTIONS[name]], tokens), *reference.posterior(ours["pixels"]))
+        expected = (*reference.text([captions[name]], tokens), *reference.posterior(ours["pixels"]))
         for encoder in reference.encoders():
-            assert ours[encoder].tolist() == ids[encoder][0].tolist()
+            assert ours[encoder].tolist() == reference.ids(ids[encoder], captions[name], tokens)
         for actual, wanted in zip(
             (*reference.joined(ours, tokens), ours["mean"], ours["deviation"]), expected, strict=True
         ):
@@ -63,18 +63,18 @@ def twin(model, weights, settings, dtype=torch.float32):
     return reference, trained.twins_of(reference, weights)
 
 
-def check_gradients(reference, twins, dump, **options):
+def check_gradients(reference, twins, dump, captions=IN_ORDER, **options):
     tensors, passes = load_file(dump), read_updates(dump)[0]
     assert any(batch["latents"].shape[2] != batch["latents"].shape[3] for batch in passes)
     with torch.no_grad():
         for batch in passes:
-            assert relative_error(batch["prediction"], reference.predict(batch, TOKENS, IN_ORDER)[0]) < LIMIT
-    assert relative_error(tensors["loss"], reference.accumulate(passes, TOKENS, IN_ORDER, **options)) < LIMIT
+            assert relative_error(batch["prediction"], reference.predict(batch, TOKENS, captions)[0]) < LIMIT
+    assert relative_error(tensors["loss"], reference.accumulate(passes, TOKENS, captions, **options)) < LIMIT
     expected = trained.gradients_of(twins)
     # Some gradients are zero but for rounding: softmax ignores a key's bias, and a norm the bias before it.
     rounding = 1e-7 * torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
     for name, gradient in expected.items():
-        ours = tensors[f"gradients/{name}"]
+        ours = tensors[f"gradients/{name}"].view_as(gradient)  # a 1x1 convolution is a matrix
         assert max(ours.norm(), gradient.norm()) < rounding or relative_error(ours, gradient) < LIMIT, name
 
 

@@ -44,8 +44,8 @@ void tokenize(const std::string& kind, const fs::path& folder, int64_t length) {
 void list_tensors(const OpenedModel& opened) {
   for (const auto& network : opened.networks()) {
     for (const auto& weight : network->weights) {
-      for (const auto& [name, shape] : weight->stored)
-        std::cout << network->spec.folder << '\t' << name << '\t' << Json(shape) << '\n';
+      for (const WeightState::InFiles& part : weight->stored)
+        std::cout << network->spec.folder << '\t' << part.name << '\t' << Json(part.shape_in_files()) << '\n';
     }
   }
 }

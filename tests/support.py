@@ -22,9 +22,9 @@ SEPARATE_PARTS = {
     "StableDiffusionXLPipeline": {},
     "StableDiffusion3Pipeline": {"clip_l": "text_encoder", "clip_g": "text_encoder_2", "t5": "text_encoder_3"},
     "FluxPipeline": {"clip_l": "text_encoder", "t5": "text_encoder_2", "vae": "vae"},
-    "Flux2Pipeline": {"llm": "text_encoder", "vae": "vae"},
-    "Flux2KleinPipeline": {"llm": "text_encoder", "vae": "vae"},
+    "StableDiffusionPipeline": {},
 }
+OF_THE_OTHERS = {"llm": "text_encoder", "vae": "vae"}
 
 CONFIG = """version = 1
 
@@ -155,8 +155,9 @@ class Project:
     def single_file(self):
         """The model in its original layout, and the settings that name the parts which that file lacks."""
         file = self.probe("single-file").rename(self.folder / "single.safetensors")
-        pipeline = json.loads((self.model / "model_index.json").read_text())["_class_name"]
-        parts = {option: self.model / folder for option, folder in SEPARATE_PARTS[pipeline].items()}
+        [index] = self.model.glob("*model_index.json")
+        separate = SEPARATE_PARTS.get(json.loads(index.read_text())["_class_name"], OF_THE_OTHERS)
+        parts = {option: self.model / folder for option, folder in separate.items()}
         return file, {f"model.{option}": folder for option, folder in (parts | {"tokenizers": self.model}).items()}
 
     def names(self, subfolder):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from axes import FAMILIES
+from axes import FAMILIES, WITH_CLIP
 from diffusers.loaders.lora_conversion_utils import _convert_kohya_flux_lora_to_diffusers
 from lycoris.modules.lokr import LokrModule
 from parity import (
@@ -54,7 +54,7 @@ def test_dora_trains_as_pefts(standin, tmp_path, release):
         layers, kind = trained.layers_of(fresh, name)
         assert (
             kind != "magnitude"
-            or relative_error(magnitude, torch.cat([layer.weight.norm(dim=1) for layer in layers])) < 1e-6
+            or relative_error(magnitude, torch.cat([layer.weight.flatten(1).norm(dim=1) for layer in layers])) < 1e-6
         )
 
 
@@ -89,7 +89,7 @@ def test_lokr_trains_as_lycoris(standin, tmp_path, rank, factor):
 
 @pytest.mark.parametrize("release", FAMILIES)
 def test_load_lora_weights_on_our_export_gives_our_picture(standin, tmp_path, release):
-    exports, drawn = train(tmp_path, standin(release), {"adapter.text_encoders": "flux2" not in release})
+    exports, drawn = train(tmp_path, standin(release), {"adapter.text_encoders": release in WITH_CLIP})
     reference = load_reference(standin(release))
     assert difference(their_picture(reference), drawn).mean() > 1
     reference.pipeline.load_lora_weights(exports, weight_name=DIFFUSERS)
@@ -99,10 +99,10 @@ def test_load_lora_weights_on_our_export_gives_our_picture(standin, tmp_path, re
         assert_same(our_picture(standin(release), tmp_path, "--adapter", exports / name, "--strength", 0.5), weaker)
 
 
-@pytest.mark.parametrize("release", ["sdxl-base", "flux2-klein-base-4b"])
+@pytest.mark.parametrize("release", ["sdxl-base", "flux2-klein-base-4b", "sd1.5", "z-image", "qwen-image"])
 def test_diffusers_loads_the_kohya_form_too(standin, tmp_path, release):
     model = standin(release, "SINGLE_FILE")
-    exports, drawn = train(tmp_path, model, {"adapter.text_encoders": release == "sdxl-base"})
+    exports, drawn = train(tmp_path, model, {"adapter.text_encoders": release in WITH_CLIP})
     reference = load_reference(model)
     tensors = load_file(exports / KOHYA)
     convert = reference.pipeline.lora_state_dict
@@ -117,7 +117,7 @@ def test_diffusers_loads_the_kohya_form_too(standin, tmp_path, release):
         ]
         return tuple(renamed)
 
-    if release == "sdxl-base":
+    if release in WITH_CLIP:
         reference.pipeline.lora_state_dict = converted
     reference.pipeline.load_lora_weights(tensors)
     assert_same(drawn, their_picture(reference))
@@ -142,6 +142,10 @@ def test_diffusers_converter_reads_the_kohya_form_of_flux1(tmp_path):
 
 def merged_as_comfyui_does(weight, parts):
     """Alpha is over the rank of whichever factor has one. A DoRA's magnitude is over the rows' former lengths."""
+    if weight.dim() == 4:
+        assert all(tensor.dim() == 4 for name, tensor in parts.items() if "ora_" in name)
+        matrices = {name: tensor.flatten(1) if tensor.dim() == 4 else tensor for name, tensor in parts.items()}
+        return merged_as_comfyui_does(weight.flatten(1), matrices).view_as(weight)
     if "lora_up.weight" in parts:
         change = parts["lora_up.weight"] @ parts["lora_down.weight"] * parts["alpha"] / len(parts["lora_down.weight"])
     elif "lokr_w2" in parts:
@@ -169,12 +173,46 @@ def test_merging_the_file_into_the_original_layout_gives_the_trained_model(stand
     file, parts = Project(tmp_path, model).single_file()
     weights, adapter = {name: tensor.clone() for name, tensor in load_file(file).items()}, load_file(exports / KOHYA)
     for name, weight in weights.items():
-        key = "lora_unet_" + name.removeprefix("model.diffusion_model.").removesuffix(".weight").replace(".", "_") + "."
+        key = (
+            "lora_unet_"
+            + name.removeprefix("model.diffusion_model.").removeprefix("net.").removesuffix(".weight").replace(".", "_")
+            + "."
+        )
         if own := {other.removeprefix(key): adapter.pop(other) for other in list(adapter) if other.startswith(key)}:
             weights[name] = merged_as_comfyui_does(weight, own)
     assert not adapter
     save_file(weights, file)
     assert_same(our_picture(file, tmp_path, settings=parts), drawn)
+
+
+@pytest.mark.parametrize(
+    ("release", "key"),
+    [
+        ("z-image", "transformer.layers.0.attention.to_k"),
+        ("krea2-raw", "transformer.transformer_blocks.0.attn.to_gate"),
+        ("anima", "diffusion_model.blocks.0.cross_attn.output_proj"),
+        ("qwen-image", "transformer.transformer_blocks.0.txt_mlp.net.2"),
+    ],
+)
+def test_diffusers_form_has_the_keys_that_comfyui_knows_too(standin, tmp_path, release, key):
+    exported = load_file(train(tmp_path, standin(release))[0] / DIFFUSERS)
+    assert f"{key}.lora_A.weight" in exported
+    assert {(name.split(".")[0], name.split(".")[-2]) for name in exported} == {
+        (key.split(".")[0], matrix) for matrix in ("lora_A", "lora_B")
+    }
+
+
+def test_a_lora_on_animas_text_conditioner(standin, tmp_path):
+    """sd-scripts can train it, and ComfyUI calls it the LLM adapter."""
+    torch.manual_seed(0)
+    key = "diffusion_model.llm_adapter.blocks.0.cross_attn.v_proj"
+    tensors = {f"{key}.lora_A.weight": torch.randn(2, 20), f"{key}.lora_B.weight": torch.randn(24, 2)}
+    save_file(tensors, tmp_path / "lora.safetensors")
+    reference = load_reference(standin("anima"))
+    reference.pipeline.load_lora_weights(tensors)
+    picture = our_picture(standin("anima"), tmp_path, "--adapter", tmp_path / "lora.safetensors")
+    assert_same(picture, their_picture(reference))
+    assert difference(picture, our_picture(standin("anima"), tmp_path)).max() > 1
 
 
 def test_a_lora_that_peft_wrote(standin, tmp_path):
@@ -193,7 +231,7 @@ def test_a_lora_that_peft_wrote(standin, tmp_path):
 @pytest.mark.covering(release=["sdxl-base"])
 @pytest.mark.parametrize("release", FAMILIES)
 def test_diffusers_loads_a_full_fine_tune(standin, tmp_path, release):
-    settings = {"adapter.name": "none", "adapter.text_encoders": "flux2" not in release, "optimizer.lr": 1e-3}
+    settings = {"adapter.name": "none", "adapter.text_encoders": release in WITH_CLIP, "optimizer.lr": 1e-3}
     exports, drawn = train(tmp_path, standin(release), settings)
     assert_same(drawn, their_picture(load_reference(exports / "cat-000004")))
     assert difference(drawn, our_picture(standin(release), tmp_path)).mean() > 1

@@ -10,7 +10,7 @@ import random
 
 import pytest
 import torch
-from axes import FAMILIES, covering
+from axes import FAMILIES, UNPADDED, covering
 from on_mock import assert_trains_as, needs_mock, on_mock
 from parity import difference
 from PIL import Image
@@ -98,7 +98,7 @@ def test_it_trains_as_on_the_cpu_whenever_the_queued_work_runs(standin, tmp_path
         assert (
             difference(*(Image.open(tmp_path / run / "samples/cat-000004-1.png") for run in (order, "cpu"))).max() <= 1
         )
-        assert ("group_norm" in result.taken) == (strategy != "eager")
+        assert (("rms_modulate" if family in UNPADDED else "group_norm") in result.taken) == (strategy != "eager")
         assert (result.record["calls of row kernel"] > 0) == (strategy != "eager")
         assert (result.record["replays"] > result.record["captures"] > 0) == (strategy == "cuda-graph")
         # Adafactor has a kernel only for tensors of one shape that it steps together, and offloading may part them.

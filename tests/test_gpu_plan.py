@@ -21,7 +21,7 @@ TIMED_UPLOAD = 2**25 + 4096  # what measuring the rate of uploads pins for a mom
 FULL = {"adapter.name": "none", "optimizer.name": "adafactor", "train.weights": "bf16"}
 FUSED = {"compile.name": "fused"}
 QUANTIZE = {"memory.quantize": "auto"}
-# The release, the card's GiB, and more settings. The first six are the manual's table. On the largest card the
+# The release, the card's GiB, and more settings. The first eleven are the manual's table. On the largest card the
 # allocator never comes near its cap, at which it would tidy up.
 ROWS = {
     "klein-9b": ("flux2-klein-9b", 6, QUANTIZE),
@@ -30,6 +30,11 @@ ROWS = {
     "flux2": ("flux2-dev", 12, QUANTIZE),
     "sdxl-full": ("sdxl-base", 10, FULL),
     "klein-9b-full": ("flux2-klein-9b", 16, FULL | {"memory.host_budget": "64GiB"}),
+    "sd1.5": ("sd1.5", 4, QUANTIZE),
+    "z-image": ("z-image", 6, QUANTIZE),
+    "anima": ("anima", 6, QUANTIZE),
+    "krea2": ("krea2-raw", 8, QUANTIZE),
+    "qwen-image": ("qwen-image", 12, QUANTIZE),
     "sd3-graphs": ("sd3.5-medium", 24, {"compile.name": "cuda-graph"}),
     "sdxl-graphs": ("sdxl-base", 11, {}),
     "flux1-graphs": ("flux1-dev", 48, {}),
@@ -105,6 +110,23 @@ def test_a_plan_that_fits_the_card_holds_through_six_buckets_a_sample_and_a_save
     for name, (ours, held) in pairs.items():
         assert held <= ours <= 1.08 * held, name
     assert record["peak_pinned_bytes"] <= max(host, TIMED_UPLOAD)
+
+
+@pytest.mark.parametrize("row", ["sd1.5", "z-image", "anima", "krea2", "qwen-image"])
+def test_a_lora_with_captions_of_the_full_length_fits(tmp_path, row):
+    """The published configs come without a tokenizer, so the plan is for the longest text that the model takes."""
+    release, gibibytes, more = ROWS[row]
+    project = Project(tmp_path, release_data(f"releases/{release}"))
+    settings = BASE | more | {"data.0.resolution": 1024, "train.precision": "bf16", "adapter.rank": 16}
+    printed = on_mock(project, settings, "--json", command="plan", card=4090, mib=1024 * gibibytes, hollow=1).printed
+    plan = json.loads(printed)
+    assert max(phase["device"]["total"] for phase in plan["phases"].values()) <= plan["budget_bytes"] < gibibytes * GIB
+
+
+def test_qwen_images_frozen_modulations_leave_the_gpu_first(tmp_path):
+    project = Project(tmp_path, release_data("releases/qwen-image"))
+    plan = project.plan({"train.precision": "bf16", "memory.stream": 60}, "--device", "cuda")
+    assert plan["phases"]["update"]["device"]["weights"] == 2 * (20_430_401_088 - 60 * 2 * (3072 + 1) * 6 * 3072)
 
 
 def test_offloaded_inputs_pin_what_was_planned_and_the_batches(tmp_path):

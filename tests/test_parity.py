@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from axes import FAMILIES
+from axes import FAMILIES, WITH_CLIP
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from parity import (
     IN_ORDER,
@@ -53,7 +53,7 @@ def test_the_pipelines_picture(standin, tmp_path, release, strategy):
 
 
 @pytest.mark.covering
-@pytest.mark.parametrize("release", ["sdxl-base", "sd3.5-medium", "flux1-dev"])
+@pytest.mark.parametrize("release", WITH_CLIP)
 @pytest.mark.parametrize(("adapter", "recompute"), [("lora", "all"), ("none", "none")])
 def test_trained_clip_encoders(standin, tmp_path, release, adapter, recompute):
     settings = UPDATE | {"adapter.name": adapter, "adapter.text_encoders": True, "memory.recompute": recompute}

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from axes import FAMILIES
 from diffusers import FluxTransformer2DModel
 from support import Project, call, release_data
 from torch.utils.flop_counter import FlopCounterMode
@@ -66,16 +67,31 @@ RELEASES = {
         ["flux2-klein-9b", "flux2-klein-base-9b"],
         (9_078_581_248, {"Flux2TransformerBlock": 8, "Flux2SingleTransformerBlock": 24}),
     ),
+    "sd1.5": (859_520_964, {"ResnetBlock2D": 22, "BasicTransformerBlock": 16}),
+    **dict.fromkeys(["z-image", "z-image-turbo"], (6_154_908_736, {"ZImageTransformerBlock": 34})),
+    **dict.fromkeys(
+        ["krea2-raw", "krea2-turbo"], (12_820_073_036, {"Krea2TextFusionBlock": 4, "Krea2TransformerBlock": 28})
+    ),
+    "anima": (1_956_405_248, {"CosmosTransformerBlock": 28}),
+    "qwen-image": (20_430_401_088, {"QwenImageModulation": 60, "QwenImageTransformerBlock": 60}),
 }
+# How many layers of its language model a release reads, if not all.
+LAYERS_READ = {"flux2-dev": 30, "flux2": 27, "z-image": 35, "krea2": 35}
+OLD_NAMES = {".query.": ".to_q.", ".key.": ".to_k.", ".value.": ".to_v.", ".proj_attn.": ".to_out.0."}
 
 
 def is_unread(name, release):
-    """A language model's head, vision tower and layers after the last one that FLUX.2 reads; a counter in its VAE."""
+    """A language model's head, vision tower and layers after the last one that is read; counters and positions."""
+    read = next((count for start, count in LAYERS_READ.items() if release.startswith(start)), None)
     layer = re.search(r"model\.layers\.(\d+)\.", name)
-    late = layer and int(layer[1]) >= (30 if release == "flux2-dev" else 27)
-    return release.startswith("flux2") and (
-        late or re.search("lm_head|vision_tower|multi_modal|model.norm|num_batches", name)
-    )
+    late = read and ((layer and int(layer[1]) >= read) or "model.norm" in name)
+    return late or re.search("lm_head|vision_tower|multi_modal|visual|num_batches|position_ids", name)
+
+
+def present_name(name):
+    for old, new in OLD_NAMES.items():
+        name = name.replace(old, new)
+    return name
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -87,7 +103,7 @@ def test_the_real_releases(tmp_path, release):
         asked[part, name] = ",".join(map(str, json.loads(shape)))
     for file in release_data(f"releases/{release.replace('klein-base', 'klein')}/shapes").iterdir():
         rows = (line.split("\t") for line in file.read_text().splitlines())
-        published |= {(file.stem, name): shape for name, shape in rows if not is_unread(name, release)}
+        published |= {(file.stem, present_name(name)): shape for name, shape in rows if not is_unread(name, release)}
     assert asked == published
 
     settings = {
@@ -103,7 +119,7 @@ def test_the_real_releases(tmp_path, release):
 
 @pytest.mark.parametrize(
     ("example", "release"),
-    [("sdxl", "sdxl-base"), ("sd3", "sd3.5-medium"), ("flux1", "flux1-dev"), ("flux2", "flux2-klein-base-4b")],
+    zip(["sdxl", "sd3", "flux1", "flux2", "sd15", "z-image", "krea2", "anima", "qwen-image"], FAMILIES, strict=True),
 )
 def test_the_examples_train(standin, tmp_path, example, release):
     project, text = Project(tmp_path, standin(release)), (ROOT / f"examples/{example}.toml").read_text()
@@ -116,3 +132,10 @@ def test_the_examples_train(standin, tmp_path, example, release):
         "output.dir": "run",
     }
     assert len(project.train(settings)) == 2
+
+
+@pytest.mark.parametrize(("optimizer", "rate"), [("adamw", 3e-5), ("prodigy", 1)])
+def test_anima_lowers_a_default_rate_that_is_not_a_factor(standin, tmp_path, optimizer, rate):
+    project = Project(tmp_path, standin("anima"))
+    assert project.plan({"optimizer.name": optimizer})["lr"]["peak"] == pytest.approx(rate)
+    assert project.plan({"optimizer.name": optimizer, "optimizer.lr": 2 * rate})["lr"]["peak"] == 2 * rate

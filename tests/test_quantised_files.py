@@ -1,6 +1,7 @@
 """GGUF and ComfyUI's quantised layers, beside twins that `gguf` and comfy-kitchen have decoded."""
 
 import json
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
+from axes import UNPADDED
 from on_mock import assert_trains_as, needs_mock, on_mock
 from quantised import COMFY_FORMATS, GGML, GGUF_TYPES, SMALL_BLOCKS, write_described, write_gguf
 from ranks import on
@@ -137,7 +139,7 @@ def test_a_gguf_of_sdxl_with_reshaped_tensors_and_a_prefix(standin, tmp_path):
     assert_trains_as(project.train(shared | parts), project.train(shared | {"model.path": twin, "output.dir": "twin"}))
 
 
-@pytest.mark.parametrize("release", ["sd3-medium", "flux2-klein-base-4b"])
+@pytest.mark.parametrize("release", ["sd3-medium", "flux2-klein-base-4b", *UNPADDED])
 def test_a_gguf_of_the_other_families_without_leading_sides_of_one(standin, tmp_path, release):
     project = Project(tmp_path, standin(release, "SINGLE_FILE"))
     twin, parts = project.single_file()
@@ -151,6 +153,23 @@ def test_a_gguf_of_the_other_families_without_leading_sides_of_one(standin, tmp_
     assert_trains_as(project.train(shared | {"model.path": "model.gguf"}), expected)
 
 
+@pytest.mark.parametrize("release", UNPADDED)
+def test_comfyuis_quantised_denoiser_and_encoder_of_the_qwen_families(standin, tmp_path, release):
+    """Its encoders' files have the prefix "model.", whatever the folder has."""
+    project = Project(tmp_path, standin(release, "SINGLE_FILE"))
+    denoiser, parts = project.single_file()
+    encoder = read_tensors(project.model / "text_encoder/model.safetensors")
+    encoder = {"model." + re.sub(r"^(model\.|language_model\.)+", "", name): encoder[name] for name in encoder}
+    settings, twin = SHORT | parts, {"output.dir": "twin"}
+    for key, tensors in (("model.path", read_tensors(denoiser)), ("model.llm", encoder)):
+        settings[key], twin[key] = tmp_path / f"{key}.safetensors", tmp_path / f"{key}-twin.safetensors"
+        matrices = {name: tensors.pop(name) for name in list(tensors) if re.search(r"\.\d+\..*weight$", name)}
+        decoded = write_described(settings[key], matrices, ["float8_e4m3fn", "convrot"])
+        save_file(tensors | read_tensors(settings[key]), settings[key])
+        save_file(tensors | decoded, twin[key])
+    assert_trains_as(project.train(settings), project.train(settings | twin))
+
+
 ENCODERS = sizes.changed(
     sizes.SINGLE_FILE, t5={"d_model": 64, "d_ff": 96}, llm={"hidden_size": 32, "intermediate_size": 64}
 )
@@ -159,7 +178,11 @@ ENCODERS = sizes.changed(
 def llama_cpp_names(tensors, architecture):
     """Each with the name that it replaces."""
     names = gguf.get_tensor_name_map(architecture, 40)
-    renamed = {names.get_name(name.removeprefix("language_model."), [".weight"]): name for name in tensors}
+    renamed = {
+        names.get_name(re.sub(r"^(model\.|language_model\.)+", "model.", name), [".weight", ".bias"]): name
+        for name in tensors
+        if "visual" not in name
+    }
     return {new: old for new, old in renamed.items() if new}
 
 
@@ -175,6 +198,8 @@ def assert_encodes_as(project, settings, twin):
         ("flux1-dev", "t5", "text_encoder_2", gguf.MODEL_ARCH.T5ENCODER),
         ("flux2-klein-base-4b", "llm", "text_encoder", gguf.MODEL_ARCH.QWEN3),
         ("flux2-dev", "llm", "text_encoder", gguf.MODEL_ARCH.LLAMA),
+        ("krea2-raw", "llm", "text_encoder", gguf.MODEL_ARCH.QWEN3VL),
+        ("qwen-image", "llm", "text_encoder", gguf.MODEL_ARCH.QWEN2VL),
     ],
 )
 def test_encoders_as_llama_cpp_converts_them(tmp_path, release, option, folder, architecture):

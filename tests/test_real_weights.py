@@ -33,6 +33,14 @@ def test_t5_of_flan_t5_small(tmp_path):
     check_encoders(model, Project(tmp_path, model).probe("batches"), 512)
 
 
+def test_the_vae_that_sd15s_users_swap_in(standin, tmp_path):
+    """It has the old names for its attention, and its config leaves out the scale."""
+    model = shutil.copytree(standin("sd1.5"), tmp_path / "model")
+    replace(model, download("stabilityai/sd-vae-ft-mse", "*.safetensors"), "vae")
+    check_encoders(model, Project(tmp_path, model).probe("batches"))
+    assert_same(our_picture(model, tmp_path), their_picture(load_reference(model)))
+
+
 def test_sdxls_vae_as_a_folder_and_as_its_original_file(standin, tmp_path):
     vae = download("stabilityai/sdxl-vae", "*.safetensors")
     model = shutil.copytree(standin("sdxl-base"), tmp_path / "model")

@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 import torch
+from axes import FAMILIES
 from diffusers.loaders import single_file_utils as converters
-from parity import PICTURE, PROMPT, assert_same, difference, our_picture, their_picture
+from parity import PICTURE, PROMPT, TOKENS, assert_same, check_encoders, difference, our_picture, their_picture
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from support import Project, read_tensors
@@ -64,6 +65,75 @@ def test_diffusers_converts_our_transformer_to_the_folder(standin, tmp_path, rel
     )
 
 
+def test_diffusers_converts_our_sd15_file_to_the_folder(standin, tmp_path):
+    model = standin("sd1.5", "SINGLE_FILE")
+    file, _ = Project(tmp_path, model).single_file()
+    assert_equal(converters.convert_ldm_unet_checkpoint(read_tensors(file), config_of(model / "unet")), model / "unet")
+    assert_equal(converters.convert_ldm_clip_checkpoint(read_tensors(file)), model / "text_encoder")
+
+
+@pytest.mark.parametrize(("release", "family"), [("z-image", "z_image"), ("krea2-raw", "krea2"), ("anima", "cosmos")])
+def test_diffusers_converts_the_families_with_a_qwen_encoder(standin, tmp_path, release, family):
+    model = standin(release, "SINGLE_FILE")
+    tensors = read_tensors(Project(tmp_path, model).single_file()[0])
+    if release == "anima":
+        inner = [name for name in tensors if name.startswith("net.llm_adapter.")]
+        assert_equal({name.split(".", 2)[2]: tensors.pop(name) for name in inner}, model / "text_conditioner")
+    assert_equal(
+        getattr(converters, f"convert_{family}_transformer_checkpoint_to_diffusers")(tensors), model / "transformer"
+    )
+
+
+def test_the_qwen_image_vae_under_wans_names(tmp_path):
+    """diffusers' converter, which has the real depth written into it, says what each of those names stands for."""
+    model = write_standin(tmp_path / "model", "qwen-image", sizes.SINGLE_FILE | {"qwen_vae": {"base_dim": 4}})
+    layers = ("residual.0.gamma", "residual.3.gamma", "norm.gamma")
+    layers += tuple(
+        f"{layer}.{kind}"
+        for layer in ("residual.2", "residual.6", "shortcut", "to_qkv", "proj", "resample.1", "time_conv")
+        for kind in ("weight", "bias")
+    )
+    stages = [f"{half}.middle.{index}" for half in ("encoder", "decoder") for index in range(3)]
+    stages += [f"{run}.{index}" for run in ("encoder.downsamples", "decoder.upsamples") for index in range(15)]
+    ends = ("conv1", "conv2", "encoder.conv1", "decoder.conv1", "encoder.head.2", "decoder.head.2")
+    names = [f"{stage}.{layer}" for stage in stages for layer in layers] + [
+        "encoder.head.0.gamma",
+        "decoder.head.0.gamma",
+    ]
+    names += [f"{end}.{kind}" for end in ends for kind in ("weight", "bias")]
+    ours, original = read_tensors(weights_file(model / "vae")), {}
+    for name in names:
+        for converted in converters.convert_wan_vae_to_diffusers({name: None}):
+            if converted in ours:
+                original[name] = ours.pop(converted)
+    assert not ours
+    save_file(original, tmp_path / "vae.safetensors")
+    project = Project(tmp_path, model)
+    file, parts = project.single_file()
+    settings = parts | {"model.vae": tmp_path / "vae.safetensors"}
+    assert_same(our_picture(file, tmp_path, settings=settings), their_picture(load_reference(model)))
+    check_encoders(model, project.probe("batches", settings | {"model.path": file, "model.max_tokens": TOKENS}))
+
+
+@pytest.mark.parametrize(
+    ("release", "base", "turbo"),
+    [
+        ("z-image", "Z-Image base", "Z-Image Turbo"),
+        ("krea2-raw", "Krea 2 Raw", "Krea 2 Turbo"),
+        ("anima", "Anima", "Anima Turbo"),
+    ],
+)
+def test_the_plan_shows_whether_a_file_is_taken_for_turbo(standin, tmp_path, release, base, turbo):
+    project = Project(tmp_path, standin(release, "SINGLE_FILE"))
+    file, parts = project.single_file()
+    settings = parts | {"model.path": file.rename(tmp_path / "some_Turbo_bf16.safetensors")}
+    unstated = project.gesso("plan", "--json", settings=settings)
+    assert json.loads(unstated.stdout)["model"] == base
+    assert unstated.stderr.count("model.distilled = true") == 1
+    assert project.plan(settings | {"model.distilled": True})["model"] == turbo
+    project.refuses("model.distilled", "folder", settings={"model.distilled": True})
+
+
 @pytest.mark.parametrize("release", [name for name in RELEASES if "9b" not in name])
 def test_a_single_file_gives_its_twins_picture(standin, tmp_path, release):
     """The other parts are bare files too, so every config is inferred from shapes."""
@@ -74,7 +144,7 @@ def test_a_single_file_gives_its_twins_picture(standin, tmp_path, release):
         for key, folder in parts.items()
         if folder.exists()
     }
-    settings |= {"model.distilled": True} if release == "flux2-klein-4b" else {}
+    settings |= {"model.distilled": True} if release == "flux2-klein-4b" or "turbo" in release else {}
     assert_same(
         our_picture(file.rename(file.with_suffix(".sft")), tmp_path, settings=settings), our_picture(model, tmp_path)
     )
@@ -116,7 +186,7 @@ def test_fp8_gives_the_picture_of_the_widened_weights(standin, tmp_path, scale_n
     )
 
 
-@pytest.mark.parametrize("release", ["sdxl-v-prediction", "sd3.5-medium", "flux1-dev", "flux2-klein-base-4b"])
+@pytest.mark.parametrize("release", ["sdxl-v-prediction", *FAMILIES[1:]])
 def test_a_full_fine_tune_of_a_single_file_is_exported_in_both_layouts(standin, tmp_path, release):
     project = Project(tmp_path, standin(release, "SINGLE_FILE"))
     file, parts = project.single_file()
@@ -158,7 +228,12 @@ SDXL = UNET | {"model.diffusion_model.label_emb.0.0.weight": (8, 2816)}
         (b"GGUF\x01\0\0\0" + bytes(64), "GGUF of version 1"),
         (None, "pickle"),
         ({"distilled_guidance_layer.in_proj.weight": (2, 2)}, "Chroma"),
-        (UNET, "Stable Diffusion 1 or 2"),
+        (
+            UNET | {"model.diffusion_model.middle_block.1.transformer_blocks.0.attn2.to_k.weight": (8, 1024)},
+            "Stable Diffusion 2",
+        ),
+        ({"model.diffusion_model.input_blocks.0.0.weight": (8, 9, 3, 3)}, "inpainting"),
+        ({"transformer_blocks.0.img_mod.1.weight": (2, 2), "__index_timestep_zero__": (0,)}, "Qwen-Image-Edit"),
         (SDXL | {"edm_mean": (4,)}, "EDM"),
         (SDXL | {"model.diffusion_model.label_emb.0.0.weight": (8, 2560)}, "refiner"),
         (SDXL | {"model.diffusion_model.out.2.weight.absmax": (4,)}, "NF4"),

@@ -1,5 +1,7 @@
 #include "cache/encoder_cache.h"
 
+#include <gesso/runtime/on_host.h>
+
 #include "files/digest.h"
 #include "trainables/trainables.h"
 #include "util/watchdog.h"
@@ -16,13 +18,17 @@ int64_t EncodedShapes::latent_bytes(Size other_bucket) const {
   return 2 * c10::multiply_integers(latents) * int64_t{sizeof(float)} * other_bucket.area() / bucket.area();
 }
 
-int64_t EncodedShapes::text_bytes() const {
-  int64_t total = 0;
+int64_t EncodedShapes::text_bytes(const std::map<std::string, double>& rows) const {
+  double total = 0;
   for (const auto& [name, described] : text) {
     const auto& [shape, type] = described;
-    if (type != at::kLong) total += c10::multiply_integers(shape) * static_cast<int64_t>(at::elementSize(type));
+    if (type == at::kLong) continue;
+    auto values = static_cast<double>(c10::multiply_integers(shape));
+    for (const auto& [folder, own] : rows)
+      values *= is_output_of(folder, name) ? own / static_cast<double>(shape[1]) : 1;
+    total += values * static_cast<double>(at::elementSize(type));
   }
-  return total;
+  return std::llround(total);
 }
 
 EncoderCache::EncoderCache(const Config& config, const Execution& execution, const OpenedModel& opened,
@@ -36,7 +42,8 @@ EncoderCache::EncoderCache(const Config& config, const Execution& execution, con
   image_encoder_ =
       concat(identity(opened.network(Role::picture_encoder)), ' ', execution.encode_tile, ' ', preparation_version);
   for (const TextEncoder* encoder : model_.text_encoders()) {
-    if (!is_trained(*encoder, config)) text_encoders_[encoder] = identity(opened.network(*encoder));
+    if (is_trained(*encoder, config)) continue;
+    for (const Network* network : opened.networks_of(*encoder)) text_encoders_[encoder] += identity(*network);
   }
 }
 
@@ -75,12 +82,13 @@ TensorMap EncoderCache::read(const std::string& key) const {
 }
 
 TensorMap EncoderCache::text(const std::string& words) const {
+  const OnHost host;
   TensorMap tensors;
   for (const TextEncoder* encoder : model_.text_encoders()) {
     const Tokens tokens = tokenize(*encoder, words);
     if (is_cached(*encoder)) {
       // An earlier release's entry may have an output that the encoder no longer gives.
-      for (auto& [name, tensor] : read(key(*encoder, tokens))) {
+      for (auto& [name, tensor] : with_rows_filled(*encoder, read(key(*encoder, tokens)))) {
         if (shapes_.text.contains(name)) tensors[name] = std::move(tensor);
       }
     } else {

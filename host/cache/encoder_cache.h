@@ -7,6 +7,7 @@
 #include "memory/execution.h"
 #include "model/disk_cache.h"
 #include "model/opened_model.h"
+#include "model/unpadded_text.h"
 
 namespace gesso {
 
@@ -18,7 +19,8 @@ struct EncodedShapes {
 
   /// Of one entry.
   int64_t latent_bytes(Size other_bucket) const;
-  int64_t text_bytes() const;
+  /// `rows` are those of the encoders that pad nothing, by their folders.
+  int64_t text_bytes(const std::map<std::string, double>& rows) const;
 };
 
 /// What batches are built from. Its tensors are on the host, with a batch of one. Any thread may read.

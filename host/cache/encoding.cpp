@@ -48,7 +48,7 @@ class Filler {
         if (lacks(key) && images.emplace(key, framed).second)
           bytes += encoded_.shapes().latent_bytes(framed.second.bucket);
       }
-      for (const auto& text : demand.texts) bytes += add_text(texts, text) ? encoded_.shapes().text_bytes() : 0;
+      for (const auto& text : demand.texts) bytes += add_text(texts, text);
       require_space(execution_.cache_folder, bytes);
     });
 
@@ -71,16 +71,20 @@ class Filler {
     return false;
   }
 
-  /// Returns whether any encoder needs it.
-  bool add_text(std::map<const TextEncoder*, NeededTexts>& needed,
-                const std::pair<const std::string, std::string>& text) {
+  /// Returns the bytes that it will add to the cache.
+  int64_t add_text(std::map<const TextEncoder*, NeededTexts>& needed,
+                   const std::pair<const std::string, std::string>& text) {
     bool added = false;
+    std::map<std::string, double> rows;
     for (const TextEncoder* encoder : opened_.model().text_encoders()) {
       if (!encoded_.is_cached(*encoder)) continue;
-      const std::string key = encoded_.key(*encoder, encoded_.tokenize(*encoder, text.first));
+      const Tokens tokens = encoded_.tokenize(*encoder, text.first);
+      const std::string key = encoded_.key(*encoder, tokens);
       if (lacks(key)) added |= needed[encoder].emplace(key, &text).second;
+      if (const Unpadded* unpadded = as_unpadded(*encoder))
+        rows[encoder->folder()] = static_cast<double>(unpadded->rows(tokens));
     }
-    return added;
+    return added ? encoded_.shapes().text_bytes(rows) : 0;
   }
 
   /// All ranks share the entries. Then, since the cache may be a machine's own, the ranks of each machine share those
@@ -131,20 +135,19 @@ class Filler {
   }
 
   void make_texts(const TextEncoder& encoder, const NeededTexts& needed) {
-    const Loaded loaded(opened_, opened_.network(encoder),
-                        encoder_placement(execution_, Role::text_encoder, execution_.device.get()));
+    const auto loaded =
+        load_encoder(opened_, encoder, encoder_placement(execution_, Role::text_encoder, execution_.device.get()));
     Progress progress("Encoding text with " + encoder.folder(), 0, std::ssize(needed));
     for (auto next = needed.begin(); next != needed.end();) {
       stop_if_requested();
       auto entry = next;
-      Tensors ids;
-      for (; next != needed.end() && std::ssize(ids) < execution_.captions_at_a_time(); ++next)
-        ids.push_back(at::tensor(encoded_.tokenize(encoder, next->second->first).ids));
-      const TensorMap outputs = encoder.encode(at::stack(ids).to(execution_.device.get()));
-      for (int64_t row = 0; entry != next; ++entry, ++row, progress.advance()) {
-        TensorMap own;
-        for (const auto& [name, tensor] : outputs) own[name] = tensor.narrow(0, row, 1);
+      std::vector<Tokens> texts;
+      for (; next != needed.end() && std::ssize(texts) < execution_.captions_at_a_time(); ++next)
+        texts.push_back(encoded_.tokenize(encoder, next->second->first));
+      for (const TensorMap& own : encode_texts(encoder, texts, execution_.device.get())) {
         store(entry->first, own, entry->second->second);
+        ++entry;
+        progress.advance();
       }
     }
   }

@@ -10,6 +10,7 @@
 #include "memory/loaded.h"
 #include "memory/quantized_file.h"
 #include "memory/tiles.h"
+#include "model/unpadded_text.h"
 #include "plan/conflicts.h"
 #include "step/kernels.h"
 #include "step/sampling.h"
@@ -66,13 +67,13 @@ class Sampler {
     std::map<std::string, TensorMap> texts{{job.text, {}}};
     if (job.negative) texts.try_emplace(*job.negative);
     for (const TextEncoder* encoder : opened_.model().text_encoders()) {
-      Network& network = opened_.network(*encoder);
-      const Loaded loaded(opened_, network, placement_of(network, type_for_encoders(platform_.type)));
+      const auto loaded =
+          load_encoder(opened_, *encoder, placement_of(opened_.network(*encoder), type_for_encoders(platform_.type)));
       for (auto& [text, tensors] : texts) {
         const Tokens tokens = encoder->tokenize(text);
         if (tokens.cut)
           log::warn(concat(encoder->folder(), " reads only the first ", encoder->length(), " tokens of the prompt."));
-        tensors.merge(encoder->encode(at::tensor(tokens.ids).unsqueeze(0).to(platform_.device)));
+        tensors.merge(with_rows_filled(*encoder, encode_texts(*encoder, {tokens}, platform_.device)[0]));
       }
     }
     return texts;

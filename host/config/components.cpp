@@ -68,8 +68,9 @@ std::string detect_family(const Table& table, const std::string& location, Catal
   if (const StoredTensors* file = files.single_file()) {
     found = concat("Its architecture is unknown",
                    file->shapes.empty() ? "" : ", with tensors such as " + file->shapes.begin()->first);
-  } else if (files.has("model_index.json")) {
-    found = "It is a " + files.config("model_index.json").text("_class_name", "pipeline without a name");
+  }
+  for (const char* index : {"modular_model_index.json", "model_index.json"}) {
+    if (files.has(index)) found = "It is a " + files.config(index).text("_class_name", "pipeline without a name");
   }
   table.reject("path", "No family recognises the model ", location, ". ", found,
                ". The families are: ", join(catalog.names(kind::family)), ".", catalog.refusals(kind::family));

@@ -1,6 +1,8 @@
 #include "config/config.h"
 
 #include <gesso/adapter.h>
+#include <gesso/family.h>
+#include <gesso/family_extensions.h>
 #include <gesso/log.h>
 #include <gesso/optimizer.h>
 #include <gesso/scope.h>
@@ -248,7 +250,10 @@ class Reader {
                          " to ", traits.highest_rate, ". Its default is ", traits.default_rate, "."));
       }
     }
-    if (traits.follows_rate) options.set("lr", given<double>(options, "lr").value_or(traits.default_rate));
+    // A default near 1 is a factor on the optimizer's own estimate, which suits any model.
+    const auto* share = static_cast<const double*>(config_.family.component->extension(default_rate_share));
+    const double usual = traits.default_rate * (share != nullptr && traits.default_rate < 0.1 ? *share : 1);
+    if (traits.follows_rate) options.set("lr", given<double>(options, "lr").value_or(usual));
   }
 
   void read_rates() {

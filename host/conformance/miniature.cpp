@@ -22,7 +22,8 @@ void write_weights(const fs::path& model, const OpenedModel& opened) {
   for (const auto& network : opened.networks()) {
     for (const auto& weight : network->weights) {
       for (const auto& tensor : weight->stored)
-        by_folder[network->spec.folder][tensor.name] = random_weight(tensor, weight->is_buffer);
+        by_folder[network->spec.folder][tensor.name] =
+            random_weight(tensor, weight->is_buffer).view(tensor.shape_in_files());
     }
   }
   for (const auto& [folder, tensors] : by_folder)

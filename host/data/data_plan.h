@@ -17,6 +17,12 @@ struct SampleJob {
   std::string sampler;
 };
 
+/// How many rows an encoder that pads nothing gives.
+struct TextRows {
+  int64_t longest = 0, longest_prompt = 0;  ///< of the captions, and of the sample prompts
+  double mean = 0;                          ///< of the captions
+};
+
 /// Which images and texts a run uses, and in which order.
 struct DataPlan {
   Manifest manifest;
@@ -25,6 +31,7 @@ struct DataPlan {
   int64_t variants = 1;     ///< of each image's crop and each caption's wording
   bool caches_text = true;  ///< not if every text encoder is trained
   std::vector<SampleJob> prompts;
+  std::map<std::string, TextRows> text_rows;  ///< by the encoders' folders
 
   const Image& image(const Draw& draw) const { return manifest.images[draw.image]; }
 

@@ -10,7 +10,7 @@ namespace gesso {
 class BlockSwapper final : public Units {
  public:
   /// A weight without a value is read from `files` each time, by its declared names.
-  BlockSwapper(std::vector<Unit> units, FileTensors files, at::Device device)
+  BlockSwapper(std::vector<Block> units, FileTensors files, at::Device device)
       : Units(std::move(units)), files_(std::move(files)), device_(device), uploader_(device) {}
 
  private:

@@ -2,6 +2,8 @@
 
 #include <gesso/log.h>
 
+#include <numeric>
+
 #include "memory/block_swapper.h"
 #include "memory/quantized_file.h"
 #include "util/signals.h"
@@ -174,12 +176,13 @@ std::vector<BlockState*> outermost_blocks(const Network& network) {
 
 std::vector<BlockState*> swapped_blocks(const Network& network, int64_t count) {
   const std::vector<BlockState*> all = outermost_blocks(network);
+  std::vector<uint32_t> order(all.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](uint32_t i) { return std::pair(!all[i]->forward_only, bits_reversed(i)); });
+  order.resize(std::min(count, std::ssize(all)));
+  std::ranges::sort(order);
   std::vector<BlockState*> chosen;
-  for (uint32_t i = 0; i < all.size(); ++i) {
-    int64_t rank = 0;
-    for (uint32_t other = 0; other < all.size(); ++other) rank += bits_reversed(other) < bits_reversed(i) ? 1 : 0;
-    if (rank < count) chosen.push_back(all[i]);
-  }
+  std::ranges::transform(order, std::back_inserter(chosen), [&](uint32_t i) { return all[i]; });
   return chosen;
 }
 
@@ -189,10 +192,10 @@ int64_t frozen_bytes(const WeightState& weight, at::ScalarType type) {
 }
 
 Loaded::Loaded(const OpenedModel& opened, Network& network, const Placement& placement) : network_(&network, &unload) {
-  std::vector<Units::Unit> units;
+  std::vector<Units::Block> units;
   const auto& shards = placement.shards;
   for (const BlockState* block : swapped_blocks(network, placement.swapped)) {
-    Units::Unit& unit = units.emplace_back();
+    Units::Unit& unit = units.emplace_back(Units::Block{.forward_only = block->forward_only}).weights;
     for (const auto& weight : block->weights) {
       if (shards.empty() || shards.contains(weight.get())) swapped_.insert(unit.emplace_back(weight.get()));
     }
@@ -216,6 +219,12 @@ Loaded::Loaded(const OpenedModel& opened, Network& network, const Placement& pla
   }
   if (!units.empty() && shards.empty())
     units_ = std::make_unique<BlockSwapper>(std::move(units), std::move(filler).files(), placement.compute.device());
+}
+
+std::list<Loaded> load_encoder(const OpenedModel& opened, const TextEncoder& encoder, const Placement& placement) {
+  std::list<Loaded> all;
+  for (Network* network : opened.networks_of(encoder)) all.emplace_back(opened, *network, placement);
+  return all;
 }
 
 Loaded::~Loaded() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <set>
 
 #include "memory/units.h"
@@ -26,7 +27,8 @@ struct Placement {
 /// The blocks that are inside no other, in their order.
 std::vector<BlockState*> outermost_blocks(const Network& network);
 
-/// `count` of them, spread evenly so that each has time to arrive. A larger count only adds to a smaller one's.
+/// `count` of them. Those that backward never reaches come first, since they cross the bus half as often. Otherwise
+/// they are spread evenly, so that each has time to arrive. A larger count only adds to a smaller one's.
 std::vector<BlockState*> swapped_blocks(const Network& network, int64_t count);
 
 /// What it takes without `memory.quantize`.
@@ -52,5 +54,8 @@ class Loaded {
   std::set<const WeightState*> swapped_;
   std::unique_ptr<Units> units_;
 };
+
+/// All networks of a frozen encoder.
+std::list<Loaded> load_encoder(const OpenedModel& opened, const TextEncoder& encoder, const Placement& placement);
 
 }  // namespace gesso

@@ -6,9 +6,9 @@
 
 namespace gesso {
 
-Units::Units(std::vector<Unit> units) : units_(std::move(units)), used_in_backward_(units_.size()) {
+Units::Units(std::vector<Block> units) : units_(std::move(units)), used_in_backward_(units_.size()) {
   for (int64_t i = 0; i < std::ssize(units_); ++i) {
-    for (WeightState* weight : units_[i]) {
+    for (WeightState* weight : units_[i].weights) {
       weight->residence = this;
       unit_of_[weight] = i;
     }
@@ -41,20 +41,26 @@ void Units::start(int64_t unit, const Unit& weights) {
   note_progress();
 }
 
+int64_t Units::before(int64_t unit) const {
+  for (--unit; unit >= 0 && units_[unit].forward_only;) --unit;
+  return unit;
+}
+
 Stored Units::fetch(const WeightState& weight) {
   const at::NoGradGuard no_grad;
   const int64_t current = unit_of_.at(&weight);
   const bool in_backward = torch::autograd::get_current_graph_task_id() >= 0;
-  WeightState* const own = *std::ranges::find(units_[current], &weight);
+  WeightState* const own = *std::ranges::find(units_[current].weights, &weight);
   if (in_backward && std::ranges::count(used_in_backward_[current], own) == 0)
     used_in_backward_[current].push_back(own);
 
   // At either end the direction turns: to backward, or to the next micro-batch's forward.
   const int64_t last = std::ssize(units_) - 1;
-  const bool goes_back = in_backward ? current > 0 : current == last;
-  const int64_t next = std::clamp<int64_t>(current + (goes_back ? -1 : 1), 0, last);
+  const bool goes_back = in_backward ? before(current) >= 0 : current == last;
+  const int64_t ahead = in_backward && current > 0 ? 0 : std::min(current + 1, last);
+  const int64_t next = goes_back ? std::max<int64_t>(0, before(current)) : ahead;
   const auto wanted = [&](int64_t unit, bool backward) -> const Unit& {
-    return backward && !used_in_backward_[unit].empty() ? used_in_backward_[unit] : units_[unit];
+    return backward && !used_in_backward_[unit].empty() ? used_in_backward_[unit] : units_[unit].weights;
   };
   drop_unless([&](int64_t unit) { return unit == current || unit == next; });
   start(current, wanted(current, in_backward));

@@ -14,6 +14,11 @@ class Units : public Residence {
  public:
   using Unit = std::vector<WeightState*>;
 
+  struct Block {
+    Unit weights;
+    bool forward_only = false;
+  };
+
   Stored fetch(const WeightState& weight) final;
   Tensor whole_value(const WeightState& weight) final { return weight.value; }
 
@@ -27,7 +32,7 @@ class Units : public Residence {
   };
 
   /// In the order in which forward uses them.
-  explicit Units(std::vector<Unit> units);
+  explicit Units(std::vector<Block> units);
 
   virtual Arrival bring(const Unit& weights) = 0;
 
@@ -38,7 +43,11 @@ class Units : public Residence {
   /// Starts those of the weights, which are of that unit, that have not been started.
   void start(int64_t unit, const Unit& weights);
 
-  std::vector<Unit> units_, used_in_backward_;
+  /// The one that backward needs after this one, or -1.
+  int64_t before(int64_t unit) const;
+
+  std::vector<Block> units_;
+  std::vector<Unit> used_in_backward_;
   std::map<const WeightState*, int64_t> unit_of_;
   std::map<int64_t, std::list<Arrival>> present_;
 };

@@ -25,6 +25,7 @@ struct Group {
     for (size_t i = 1; i < members.size(); ++i) whole[0] += members[i].shape[0];
     if (form == Form::transposed) std::ranges::reverse(whole);
     if (form == Form::convolution && whole.size() == 2) whole.resize(4, 1);
+    if (form == Form::flat) return {c10::multiply_integers(whole)};
     return whole;
   }
 };
@@ -37,7 +38,7 @@ std::map<std::string, Group> groups_of(const Network& network, Names names) {
     for (const WeightState::InFiles& stored : weight->stored) {
       const bool renamed = names == Names::original && network.spec.original;
       const Original place = renamed ? network.spec.original(stored.name) : Original{.name = stored.name};
-      groups[place.name].form = place.form;
+      groups[place.name].form = stored.pointwise ? Form::convolution : place.form;
       groups[place.name].members.push_back(stored);
     }
   }
@@ -73,9 +74,9 @@ void add_members(FileTensors& found, const Group& group, const FileTensor& whole
 TensorMap parts_of(const WeightState& weight, const Tensor& whole) {
   TensorMap views;
   int64_t row = 0;
-  for (const auto& [name, shape] : weight.stored) {
-    views[name] = whole.detach().narrow(0, row, shape[0]);
-    row += shape[0];
+  for (const WeightState::InFiles& part : weight.stored) {
+    views[part.name] = whole.detach().narrow(0, row, part.shape[0]);
+    row += part.shape[0];
   }
   return views;
 }

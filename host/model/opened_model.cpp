@@ -1,5 +1,7 @@
 #include "model/opened_model.h"
 
+#include <gesso/family_extensions.h>
+
 #include "model/layouts.h"
 
 namespace gesso {
@@ -48,11 +50,16 @@ Network& OpenedModel::network(Role role) const {
   fail("The family of ", info_.name, " must declare a denoiser, a VAE encoder and a VAE decoder.");
 }
 
-Network& OpenedModel::network(const TextEncoder& encoder) const {
-  for (const auto& network : networks_) {
-    if (network->spec.role == Role::text_encoder && network->spec.folder == encoder.folder()) return *network;
-  }
-  fail("The family of ", info_.name, " declares no text encoder network in ", encoder.folder(), ".");
+std::vector<Network*> OpenedModel::networks_of(const TextEncoder& encoder) const {
+  const auto in = [&](const std::string& folder) {
+    for (const auto& network : networks_) {
+      if (network->spec.role == Role::text_encoder && network->spec.folder == folder) return network.get();
+    }
+    fail("The family of ", info_.name, " declares no text encoder network in ", folder, ".");
+  };
+  std::vector<Network*> all{in(encoder.folder())};
+  if (const void* second = encoder.extension(second_network)) all.push_back(in(static_cast<const char*>(second)));
+  return all;
 }
 
 void OpenedModel::check_files() const {

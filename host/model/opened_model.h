@@ -27,7 +27,9 @@ class OpenedModel final : private Networks {
   const std::map<std::string, std::vector<std::string>>& quantised_parts() const { return quantised_; }
 
   Network& network(Role role) const;
-  Network& network(const TextEncoder& encoder) const;
+  Network& network(const TextEncoder& encoder) const { return *networks_of(encoder)[0]; }
+  /// Its own, and any second one.
+  std::vector<Network*> networks_of(const TextEncoder& encoder) const;
 
   /// Checks the weights' headers and the tokenizers, so that a fault shows before any slow work.
   void check_files() const;

@@ -3,6 +3,7 @@
 #include <gesso/log.h>
 #include <gesso/runtime/fast_path_log.h>
 
+#include "memory/loaded.h"
 #include "memory/quantized_file.h"
 #include "memory/transfer.h"
 #include "step/objective_pass.h"
@@ -44,11 +45,18 @@ double step_seconds(const Plan& plan, const Network& denoiser, const MemorySetti
 
   const double stored = format == Format::plain ? (work.block_values - work.packed_values) * element + work.packed_bytes
                                                 : work.block_values * (format == Format::nf4 ? 0.5625 : 1);
-  const double swapped = stored * static_cast<double>(settings.swapped) / blocks;
+  double swapped = 0;
+  double swapped_crossings = 0;
+  for (const BlockState* block : swapped_blocks(denoiser, settings.swapped)) {
+    double values = 0;
+    for (const auto& weight : block->weights) values += static_cast<double>(c10::multiply_integers(weight->shape));
+    swapped += stored * values / work.block_values;
+    swapped_crossings += stored * values / work.block_values * (block->forward_only ? fetches - 1 : fetches);
+  }
   const bool from_disk = settings.mapped && frozen;
   const double own = 1 / static_cast<double>(plan.execution.sharding.ranks);
   const double exchanged = micro_batches * (1 - own) * (fetches * stored + (frozen ? 0 : 4 * work.block_values));
-  const double swapping = fetches * micro_batches * own * swapped / (from_disk ? speeds.disk_bytes : speeds.bus_bytes) +
+  const double swapping = micro_batches * own * swapped_crossings / (from_disk ? speeds.disk_bytes : speeds.bus_bytes) +
                           exchanged / speeds.bus_bytes;
 
   // A selective block repeats only products.

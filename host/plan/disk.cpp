@@ -49,7 +49,9 @@ int64_t cache_bytes(const Plan& plan, const OpenedModel& opened) {
     total += plan.forecast.work.shapes.latent_bytes(image.bucket) * std::ssize(framings_of(image, variants));
     if (seen.insert(image.caption).second) texts += most_captions_of(image, variants);
   }
-  total += texts * plan.forecast.work.shapes.text_bytes();
+  std::map<std::string, double> mean_rows;
+  for (const auto& [folder, rows] : plan.data.text_rows) mean_rows[folder] = rows.mean;
+  total += texts * plan.forecast.work.shapes.text_bytes(mean_rows);
   const Format format = format_named(plan.execution.memory.quantize);
   for (const auto& weight : opened.network(Role::denoiser).weights) {
     if (!is_quantized_in(*weight, format)) continue;

@@ -1,7 +1,10 @@
 #include "plan/forecast.h"
 
+#include <ATen/ceil_div.h>
+#include <c10/util/ScopeExit.h>
 #include <gesso/runtime/meta_trace.h>
 #include <gesso/runtime/op_table.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "cache/encoding.h"
 #include "memory/gpu_allocator.h"
@@ -70,6 +73,22 @@ int64_t cublas_bytes(const Plan& plan) {
   return int64_t{capability > 0 && capability < 90 ? 2 * 10 : 2 * 34} << 20;
 }
 
+/// In `pass` every block is checkpointed, so those that backward reaches run again there.
+double find_forward_only_blocks(const Network& network, const std::function<double()>& pass) {
+  std::vector<BlockBody> bodies;
+  for (const auto& block : network.blocks) {
+    block->forward_only = true;
+    block->body = [own = block.get(), body = bodies.emplace_back(block->body)](const Tensors& inputs) {
+      own->forward_only &= torch::autograd::get_current_graph_task_id() < 0;
+      return body(inputs);
+    };
+  }
+  const auto restore = c10::make_scope_exit([&] {
+    for (size_t i = 0; i < bodies.size(); ++i) network.blocks[i]->body = std::move(bodies[i]);
+  });
+  return pass();
+}
+
 /// In place of the cache: empty tensors of the shapes that it would give.
 class ShapeSource final : public BatchSource {
  public:
@@ -111,6 +130,7 @@ class Tracer {
                                                                    : encode_text(*encoder, 1);
       for (const auto& [name, tensor] : outputs) work.shapes.text[name] = {tensor.sizes().vec(), tensor.scalar_type()};
     }
+    work.shapes = with_text_rows(work.shapes, &TextRows::longest);
     const Size bucket = work.shapes.bucket = fullest_micro_batch(plan_, plan_.config.train.batch_size).first;
     work.shapes.latents = encode_image(bucket).sizes().vec();
 
@@ -133,7 +153,8 @@ class Tracer {
       loss.backward();
       return trace_.flops() - work.forward_flops;
     };
-    work.flops = trace_pass(/*selective=*/false);
+    work.flops =
+        find_forward_only_blocks(opened_.network(Role::denoiser), [&] { return trace_pass(/*selective=*/false); });
     work.attention_share = trace_.attention_flops() / trace_.flops();
     work.selective_flops = work.forward_flops - (work.flops - trace_pass(/*selective=*/true));
     return work;
@@ -177,7 +198,19 @@ class Tracer {
 
  private:
   static Tensor ids(const TextEncoder& encoder, int64_t count) {
-    return at::empty({count, encoder.length()}, at::device(at::kMeta).dtype(at::kLong));
+    const int64_t length = as_unpadded(encoder) != nullptr ? as_unpadded(encoder)->most_ids() : encoder.length();
+    return at::empty({count, length}, at::device(at::kMeta).dtype(at::kLong));
+  }
+
+  EncodedShapes with_text_rows(EncodedShapes shapes, int64_t TextRows::*which) const {
+    for (const TextEncoder* encoder : model_.text_encoders()) {
+      for (auto& [name, described] : shapes.text) {
+        if (as_unpadded(*encoder) == nullptr || !is_output_of(encoder->folder(), name)) continue;
+        described.first[1] =
+            at::round_up(plan_.data.text_rows.at(encoder->folder()).*which, as_unpadded(*encoder)->row_multiple());
+      }
+    }
+    return shapes;
   }
 
   /// The strategy's pool stays, beside whatever else runs. Without expandable segments it cannot be reused for another
@@ -199,7 +232,9 @@ class Tracer {
       // Validation needs less than a step.
       peaks.frees_pool = !fits(peaks.sampling) || (plan_.data.validation_images() > 0 && !fits(peaks.step));
       // Each graph has inputs of its own.
-      const auto graphs = static_cast<int64_t>(std::min(frequent_buckets, plan_.data.buckets().size()));
+      const size_t shapes = plan_.data.text_rows.empty() ? plan_.data.buckets().size()
+                                                         : plan_.data.manifest.images.size() * plan_.data.variants;
+      const auto graphs = static_cast<int64_t>(std::min(frequent_buckets, shapes));
       const int64_t inputs = (graphs + 1) * batch_bytes_;
       peaks.saving.device.activations += inputs;
       peaks.step.device.activations += inputs + peaks.optimizer_bytes;
@@ -220,8 +255,8 @@ class Tracer {
   TensorMap encode_text(const TextEncoder& encoder, int64_t count) {
     const at::NoGradGuard no_grad;
     restart();
-    const Loaded loaded(opened_, opened_.network(encoder),
-                        encoder_placement(plan_.execution, Role::text_encoder, at::kMeta));
+    const auto loaded =
+        load_encoder(opened_, encoder, encoder_placement(plan_.execution, Role::text_encoder, at::kMeta));
     weight_bytes_ = trace_.live_bytes();
     return encoder.encode(ids(encoder, count));
   }
@@ -264,7 +299,7 @@ class Tracer {
   Phase resident_split(const TrainingModel& training) {
     Phase phase;
     int64_t rounding = 0;  // of pinned buffers
-    const auto add = [&](int64_t Split::* part, bool on_host, const Tensor& tensor) {
+    const auto add = [&](int64_t Split::*part, bool on_host, const Tensor& tensor) {
       const auto bytes = static_cast<int64_t>(tensor.nbytes());
       Split& place = on_host ? phase.host : phase.device;
       place.*part += bytes;
@@ -351,11 +386,11 @@ class Tracer {
     SampleJob job =
         std::ranges::max(plan_.data.prompts, {}, [](const SampleJob& candidate) { return candidate.size.area(); });
     job.steps = 1;
-    const ShapeSource source(plan_.forecast.work.shapes);
+    const ShapeSource source(with_text_rows(plan_.forecast.work.shapes, &TextRows::longest_prompt));
     restart();
     training.with_weights(Weights::plain, [&] {
-      const Tensor latents =
-          sample_latents(model_, job, [&](const std::string& words) { return source.text(words); }, at::kMeta, [] {});
+      const Tensor latents = sample_latents(
+          model_, job, [&](const std::string& words) { return source.text(words); }, at::kMeta, [] {});
       training.release_weights();
       const Loaded loaded(opened_, opened_.network(Role::picture_decoder),
                           encoder_placement(plan_.execution, Role::picture_decoder, at::kMeta));

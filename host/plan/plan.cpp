@@ -4,6 +4,7 @@
 
 #include "data/markers.h"
 #include "plan/choice.h"
+#include "plan/text_rows.h"
 #include "step/sampling.h"
 #include "util/text.h"
 
@@ -106,6 +107,7 @@ DataPlan plan_data(const Config& config, const OpenedModel& opened, World& world
     if (!trigger.empty()) prompt.text = with_markers_filled(prompt.text, trigger);
     data.prompts.push_back(settle(prompt, info, config.data[0].resolution.value_or(info.resolution)));
   }
+  data.text_rows = count_text_rows(data, opened.model());
   if (global_batch > data.order.samples()) {
     log::warn(concat("The batch of ", counted(global_batch, "image"),
                      " is larger than the dataset, so each step holds its ", counted(data.order.samples(), "sample"),

@@ -147,6 +147,7 @@ Batch BatchBuilder::build(const Draws& draws) const {
     joined.numbers = one.numbers;
     for (const auto& [name, tensor] : one.tensors) parts[name].push_back(tensor);
   }
+  for (const TextEncoder* encoder : opened_.model().text_encoders()) pad_to_longest(*encoder, parts);
   for (const auto& [name, tensors] : parts) joined.tensors[name] = at::cat(tensors);
   return joined;
 }

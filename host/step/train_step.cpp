@@ -30,6 +30,12 @@ std::string glimpse(const OptimizerState& optimizer) {
   return sum.hex();
 }
 
+std::string shapes_of(const Batch& batch) {
+  std::string shapes;
+  for (const auto& [name, tensor] : batch.tensors) shapes += concat(tensor.sizes());
+  return shapes;
+}
+
 }  // namespace
 
 TrainStep::TrainStep(TrainingModel& model, const BatchBuilder& builder, const RunSchedule& schedule,
@@ -120,11 +126,12 @@ Tensor TrainStep::accumulate_gradients(int64_t step, const Attempt& attempt) {
     world_.together([&] {
       try {
         for (size_t i = 0; i + 1 < own.size(); ++i, note_progress()) {
-          const std::pair shape(data_.image(own[i][0]).bucket, own[i].size());
-          typical_ &= !met_.insert(shape).second && !attempt.kernel_by_kernel;
-          const TrainingModel::Turn turn{.frequent = frequent_.contains(shape) && !attempt.kernel_by_kernel,
+          const Batch batch = prefetcher_.take(own[i], own[i + 1]);
+          const std::string shapes = shapes_of(batch);
+          typical_ &= !met_.insert(shapes).second && !attempt.kernel_by_kernel;
+          const TrainingModel::Turn turn{.frequent = is_frequent(own[i], shapes) && !attempt.kernel_by_kernel,
                                          .last = i + 2 == own.size()};
-          losses.push_back(model_.forward_backward(prefetcher_.take(own[i], own[i + 1]), attempt.scale / images, turn));
+          losses.push_back(model_.forward_backward(batch, attempt.scale / images, turn));
         }
         model_.reduce_gradients(most);
       } catch (const std::exception& error) {
@@ -142,6 +149,13 @@ Tensor TrainStep::accumulate_gradients(int64_t step, const Attempt& attempt) {
   Tensor both = at::stack({loss.to(at::kFloat), model_.optimizer().squared_norm(counts)});
   mesh.all.sum(both)();
   return both;
+}
+
+// Where captions keep their own lengths, a bucket has several shapes. The first to come are likely the commonest.
+bool TrainStep::is_frequent(const Draws& draws, const std::string& shapes) {
+  if (!frequent_.contains({data_.image(draws[0]).bucket, draws.size()})) return false;
+  if (frequent_shapes_.size() < frequent_buckets) frequent_shapes_.insert(shapes);
+  return frequent_shapes_.contains(shapes);
 }
 
 // Each rank has a run of the step's images, since neighbours mostly share a bucket.

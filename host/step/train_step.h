@@ -44,6 +44,7 @@ class TrainStep {
 
   double first_scale() const { return execution_.type == at::kHalf ? counters_.loss_scale : 1; }
   std::vector<Draws> micro_batches_of(int64_t step, int64_t rank) const;
+  bool is_frequent(const Draws& draws, const std::string& shapes);
   /// The loss and the gradients' squared norm, on the device. Undefined if a kernel has made them void.
   Tensor accumulate_gradients(int64_t step, const Attempt& attempt);
   /// Applies the gradients if they are finite.
@@ -67,7 +68,7 @@ class TrainStep {
   Counters& counters_;
   Prefetcher prefetcher_;
   std::set<std::pair<Size, size_t>> frequent_;  ///< the commonest buckets, each with its fullest micro-batch
-  std::set<std::pair<Size, size_t>> met_;
+  std::set<std::string> frequent_shapes_, met_;
   bool typical_ = true;
   std::string unmoved_;  ///< a glimpse of the weights, until a step has changed them
 };

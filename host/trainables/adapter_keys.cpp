@@ -23,6 +23,9 @@ std::vector<std::string> prefixes_of(const NetworkSpec& network) {
                {"diffusion_model_", "model_diffusion_model_", "lycoris_", "lora_unet_", "unet_", "unet_unet_", ""});
     return all;
   }
+  // The original layout may have it inside the denoiser.
+  if (const std::string_view inside = "lora_unet_"; network.adapter_prefix.starts_with(inside))
+    all.push_back(concat("diffusion_model_", network.adapter_prefix.substr(inside.size()), "_"));
   // Encoders are counted by their folders, and ComfyUI names them by their kinds. T5's paths tell it from a CLIP.
   const std::string number =
       std::isdigit(network.folder.back()) != 0 ? network.folder.substr(network.folder.size() - 1) : "1";
@@ -68,13 +71,17 @@ AdapterSite site_of(const Network& network, const LinearSite& layer, at::Device 
           .in = layer.in,
           .out = layer.out,
           .rows = {.count = layer.out, .halves_swapped = original.form == Original::Form::halves_swapped},
-          .device = device};
+          .device = device,
+          .pointwise = layer.weight_state->stored[0].pointwise};
+}
+
+std::string original_path(const Network& network, const std::string& path) {
+  return path_of(original_of(network, path + ".weight").name);
 }
 
 std::string kohya_key(const Network& network, const LinearSite& layer, const std::string& part) {
   if (!part.empty()) return underscored(concat("lora_", network.spec.folder, "_", part));
-  return underscored(
-      concat(network.spec.adapter_prefix, "_", path_of(original_of(network, layer.parts[0].name + ".weight").name)));
+  return underscored(concat(network.spec.adapter_prefix, "_", original_path(network, layer.parts[0].name)));
 }
 
 AdapterKey split_key(const std::string& key, const std::map<std::string, std::string>& suffixes) {
@@ -113,7 +120,7 @@ KeyIndex::Names KeyIndex::names_in(Network& network) {
       const int64_t qkv = parts[0].shape[0] + parts[1].shape[0] + parts[2].shape[0];
       add(path_of(original.name) + "_qkv" + original.name.substr(original.name.rfind('.')), {.count = qkv});
     }
-    for (int64_t row = 0; const auto& [name, shape] : parts) {
+    for (int64_t row = 0; const auto& [name, shape, pointwise] : parts) {
       const RowSpan rows =
           parts.size() == 1 && !whole.halves_swapped
               ? whole

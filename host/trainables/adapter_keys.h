@@ -11,6 +11,9 @@ std::string underscored(std::string path);
 
 AdapterSite site_of(const Network& network, const LinearSite& layer, at::Device device);
 
+/// From a layer's declared path.
+std::string original_path(const Network& network, const std::string& path);
+
 /// For the original layout's whole matrix; or for one declared `part` of it, as OneTrainer names those.
 std::string kohya_key(const Network& network, const LinearSite& layer, const std::string& part = "");
 

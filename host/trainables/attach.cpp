@@ -33,7 +33,8 @@ std::set<const LinearSite*> targets_in(const Network& network, const std::vector
     const std::vector<std::string> patterns = presets.contains(target) ? presets[target] : std::vector{target};
     bool any = false;
     for (const auto& layer : network.linears) {
-      if (std::ranges::none_of(patterns, [&](const std::string& pattern) { return matches(pattern, *layer); }))
+      if (layer->unused ||
+          std::ranges::none_of(patterns, [&](const std::string& pattern) { return matches(pattern, *layer); }))
         continue;
       found.insert(layer.get());
       any = true;
@@ -62,11 +63,13 @@ void detach_from(Network& network) {
 /// No setting trains such an encoder, and its cached outputs are those of the base model.
 void leave_out_frozen_encoders(const OpenedModel& opened, const AdapterSettings& settings, at::Device device) {
   for (const TextEncoder* encoder : opened.model().text_encoders()) {
-    if (encoder->trainable() || !is_adapted(opened.network(*encoder))) continue;
-    detach_from(opened.network(*encoder));
-    if (device.is_meta()) continue;
-    log::warn(concat("adapter.init_from (", settings.init_from.string(), ") has layers in ", encoder->folder(),
-                     ", which Gesso does not train. The run and its exports are without them."));
+    for (Network* network : opened.networks_of(*encoder)) {
+      if (encoder->trainable() || !is_adapted(*network)) continue;
+      detach_from(*network);
+      if (device.is_meta()) continue;
+      log::warn(concat("adapter.init_from (", settings.init_from.string(), ") has layers in ", network->spec.folder,
+                       ", which Gesso does not train. The run and its exports are without them."));
+    }
   }
 }
 

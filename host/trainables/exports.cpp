@@ -1,5 +1,7 @@
 #include "trainables/exports.h"
 
+#include <gesso/family_extensions.h>
+
 #include "trainables/adapter.h"
 #include "trainables/adapter_keys.h"
 #include "trainables/model_export.h"
@@ -20,7 +22,9 @@ void write_kohya_form(const fs::path& path, const OpenedModel& opened, at::Scala
   write_safetensors(path, lazily(tensors, type), metadata);
 }
 
-std::string diffusers_key(const Network& network, const std::string& path) {
+std::string diffusers_key(const Model& model, const Network& network, const std::string& path) {
+  if (network.spec.role == Role::denoiser && model.extension(original_adapter_paths) != nullptr)
+    return "diffusion_model." + original_path(network, path);
   const std::string& omitted = network.spec.omitted_in_adapters;
   return concat(network.spec.folder, ".", path.substr(path.starts_with(omitted) ? omitted.size() : 0));
 }
@@ -32,10 +36,12 @@ void write_diffusers_form(const fs::path& path, const OpenedModel& opened, at::S
   for_each_adapter(opened, [&](const Network& network, const LinearSite& layer, const AttachedAdapter& adapter) {
     const ops::Lora update = adapter.update();
     const Tensor up = update.up.cpu() * update.scale;
+    const AdapterSite site = site_of(network, layer, at::kCPU);
     int64_t row = 0;
     for (const auto& [part, features] : layer.parts) {
-      tensors[diffusers_key(network, part) + ".lora_A.weight"] = update.down;
-      tensors[diffusers_key(network, part) + ".lora_B.weight"] = up.narrow(0, row, features);
+      const std::string key = diffusers_key(opened.model(), network, part);
+      tensors[key + ".lora_A.weight"] = site.as_stored(update.down);
+      tensors[key + ".lora_B.weight"] = site.as_stored(up.narrow(0, row, features));
       row += features;
     }
   });

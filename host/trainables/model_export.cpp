@@ -33,7 +33,7 @@ LazyTensors current_weights(const OpenedModel& opened, const Network& network, a
   for (const auto& weight : network.weights) {
     for (const WeightState::InFiles& part : weight->stored) {
       tensors[part.name] = {
-          .shape = part.shape, .type = type, .make = [weight, name = part.name] {
+          .shape = part.shape_in_files(), .type = type, .make = [weight, name = part.name] {
             const Tensor whole = weight->residence != nullptr ? weight->residence->whole_value(*weight) : weight->value;
             return parts_of(*weight, whole.detach()).at(name);
           }};
@@ -60,10 +60,11 @@ void write_model_folder(const fs::path& folder, const OpenedModel& opened, at::S
     const NetworkSpec& spec = network->spec;
     // A part of the model's own folder is passed on whole, with any layers that Gesso does not read.
     const bool passed_on = !is_trained(*network) && !source.is_located(spec.folder);
-    weights[concat(spec.folder, spec.role == Role::text_encoder ? "/model" : "/diffusion_pytorch_model",
-                   ".safetensors")]
-        .merge(passed_on ? from_files(open_stored(source.weights(spec, /*whole=*/true)), type)
-                         : current_weights(opened, *network, type));
+    const auto is_its = [&](const TextEncoder* encoder) { return encoder->folder() == spec.folder; };
+    const bool of_transformers = std::ranges::any_of(opened.model().text_encoders(), is_its);
+    weights[concat(spec.folder, of_transformers ? "/model" : "/diffusion_pytorch_model", ".safetensors")].merge(
+        passed_on ? from_files(open_stored(source.weights(spec, /*whole=*/true)), type)
+                  : current_weights(opened, *network, type));
   }
 
   write_folder(folder, [&](const fs::path& temporary) {

@@ -50,11 +50,11 @@ class ColumnDora final : public LayerAdapter {
     return bias ? y + bias.get() : y;
   }
 
-  std::map<std::string, TensorMap> to_kohya(const AdapterSite& /*site*/) const override {
+  std::map<std::string, TensorMap> to_kohya(const AdapterSite& site) const override {
     std::map<std::string, TensorMap> all;
     for (const auto& [update, magnitude, rows] : terms_) {
-      all[rows.part] = kohya_tensors(update, rows);
-      all[rows.part]["dora_scale"] = magnitude.unsqueeze(0);
+      all[rows.part] = kohya_tensors(update, site, rows);
+      all[rows.part]["dora_scale"] = site.as_stored(magnitude.unsqueeze(0));
     }
     return all;
   }

@@ -46,8 +46,8 @@ class Dora final : public Lora {
 
   std::map<std::string, TensorMap> to_kohya(const AdapterSite& site) const override {
     auto all = Lora::to_kohya(site);
-    all[""]["dora_scale"] =
-        site.rows.reordered(magnitude_ * plain_lengths(site.weight) / updated_lengths(site.weight)).unsqueeze(1);
+    all[""]["dora_scale"] = site.as_stored(
+        site.rows.reordered(magnitude_ * plain_lengths(site.weight) / updated_lengths(site.weight)).unsqueeze(1));
     return all;
   }
 

@@ -34,12 +34,12 @@ Tensor Lora::apply(ops::Linear layer, double strength, const Dropout& dropout) c
 }
 
 std::map<std::string, TensorMap> Lora::to_kohya(const AdapterSite& site) const {
-  return {{"", kohya_tensors(update_, site.rows)}};
+  return {{"", kohya_tensors(update_, site, site.rows)}};
 }
 
-TensorMap kohya_tensors(const ops::Lora& update, const RowSpan& rows) {
-  return {{"lora_down.weight", update.down},
-          {"lora_up.weight", rows.reordered(update.up)},
+TensorMap kohya_tensors(const ops::Lora& update, const AdapterSite& site, const RowSpan& rows) {
+  return {{"lora_down.weight", site.as_stored(update.down)},
+          {"lora_up.weight", site.as_stored(rows.reordered(update.up))},
           {"alpha", alpha_tensor({update.down.size(0), update.scale})}};
 }
 

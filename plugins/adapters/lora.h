@@ -48,7 +48,7 @@ ops::Lora take_update(const AdapterSite& site, StoredUpdate& stored);
 /// For the whole layer, on its device.
 ops::Lora take_whole_update(const AdapterSite& site, std::vector<StoredUpdate>& updates);
 
-TensorMap kohya_tensors(const ops::Lora& update, const RowSpan& rows);
+TensorMap kohya_tensors(const ops::Lora& update, const AdapterSite& site, const RowSpan& rows);
 
 /// Of the rows of `weight` + `update`, which is never formed. A row of zeros, as pruned models have, gives a tiny
 /// length.

@@ -115,6 +115,8 @@ class Fused : public Strategy, ReadsLoraCopies {
     add(fused::residual);
     add(fused::joint_attention);
     add(fused::concat_activation);
+    add(fused::rms_modulate);
+    add(fused::sigmoid_gate);
     add(fused::dequantize);
     return all;
   }

@@ -132,11 +132,8 @@ class Flux2Family final : public Family {
   std::vector<Exclusion> exclusions() const override { return {}; }
 
   std::vector<Option> options() const override {
-    return {parts::part_option("vae", "the VAE"),
-            parts::part_option("llm", "the text encoder, Mistral or Qwen3"),
-            {.name = "distilled",
-             .type = OptionType::boolean,
-             .help = "Whether a single file holds the distilled klein, which its shapes cannot tell; base if unset"}};
+    return {parts::part_option("vae", "the VAE"), parts::part_option("llm", "the text encoder, Mistral or Qwen3"),
+            parts::distilled_option("the distilled klein")};
   }
 
   bool recognises(const ModelFiles& files) const override {
@@ -145,13 +142,7 @@ class Flux2Family final : public Family {
   }
 
   std::unique_ptr<Model> open(ModelFiles& files, const Options& options, Networks& networks) const override {
-    const bool* distilled = options.find<bool>("distilled");
-    if (distilled != nullptr && files.single_file() == nullptr) {
-      fail(
-          "model.distilled is for single files, and model.path is a folder, whose model_index.json says so itself. "
-          "Remove it.");
-    }
-    describe_single_file(files, Generation::flux2, distilled != nullptr && *distilled);
+    describe_single_file(files, Generation::flux2, parts::is_distilled_file(files, options));
     return std::make_unique<Flux2>(files, options, networks);
   }
 

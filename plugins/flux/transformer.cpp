@@ -3,8 +3,6 @@
 #include <gesso/ops.h>
 #include <gesso/parts/embeddings.h>
 
-#include <numeric>
-
 namespace flux {
 
 using namespace gesso;
@@ -164,17 +162,14 @@ Sizes::Sizes(const ConfigFile& config, Generation generation)
       patch(config.size("in_channels", first ? 64 : 128)),
       text(config.size("joint_attention_dim", first ? 4096 : 15360)),
       pooled(config.size("pooled_projection_dim", 768)),
-      rope_axes(config.sizes("axes_dims_rope", first ? Shape{16, 56, 56} : Shape{32, 32, 32, 32})),
+      rope_axes(parts::rotation_axes(config, "axes_dims_rope", first ? Shape{16, 56, 56} : Shape{32, 32, 32, 32},
+                                     head_width)),
       rope_base(config.number("rope_theta", first ? 10000 : 2000)),
       guided(config.flag("guidance_embeds", !first)) {
   if (config.size("patch_size", 1) != 1) config.reject("patch_size", "1");
   if (config.number("eps", 1e-6) != 1e-6) config.reject("eps", "1e-6");
   if (config.size("out_channels", patch) != patch) {
     config.reject("out_channels", "it to equal in_channels (the Fill, Canny and Depth models are not supported)");
-  }
-  if (rope_axes.size() != (first ? 3 : 4) || std::reduce(rope_axes.begin(), rope_axes.end()) != head_width ||
-      std::ranges::any_of(rope_axes, [](int64_t features) { return features % 2 != 0; })) {
-    config.reject("axes_dims_rope", concat(first ? 3 : 4, " even numbers that add up to attention_head_dim"));
   }
 }
 

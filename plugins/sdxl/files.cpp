@@ -47,7 +47,7 @@ parts::Layout original_layout(const Sizes& sizes) {
   return parts::Layout(std::move(rules));
 }
 
-std::string unet_config(const StoredTensors& stored) {
+std::string unet_config(const StoredTensors& stored, bool xl) {
   constexpr int64_t head_width = 64;
   const auto depth = [&](const std::string& stage) { return stored.count(stage + ".1.transformer_blocks."); };
   int64_t resnets = 0;
@@ -62,8 +62,8 @@ std::string unet_config(const StoredTensors& stored) {
   int64_t text = 0;
   for (int64_t first = 0; stored.has_under(concat("input_blocks.", first + 1, ".")); first += resnets + 1) {
     const std::string stage = concat("input_blocks.", first + 1);
-    heads.push_back(
-        std::max<int64_t>(1, widths.emplace_back(stored.size(stage + ".0.in_layers.2.weight")) / head_width));
+    widths.push_back(stored.size(stage + ".0.in_layers.2.weight"));
+    heads.push_back(xl ? std::max<int64_t>(1, widths.back() / head_width) : 8);
     if (depth(stage) > 0) text = stored.size(stage + ".1.transformer_blocks.0.attn2.to_k.weight", 1);
     // diffusers wants a depth of 1 where there is no attention, and one number where all of a level's agree.
     const auto describe = [&](const char* stages, int64_t start, int64_t count, const char* type,
@@ -80,68 +80,79 @@ std::string unet_config(const StoredTensors& stored) {
   if (widths.empty()) stored.size("input_blocks.1.0.in_layers.2.weight");
 
   const int64_t channels = stored.size("input_blocks.0.0.weight", 1);
-  return json_object({{"_class_name", "UNet2DConditionModel"},
-                      {"sample_size", 128},
-                      {"in_channels", channels},
-                      {"block_out_channels", json_list(widths)},
-                      {"attention_head_dim", json_list(heads)},
-                      {"layers_per_block", resnets},
-                      {"down_block_types", json_list(down_types)},
-                      {"up_block_types", json_list(up_types)},
-                      {"mid_block_type", depth("middle_block") > 0 ? "UNetMidBlock2DCrossAttn" : "UNetMidBlock2D"},
-                      {"transformer_layers_per_block", down_depths + "]"},
-                      {"reverse_transformer_layers_per_block", up_depths + "]"},
-                      {"cross_attention_dim", text},
-                      {"use_linear_projection", true},
-                      {"addition_embed_type", "text_time"},
-                      {"addition_time_embed_dim", 256},
-                      {"projection_class_embeddings_input_dim", stored.size("label_emb.0.0.weight", 1)}});
+  std::vector<std::pair<std::string, Value>> fields{
+      {"_class_name", "UNet2DConditionModel"},
+      {"sample_size", xl ? 128 : 64},
+      {"in_channels", channels},
+      {"block_out_channels", json_list(widths)},
+      {"attention_head_dim", json_list(heads)},
+      {"layers_per_block", resnets},
+      {"down_block_types", json_list(down_types)},
+      {"up_block_types", json_list(up_types)},
+      {"mid_block_type", depth("middle_block") > 0 ? "UNetMidBlock2DCrossAttn" : "UNetMidBlock2D"},
+      {"transformer_layers_per_block", down_depths + "]"},
+      {"reverse_transformer_layers_per_block", up_depths + "]"},
+      {"cross_attention_dim", text},
+      {"use_linear_projection", xl}};
+  if (!xl) return json_object(fields);
+  fields.insert(fields.end(), {{"addition_embed_type", "text_time"},
+                               {"addition_time_embed_dim", 256},
+                               {"projection_class_embeddings_input_dim", stored.size("label_emb.0.0.weight", 1)}});
+  return json_object(fields);
 }
 
-std::string scheduler_config() {
-  return json_object({{"_class_name", "EulerDiscreteScheduler"},
-                      {"beta_schedule", "scaled_linear"},
-                      {"beta_start", 0.00085},
-                      {"beta_end", 0.012},
-                      {"prediction_type", "epsilon"},
-                      {"rescale_betas_zero_snr", false},
-                      {"timestep_spacing", "leading"},
-                      {"steps_offset", 1}});
+std::string scheduler_config(const char* name, bool xl) {
+  std::vector<std::pair<std::string, Value>> fields{{"_class_name", name},           {"beta_schedule", "scaled_linear"},
+                                                    {"beta_start", 0.00085},         {"beta_end", 0.012},
+                                                    {"prediction_type", "epsilon"},  {"rescale_betas_zero_snr", false},
+                                                    {"timestep_spacing", "leading"}, {"steps_offset", 1}};
+  if (!xl) fields.insert(fields.end(), {{"skip_prk_steps", true}, {"set_alpha_to_one", false}, {"clip_sample", false}});
+  return json_object(fields);
 }
 
 }  // namespace
 
-bool is_single_file(const ModelFiles& files) {
+std::optional<Generation> generation_of(const ModelFiles& files) {
+  if (!parts::denoiser_has(files, "input_blocks.0.0.weight")) return std::nullopt;
   const StoredTensors* file = files.single_file();
-  if (file == nullptr) return false;
   const StoredTensors stored = parts::denoiser_tensors(*file);
-  if (!stored.has("input_blocks.0.0.weight")) return false;
   const auto refuse = [&](const char* what) {
-    fail(file->files[0].string(), " is ", what, ", which Gesso does not support. Use an SDXL base model.");
+    fail(file->files[0].string(), " is ", what, ", which Gesso does not support. Use an SD 1.5 or SDXL base model.");
   };
-  if (!stored.has("label_emb.0.0.weight")) refuse("a Stable Diffusion 1 or 2 model");
+  const bool xl = stored.has("label_emb.0.0.weight");
+  const std::string keys = "middle_block.1.transformer_blocks.0.attn2.to_k.weight";
+  if (!xl && stored.has(keys) && stored.size(keys, 1) == 1024) refuse("a Stable Diffusion 2 model");
   if (file->has_under("edm_")) refuse("an EDM model, such as Playground 2.5 or CosXL");
-  if (stored.size("label_emb.0.0.weight", 1) == 2560) refuse("the SDXL refiner");
+  if (xl && stored.size("label_emb.0.0.weight", 1) == 2560) refuse("the SDXL refiner");
   if (stored.size("input_blocks.0.0.weight", 1) != 4) refuse("an inpainting or editing model");
-  return true;
+  return xl ? Generation::sdxl : Generation::sd15;
 }
 
-void describe_single_file(ModelFiles& files) {
+void describe_single_file(ModelFiles& files, Generation generation) {
   if (files.single_file() == nullptr) return;
+  const bool xl = generation == Generation::sdxl;
+  const char* scheduler = xl ? "EulerDiscreteScheduler" : "PNDMScheduler";
   const StoredTensors stored = parts::denoiser_tensors(*files.single_file());
   files.locate("unet", stored);
-  files.describe("unet/config.json", unet_config(stored));
-  files.describe("scheduler/scheduler_config.json", scheduler_config());
-  files.describe("model_index.json",
-                 json_object({{"_class_name", "StableDiffusionXLPipeline"},
-                              {"force_zeros_for_empty_prompt", true},
-                              {"scheduler", R"(["diffusers", "EulerDiscreteScheduler"])"},
-                              {"unet", R"(["diffusers", "UNet2DConditionModel"])"},
-                              {"vae", R"(["diffusers", "AutoencoderKL"])"},
-                              {"text_encoder", R"(["transformers", "CLIPTextModel"])"},
-                              {"text_encoder_2", R"(["transformers", "CLIPTextModelWithProjection"])"},
-                              {"tokenizer", R"(["transformers", "CLIPTokenizer"])"},
-                              {"tokenizer_2", R"(["transformers", "CLIPTokenizer"])"}}));
+  files.describe("unet/config.json", unet_config(stored, xl));
+  files.describe("scheduler/scheduler_config.json", scheduler_config(scheduler, xl));
+  std::vector<std::pair<std::string, Value>> index{
+      {"_class_name", xl ? "StableDiffusionXLPipeline" : "StableDiffusionPipeline"},
+      {"scheduler", json_list(std::vector<std::string>{"diffusers", scheduler})},
+      {"unet", R"(["diffusers", "UNet2DConditionModel"])"},
+      {"vae", R"(["diffusers", "AutoencoderKL"])"},
+      {"text_encoder", R"(["transformers", "CLIPTextModel"])"},
+      {"tokenizer", R"(["transformers", "CLIPTokenizer"])"}};
+  if (xl) {
+    index.insert(index.end(), {{"force_zeros_for_empty_prompt", true},
+                               {"text_encoder_2", R"(["transformers", "CLIPTextModelWithProjection"])"},
+                               {"tokenizer_2", R"(["transformers", "CLIPTokenizer"])"}});
+  } else {
+    index.insert(index.end(), {{"safety_checker", "[null, null]"},
+                               {"feature_extractor", "[null, null]"},
+                               {"requires_safety_checker", false}});
+  }
+  files.describe("model_index.json", json_object(index));
 }
 
 NetworkSpec denoiser_spec(const Sizes& sizes) {

@@ -88,7 +88,7 @@ std::string settle_prediction(ModelFiles& files, const Options& options) {
   const auto* stated = options.find<std::string>("prediction");
   const std::string chosen = stated != nullptr ? *stated : "auto";
   if (chosen == "auto" && marks.unknown && !marks.v) {
-    fail("Gesso trains SDXL to predict epsilon or v, but ", *marks.unknown,
+    fail("Gesso trains this family to predict epsilon or v, but ", *marks.unknown,
          ". If the model predicts one of those, set model.prediction to it.");
   }
   if (chosen == "epsilon" && marks.v) {

@@ -87,8 +87,11 @@ auto stage(const Scope& scope, int64_t index, int64_t in, const Sizes::Level& le
   if (depth > 0) {
     const Scope inner = scope / "attentions" / index;
     const GroupNorm norm(inner / "norm", s.groups, level.width, 1e-6);
-    const Linear enter(inner / "proj_in", level.width, level.width);
-    const Linear leave(inner / "proj_out", level.width, level.width);
+    const auto projection = [&](const Scope& own) {
+      return s.xl ? Linear(own, level.width, level.width) : Linear::pointwise(own, level.width, level.width);
+    };
+    const Linear enter = projection(inner / "proj_in");
+    const Linear leave = projection(inner / "proj_out");
     std::vector<Block> blocks;
     blocks.reserve(depth);
     for (int64_t i = 0; i < depth; ++i) {
@@ -109,7 +112,8 @@ auto stage(const Scope& scope, int64_t index, int64_t in, const Sizes::Level& le
 
 /// A config gives one number for all levels or one for each, and a level may have one for each of its resnets.
 Shape spread(const ConfigFile& config, const std::string& key, size_t level, size_t levels, int64_t resnets) {
-  const auto rows = config.integer_rows(key);
+  const auto rows =
+      config.has(key) ? config.integer_rows(key) : std::vector<Shape>{{key == "attention_head_dim" ? 8 : 1}};
   if (rows.size() != 1 && rows.size() != levels) config.reject(key, "a number, or one for each level");
   Shape row = rows[rows.size() == 1 ? 0 : level];
   if (row.size() == 1) row.resize(resnets, row[0]);
@@ -117,29 +121,32 @@ Shape spread(const ConfigFile& config, const std::string& key, size_t level, siz
   return row;
 }
 
-void require_sdxl(const ConfigFile& config) {
-  for (const auto& [key, value] :
-       {std::pair("addition_embed_type", "text_time"), {"act_fn", "silu"}, {"resnet_time_scale_shift", "default"}}) {
+void require_usual(const ConfigFile& config, bool xl) {
+  for (const auto& [key, value] : {std::pair("addition_embed_type", xl ? "text_time" : "null"),
+                                   {"act_fn", "silu"},
+                                   {"resnet_time_scale_shift", "default"}}) {
     if (config.text(key, value) != value) config.reject(key, value);
   }
   for (const char* key : {"time_cond_proj_dim", "class_embed_type", "encoder_hid_dim", "time_embedding_dim"}) {
     if (config.has(key)) config.reject(key, "null");
   }
-  if (!config.flag("use_linear_projection", false)) config.reject("use_linear_projection", "true");
+  if (config.flag("use_linear_projection", false) != xl)
+    config.reject("use_linear_projection", xl ? "true" : "false (SD 2 is not supported)");
   if (!config.flag("flip_sin_to_cos", true)) config.reject("flip_sin_to_cos", "true");
   if (config.number("freq_shift", 0) != 0) config.reject("freq_shift", "0");
 }
 
 }  // namespace
 
-Sizes::Sizes(const ConfigFile& config)
-    : channels(config.size("in_channels", 4)),
+Sizes::Sizes(const ConfigFile& config, Generation generation)
+    : xl(generation == Generation::sdxl),
+      channels(config.size("in_channels", 4)),
       groups(config.size("norm_num_groups", 32)),
       text(config.size("cross_attention_dim")),
-      size_features(config.size("addition_time_embed_dim")),
-      added(config.size("projection_class_embeddings_input_dim")),
+      size_features(xl ? config.size("addition_time_embed_dim") : 0),
+      added(xl ? config.size("projection_class_embeddings_input_dim") : 0),
       epsilon(config.number("norm_eps", 1e-5)) {
-  require_sdxl(config);
+  require_usual(config, xl);
   const Shape widths = config.sizes("block_out_channels");
   const int64_t resnets = config.size("layers_per_block", 2);
   const std::string depths = "transformer_layers_per_block";
@@ -161,13 +168,13 @@ Sizes::Sizes(const ConfigFile& config)
   const std::string middle = config.text("mid_block_type", "UNetMidBlock2DCrossAttn");
   if (middle != "UNetMidBlock2D" && middle != "UNetMidBlock2DCrossAttn")
     config.reject("mid_block_type", "UNetMidBlock2DCrossAttn or UNetMidBlock2D");
-  if (middle != "UNetMidBlock2D") middle_depth = config.integer_rows(depths).back().at(0);
+  if (middle != "UNetMidBlock2D") middle_depth = config.has(depths) ? config.integer_rows(depths).back().at(0) : 1;
 }
 
 Unet::Unet(const Scope& scope, const Sizes& s)
     : sizes_(s),
       time_in_(parts::embedder(scope / "time_embedding", s.down[0].width, time_width(s))),
-      added_in_(parts::embedder(scope / "add_embedding", s.added, time_width(s))),
+      added_in_(s.xl ? parts::embedder(scope / "add_embedding", s.added, time_width(s)) : nullptr),
       out_norm_(scope / "conv_norm_out", s.groups, s.down[0].width, s.epsilon),
       out_(scope / "conv_out", s.down[0].width, s.channels) {
   Shape skips;
@@ -206,9 +213,12 @@ Unet::Unet(const Scope& scope, const Sizes& s)
 
 Tensor Unet::operator()(const Tensor& latents, const Tensor& time, const Tensor& text, const Tensor& pooled,
                         const Tensor& geometry) const {
-  const Tensor sizes = parts::sinusoids(geometry.flatten(), sizes_.size_features).view({geometry.size(0), -1});
-  const Tensor embedding = at::silu(time_in_(parts::sinusoids(time, sizes_.down[0].width)) +
-                                    added_in_(at::cat({pooled.to(at::kFloat), sizes}, 1)));
+  Tensor embedding = time_in_(parts::sinusoids(time, sizes_.down[0].width));
+  if (added_in_) {
+    const Tensor sizes = parts::sinusoids(geometry.flatten(), sizes_.size_features).view({geometry.size(0), -1});
+    embedding = embedding + added_in_(at::cat({pooled.to(at::kFloat), sizes}, 1));
+  }
+  embedding = at::silu(embedding);
 
   Tensor x = latents;
   Tensors skips;

@@ -10,8 +10,11 @@ using gesso::Tensor;
 inline constexpr const char* transformer_block_class = "BasicTransformerBlock";
 inline constexpr const char* resnet_class = "ResnetBlock2D";
 
+/// SD 1.5 is told only the time and the text, and its transformers begin and end with 1x1 convolutions.
+enum class Generation : uint8_t { sd15, sdxl };
+
 struct Sizes {
-  explicit Sizes(const gesso::ConfigFile& config);
+  Sizes(const gesso::ConfigFile& config, Generation generation);
 
   /// One resolution, on the way down or up.
   struct Level {
@@ -19,6 +22,7 @@ struct Sizes {
     gesso::Shape depths;  ///< for each resnet, the transformer blocks that follow it; 0 for none
   };
 
+  bool xl;
   std::vector<Level> down, up;
   int64_t middle_depth = 0;  ///< 0 for a middle of one resnet, as in the distilled models
   int64_t channels, groups;
@@ -31,9 +35,9 @@ class Unet {
  public:
   Unet(const gesso::Scope& scope, const Sizes& sizes);
 
-  /// `time` is [B], from 0 to 999, and `geometry` is [B, 6].
-  Tensor operator()(const Tensor& latents, const Tensor& time, const Tensor& text, const Tensor& pooled,
-                    const Tensor& geometry) const;
+  /// `time` is [B], from 0 to 999, and `geometry` is [B, 6]. Only SDXL takes the last two.
+  Tensor operator()(const Tensor& latents, const Tensor& time, const Tensor& text, const Tensor& pooled = {},
+                    const Tensor& geometry = {}) const;
 
  private:
   using Layer = std::function<Tensor(const Tensor&)>;

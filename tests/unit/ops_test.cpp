@@ -18,12 +18,12 @@ Kernel plain_as_kernel() {
 
 std::vector<Kernel> every_op() {
   using namespace ops;
-  return {plain_as_kernel<ops::Linear>(),    plain_as_kernel<Convolution>(),     plain_as_kernel<Attention>(),
-          plain_as_kernel<ops::LayerNorm>(), plain_as_kernel<ops::RmsNorm>(),    plain_as_kernel<ops::GroupNorm>(),
-          plain_as_kernel<NormModulate>(),   plain_as_kernel<NormRope>(),        plain_as_kernel<Activate>(),
-          plain_as_kernel<Concat>(),         plain_as_kernel<GatedActivation>(), plain_as_kernel<GatedResidual>(),
-          plain_as_kernel<Residual>(),       plain_as_kernel<JointAttention>(),  plain_as_kernel<ConcatActivation>(),
-          plain_as_kernel<Dequantize>()};
+  return {plain_as_kernel<ops::Linear>(),    plain_as_kernel<Convolution>(),      plain_as_kernel<Attention>(),
+          plain_as_kernel<ops::LayerNorm>(), plain_as_kernel<ops::RmsNorm>(),     plain_as_kernel<ops::GroupNorm>(),
+          plain_as_kernel<NormModulate>(),   plain_as_kernel<NormRope>(),         plain_as_kernel<Activate>(),
+          plain_as_kernel<Concat>(),         plain_as_kernel<GatedActivation>(),  plain_as_kernel<GatedResidual>(),
+          plain_as_kernel<RmsModulate>(),    plain_as_kernel<SigmoidGate>(),      plain_as_kernel<Residual>(),
+          plain_as_kernel<JointAttention>(), plain_as_kernel<ConcatActivation>(), plain_as_kernel<Dequantize>()};
 }
 
 Kernel labelled(const std::string& label, const std::vector<Kernel>& kernels) {
@@ -82,9 +82,10 @@ TEST_CASE("each fused kernel agrees with its plain version, in value and gradien
 
 TEST_CASE("own kernels: each for rows agrees with its plain version, at widths around a warp's and a block's") {
   using namespace ops;
-  const std::set on_rows{ops::RmsNorm::name, NormModulate::name,     NormRope::name,       ops::LayerNorm::name,
-                         Residual::name,     ConcatActivation::name, JointAttention::name, Dequantize::name,
-                         Activate::name,     GatedActivation::name,  GatedResidual::name};
+  const std::set on_rows{ops::RmsNorm::name,   NormModulate::name, NormRope::name,    ops::LayerNorm::name,
+                         Residual::name,       RmsModulate::name,  SigmoidGate::name, ConcatActivation::name,
+                         JointAttention::name, Dequantize::name,   Activate::name,    GatedActivation::name,
+                         GatedResidual::name};
   const Device device = test::device();
   for (const Kernel& kernel : test::kernels_of("fused")) {
     if (!on_rows.contains(kernel.op)) continue;

@@ -25,7 +25,23 @@ PARTS = {
     "plugins": [*PYTEST, "tests/test_conformance.py"],
     "distributed": [*PYTEST, "tests/test_distributed.py"],
     "demo": ["env", "GESSO_NO_FALLBACK=1", "{python}", "-m", "demo.run", "--device", "{device}"],
-    **{f"bench-{part}": [*BENCH, part] for part in ("sdxl", "sd3", "flux1", "flux2", "job", "optimizer", "fsdp")},
+    **{
+        f"bench-{part}": [*BENCH, part]
+        for part in (
+            "sdxl",
+            "sd3",
+            "flux1",
+            "flux2",
+            "sd15",
+            "z-image",
+            "krea2",
+            "anima",
+            "qwen-image",
+            "job",
+            "optimizer",
+            "fsdp",
+        )
+    },
 }
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 
+from tools.reference.base import Reference
 from tools.reference.dumps import Tensors
-from tools.reference.families import Reference
 
 # By Gesso's name for a trained tensor, the parameters that are its rows.
 Twins = dict[str, list[Any]]
@@ -38,7 +38,11 @@ def add_lora(reference: Reference, rank: int, alpha: float, *, text_encoders: bo
     freeze(reference)
     for network in networks(reference, text_encoders=text_encoders).values():
         is_target = reference.is_default_target if network is reference.denoiser else lambda path: "layers." in path
-        linears = [path for path, layer in network.named_modules() if isinstance(layer, torch.nn.Linear)]
+        linears = [
+            path
+            for path, layer in network.named_modules()
+            if isinstance(layer, torch.nn.Linear) or path.endswith((".proj_in", ".proj_out"))  # SD 1.5's are 1x1
+        ]
         config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(filter(is_target, linears)), use_dora=dora)
         inject_adapter_in_model(config, network)
         for parameter in network.parameters():
@@ -68,8 +72,8 @@ def twins_of(reference: Reference, weights: Tensors) -> Twins:
             twins[name] = [layer.ia3_l["default"] for layer in layers]
         else:
             twins[name] = [getattr(layer, kind) for layer in layers]
-        for part, rows in zip(twins[name], value.split([len(part) for part in twins[name]]), strict=True):
-            part.data.copy_(rows)
+        for part, rows in zip(twins[name], value.flatten().split([part.numel() for part in twins[name]]), strict=True):
+            part.data.copy_(rows.view_as(part))
     for layer in reference.unread_layers():
         layer.requires_grad_(False)
     if set(map(id, trained_parameters(reference))) != {id(part) for parts in twins.values() for part in parts}:

@@ -22,7 +22,7 @@ def randomise_constants(model: Any) -> None:
     """Fresh norm weights are all 1 and many biases all 0, which would hide their being swapped or left out."""
     with torch.no_grad():
         for tensor in model.parameters():
-            if tensor.dim() == 1 and tensor.min() == tensor.max():
+            if tensor.min() == tensor.max():
                 tensor.add_(torch.randn_like(tensor), alpha=0.2)
         for name, tensor in model.named_buffers():
             if name in ("pos_embed.pos_embed", "bn.running_mean"):
@@ -162,6 +162,22 @@ class Folder:
         else:
             config = transformers.Qwen3Config(num_hidden_layers=28, rope_theta=1e6, tie_word_embeddings=tied, **text)
             self.add("text_encoder", transformers.Qwen3ForCausalLM(config))
+
+    def add_qwen(self, model: Any, config: Any, text: dict[str, Any], vision: dict[str, Any] | None = None) -> None:
+        """`model` and `config` are transformers' classes."""
+        sentences = [*self.sentences, vocabularies.QWEN_TEMPLATE]
+        vocabulary = vocabularies.write_qwen(self.tokenizer_of("text_encoder", "Qwen2Tokenizer"), sentences)
+        text = {"vocab_size": vocabulary, "initializer_range": text["hidden_size"] ** -0.5} | text
+        if vision is None:
+            return self.add("text_encoder", model(config(**text)))
+        tower = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 8} | vision
+        return self.add("text_encoder", model(config(text_config=text, vision_config=tower)))
+
+    def add_qwen_image_vae(self) -> int:
+        """Returns its channels."""
+        vae = diffusers.AutoencoderKLQwenImage(**self.sizes["qwen_vae"])
+        self.add("vae", vae)
+        return int(vae.config.z_dim)
 
     def make_vae(self, channels: int, *, folds: bool = False, **config: Any) -> Any:
         levels = len(self.sizes["vae"]["block_out_channels"])

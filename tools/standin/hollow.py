@@ -37,8 +37,9 @@ def write_hollow(folder: Path, release: Path, tokenizers: Path) -> Path:
     for listing in (release / "shapes").iterdir():
         name = "model" if listing.stem.startswith("text_encoder") else "diffusion_pytorch_model"
         write_zeros(folder / listing.stem / f"{name}.safetensors", read_shapes(listing))
-    for part, entry in json.loads((folder / "model_index.json").read_text()).items():
-        if not part.startswith("tokenizer"):
+    [index] = folder.glob("*model_index.json")
+    for part, entry in json.loads(index.read_text()).items():
+        if "tokenizer" not in part:
             continue
         kind = next((name for start, name in TOKENIZERS.items() if entry[1].startswith(start)), "qwen")
         (folder / part).mkdir(exist_ok=True)

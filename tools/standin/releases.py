@@ -1,15 +1,18 @@
 """What each release is made of."""
 
 import functools
+import json
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
 
+from tools.standin import qwen_releases
 from tools.standin.folder import Folder
 from tools.standin.sizes import TINY, Sizes
 
+BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
 NO_QUANT_CONVS = {"use_quant_conv": False, "use_post_quant_conv": False}
 
 
@@ -17,6 +20,22 @@ def add_vae(folder: Folder, channels: int, **config: Any) -> int:
     vae = folder.make_vae(channels, **config)
     folder.add("vae", vae)
     return int(vae.config.latent_channels)
+
+
+def write_sd15(folder: Folder, _release: str) -> None:
+    folder.add_clip("text_encoder", "clip_l", projects=False)
+    add_vae(folder, 4)
+    text = folder.sizes["clip_l"]["hidden_size"]
+    folder.add_denoiser(
+        "unet", lambda: diffusers.UNet2DConditionModel(sample_size=64, cross_attention_dim=text, **folder.sizes["sd15"])
+    )
+    # As published, it leaves the rest to the defaults of whichever sampler reads it.
+    sampler = {"_class_name": "PNDMScheduler", "skip_prk_steps": True, "set_alpha_to_one": False, "clip_sample": False}
+    (folder.path / "scheduler").mkdir()
+    (folder.path / "scheduler/scheduler_config.json").write_text(json.dumps(BETAS | sampler))
+    folder.index |= {"scheduler": ["diffusers", "PNDMScheduler"]}
+    folder.index |= {"safety_checker": [None, None], "feature_extractor": [None, None]}
+    folder.finish("StableDiffusionPipeline", requires_safety_checker=False)
 
 
 def write_sdxl(folder: Folder, release: str) -> None:
@@ -37,11 +56,10 @@ def write_sdxl(folder: Folder, release: str) -> None:
         **sizes["sdxl"],
     )
     folder.add_denoiser("unet", unet)
-    betas = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
     process: dict[str, Any] = {"timestep_spacing": "leading"}
     if release == "sdxl-v-prediction":
         process = {"timestep_spacing": "trailing", "prediction_type": "v_prediction", "rescale_betas_zero_snr": True}
-    folder.add("scheduler", diffusers.EulerDiscreteScheduler(**betas, **process))
+    folder.add("scheduler", diffusers.EulerDiscreteScheduler(**BETAS, **process))
     folder.finish("StableDiffusionXLPipeline", force_zeros_for_empty_prompt=True)
 
 
@@ -134,6 +152,11 @@ RELEASES = {
     **dict.fromkeys(
         ["flux2-dev", "flux2-klein-4b", "flux2-klein-base-4b", "flux2-klein-9b", "flux2-klein-base-9b"], write_flux2
     ),
+    "sd1.5": write_sd15,
+    **dict.fromkeys(["z-image", "z-image-turbo"], qwen_releases.write_z_image),
+    **dict.fromkeys(["krea2-raw", "krea2-turbo"], qwen_releases.write_krea2),
+    "anima": qwen_releases.write_anima,
+    "qwen-image": qwen_releases.write_qwen_image,
 }
 
 

@@ -19,6 +19,12 @@ SENTENCES = [
     "the quick brown fox jumps over 12 lazy dogs... isn't it (very) quick?",
 ]
 
+# With its words whole, it has as many tokens as with the real vocabulary, which the pipelines count on.
+QWEN_TEMPLATE = (
+    "system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, spatial relationships of "
+    "the objects and background:\nuser\nassistant\n"
+)
+
 
 def write_clip(folder: Path, sentences: Sequence[str], pad: str = END) -> int:
     """As published: vocab.json and merges.txt."""
@@ -60,7 +66,7 @@ def learn_bytes(sentences: Sequence[str], pattern: str) -> Tokenizer:
     learner.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     learner.train_from_iterator(
-        sentences, trainers.BpeTrainer(vocab_size=600, initial_alphabet=alphabet, show_progress=False)
+        sentences, trainers.BpeTrainer(vocab_size=800, initial_alphabet=alphabet, show_progress=False)
     )
     return learner
 
@@ -71,8 +77,8 @@ def write_qwen(folder: Path, sentences: Sequence[str]) -> int:
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     tokenizer.add_tokens([AddedToken(word, normalized=False) for word in ("<think>", "</think>")])
     tokenizer.chat_template = (
-        "{{ '<|im_start|>user\n' + messages[0].content + '<|im_end|>\n"
-        "<|im_start|>assistant\n<think>\n\n</think>\n\n' }}"
+        "{{ '<|im_start|>user\n' + messages[0].content + '<|im_end|>\n<|im_start|>assistant\n' }}"
+        "{{ '' if enable_thinking else '<think>\n\n</think>\n\n' }}"
     )
     tokenizer.save_pretrained(folder)
     return len(tokenizer)

@@ -40,6 +40,8 @@ Tensors both_ways(const AttentionBackend& backend, const Heads& heads, const Ten
   return all;
 }
 
+bool is_for_keys(const Tensor& mask) { return mask.dim() == 4 && mask.size(2) == 1; }
+
 /// Throws unless the back end agrees with the plain one on a small input with these heads.
 void probe(const AttentionBackend& backend, const Heads& like) {
   const at::NoGradGuard no_grad;
@@ -53,7 +55,7 @@ void probe(const AttentionBackend& backend, const Heads& like) {
   if (like.mask.defined()) {
     const Tensor bias = at::randn({queries, keys}, generator);
     const Tensor mask = like.mask.scalar_type() == at::kBool ? bias.gt(0).fill_diagonal_(true) : bias;
-    heads.mask = mask.to(like.mask.options());
+    heads.mask = (is_for_keys(like.mask) ? mask.narrow(0, 0, 1) : mask).to(like.mask.options());
   }
   const Tensor gradient = random(queries);
   const Tensors expected = both_ways(chunked_attention(), heads, gradient);
@@ -88,8 +90,9 @@ Tensor attend(const ops::Attention& op, const AttentionBackend& backend) {
   }();
   if (!backend.takes(heads)) return {};
   const bool is_last = backend.name == chunked_attention().name;
-  if (const std::string kind = concat(backend.name, op.q.device(), op.q.scalar_type(), op.q.size(3), ' ', op.causal,
-                                      op.mask.defined() ? op.mask.scalar_type() : at::ScalarType::Undefined);
+  if (const std::string kind =
+          concat(backend.name, op.q.device(), op.q.scalar_type(), op.q.size(3), ' ', op.causal, is_for_keys(op.mask),
+                 op.mask.defined() ? op.mask.scalar_type() : at::ScalarType::Undefined);
       !probed.contains(kind)) {
     if (!is_last) probe(backend, heads);
     probed.insert(kind);

@@ -37,6 +37,10 @@ Tensor bias_of(const Heads& h) {
   return bias.expand(shape);
 }
 
+std::optional<Tensor> optional_bias(const Heads& h) {
+  return h.mask.defined() ? std::optional(bias_of(h)) : std::nullopt;
+}
+
 const AttentionBackend cudnn{
     "cuDNN", [](const Heads& h) { return half_up_to(h, 128); },
     [](const Heads& h) {
@@ -63,8 +67,8 @@ const AttentionBackend flash{
 const AttentionBackend memory_efficient{
     "memory-efficient", aligned,
     [](const Heads& h) {
-      const auto bias = h.mask.defined() ? std::optional(bias_of(h)) : std::nullopt;
-      const auto r = at::_scaled_dot_product_efficient_attention(h.q, h.k, h.v, bias, true, 0, h.causal, h.scale);
+      const auto r =
+          at::_scaled_dot_product_efficient_attention(h.q, h.k, h.v, optional_bias(h), true, 0, h.causal, h.scale);
       return Tensors{std::get<0>(r), std::get<1>(r), std::get<2>(r), std::get<3>(r)};
     },
     [](const Heads& h, const Tensors& f, const Tensor& gradient) {
@@ -73,15 +77,18 @@ const AttentionBackend memory_efficient{
                                                                f[3], 0, {true, true, true, false}, h.causal, h.scale));
     }};
 
-const AttentionBackend cpu_flash{"flash", unmasked,
+/// With no mask, or one for the keys alone.
+bool masks_only_keys(const Heads& h) { return unmasked(h) || (usual(h) && h.mask.dim() == 4 && h.mask.size(2) == 1); }
+
+const AttentionBackend cpu_flash{"flash", masks_only_keys,
                                  [](const Heads& h) {
                                    const auto r = at::_scaled_dot_product_flash_attention_for_cpu(
-                                       h.q, h.k, h.v, 0, h.causal, {}, h.scale);
+                                       h.q, h.k, h.v, 0, h.causal, optional_bias(h), h.scale);
                                    return Tensors{std::get<0>(r), std::get<1>(r)};
                                  },
                                  [](const Heads& h, const Tensors& f, const Tensor& gradient) {
                                    return first_three(at::_scaled_dot_product_flash_attention_for_cpu_backward(
-                                       gradient, h.q, h.k, h.v, f[0], f[1], 0, h.causal, {}, h.scale));
+                                       gradient, h.q, h.k, h.v, f[0], f[1], 0, h.causal, optional_bias(h), h.scale));
                                  }};
 
 /// Plain attention in fp32, for so few queries at a time that their scores take little memory.

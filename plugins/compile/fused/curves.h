@@ -19,10 +19,10 @@ FUSED_INLINE float exponential(float x) {
 #endif
 }
 
-/// In the order of ops::Activation.
-enum class Curve : uint8_t { gelu, gelu_tanh, quick_gelu, silu };
+/// The first are in the order of ops::Activation.
+enum class Curve : uint8_t { gelu, gelu_tanh, quick_gelu, silu, sigmoid };
 
-/// The value and the slope. Each curve is x times a function that climbs from 0 to 1.
+/// The value and the slope. Each activation is x times a function that climbs from 0 to 1.
 template <Curve Which>
 FUSED_INLINE Pair curve_at(float x) {
   if constexpr (Which == Curve::gelu) {
@@ -34,6 +34,9 @@ FUSED_INLINE Pair curve_at(float x) {
         (0.319381530F + t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F))));
     const float share = x < 0 ? tail : 1 - tail;
     return {x * share, share + x * density};
+  } else if constexpr (Which == Curve::sigmoid) {
+    const float share = reciprocal(1 + exponential(-x));
+    return {share, share * (1 - share)};
   } else {
     constexpr float linear = Which == Curve::gelu_tanh ? 1.595769122F : (Which == Curve::quick_gelu ? 1.702F : 1);
     constexpr float cubic = Which == Curve::gelu_tanh ? 0.044715F * linear : 0;

@@ -51,6 +51,8 @@ Tensor joint_attention(const gesso::ops::JointAttention& op, const Settings& set
 Tensor activate(const gesso::ops::Activate& op, const Settings& settings);
 Tensor gated_activation(const gesso::ops::GatedActivation& op, const Settings& settings);
 Tensor concat_activation(const gesso::ops::ConcatActivation& op, const Settings& settings);
+Tensor rms_modulate(const gesso::ops::RmsModulate& op, const Settings& settings);
+Tensor sigmoid_gate(const gesso::ops::SigmoidGate& op, const Settings& settings);
 Tensor residual(const gesso::ops::Residual& op, const Settings& settings);
 Tensor gated_residual(const gesso::ops::GatedResidual& op, const Settings& settings);
 Tensor dequantize(const gesso::ops::Dequantize& op, const Settings& settings);

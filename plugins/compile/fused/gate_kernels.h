@@ -14,6 +14,7 @@ FUSED_INLINE void with_curve(Curve curve, const F& f) {
     case Curve::gelu_tanh: return f(std::integral_constant<Curve, Curve::gelu_tanh>());
     case Curve::quick_gelu: return f(std::integral_constant<Curve, Curve::quick_gelu>());
     case Curve::silu: return f(std::integral_constant<Curve, Curve::silu>());
+    case Curve::sigmoid: return f(std::integral_constant<Curve, Curve::sigmoid>());
   }
 }
 

@@ -14,17 +14,19 @@ Passenger carried(const Tensor& from, const Tensor& to) {
   return from.defined() ? Passenger{rows(from), rows(to), static_cast<int>(from.size(2))} : Passenger();
 }
 
-/// The features of `first`, and then those of activation(gate) * x. `first` and `x` may be undefined.
-Tensor activated(const Tensor& first, const Tensor& gate, const Tensor& x, ops::Activation activation,
-                 const Settings& settings) {
+Curve curve_of(ops::Activation activation) {
+  static_assert(static_cast<int>(Curve::silu) == static_cast<int>(ops::Activation::silu));
+  return static_cast<Curve>(activation);
+}
+
+/// The features of `first`, and then those of curve(gate) * x. `first` and `x` may be undefined.
+Tensor activated(const Tensor& first, const Tensor& gate, const Tensor& x, Curve curve, const Settings& settings) {
   if (gate.dim() == 2 && !first.defined()) {
-    const Tensor y = activated({}, gate.unsqueeze(0), x.defined() ? x.unsqueeze(0) : x, activation, settings);
+    const Tensor y = activated({}, gate.unsqueeze(0), x.defined() ? x.unsqueeze(0) : x, curve, settings);
     return y.defined() ? y.squeeze(0) : y;
   }
   if (!suits(gate, 3) || (x.defined() && !matches(x, gate, gate.sizes()))) return {};
   if (first.defined() && !matches(first, gate, {gate.size(0), gate.size(1), first.size(-1)})) return {};
-  static_assert(static_cast<int>(Curve::silu) == static_cast<int>(ops::Activation::silu));
-  const auto curve = static_cast<Curve>(activation);
   const int64_t before = first.defined() ? first.size(2) : 0;
 
   const auto make = [=](const Tensors& from) {
@@ -98,15 +100,19 @@ Tensor added(const Tensor& x, const Tensor& gate, const Tensor& y) {
 }  // namespace
 
 Tensor activate(const ops::Activate& op, const Settings& settings) {
-  return activated({}, op.x, {}, op.activation, settings);
+  return activated({}, op.x, {}, curve_of(op.activation), settings);
 }
 
 Tensor gated_activation(const ops::GatedActivation& op, const Settings& settings) {
-  return activated({}, op.gate, op.x, op.activation, settings);
+  return activated({}, op.gate, op.x, curve_of(op.activation), settings);
 }
 
 Tensor concat_activation(const ops::ConcatActivation& op, const Settings& settings) {
-  return activated(op.first, op.gate, op.x, op.activation, settings);
+  return activated(op.first, op.gate, op.x, curve_of(op.activation), settings);
+}
+
+Tensor sigmoid_gate(const ops::SigmoidGate& op, const Settings& settings) {
+  return activated({}, op.gate, op.x, Curve::sigmoid, settings);
 }
 
 Tensor residual(const ops::Residual& op, const Settings& /*settings*/) { return added(op.x, {}, op.y); }

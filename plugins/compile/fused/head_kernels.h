@@ -11,6 +11,18 @@ FUSED_INLINE float inverse_rms(const Row& x, int width, float epsilon, const Tea
   return inverse_root_of_mean(team.sums([&](int i) { return x[i] * x[i]; }), width, epsilon);
 }
 
+template <class Row>
+struct Offset {
+  Row row;
+  float offset;
+  FUSED_INLINE float operator[](int i) const { return offset + row[i]; }
+};
+
+template <class Row>
+FUSED_INLINE Offset<Row> offset_by(float offset, const Row& row) {
+  return {row, offset};
+}
+
 struct HeadsForward : RowWork<Work::heads> {
   struct Part {
     Rows input, weights, output;
@@ -21,6 +33,7 @@ struct HeadsForward : RowWork<Work::heads> {
   uint32_t heads;  ///< of each
   Rows rotations;  ///< may be null
   float epsilon;
+  float offset;  ///< is added to the weights
 
   auto operands() const {
     const auto& [q, k, v] = parts;
@@ -39,13 +52,13 @@ struct HeadsForward : RowWork<Work::heads> {
         continue;
       }
       const auto x = team.load(from);
-      const auto weight = team.load(part.weights.row<T>(0));
+      const auto weight = offset_by(offset, team.load(part.weights.row<T>(0)));
       if (!rotations) {
         const float norm = inverse_rms(x, grid.width, epsilon, team);
         team.store(y, [&](int i) { return x[i] * norm * weight[i]; });
         continue;
       }
-      const auto turn = team.load(rotations.row<float>(0, token));
+      const auto turn = team.load(rotations.row<float>(at.batch, token));
       const float norm = inverse_rms(x, grid.width, epsilon, team);
       team.pairs().store(y, [&](int i) {
         const float a = x[i] * norm * weight[i];
@@ -67,6 +80,7 @@ struct HeadsBackward : RowWork<Work::heads> {
   uint32_t heads;
   Rows rotations;
   float epsilon;
+  float offset;  ///< is added to the weights
 
   auto operands() const {
     const auto& [q, k, v] = parts;
@@ -105,7 +119,7 @@ struct HeadsBackward : RowWork<Work::heads> {
                              const Sum& add_to_sums) const {
     const auto x = team.load(part.input.row<T>(batch, token, head));
     const auto g = team.load(part.gradient.row<T>(batch, token, head));
-    const auto weight = team.load(part.weights.row<T>(0));
+    const auto weight = offset_by(offset, team.load(part.weights.row<T>(0)));
     const Pair along = team.sums([&](int i) { return Pair{x[i] * x[i], g[i] * weight[i] * x[i]}; });
     const float norm = inverse_root_of_mean(along.first, grid.width, epsilon);
     const float pull = along.second * norm * norm * reciprocal(static_cast<float>(grid.width));
@@ -119,8 +133,8 @@ struct HeadsBackward : RowWork<Work::heads> {
                            const Sum& add_to_sums) const {
     const auto x = team.load(part.input.row<T>(batch, token, head));
     const auto g = team.load(part.gradient.row<T>(batch, token, head));
-    const auto weight = team.load(part.weights.row<T>(0));
-    const auto turn = team.load(rotations.row<float>(0, token));
+    const auto weight = offset_by(offset, team.load(part.weights.row<T>(0)));
+    const auto turn = team.load(rotations.row<float>(batch, token));
     // The gradient of the pair that starts at i, turned back.
     const auto unturned = [&](int i) {
       return Pair{g[i] * turn[i] + g[i + 1] * turn[i + 1], g[i + 1] * turn[i] - g[i] * turn[i + 1]};

@@ -15,6 +15,21 @@ struct Part {
   Weight norm;
 };
 
+/// What all parts of a launch share.
+struct Manner {
+  double epsilon;
+  float offset = 0;
+  bool halves = false;
+};
+
+template <class ForHalves, class Kernel>
+void launch_in(const Manner& manner, const Kernel& kernel, const Tensor& x) {
+  if (!manner.halves) return launch(kernel, x);
+  ForHalves halves{{}, kernel.grid, kernel};
+  halves.grid.width /= 2;
+  launch(halves, x);
+}
+
 /// It spreads the arithmetic that finds a short row over a few of them.
 constexpr int64_t tokens_in_item = 4;
 
@@ -25,32 +40,34 @@ Grid grid_of_parts(const Tensor& x, size_t parts, int64_t run_length) {
           static_cast<uint32_t>(run_length)};
 }
 
-/// `rotation` is [1, T, D], or undefined.
-void normalise(const std::vector<Part>& parts, const Tensor& rotation, const Tensors& outputs, double epsilon) {
+/// `rotation` is [1 or B, T, D], or undefined.
+void normalise(const std::vector<Part>& parts, const Tensor& rotation, const Tensors& outputs, const Manner& manner) {
   const Tensor& x = parts[0].input;
   HeadsForward kernel{{},
                       grid_of_parts(x, parts.size(), x.dim() == 4 ? tokens_in_item : 1),
                       {},
                       grid(x).heads,
                       rows(rotation),
-                      static_cast<float>(epsilon)};
+                      static_cast<float>(manner.epsilon),
+                      manner.offset};
   Tensors weights;
   for (size_t i = 0; i < parts.size(); ++i)
     kernel.parts[i] = {rows(parts[i].input), rows(weights.emplace_back(with_whole_rows(parts[i].norm.get()))),
                        rows(outputs[i])};
-  launch(kernel, x);
+  launch_in<HalvesForward>(manner, kernel, x);
 }
 
 /// Fills the inputs' gradients, and returns those of the first two parts' weights, if any is wanted.
 Tensors normalise_backward(const std::vector<Part>& parts, const Tensor& rotation, const Tensors& gradients,
-                           const Tensors& results, bool wants_weights, double epsilon) {
+                           const Tensors& results, bool wants_weights, const Manner& manner) {
   const Tensor& x = parts[0].input;
   HeadsBackward kernel{{},
                        grid_of_parts(x, parts.size(), wants_weights ? summed_tokens : tokens_in_item),
                        {},
                        grid(x).heads,
                        rows(rotation),
-                       static_cast<float>(epsilon)};
+                       static_cast<float>(manner.epsilon),
+                       manner.offset};
   Tensors held;
   Tensors sums;
   Tensors totals;
@@ -62,19 +79,20 @@ Tensors normalise_backward(const std::vector<Part>& parts, const Tensor& rotatio
     kernel.parts[i].weight_sums = rows(sums.emplace_back(run_sums(x, kernel.grid)));
     totals.push_back(like(weight));
   }
-  launch(kernel, x);
+  launch_in<HalvesBackward>(manner, kernel, x);
   if (wants_weights) add_up(sums, totals);
   totals.resize(2);
   return totals;
 }
 
 bool fits(const Tensor& rotation, const Tensor& x, int64_t tokens) {
-  return x.size(3) % 2 == 0 && rotation.sizes() == at::IntArrayRef{tokens, x.size(3)} &&
-         rotation.scalar_type() == at::kFloat && rotation.device() == x.device() && !rotation.requires_grad();
+  const Shape shape = rotation.dim() == 2 ? Shape{tokens, x.size(3)} : Shape{x.size(0), tokens, x.size(3)};
+  return x.size(3) % 2 == 0 && rotation.sizes() == shape && rotation.scalar_type() == at::kFloat &&
+         rotation.device() == x.device() && !rotation.requires_grad();
 }
 
 Tensor as_rows(const Tensor& rotation) {
-  return rotation.defined() ? with_whole_rows(rotation).unsqueeze(0) : rotation;
+  return rotation.dim() == 2 ? with_whole_rows(rotation).unsqueeze(0) : with_whole_rows(rotation);
 }
 
 Tensor normed(const Tensor& x, const Weight& norm, const Tensor& rotation, double epsilon, const Settings& settings) {
@@ -82,13 +100,13 @@ Tensor normed(const Tensor& x, const Weight& norm, const Tensor& rotation, doubl
   if (!matches(weight, x, x.size(-1))) return {};
   const auto make = [=](const Tensors& from) {
     Tensor y = like(from[0]);
-    normalise({{from[0], norm}}, from[1], {y}, epsilon);
+    normalise({{from[0], norm}}, from[1], {y}, {epsilon});
     return y;
   };
   const auto backward = [=, room = GradientRoom(x)](const Backward& pass) {
     const Tensor dx = room_or_new(room, pass.saved[0]);
     return Tensors{dx, normalise_backward({{pass.saved[0], norm}}, pass.saved[1], pass.gradients, {dx}, pass.wanted[1],
-                                          epsilon)[0]};
+                                          {epsilon})[0]};
   };
   return with_backward({x, weight}, [&] {
     const Tensors from{with_whole_rows(x), as_rows(rotation)};
@@ -102,7 +120,8 @@ class JointHeads {
  public:
   static constexpr size_t stream_inputs = 5;
 
-  explicit JointHeads(const ops::JointAttention& op) : epsilon_(op.epsilon) {
+  explicit JointHeads(const ops::JointAttention& op)
+      : manner_{op.epsilon, op.norm_offset, op.turns_halves && op.rotation.defined()} {
     for (const auto& stream : op.streams) {
       streams_.push_back({.first = tokens_,
                           .tokens = stream.q.size(1),
@@ -121,7 +140,7 @@ class JointHeads {
       std::vector<Part> parts = parts_of(i, sources);
       parts.resize(count);
       normalise(parts, own_tokens(i, sources.back()), all.narrow(2, streams_[i].first, streams_[i].tokens).unbind(),
-                epsilon_);
+                manner_);
     }
     return all;
   }
@@ -139,7 +158,7 @@ class JointHeads {
       parts[2].input.reset();
       const bool wants_weights = pass.wanted[stream_inputs * i + 3] || pass.wanted[stream_inputs * i + 4];
       const Tensors of_weights =
-          normalise_backward(parts, own_tokens(i, pass.saved.back()), gradients, results, wants_weights, epsilon_);
+          normalise_backward(parts, own_tokens(i, pass.saved.back()), gradients, results, wants_weights, manner_);
       all.insert(all.end(), {results[0], results[1], results[2], of_weights[0], of_weights[1]});
     }
     return all;
@@ -163,7 +182,7 @@ class JointHeads {
 
   std::vector<Stream> streams_;
   int64_t tokens_ = 0;
-  double epsilon_;
+  Manner manner_;
 };
 
 }  // namespace
@@ -208,7 +227,7 @@ Tensor joint_attention(const ops::JointAttention& op, const Settings& settings) 
                    .backward = [heads](const Backward& pass) { return heads->backward(pass); },
                    .remake = settings.recipe(from, [heads](const Tensors& sources) { return heads->make(sources); })};
   }));
-  return ops::attention(q, k, v);
+  return ops::run(ops::Attention{.q = q, .k = k, .v = v, .mask = op.mask});
 }
 
 }  // namespace fused

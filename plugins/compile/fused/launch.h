@@ -5,16 +5,17 @@
 #include "element.h"
 #include "gate_kernels.h"
 #include "group_norm_kernels.h"
-#include "head_kernels.h"
+#include "half_kernels.h"
 #include "norm_kernels.h"
 #include "widening_kernels.h"
 
 namespace fused {
 
-using RowKernel = std::variant<NormForward, NormBackward, AddUpRuns, HeadsForward, HeadsBackward, ActivateForward,
-                               ActivateBackward, ResidualForward, GatedResidualBackward, PixelMoments, GroupMoments,
-                               GroupNormForward, PixelGradientSums, GroupPulls, GroupNormBackward, QuantizeRows,
-                               RescaleRows, FewTokensProduct, WidenBytes, WidenNibbles, CopyMatrices>;
+using RowKernel =
+    std::variant<NormForward, NormBackward, AddUpRuns, HeadsForward, HeadsBackward, HalvesForward, HalvesBackward,
+                 ActivateForward, ActivateBackward, ResidualForward, GatedResidualBackward, PixelMoments, GroupMoments,
+                 GroupNormForward, PixelGradientSums, GroupPulls, GroupNormBackward, QuantizeRows, RescaleRows,
+                 FewTokensProduct, WidenBytes, WidenNibbles, CopyMatrices>;
 
 void launch_cpu(const RowKernel& kernel, Element element);
 

@@ -4,29 +4,37 @@
 
 namespace fused {
 
-/// The mean of a row and the reciprocal of its deviation. Backward computes them again rather than reading them.
+struct NormKind {
+  float unit;    ///< is added to the scale: 1 for a modulation, and 0 for a layer's own weights
+  bool centres;  ///< whether it is a layer norm, and not an RMS norm
+  float epsilon;
+};
+
+/// The centre of a row and the reciprocal of its deviation. Backward computes them again rather than reading them.
 template <class Row, class Team>
-FUSED_INLINE Pair moments(const Row& x, int width, float epsilon, const Team& team) {
-  const float mean = reciprocal(static_cast<float>(width)) * team.sums([&](int i) { return x[i]; });
-  return {mean, inverse_root_of_mean(team.sums([&](int i) { return (x[i] - mean) * (x[i] - mean); }), width, epsilon)};
+FUSED_INLINE Pair moments(const Row& x, int width, const NormKind& kind, const Team& team) {
+  const float mean = kind.centres ? reciprocal(static_cast<float>(width)) * team.sums([&](int i) { return x[i]; }) : 0;
+  return {mean,
+          inverse_root_of_mean(team.sums([&](int i) { return (x[i] - mean) * (x[i] - mean); }), width, kind.epsilon)};
 }
 
-/// layer_norm(x) * (unit + scale) + shift. A modulation has a unit of 1, and a layer's own weights have 0.
+/// norm(x) * (unit + scale) + shift. The shifts may be null.
 struct NormForward : RowWork<Work::rows> {
   Grid grid;
   Rows input, shifts, scales, output;
-  float unit, epsilon;
+  NormKind kind;
 
   auto operands() const { return std::array{input, shifts, scales, output}; }
 
   template <class T, class Team>
   FUSED_INLINE void run(const Grid::Item& at, const Team& team) const {
     const auto x = team.load(input.row<T>(at.batch, at.begin));
-    const auto shift = team.load(shifts.row<T>(at.batch));
     const auto scale = team.load(scales.row<T>(at.batch));
-    const Pair norm = moments(x, grid.width, epsilon, team);
+    const auto shift = shifts ? team.load(shifts.row<T>(at.batch)) : scale;
+    const float shifted = shifts ? 1 : 0;
+    const Pair norm = moments(x, grid.width, kind, team);
     team.store(output.row<T>(at.batch, at.begin),
-               [&](int i) { return (x[i] - norm.first) * norm.second * (unit + scale[i]) + shift[i]; });
+               [&](int i) { return (x[i] - norm.first) * norm.second * (kind.unit + scale[i]) + shifted * shift[i]; });
   }
 };
 
@@ -36,7 +44,7 @@ struct NormBackward : RowWork<Work::rows> {
   Rows residual;                ///< the input's gradient from a residual connection, which is added; or null
   Rows input_gradient;          ///< null if not wanted
   Rows shift_sums, scale_sums;  ///< both null if not wanted
-  float unit, epsilon;
+  NormKind kind;
 
   auto operands() const {
     return std::array{gradient, input, scales, residual, input_gradient, shift_sums, scale_sums};
@@ -64,16 +72,17 @@ struct NormBackward : RowWork<Work::rows> {
       const auto x = team.load(input.row<T>(at.batch, token));
       const auto g = team.load(gradient.row<T>(at.batch, token));
       const auto around = residual ? team.load(residual.row<T>(at.batch, token)) : g;
-      const Pair norm = moments(x, grid.width, epsilon, team);
+      const Pair norm = moments(x, grid.width, kind, team);
       const auto normed = [&](int i) { return (x[i] - norm.first) * norm.second; };
       add_to_sums(g, normed);
       if (!input_gradient) continue;
       const auto scale = team.load(scales.row<T>(at.batch));
-      const auto scaled = [&](int i) { return g[i] * (unit + scale[i]); };
+      const auto scaled = [&](int i) { return g[i] * (kind.unit + scale[i]); };
       const Pair total = team.sums([&](int i) { return Pair{scaled(i), scaled(i) * normed(i)}; });
       const float passed = residual ? 1 : 0;
+      const float of_mean = kind.centres ? total.first : 0;
       team.store(input_gradient.row<T>(at.batch, token), [&](int i) {
-        return norm.second * (scaled(i) - share * (total.first + normed(i) * total.second)) + passed * around[i];
+        return norm.second * (scaled(i) - share * (of_mean + normed(i) * total.second)) + passed * around[i];
       });
     }
   }

@@ -1,4 +1,4 @@
-// Layer norms, with their own weights or with a modulation.
+// Norms of whole tokens, with their own weights or with a modulation.
 
 #include "fused.h"
 #include "residual_link.h"
@@ -14,15 +14,13 @@ namespace {
 using Affine = std::function<std::pair<Tensor, Tensor>(const Tensors& sources)>;
 
 /// `inputs` are x, the shift and the scale. The first of `sources` is x.
-Tensor normed(const Tensors& inputs, const Tensors& sources, const Affine& affine, float unit, double epsilon,
+Tensor normed(const Tensors& inputs, const Tensors& sources, const Affine& affine, NormKind kind,
               const Settings& settings) {
   const auto link = std::make_shared<ResidualLink>();
   const auto make = [=](const Tensors& from) {
     const auto [shift, scale] = affine(from);
     Tensor y = empty_with_spare_columns(from[0]);
-    launch(
-        NormForward{{}, grid(y), rows(from[0]), rows(shift), rows(scale), rows(y), unit, static_cast<float>(epsilon)},
-        y);
+    launch(NormForward{{}, grid(y), rows(from[0]), rows(shift), rows(scale), rows(y), kind}, y);
     return y;
   };
   const auto backward = [=,
@@ -44,13 +42,12 @@ Tensor normed(const Tensors& inputs, const Tensors& sources, const Affine& affin
                         rows(dx),
                         rows(partial[0]),
                         rows(partial[1]),
-                        unit,
-                        static_cast<float>(epsilon)},
+                        kind},
            x);
     if (!sums) return Tensors{dx};
     const Tensors totals{room_or_new(rooms[0], scale), room_or_new(rooms[1], scale)};
     add_up(partial, totals);
-    return Tensors{dx, totals[0], totals[1]};
+    return Tensors{dx, pass.wanted[1] ? totals[0] : Tensor(), totals[1]};
   };
   Tensor y = with_backward(inputs, [&] {
     Tensors from;
@@ -61,12 +58,24 @@ Tensor normed(const Tensors& inputs, const Tensors& sources, const Affine& affin
   return y;
 }
 
+std::pair<Tensor, Tensor> among_sources(const Tensors& sources) { return {sources[1], sources[2]}; }
+
 }  // namespace
 
 Tensor norm_modulate(const ops::NormModulate& op, const Settings& settings) {
   if (!suits(op.x, 3) || !per_image(op.shift, op.x) || !per_image(op.scale, op.x)) return {};
   const Tensors all{op.x, op.shift, op.scale};
-  return normed(all, all, [](const Tensors& from) { return std::pair(from[1], from[2]); }, 1, op.epsilon, settings);
+  return normed(all, all, among_sources, {.unit = 1, .centres = true, .epsilon = static_cast<float>(op.epsilon)},
+                settings);
+}
+
+Tensor rms_modulate(const ops::RmsModulate& op, const Settings& settings) {
+  if (!suits(op.x, 3) || !(per_image(op.scale, op.x) || matches(op.scale, op.x, op.x.size(2))) ||
+      (op.shift.defined() && !matches(op.shift, op.x, op.scale.sizes())))
+    return {};
+  const Tensors all{op.x, op.shift, op.scale};
+  return normed(all, all, among_sources, {.unit = 0, .centres = false, .epsilon = static_cast<float>(op.epsilon)},
+                settings);
 }
 
 Tensor layer_norm(const ops::LayerNorm& op, const Settings& settings) {
@@ -77,7 +86,7 @@ Tensor layer_norm(const ops::LayerNorm& op, const Settings& settings) {
   const auto own = [weight = op.weight, bias = op.bias](const Tensors&) {
     return std::pair(with_whole_rows(bias.get()), with_whole_rows(weight.get()));
   };
-  return normed(inputs, {op.x}, own, 0, op.epsilon, settings);
+  return normed(inputs, {op.x}, own, {.unit = 0, .centres = true, .epsilon = static_cast<float>(op.epsilon)}, settings);
 }
 
 }  // namespace fused

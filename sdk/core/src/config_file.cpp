@@ -107,6 +107,13 @@ std::vector<int64_t> ConfigFile::sizes(const std::string& key, const std::vector
   return list;
 }
 
+std::vector<double> ConfigFile::numbers(const std::string& key, const std::vector<double>& fallback) const {
+  if (!has(key)) return fallback;
+  const json& list = state_->object[key];
+  if (!list.is_array() || !std::ranges::all_of(list, &json::is_number)) reject(key, "a list of numbers");
+  return list.get<std::vector<double>>();
+}
+
 std::string ConfigFile::text(const std::string& key, const std::optional<std::string>& fallback) const {
   if (!has(key) && fallback) return *fallback;
   if (!has(key) || !state_->object[key].is_string()) reject(key, "text");

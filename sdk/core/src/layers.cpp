@@ -33,6 +33,12 @@ Linear::Linear(const Scope& scope, int64_t in, const std::vector<Part>& parts, B
   for (const auto& block : place.enclosing) block->linears.push_back(site_);
 }
 
+Linear Linear::pointwise(const Scope& scope, int64_t in, int64_t out) {
+  Linear layer(scope, in, out);
+  layer.site_->weight_state->stored[0].pointwise = true;
+  return layer;
+}
+
 Tensor Linear::operator()(const Tensor& x) const {
   const ops::Linear base{.x = x.to(site_->weight.type()), .weight = site_->weight, .bias = site_->bias};
   return site_->adapter ? site_->adapter->apply(base) : ops::run(base);

@@ -129,8 +129,26 @@ JointAttention JointAttention::example(Trial& trial) {
     op.streams.push_back({trial.input(x), trial.input(x), trial.input(x), trial.weight({x[3]}), trial.weight({x[3]})});
   }
   // Small scores keep the softmax from magnifying their rounding.
-  if (maybe(trial)) op.rotation = trial.constant({all_tokens, x[3]}) / 2;
+  if (maybe(trial))
+    op.rotation = trial.constant(maybe(trial) ? Shape{all_tokens, x[3]} : Shape{x[0], all_tokens, x[3]}) / 2;
+  op.turns_halves = op.rotation.defined() && trial.between(0, 1) == 0;
+  if (op.rotation.defined() && !maybe(trial)) op.norm_offset = 0.5;
+  if (!maybe(trial)) {
+    const Tensor drawn = trial.constant({x[0], 1, 1, all_tokens});
+    op.mask = drawn.ge(drawn.mean(3, true));
+  }
   return op;
+}
+
+RmsModulate RmsModulate::example(Trial& trial) {
+  const Shape x = tokens(trial);
+  const Shape own = maybe(trial) ? per_picture(x) : Shape{x[2]};
+  return {.x = trial.input(x), .shift = maybe(trial) ? trial.input(own) : Tensor(), .scale = trial.input(own)};
+}
+
+SigmoidGate SigmoidGate::example(Trial& trial) {
+  const Shape x = tokens(trial);
+  return {.gate = trial.input(x), .x = trial.input(x)};
 }
 
 ConcatActivation ConcatActivation::example(Trial& trial) {

@@ -29,8 +29,10 @@ Shape GatedActivation::signature() const { return described(x); }
 Shape GatedResidual::signature() const { return described(x); }
 Shape Residual::signature() const { return described(x); }
 Shape JointAttention::signature() const {
-  return described(streams.at(0).q, {std::ssize(streams), streams.back().q.size(1)});
+  return described(streams.at(0).q, {std::ssize(streams), streams.back().q.size(1), turns_halves ? 1 : 0});
 }
+Shape RmsModulate::signature() const { return described(x); }
+Shape SigmoidGate::signature() const { return described(x); }
 Shape ConcatActivation::signature() const { return described(gate, {first.size(-1)}); }
 Shape Dequantize::signature() const { return described(codes, {static_cast<int64_t>(type)}); }
 

@@ -26,7 +26,31 @@ Tensor rms_normalised(const Tensor& x, double epsilon) {
   return wide * at::rsqrt(wide.square().mean(-1, true) + epsilon);
 }
 
+/// `rotation` is [T, D] or [B, T, D].
+Tensor turn_pairs(const Tensor& x, const Tensor& rotation) {
+  const auto [first, second] = unpack<2>(x.unflatten(-1, {-1, 2}).unbind(-1));
+  const auto [cos, sin] = unpack<2>(rotation.unsqueeze(-2).unflatten(-1, {-1, 2}).unbind(-1));
+  return at::stack({first * cos - second * sin, second * cos + first * sin}, -1).flatten(-2);
+}
+
+/// One stream's q or k, by the older ops where they can do it. `rotation` is that of its own tokens.
+Tensor prepared(const JointAttention& op, const Tensor& x, const Weight& norm, const Tensor& rotation) {
+  if (!norm) return x;
+  if (op.norm_offset == 0 && !rotation.defined()) return run(RmsNorm{.x = x, .weight = norm, .epsilon = op.epsilon});
+  if (op.norm_offset == 0 && !op.turns_halves && rotation.dim() == 2)
+    return run(NormRope{.x = x, .weight = norm, .rotation = rotation, .epsilon = op.epsilon});
+  Tensor y = rms_normalised(x, op.epsilon) * (norm.get().to(at::kFloat) + op.norm_offset);
+  if (rotation.defined()) y = op.turns_halves ? turn_halves(y, rotation) : turn_pairs(y, rotation);
+  return y.to(x.scalar_type());
+}
+
 }  // namespace
+
+Tensor turn_halves(const Tensor& x, const Tensor& rotation) {
+  const auto [first, second] = unpack<2>(x.chunk(2, -1));
+  const auto [cos, sin] = unpack<2>(rotation.unsqueeze(-2).chunk(2, -1));
+  return at::cat({first * cos - second * sin, second * cos + first * sin}, -1).to(x.scalar_type());
+}
 
 Tensor Linear::plain() const {
   const auto backward = [weight = weight](const Backward& pass) {
@@ -90,12 +114,15 @@ Tensor NormModulate::plain() const {
 }
 
 Tensor NormRope::plain() const {
-  const Tensors pair = (rms_normalised(x, epsilon) * weight.get()).unflatten(-1, {-1, 2}).unbind(-1);
-  const Tensors turn = rotation.unsqueeze(1).unflatten(-1, {-1, 2}).unbind(-1);
-  const Tensor& cos = turn[0];
-  const Tensor& sin = turn[1];
-  return at::stack({pair[0] * cos - pair[1] * sin, pair[1] * cos + pair[0] * sin}, -1).flatten(-2).to(x.scalar_type());
+  return turn_pairs(rms_normalised(x, epsilon) * weight.get(), rotation).to(x.scalar_type());
 }
+
+Tensor RmsModulate::plain() const {
+  const Tensor scaled = rms_normalised(x, epsilon).to(x.scalar_type()) * scale.unsqueeze(-2);
+  return shift.defined() ? scaled + shift.unsqueeze(-2) : scaled;
+}
+
+Tensor SigmoidGate::plain() const { return at::sigmoid(gate) * x; }
 
 Tensor GatedActivation::plain() const { return Activate{.x = gate, .activation = activation}.plain() * x; }
 
@@ -110,18 +137,14 @@ Tensor JointAttention::plain() const {
   std::array<Tensors, 3> parts;
   for (int64_t first = 0; const Stream& stream : streams) {
     const int64_t tokens = stream.q.size(1);
-    const auto prepared = [&](const Tensor& x, const Weight& norm) {
-      if (!norm) return x;
-      if (!rotation.defined()) return run(RmsNorm{.x = x, .weight = norm, .epsilon = epsilon});
-      return run(NormRope{.x = x, .weight = norm, .rotation = rotation.narrow(0, first, tokens), .epsilon = epsilon});
-    };
-    parts[0].push_back(prepared(stream.q, stream.q_norm));
-    parts[1].push_back(prepared(stream.k, stream.k_norm));
+    const Tensor own = rotation.defined() ? rotation.narrow(-2, first, tokens) : rotation;
+    parts[0].push_back(prepared(*this, stream.q, stream.q_norm, own));
+    parts[1].push_back(prepared(*this, stream.k, stream.k_norm, own));
     parts[2].push_back(stream.v);
     first += tokens;
   }
   const auto joined = [&](size_t i) { return streams.size() == 1 ? parts[i][0] : cat(parts[i], 1); };
-  return run(Attention{.q = joined(0), .k = joined(1), .v = joined(2)});
+  return run(Attention{.q = joined(0), .k = joined(1), .v = joined(2), .mask = mask});
 }
 
 Tensor ConcatActivation::plain() const {

@@ -3,6 +3,7 @@
 #include <gesso/parts/autoencoder.h>
 
 #include "autoencoder_files.h"
+#include "autoencoder_layers.h"
 
 namespace gesso::parts {
 namespace {
@@ -33,15 +34,6 @@ struct Sizes {
   int64_t depth, groups, latent;
   bool attention, quant, post_quant;
 };
-
-/// Both halves of the VAE are a plain sequence of these.
-using Stage = std::function<Tensor(const Tensor&)>;
-using Stages = std::vector<Stage>;
-
-Tensor run(const Stages& stages, Tensor x) {
-  for (const Stage& stage : stages) x = stage(x);
-  return x;
-}
 
 Stage norm_silu_conv(const GroupNorm& norm, const Conv2d& conv) {
   return [=](const Tensor& x) { return conv(norm.then_silu(x)); };
@@ -88,7 +80,7 @@ Stages encoder(const Scope& root, const Sizes& sizes) {
       width = sizes.levels[level];
     }
     if (level + 1 == std::ssize(sizes.levels)) break;
-    stages.emplace_back([](const Tensor& x) { return at::constant_pad_nd(x, {0, 1, 0, 1}); });
+    stages.emplace_back(padded_for_halving);
     stages.emplace_back(Conv2d(block / "downsamplers.0.conv", width, width, {.stride = 2, .padding = 0}));
   }
   add_middle(stages, scope / "mid_block", width, sizes);
@@ -113,7 +105,7 @@ Stages decoder(const Scope& root, const Sizes& sizes) {
       width = levels[level];
     }
     if (level + 1 == std::ssize(levels)) break;
-    stages.emplace_back([](const Tensor& x) { return at::upsample_nearest2d(x, {2 * x.size(2), 2 * x.size(3)}); });
+    stages.emplace_back(doubled);
     stages.emplace_back(Conv2d(block / "upsamplers.0.conv", width, width));
   }
   stages.push_back(
@@ -137,57 +129,50 @@ struct Statistics {
 
 }  // namespace
 
-struct Autoencoder::Layers {
-  Sizes sizes;
-  double shift, scaling;
-  Stages encoder, decoder;
-  std::optional<Statistics> encoder_statistics, decoder_statistics;
-};
-
 Autoencoder::Autoencoder(const VaePart& part, ModelFiles& files, const Options& options, Networks& networks) {
   const ConfigFile config = locate_vae(part, files, options);
   if (config.has("latents_mean")) config.reject("latents_mean", "null");
   const Sizes sizes(config);
   const Scope first = networks.add(vae_half(Role::picture_encoder, part, std::ssize(sizes.levels)));
   const Scope second = networks.add(vae_half(Role::picture_decoder, part, std::ssize(sizes.levels)));
-  Layers layers{.sizes = sizes,
-                .shift = config.number("shift_factor", 0),
-                .scaling = config.number("scaling_factor", 0.18215),
-                .encoder = encoder(first, sizes),
-                .decoder = decoder(second, sizes)};
+  const Stages down = encoder(first, sizes);
+  const Stages up = decoder(second, sizes);
+  const double shift = config.number("shift_factor", 0);
+  const double scaling = config.number("scaling_factor", 0.18215);
+  Layers layers{.channels = sizes.latent,
+                .reduction = int64_t{1} << (sizes.levels.size() - 1),
+                .encode =
+                    [=](const Tensor& pixels) {
+                      const auto [mean, deviation] = distribution_of(run(down, pixels));
+                      return Posterior{.mean = (mean - shift) * scaling, .deviation = deviation * scaling};
+                    },
+                .decode = [=](const Tensor& latents) { return run(up, latents / scaling + shift); }};
   if (part.folds) {
-    layers.encoder_statistics.emplace(first, config, sizes);
-    layers.decoder_statistics.emplace(second, config, sizes);
+    layers.channels *= 4;
+    layers.reduction *= 2;
+    layers.encode = [down, statistics = Statistics(first, config, sizes)](const Tensor& pixels) {
+      const Tensor mean = distribution_of(run(down, pixels)).mean;
+      const Tensor latents = (fold_patches(mean) - statistics.mean()) / statistics.deviation();
+      return Posterior{.mean = latents, .deviation = at::zeros_like(latents)};
+    };
+    layers.decode = [up, statistics = Statistics(second, config, sizes)](const Tensor& latents) {
+      return run(up, unfold_patches(latents * statistics.deviation() + statistics.mean()));
+    };
   }
   layers_ = std::make_shared<const Layers>(std::move(layers));
 }
 
-int64_t Autoencoder::channels() const { return (layers_->encoder_statistics ? 4 : 1) * layers_->sizes.latent; }
+int64_t Autoencoder::channels() const { return layers_->channels; }
 
-int64_t Autoencoder::reduction() const {
-  return int64_t{layers_->encoder_statistics ? 2 : 1} << (layers_->sizes.levels.size() - 1);
-}
+int64_t Autoencoder::reduction() const { return layers_->reduction; }
 
 Shape Autoencoder::latent_shape(const SampleRequest& request) const {
   return {1, channels(), request.height / reduction(), request.width / reduction()};
 }
 
-Posterior Autoencoder::encode(const Tensor& pixels) const {
-  const auto [mean, log_variance] = unpack<2>(run(layers_->encoder, pixels).to(at::kFloat).chunk(2, 1));
-  if (const auto& statistics = layers_->encoder_statistics) {
-    const Tensor latents = (fold_patches(mean) - statistics->mean()) / statistics->deviation();
-    return {.mean = latents, .deviation = at::zeros_like(latents)};
-  }
-  return {.mean = (mean - layers_->shift) * layers_->scaling,
-          .deviation = at::exp(0.5 * log_variance.clamp(-30, 20)) * layers_->scaling};
-}
+Posterior Autoencoder::encode(const Tensor& pixels) const { return layers_->encode(pixels); }
 
-Tensor Autoencoder::decode(const Tensor& latents) const {
-  const auto& statistics = layers_->decoder_statistics;
-  const Tensor raw = statistics ? unfold_patches(latents * statistics->deviation() + statistics->mean())
-                                : latents / layers_->scaling + layers_->shift;
-  return run(layers_->decoder, raw).to(at::kFloat);
-}
+Tensor Autoencoder::decode(const Tensor& latents) const { return layers_->decode(latents).to(at::kFloat); }
 
 Tensor fold_patches(const Tensor& x) {
   return x.unflatten(3, {-1, 2}).unflatten(2, {-1, 2}).permute({0, 1, 3, 5, 2, 4}).flatten(1, 3);

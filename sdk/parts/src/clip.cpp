@@ -123,30 +123,36 @@ ConfigFile locate_text_half(const ClipPart& part, ModelFiles& files, const Optio
   return files.config(name);
 }
 
-enum class Pools : bool { no, yes };
+struct Reading {
+  int64_t skipped = 0;  ///< the last layers, which are never run
+  bool pools = false;
+  bool normed = false;  ///< whether the hidden state passes the final norm
+};
 
 class Clip final : public TextEncoder {
  public:
-  Clip(ClipPart part, Pools pools, Tokenizer tokenizer, const Scope& root, const ConfigFile& config)
+  Clip(ClipPart part, Reading reading, Tokenizer tokenizer, const Scope& root, const ConfigFile& config)
       : part_(std::move(part)),
-        pools_(pools),
+        reading_(reading),
         tokenizer_(std::move(tokenizer)),
         sizes_(config),
         positions_count_(config.size("max_position_embeddings", 77)),
         end_token_(config.integer("eos_token_id", 49407)),
         tokens_(root / "text_model.embeddings.token_embedding", config.size("vocab_size", 49408), sizes_.width),
         positions_(root / "text_model.embeddings.position_embedding", positions_count_, sizes_.width),
-        final_norm_(for_pooling(root / "text_model.final_layer_norm"), sizes_.width, sizes_.epsilon) {
+        final_norm_(used_if(reading.pools || reading.normed, root / "text_model.final_layer_norm"), sizes_.width,
+                    sizes_.epsilon) {
     const Scope layers = root / "text_model.encoder.layers";
     const int64_t depth = config.size("num_hidden_layers", 12);
-    const int64_t run = pools == Pools::yes ? depth : depth - 1;
+    const int64_t run = depth - reading.skipped;
+    if (run < 0) config.reject("num_hidden_layers", concat("at least the ", reading.skipped, " that are skipped"));
     for (int64_t i = 0; i < run; ++i) blocks_.push_back((layers / i).block<EncoderLayer>("CLIPEncoderLayer", sizes_));
-    if (run < depth) {
-      const EncoderLayer only_declared((layers / run).unused(), sizes_);
+    for (int64_t i = run; i < depth; ++i) {
+      const EncoderLayer only_declared((layers / i).unused(), sizes_);
     }
     if (part_.projects) {
-      projection_.emplace(for_pooling(root / "text_projection"), sizes_.width, config.size("projection_dim", 512),
-                          Bias::no);
+      projection_.emplace(used_if(reading.pools, root / "text_projection"), sizes_.width,
+                          config.size("projection_dim", 512), Bias::no);
     }
   }
 
@@ -163,7 +169,8 @@ class Clip final : public TextEncoder {
       penultimate = x;
       x = block({x})[0];
     }
-    if (pools_ == Pools::no) return {{folder() + ".hidden", x.view({-1, length(), sizes_.width})}};
+    if (reading_.normed) x = final_norm_(x);
+    if (!reading_.pools) return {{folder() + ".hidden", x.view({-1, length(), sizes_.width})}};
     // The published configs give the end token as 2, which is wrong. transformers then takes the first largest id.
     const Tensor end = (end_token_ == 2 ? ids : ids.eq(end_token_).to(at::kInt)).argmax(1);
     const Tensor end_rows = x.gather(1, end.view({-1, 1, 1}).expand({-1, 1, sizes_.width}));
@@ -173,10 +180,10 @@ class Clip final : public TextEncoder {
   }
 
  private:
-  Scope for_pooling(const Scope& scope) const { return pools_ == Pools::yes ? scope : scope.unused(); }
+  static Scope used_if(bool used, const Scope& scope) { return used ? scope : scope.unused(); }
 
   ClipPart part_;
-  Pools pools_;
+  Reading reading_;
   Tokenizer tokenizer_;
   Sizes sizes_;
   int64_t positions_count_, end_token_;
@@ -186,7 +193,7 @@ class Clip final : public TextEncoder {
   std::optional<Linear> projection_;
 };
 
-std::unique_ptr<TextEncoder> make_clip(const ClipPart& part, Pools pools, ModelFiles& files, const Options& options,
+std::unique_ptr<TextEncoder> make_clip(const ClipPart& part, Reading reading, ModelFiles& files, const Options& options,
                                        Networks& networks) {
   const ConfigFile config = locate_text_half(part, files, options);
   NetworkSpec spec{
@@ -205,19 +212,24 @@ std::unique_ptr<TextEncoder> make_clip(const ClipPart& part, Pools pools, ModelF
   const auto folder =
       files.tokenizer(tokenizer_folder(part.source.folder),
                       {concat("stabilityai/stable-diffusion-xl-base-1.0/", large ? "tokenizer" : "tokenizer_2")});
-  return std::make_unique<Clip>(part, pools, Tokenizer::clip(folder), networks.add(std::move(spec)), config);
+  return std::make_unique<Clip>(part, reading, Tokenizer::clip(folder), networks.add(std::move(spec)), config);
 }
 
 }  // namespace
 
 std::unique_ptr<TextEncoder> clip_encoder(const ClipPart& part, ModelFiles& files, const Options& options,
                                           Networks& networks) {
-  return make_clip(part, Pools::yes, files, options, networks);
+  return make_clip(part, {.pools = true}, files, options, networks);
 }
 
 std::unique_ptr<TextEncoder> clip_encoder_without_pooling(const ClipPart& part, ModelFiles& files,
                                                           const Options& options, Networks& networks) {
-  return make_clip(part, Pools::no, files, options, networks);
+  return make_clip(part, {.skipped = 1}, files, options, networks);
+}
+
+std::unique_ptr<TextEncoder> clip_encoder_with_norm(const ClipPart& part, int64_t skipped, ModelFiles& files,
+                                                    const Options& options, Networks& networks) {
+  return make_clip(part, {.skipped = skipped, .normed = true}, files, options, networks);
 }
 
 }  // namespace gesso::parts

@@ -30,11 +30,17 @@ std::function<double(int64_t)> flow_shift(const ConfigFile& scheduler) {
 }
 
 Tensor flow_euler(Tensor noise, double shift, double lowest, const SampleRequest& request, const Denoiser& velocity) {
+  return flow_euler(std::move(noise), shift, lowest, 0, request, velocity);
+}
+
+Tensor flow_euler(Tensor noise, double shift, double lowest, double terminal, const SampleRequest& request,
+                  const Denoiser& velocity) {
+  const auto shifted = [&](double even) { return shift * even / (1 + (shift - 1) * even); };
   const auto sigma = [&](int64_t step) {
     if (step == request.steps) return 0.0;
-    const double even =
-        std::lerp(1, lowest, static_cast<double>(step) / std::max(1.0, static_cast<double>(request.steps - 1)));
-    return shift * even / (1 + (shift - 1) * even);
+    const double own = shifted(
+        std::lerp(1, lowest, static_cast<double>(step) / std::max(1.0, static_cast<double>(request.steps - 1))));
+    return terminal > 0 && step > 0 ? 1 - (1 - own) * (1 - terminal) / (1 - shifted(lowest)) : own;
   };
   Tensor x = std::move(noise);
   for (int64_t step = 0; step < request.steps; ++step) {

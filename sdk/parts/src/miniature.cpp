@@ -47,6 +47,11 @@ Miniature& Miniature::add_vae(int64_t latent_channels) {
   return add("vae/config.json", config.dump());
 }
 
+Miniature& Miniature::add_qwen_image_vae() {
+  return add("vae/config.json", R"({"base_dim": 4, "num_res_blocks": 1, "z_dim": 4, "latents_mean": [0, 1, 0, -1],
+    "latents_std": [1, 2, 1, 3]})");
+}
+
 Miniature& Miniature::add_clip(const std::string& folder, int64_t width) {
   const json config{{"hidden_size", width},     {"projection_dim", width}, {"intermediate_size", 24},
                     {"num_attention_heads", 1}, {"num_hidden_layers", 2},  {"eos_token_id", 1}};

@@ -1,7 +1,9 @@
+#include <gesso/log.h>
 #include <gesso/parts/single_file.h>
 #include <gesso/parts/text_encoders.h>
 #include <nlohmann/json.hpp>
 
+#include <cstring>
 #include <fstream>
 
 #include "part_tensors.h"
@@ -29,6 +31,26 @@ StoredTensors unwrapped(StoredTensors tensors) {
 
 Option part_option(const std::string& option, const std::string& what) {
   return {.name = option, .type = OptionType::path, .help = "A file or folder that replaces " + what};
+}
+
+Option distilled_option(const std::string& what) {
+  return {.name = "distilled",
+          .type = OptionType::boolean,
+          .help = "Whether a single file holds " + what + ", which its shapes cannot tell; base if unset"};
+}
+
+bool is_distilled_file(const ModelFiles& files, const Options& options) {
+  const bool* stated = options.find<bool>("distilled");
+  const StoredTensors* file = files.single_file();
+  if (stated != nullptr && file == nullptr)
+    fail(
+        "model.distilled is for single files, and model.path is a folder, whose configs say so themselves. Remove it.");
+  if (stated != nullptr || file == nullptr) return stated != nullptr && *stated;
+  if (const std::string name = file->files.at(0).filename(); strcasestr(name.c_str(), "turbo") != nullptr) {
+    log::warn(concat(name, " is taken for a base model, since its tensors cannot tell. If it is the turbo model, set ",
+                     "model.distilled = true; false ends this warning."));
+  }
+  return false;
 }
 
 bool has_part(const PartSource& source, const ModelFiles& files, const Options& options) {
@@ -67,7 +89,8 @@ StoredTensors denoiser_tensors(const StoredTensors& file) {
   for (const char* prefix : {"model.diffusion_model.", "diffusion_model."}) {
     if (file.has_under(prefix)) return unwrapped(file.under(prefix).without(marks));
   }
-  return unwrapped(file.without(marks).without({"first_stage_model.", "vae.", "conditioner.", "text_encoders."}));
+  return unwrapped(file.without(marks).without(
+      {"first_stage_model.", "vae.", "conditioner.", "cond_stage_model.", "text_encoders."}));
 }
 
 std::string json_object(const std::vector<std::pair<std::string, Value>>& fields) {

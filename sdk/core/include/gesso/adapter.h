@@ -43,6 +43,10 @@ struct AdapterSite {
   int64_t in = 0, out = 0;
   RowSpan rows;                  ///< all of them, as an export has them
   at::Device device = at::kCPU;  ///< where the adapter's tensors belong; meta for a plan
+  bool pointwise = false;        ///< whether files hold it as a 1x1 convolution
+
+  /// A matrix in the shape that such a file gives it.
+  Tensor as_stored(const Tensor& matrix) const { return pointwise ? matrix.unsqueeze(2).unsqueeze(3) : matrix; }
 };
 
 /// What a file has under one layer's name.

@@ -26,6 +26,9 @@ class GESSO_API Linear {
   /// One matrix that diffusers stores as several layers under `scope`, such as q, k and v. It takes one adapter.
   Linear(const Scope& scope, int64_t in, const std::vector<Part>& parts, Bias bias = Bias::yes);
 
+  /// One that the model's files and its adapters hold as a 1x1 convolution. Since SDK 1.1.
+  static Linear pointwise(const Scope& scope, int64_t in, int64_t out);
+
   Tensor operator()(const Tensor& x) const;
 
   /// The result cut into its parts, as views.

@@ -29,6 +29,8 @@ class GESSO_API ConfigFile {
   /// An integer that must be positive.
   int64_t size(const std::string& key, std::optional<int64_t> fallback = {}) const;
   std::vector<int64_t> sizes(const std::string& key, const std::vector<int64_t>& fallback = {}) const;
+  /// Since SDK 1.1.
+  std::vector<double> numbers(const std::string& key, const std::vector<double>& fallback) const;
   std::string text(const std::string& key, const std::optional<std::string>& fallback = {}) const;
   /// Empty if the key is absent.
   std::vector<std::string> texts(const std::string& key) const;

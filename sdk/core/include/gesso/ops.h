@@ -134,8 +134,26 @@ struct GESSO_API JointAttention {
 
   GESSO_OP(JointAttention, "joint_attention");
   std::vector<Stream> streams;
-  Tensor rotation;  ///< of all tokens, as for `NormRope`, which needs the norms; or undefined
+  Tensor rotation;  ///< of all tokens, as for `NormRope` or [B, T, D]; it needs the norms, and may be undefined
   double epsilon = 1e-6;
+  Tensor mask;            ///< [B, 1, 1, T], true for the keys that count; or undefined
+  float norm_offset = 0;  ///< what the norms add to their weights
+  /// Whether feature i turns with feature i + D / 2. A row of `rotation` then has all cosines, and then all sines.
+  bool turns_halves = false;
+};
+
+/// rms_norm(x) * scale + shift
+struct GESSO_API RmsModulate {
+  GESSO_OP(RmsModulate, "rms_modulate");
+  Tensor x;             ///< [B, T, D]
+  Tensor shift, scale;  ///< both [B, D] or both [D]; the shift may be undefined
+  double epsilon = 1e-6;
+};
+
+/// sigmoid(gate) * x
+struct GESSO_API SigmoidGate {
+  GESSO_OP(SigmoidGate, "sigmoid_gate");
+  Tensor gate, x;  ///< [B, T, D]
 };
 
 /// The features of `first`, and then those of activation(gate) * x.
@@ -180,6 +198,9 @@ inline Tensor gated_residual(const Tensor& x, const Tensor& gate, const Tensor& 
 }
 
 inline Tensor residual(const Tensor& x, const Tensor& y) { return run(Residual{.x = x, .y = y}); }
+
+/// The rotation of `JointAttention::turns_halves`, alone and in plain ATen. Since SDK 1.1.
+GESSO_API Tensor turn_halves(const Tensor& x, const Tensor& rotation);
 
 /// [B, T, H * D] as [B, T, H, D].
 inline Tensor split_heads(const Tensor& x, int64_t heads) { return x.unflatten(-1, {heads, -1}); }

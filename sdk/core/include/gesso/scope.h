@@ -23,6 +23,7 @@ struct Original {
     halves_swapped,  ///< the two halves of its rows change places
     transposed,
     convolution,  ///< a linear layer's matrix is stored as a 1x1 convolution
+    flat,         ///< its rows are stored as one; since SDK 1.1
   };
 
   std::string name;

@@ -38,6 +38,9 @@ class GESSO_API Tokenizer {
   /// UTF-8 text as `chunks` runs of exactly `length` ids, each with its own start and end token and its own padding.
   Tokens operator()(const std::string& text, int64_t length, int64_t chunks = 1) const;
 
+  /// At most `length` ids, without padding. Since SDK 1.1.
+  Tokens unpadded(const std::string& text, int64_t length) const;
+
   int64_t pad() const;
 
  private:

@@ -52,6 +52,27 @@ struct Tokenizer::State {
       throw damaged(error);
     }
   }
+
+  /// Each has its own start and end token, and none is padded.
+  std::vector<Ids> chunks(const std::string& text, int64_t length, int64_t count, bool& cut) {
+    if (!unicode::is_utf8(text)) fail("A prompt is not valid UTF-8. Check the terminal's encoding.");
+    const Rules& own = rules();
+    Ids all;
+    cut_out_added(own, false, lowercases ? unicode::lowercase(text) : text, all, [&](std::string_view raw) {
+      cut_out_added(own, true, own.normalise(raw), all, [&](std::string_view plain) { own.split(plain, all); });
+    });
+
+    const int64_t room = length - (own.start ? 1 : 0) - (own.end ? 1 : 0);
+    cut = std::ssize(all) > count * room;
+    const auto at = [&](int64_t index) { return all.begin() + std::min(index * room, std::ssize(all)); };
+    std::vector<Ids> made;
+    for (int64_t chunk = 0; chunk < count; ++chunk) {
+      Ids& ids = made.emplace_back(at(chunk), at(chunk + 1));
+      if (own.start) ids.insert(ids.begin(), *own.start);
+      if (own.end) ids.push_back(*own.end);
+    }
+    return made;
+  }
 };
 
 Tokenizer Tokenizer::clip(Folder folder) {
@@ -79,23 +100,18 @@ Tokenizer Tokenizer::padding_left() const {
 }
 
 Tokens Tokenizer::operator()(const std::string& text, int64_t length, int64_t chunks) const {
-  if (!unicode::is_utf8(text)) fail("A prompt is not valid UTF-8. Check the terminal's encoding.");
-  const Rules& rules = state_->rules();
-  Ids all;
-  cut_out_added(rules, false, state_->lowercases ? unicode::lowercase(text) : text, all, [&](std::string_view raw) {
-    cut_out_added(rules, true, rules.normalise(raw), all, [&](std::string_view plain) { rules.split(plain, all); });
-  });
-
-  const int64_t room = length - (rules.start ? 1 : 0) - (rules.end ? 1 : 0);
-  Tokens tokens{.cut = std::ssize(all) > chunks * room};
-  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-    const auto at = [&](int64_t index) { return all.begin() + std::min(index * room, std::ssize(all)); };
-    Ids ids(at(chunk), at(chunk + 1));
-    if (rules.start) ids.insert(ids.begin(), *rules.start);
-    if (rules.end) ids.push_back(*rules.end);
+  Tokens tokens;
+  for (Ids& ids : state_->chunks(text, length, chunks, tokens.cut)) {
+    const Rules& rules = state_->rules();
     ids.insert(rules.pads_left.value_or(state_->pads_left) ? ids.begin() : ids.end(), length - ids.size(), rules.pad);
     tokens.ids.insert(tokens.ids.end(), ids.begin(), ids.end());
   }
+  return tokens;
+}
+
+Tokens Tokenizer::unpadded(const std::string& text, int64_t length) const {
+  Tokens tokens;
+  tokens.ids = state_->chunks(text, length, 1, tokens.cut)[0];
   return tokens;
 }
 

@@ -22,6 +22,9 @@ struct WeightState {
   struct InFiles {
     std::string name;
     Shape shape;
+    bool pointwise = false;  ///< whether the files have this matrix as a 1x1 convolution
+
+    Shape shape_in_files() const { return pointwise ? Shape{shape[0], shape[1], 1, 1} : shape; }
   };
 
   std::vector<InFiles> stored;
@@ -92,6 +95,8 @@ struct BlockState {
   bool checkpointed = false;
   /// Also keep what its kernels find `worth_keeping`, and not only the smallest of that.
   bool selective = false;
+  /// Whether backward never reaches it, as the plan's trace has found.
+  bool forward_only = false;
   /// If set, the large ones among those inputs wait on the host.
   std::function<Offloaded(const Tensors&)> offload;
 };

@@ -18,6 +18,9 @@ class Autoencoder {
   /// Adds two networks, the encoder and the decoder.
   Autoencoder(const VaePart& part, ModelFiles& files, const Options& options, Networks& networks);
 
+  /// Qwen-Image's, a VAE for video whose one frame is run in 2D. Since SDK 1.1.
+  static Autoencoder of_qwen_image(ModelFiles& files, const Options& options, Networks& networks);
+
   int64_t channels() const;
   /// How many pixels a latent spans, each way.
   int64_t reduction() const;
@@ -28,11 +31,17 @@ class Autoencoder {
 
  private:
   struct Layers;
+  explicit Autoencoder(std::shared_ptr<const Layers> layers) : layers_(std::move(layers)) {}
+
   std::shared_ptr<const Layers> layers_;
 };
 
 /// [B, C, H, W] to [B, 4 * C, H / 2, W / 2], ordered by channel, then row, then column; and back.
 Tensor fold_patches(const Tensor& x);
 Tensor unfold_patches(const Tensor& x);
+
+/// Folded patches ordered by row, then column, then channel; and back. Since SDK 1.1.
+inline Tensor with_channels_last(const Tensor& x) { return x.unflatten(1, {-1, 4}).transpose(1, 2).flatten(1, 2); }
+inline Tensor with_channels_first(const Tensor& x) { return x.unflatten(1, {4, -1}).transpose(1, 2).flatten(1, 2); }
 
 }  // namespace gesso::parts

@@ -14,6 +14,8 @@ class Miniature {
 
   /// Its latents span four pixels each way.
   Miniature& add_vae(int64_t latent_channels);
+  /// Its latents span eight pixels each way, and have four channels. Since SDK 1.1.
+  Miniature& add_qwen_image_vae();
   /// `width` is that of the hidden states, and of any projection.
   Miniature& add_clip(const std::string& folder, int64_t width);
   Miniature& add_t5(const std::string& folder, int64_t width);

@@ -17,6 +17,11 @@ struct PartSource {
 /// Declares that key. `what` is the part's name for people.
 Option part_option(const std::string& option, const std::string& what);
 
+/// Declares `model.distilled`, for single files whose shapes are the base model's too. Since SDK 1.1.
+Option distilled_option(const std::string& what);
+/// Its value. It is an `Error` with a folder, which says so itself. Since SDK 1.1.
+bool is_distilled_file(const ModelFiles& files, const Options& options);
+
 bool has_part(const PartSource& source, const ModelFiles& files, const Options& options);
 
 /// Tells `files` where the part's weights are, and returns its config: the one beside the weights, or the model
@@ -26,6 +31,11 @@ ConfigFile locate_part(const PartSource& source, ModelFiles& files, const Option
 
 /// The denoiser's tensors in a single file, under any of the prefixes that tools give them, or none.
 StoredTensors denoiser_tensors(const StoredTensors& file);
+
+/// Whether the model is a single file whose denoiser has this tensor. Since SDK 1.1.
+inline bool denoiser_has(const ModelFiles& files, const std::string& name) {
+  return files.single_file() != nullptr && denoiser_tensors(*files.single_file()).has(name);
+}
 
 /// A JSON object. Text that starts with a bracket is JSON already.
 std::string json_object(const std::vector<std::pair<std::string, Value>>& fields);

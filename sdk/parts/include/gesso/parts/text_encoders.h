@@ -25,6 +25,10 @@ std::unique_ptr<TextEncoder> clip_encoder(const ClipPart& part, ModelFiles& file
 std::unique_ptr<TextEncoder> clip_encoder_without_pooling(const ClipPart& part, ModelFiles& files,
                                                           const Options& options, Networks& networks);
 
+/// Gives only FOLDER.hidden: the result of all layers but the last `skipped`, after the final norm. Since SDK 1.1.
+std::unique_ptr<TextEncoder> clip_encoder_with_norm(const ClipPart& part, int64_t skipped, ModelFiles& files,
+                                                    const Options& options, Networks& networks);
+
 PartSource t5_source(const std::string& folder);
 
 struct T5Part {
@@ -50,6 +54,34 @@ struct LanguageModelPart {
 /// Gives FOLDER.hidden [B, T, taps * D].
 std::unique_ptr<TextEncoder> language_model_encoder(const LanguageModelPart& part, ModelFiles& files,
                                                     const Options& options, Networks& networks);
+
+/// A Qwen model in the folder "text_encoder", or in the file that `model.llm` names. Since SDK 1.1.
+struct QwenPart {
+  enum class Kind : uint8_t { qwen3, qwen3_vl, qwen2_5_vl };
+
+  Kind kind = Kind::qwen3;
+  std::string prefix = "model.";  ///< of its tensors in the folder
+  int64_t length = 512;
+  /// The numbers of layers after which it is read, or if negative those left out. Without any, the final norm's result.
+  Shape taps;
+  std::string tokenizer_on_hub;
+  std::string before, after;  ///< the template around the text
+  int64_t dropped_rows = 0;   ///< at the start
+  bool keeps_after = false;   ///< whether a long text is cut before the template's end, and not with it
+  int64_t row_multiple = 1;
+  std::string adapter_prefix;
+};
+
+/// With the system prompt and the dropped rows of Qwen-Image, which Krea 2 has too.
+QwenPart with_describing_template(QwenPart part);
+
+/// It is `Unpadded`. Gives text_encoder.hidden [B, T, taps * D], and if rows are filled to a multiple
+/// text_encoder.real [B, T], which is true for the others.
+std::unique_ptr<TextEncoder> qwen_encoder(const QwenPart& part, ModelFiles& files, const Options& options,
+                                          Networks& networks);
+
+/// The width of a layer of that encoder, once it has been found.
+int64_t qwen_width(const ModelFiles& files);
 
 /// `model.max_tokens`, or else `fallback`. More than `most` is an `Error`.
 int64_t token_count(const Options& options, int64_t fallback, int64_t most);

@@ -1,0 +1,1 @@
+gesso_add_plugin(z_image SOURCES files.cpp z_image.cpp transformer.cpp)

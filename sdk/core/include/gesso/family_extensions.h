@@ -1,0 +1,37 @@
+#pragma once
+
+#include <gesso/tokenizer.h>
+
+#include <string_view>
+
+/// What a family, its model or an encoder may answer to `Extensible::extension`. All are since SDK 1.1.
+namespace gesso {
+
+/// Of a frozen `TextEncoder` whose denoiser ignores padding, so that the host caches and trains on real tokens only.
+///
+/// `tokenize` pads nothing, and `length` is the most rows that a text gives. `encode` gets ids [B, any], in which -1
+/// follows the shorter texts. Its outputs are [B, T, ...], with names that start with "FOLDER.", and the host keeps
+/// each text's own rows. It pads a micro-batch with zeros, and only if its texts differ in length does it add
+/// "FOLDER.mask" [B, T], which is false there.
+class GESSO_API Unpadded {
+ public:
+  static constexpr std::string_view name = "gesso.unpadded/1";
+  virtual ~Unpadded() = default;
+
+  /// Neither this nor `row_multiple` may need the tokenizer's files.
+  virtual int64_t most_ids() const = 0;
+  virtual int64_t rows(const Tokens& tokens) const = 0;
+  /// Zeros fill each text to a multiple of this. They are not cached, and count as its own rows.
+  virtual int64_t row_multiple() const = 0;
+};
+
+/// Of a frozen `TextEncoder`: a `const char*`, the folder of a second network that `encode` uses.
+inline constexpr std::string_view second_network = "gesso.second-network/1";
+
+/// Of a `Model`: not null if its adapters in diffusers' form have "diffusion_model." and the original layout's paths.
+inline constexpr std::string_view original_adapter_paths = "gesso.original-adapter-paths/1";
+
+/// Of a `Family`: a `const double*`, the share of an optimizer's default learning rate that suits its models.
+inline constexpr std::string_view default_rate_share = "gesso.default-rate-share/1";
+
+}  // namespace gesso
