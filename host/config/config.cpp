@@ -89,6 +89,7 @@ class Reader {
     config_.family = choose_family(root_.child("model"), catalog_);
     config_.model = keep("model", config_.family.options).get<std::string>("path");
     config_.tokenizers = given<std::string>(config_.family.options, "tokenizers").value_or("");
+    suit_rate_to_family();
     return std::move(config_);
   }
 
@@ -251,9 +252,18 @@ class Reader {
       }
     }
     // A default near 1 is a factor on the optimizer's own estimate, which suits any model.
+    rate_is_open_ = traits.follows_rate && !given<double>(options, "lr") && traits.default_rate < 0.1;
+    if (traits.follows_rate) options.set("lr", given<double>(options, "lr").value_or(traits.default_rate));
+  }
+
+  void suit_rate_to_family() {
     const auto* share = static_cast<const double*>(config_.family.component->extension(default_rate_share));
-    const double usual = traits.default_rate * (share != nullptr && traits.default_rate < 0.1 ? *share : 1);
-    if (traits.follows_rate) options.set("lr", given<double>(options, "lr").value_or(usual));
+    if (share == nullptr || !rate_is_open_) return;
+    Options& options = config_.optimizer.options;
+    options.set("lr", config_.rates.peak *= *share);
+    keep("optimizer", options);
+    for (Trainable& one : config_.trainables)
+      one.rate *= one.role == Role::text_encoder && given<double>(options, "text_encoder_lr") ? 1 : *share;
   }
 
   void read_rates() {
@@ -405,6 +415,7 @@ class Reader {
   Table root_;
   Catalog& catalog_;
   Need need_;
+  bool rate_is_open_ = false;  ///< whether the family may change it
   Config config_;
 };
 
