@@ -1,5 +1,7 @@
 """What is trained, and what other programs make of the exported files."""
 
+import shutil
+
 import pytest
 import torch
 from axes import FAMILIES, WITH_CLIP
@@ -171,6 +173,10 @@ def test_merging_the_file_into_the_original_layout_gives_the_trained_model(stand
     assert_same(our_picture(model, tmp_path, "--adapter", exports / KOHYA), drawn)
 
     file, parts = Project(tmp_path, model).single_file()
+    merged = file
+    if release == "sd1.5":  # whose keys have diffusers' paths
+        merged, parts = shutil.copytree(model, tmp_path / "merged"), {}
+        [file] = merged.glob("unet/*.safetensors")
     weights, adapter = {name: tensor.clone() for name, tensor in load_file(file).items()}, load_file(exports / KOHYA)
     for name, weight in weights.items():
         key = (
@@ -182,7 +188,7 @@ def test_merging_the_file_into_the_original_layout_gives_the_trained_model(stand
             weights[name] = merged_as_comfyui_does(weight, own)
     assert not adapter
     save_file(weights, file)
-    assert_same(our_picture(file, tmp_path, settings=parts), drawn)
+    assert_same(our_picture(merged, tmp_path, settings=parts), drawn)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,10 @@ def test_each_sampler_on_request_at_a_size_that_does_not_halve_evenly(standin, t
 
 def test_clip_skip_counts_as_other_trainers_do(standin, tmp_path):
     picture = our_picture(standin("sd1.5"), tmp_path, settings={"model.clip_skip": 2})
-    assert_same(picture, their_picture(load_reference(standin("sd1.5")), clip_skip=1))
+    reference = load_reference(standin("sd1.5"))
+    encoder = reference.pipeline.text_encoder
+    vars(encoder)["text_model"] = encoder  # diffusers reads a level that transformers 5 has dropped
+    assert_same(picture, their_picture(reference, clip_skip=1))
 
 
 @pytest.mark.parametrize("scheduler", SAMPLERS.values())

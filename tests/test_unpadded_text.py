@@ -1,6 +1,5 @@
 """The families whose captions keep their own lengths: what they compute, cache and plan for."""
 
-import json
 import shutil
 
 import pytest
@@ -10,8 +9,10 @@ from parity import TOKENS, UPDATE, check_encoders, check_update
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from support import Project, column, read_tensors
+from transformers import AutoTokenizer
 
 from tools.reference.dumps import read_updates
+from tools.standin.vocabularies import QWEN_TEMPLATE
 
 WORDS = "a cup of coffee with a spoon on a wooden table "
 # Empty, short, longer than Z-Image's first 32 rows, and cut.
@@ -109,8 +110,7 @@ def test_z_image_in_fp16_survives_branches_that_exceed_its_range(standin, tmp_pa
 
 def test_a_tokenizer_without_qwens_template_is_refused(standin, tmp_path):
     project = Project(tmp_path, standin("qwen-image"))
-    file = project.own_model() / "tokenizer/tokenizer.json"
-    tokenizer = json.loads(file.read_text())
-    tokenizer["model"] |= {"vocab": {}, "merges": []}
-    file.write_text(json.dumps(tokenizer))
-    project.refuses("tokenizer")
+    tokenizer = AutoTokenizer.from_pretrained(project.model / "tokenizer")
+    tokenizer.add_tokens([QWEN_TEMPLATE.splitlines()[1]])
+    tokenizer.save_pretrained(project.own_model() / "tokenizer")
+    project.refuses("too few tokens", "model.tokenizers")

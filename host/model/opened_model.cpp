@@ -1,7 +1,5 @@
 #include "model/opened_model.h"
 
-#include <gesso/family_extensions.h>
-
 #include "model/layouts.h"
 
 namespace gesso {
@@ -9,6 +7,8 @@ namespace gesso {
 OpenedModel::OpenedModel(const std::string& location, const fs::path& tokenizers, const Family& family,
                          const Options& options, const Wish& wish)
     : source_(location, tokenizers), model_(family.open(source_, options, *this)), info_(model_->info()) {
+  if (const void* paths = model_->extension(adapter_paths))
+    network(Role::denoiser).adapter_paths = *static_cast<const AdapterPaths*>(paths);
   for (const auto& network : networks_) source_.wish(network->spec.folder, wish(*this, *network));
   for (const auto& network : networks_) {
     if (source_.is_local(network->spec.folder)) note_quantised(*network);

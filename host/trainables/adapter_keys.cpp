@@ -81,7 +81,9 @@ std::string original_path(const Network& network, const std::string& path) {
 
 std::string kohya_key(const Network& network, const LinearSite& layer, const std::string& part) {
   if (!part.empty()) return underscored(concat("lora_", network.spec.folder, "_", part));
-  return underscored(concat(network.spec.adapter_prefix, "_", original_path(network, layer.parts[0].name)));
+  const std::string& path = layer.parts[0].name;
+  return underscored(concat(network.spec.adapter_prefix, "_",
+                            network.adapter_paths == AdapterPaths::declared ? path : original_path(network, path)));
 }
 
 AdapterKey split_key(const std::string& key, const std::map<std::string, std::string>& suffixes) {

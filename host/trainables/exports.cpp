@@ -1,7 +1,5 @@
 #include "trainables/exports.h"
 
-#include <gesso/family_extensions.h>
-
 #include "trainables/adapter.h"
 #include "trainables/adapter_keys.h"
 #include "trainables/model_export.h"
@@ -22,9 +20,8 @@ void write_kohya_form(const fs::path& path, const OpenedModel& opened, at::Scala
   write_safetensors(path, lazily(tensors, type), metadata);
 }
 
-std::string diffusers_key(const Model& model, const Network& network, const std::string& path) {
-  if (network.spec.role == Role::denoiser && model.extension(original_adapter_paths) != nullptr)
-    return "diffusion_model." + original_path(network, path);
+std::string diffusers_key(const Network& network, const std::string& path) {
+  if (network.adapter_paths == AdapterPaths::original) return "diffusion_model." + original_path(network, path);
   const std::string& omitted = network.spec.omitted_in_adapters;
   return concat(network.spec.folder, ".", path.substr(path.starts_with(omitted) ? omitted.size() : 0));
 }
@@ -39,7 +36,7 @@ void write_diffusers_form(const fs::path& path, const OpenedModel& opened, at::S
     const AdapterSite site = site_of(network, layer, at::kCPU);
     int64_t row = 0;
     for (const auto& [part, features] : layer.parts) {
-      const std::string key = diffusers_key(opened.model(), network, part);
+      const std::string key = diffusers_key(network, part);
       tensors[key + ".lora_A.weight"] = site.as_stored(update.down);
       tensors[key + ".lora_B.weight"] = site.as_stored(up.narrow(0, row, features));
       row += features;

@@ -46,7 +46,8 @@ LazyTensors current_weights(const OpenedModel& opened, const Network& network, a
 std::string index_of_parts(const std::string& index, const fs::path& folder) {
   Json parts = parse_json(index, "model_index.json");
   for (const auto& [name, value] : parts.items()) {
-    if (value.is_array() && !fs::exists(folder / name)) value = {nullptr, nullptr};
+    if (value.is_array() && !value.empty() && value[0].is_string() && !fs::exists(folder / name))
+      value = {nullptr, nullptr};
   }
   return to_text(parts, 2) + "\n";
 }

@@ -43,7 +43,8 @@ class Anima final : public parts::FlowModel {
 
   /// ComfyUI knows none of diffusers' paths for this model, and diffusers knows the original ones.
   const void* extension(std::string_view name) const override {
-    return name == original_adapter_paths ? this : FlowModel::extension(name);
+    static constexpr AdapterPaths paths = AdapterPaths::original;
+    return name == adapter_paths ? &paths : FlowModel::extension(name);
   }
 
   Tensor predict(const Tensor& noisy, const Tensor& time, const Conditioning& given) const override {

@@ -9,6 +9,9 @@ using namespace gesso;
 
 namespace {
 
+/// A matrix of one row, which a GGUF may hold as a vector.
+constexpr const char* projector = "txtfusion.projector.weight";
+
 parts::Layout original_layout() {
   std::vector<parts::Layout::Rule> rules{
       {"img_in", "first"},
@@ -48,7 +51,7 @@ std::optional<std::string> known_name(const std::string& name) {
 
 }  // namespace
 
-bool is_single_file(const ModelFiles& files) { return parts::denoiser_has(files, "txtfusion.projector.weight"); }
+bool is_single_file(const ModelFiles& files) { return parts::denoiser_has(files, projector); }
 
 void describe_single_file(ModelFiles& files, bool turbo) {
   if (files.single_file() == nullptr) return;
@@ -71,7 +74,8 @@ void describe_single_file(ModelFiles& files, bool turbo) {
                            {"intermediate_size", block.size("mlp.up.weight")},
                            {"timestep_embed_dim", stored.size("tmlp.0.weight", 1)},
                            {"text_hidden_dim", stored.size("txtmlp.1.weight", 1)},
-                           {"num_text_layers", stored.size("txtfusion.projector.weight", 1)},
+                           {"num_text_layers",
+                            stored.size(projector) == 1 ? stored.size(projector, 1) : stored.size(projector)},
                            {"text_num_attention_heads", heads(fusion, "attn.wq.weight")},
                            {"text_num_key_value_heads", heads(fusion, "attn.wk.weight")},
                            {"text_intermediate_size", fusion.size("mlp.up.weight")},

@@ -95,7 +95,7 @@ class Krea2Family final : public Family {
 
   TextFiles miniature() const override {
     constexpr auto transformer = R"({"num_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
-      "attention_head_dim": 8, "axes_dims_rope": [2, 4, 2], "intermediate_size": 40, "in_channels": 16,
+      "attention_head_dim": 16, "axes_dims_rope": [4, 6, 6], "intermediate_size": 40, "in_channels": 16,
       "text_hidden_dim": 16, "num_text_layers": 3, "text_num_attention_heads": 2, "text_num_key_value_heads": 2,
       "text_intermediate_size": 24, "num_layerwise_text_blocks": 1, "num_refiner_text_blocks": 1})";
     return parts::Miniature("")

@@ -1,6 +1,7 @@
 #include "unet_model.h"
 
 #include <gesso/buffers.h>
+#include <gesso/family_extensions.h>
 #include <gesso/parts/text_encoders.h>
 #include <gesso/prediction.h>
 
@@ -34,6 +35,8 @@ UnetModel::UnetModel(Generation generation, Encoders encoders, ModelFiles& files
 }
 
 const void* UnetModel::extension(std::string_view name) const {
+  static constexpr AdapterPaths of_sd15 = AdapterPaths::declared;  // as sd-scripts has always written them
+  if (name == adapter_paths && !sizes_.xl) return &of_sd15;
   if (name == takes_row_gaps) return this;
   return name == prediction_origin ? prediction_origin_.c_str() : nullptr;
 }

@@ -61,13 +61,8 @@ class Unet(Ddpm):
 
 
 class Sd15(Unet):
-    clip_skip: int | None = None  # diffusers' count, which is one less than other programs'
-
-    def unread_layers(self) -> list[Any]:
-        return list(self.pipeline.text_encoder.encoder.layers[-self.clip_skip :]) if self.clip_skip else []
-
     def text(self, captions: Sequence[str], tokens: int) -> tuple[Any, Any]:
-        return self.pipeline.encode_prompt(list(captions), "cpu", 1, False, clip_skip=self.clip_skip)[0], None
+        return self.pipeline.encode_prompt(list(captions), "cpu", 1, False)[0], None
 
     def joined(self, outputs: Tensors, tokens: int) -> tuple[Any, Any]:
         return outputs["text_encoder.hidden"], None

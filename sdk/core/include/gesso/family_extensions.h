@@ -28,8 +28,15 @@ class GESSO_API Unpadded {
 /// Of a frozen `TextEncoder`: a `const char*`, the folder of a second network that `encode` uses.
 inline constexpr std::string_view second_network = "gesso.second-network/1";
 
-/// Of a `Model`: not null if its adapters in diffusers' form have "diffusion_model." and the original layout's paths.
-inline constexpr std::string_view original_adapter_paths = "gesso.original-adapter-paths/1";
+/// How an exported adapter names the denoiser's layers.
+enum class AdapterPaths : uint8_t {
+  by_form,   ///< kohya's form has the original layout's paths, and diffusers' form the declared ones
+  declared,  ///< in both forms
+  original,  ///< in both forms; diffusers' has them after "diffusion_model."
+};
+
+/// Of a `Model`: a `const AdapterPaths*`.
+inline constexpr std::string_view adapter_paths = "gesso.adapter-paths/1";
 
 /// Of a `Family`: a `const double*`, the share of an optimizer's default learning rate that suits its models.
 inline constexpr std::string_view default_rate_share = "gesso.default-rate-share/1";

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <gesso/family_extensions.h>
 #include <gesso/layers.h>
 #include <gesso/lora_copies.h>
 #include <gesso/runtime/quantized.h>
@@ -107,6 +108,7 @@ struct Network {
   std::vector<std::shared_ptr<LinearSite>> linears;
   std::vector<std::shared_ptr<BlockState>> blocks;
   std::vector<Joined> joined;
+  AdapterPaths adapter_paths = AdapterPaths::by_form;
   std::vector<std::string> unused;  ///< the paths below which nothing is run
   TensorMap offset_sources;         ///< the tensors that its weights' offsets came from, by their keys in the file
 };
