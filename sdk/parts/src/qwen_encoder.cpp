@@ -34,8 +34,8 @@ class QwenEncoder final : public TextEncoder, Unpadded {
   }
 
   TensorMap encode(const Tensor& ids) const override {
-    TensorMap outputs{{folder() + ".hidden", layers_(ids.clamp_min(0)).slice(1, part_.dropped_rows)}};
-    if (part_.row_multiple > 1) outputs[folder() + ".real"] = ids.ge(0).slice(1, part_.dropped_rows);
+    TensorMap outputs{{"text_encoder.hidden", layers_(ids.clamp_min(0)).slice(1, part_.dropped_rows)}};
+    if (part_.row_multiple > 1) outputs["text_encoder.real"] = ids.ge(0).slice(1, part_.dropped_rows);
     return outputs;
   }
 
