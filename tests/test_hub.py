@@ -68,6 +68,15 @@ def test_only_the_needed_files_are_fetched_into_the_standard_cache(project, hub,
     assert column(project.train(ID | {"output.dir": "offline"}), "loss") == expected
 
 
+@pytest.mark.parametrize("release", ["anima", "krea2-raw"])
+def test_a_modular_pipeline_and_one_whose_plan_needs_the_tokenizer(standin, tmp_path, hub, release):
+    project = Project(tmp_path, standin(release))
+    hub.models["acme/tiny"] = project.model
+    assert project.plan(ID)["flops"] == project.plan()["flops"]
+    assert not any(name.endswith(".safetensors") for name, _ in hub.sent)
+    assert column(project.train(ID), "loss") == column(project.train({"output.dir": "local"}), "loss")
+
+
 def test_the_mock_is_a_hub_to_huggingface_hub_and_its_blobs_serve(project, hub):
     for name in (WEIGHTS, "model_index.json"):
         file = hf_hub_download("acme/tiny", name, cache_dir=project.folder / "hf/hub", endpoint=hub.url)

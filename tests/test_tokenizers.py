@@ -137,6 +137,11 @@ def test_real_qwen_as_published_and_resaved(tmp_path):
     check("bytes", tmp_path)
 
 
+def test_real_qwen_without_tokenizer_json(tmp_path):
+    copy_files(tmp_path, *(file for file in release_data("tokenizers/qwen").iterdir() if file.name != "tokenizer.json"))
+    check("bytes", tmp_path)
+
+
 @pytest.mark.parametrize("write", [write_qwen, write_mistral])
 def test_a_small_byte_level_tokenizer(tmp_path, write):
     write(tmp_path, SENTENCES)

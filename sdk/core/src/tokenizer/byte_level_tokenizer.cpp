@@ -8,6 +8,15 @@ namespace {
 
 using nlohmann::json;
 
+/// What tokenizer.json would say in a folder of Qwen's that has only vocab.json and merges.txt, as Qwen-Image's has.
+json as_qwens(const TokenizerFiles& files) {
+  const json pattern{{"Regex", R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|)"
+                               R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)"}};
+  return {{"model", {{"vocab", files.parse("vocab.json")}}},
+          {"normalizer", {{"type", "NFC"}}},
+          {"pre_tokenizer", {{"pretokenizers", json::array({{{"pattern", pattern}}})}}}};
+}
+
 /// The file's own pattern. Its \s is Unicode's White_Space, which PCRE2's is but for one character.
 std::string split_pattern(const json& file) {
   const std::string pattern = file.at("pre_tokenizer").at("pretokenizers").at(0).at("pattern").at("Regex");
@@ -39,7 +48,9 @@ std::optional<bool> pads_left(const TokenizerFiles& files) {
 
 Rules byte_level_rules(const std::filesystem::path& folder) {
   const TokenizerFiles files(folder);
-  const json& file = files.combined();
+  const bool is_qwens = files.setting<std::string>("tokenizer_class", "").starts_with("Qwen2");
+  const json implied = files.combined().is_null() && is_qwens ? as_qwens(files) : json();
+  const json& file = implied.is_null() ? files.combined() : implied;
   if (file.is_null()) fail((folder / "tokenizer.json").string(), " is missing. Download that folder again.");
   Vocabulary vocabulary = vocabulary_from(file.at("model").at("vocab"));
 
