@@ -255,7 +255,10 @@ def test_no_sample_stops_an_import(importer):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"model.arch": None}, "SD 1.5"),
+        ({"model.arch": None, "model.is_v2": True}, "SD 2"),
+        ({"model.arch": "qwen_image_edit_plus:2511"}, "Qwen-Image-Edit"),
+        ({"model.arch": "qwen_image", "model.name_or_path": "Qwen/Qwen-Image-Layered"}, "Layered"),
+        ({"model.arch": "krea2:o_edit", "model.model_kwargs.edit": True}, "editing"),
         ({"model.arch": "wan22_14b:t2v"}, "Wan"),
         ({"model.arch": "flux_kontext"}, "Kontext"),
         ({"model.arch": "brand_new"}, "brand_new"),

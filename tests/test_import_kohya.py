@@ -194,7 +194,7 @@ def test_prompt_options_are_read_as_far_as_they_are_numbers(project):
     (project.folder / "prompts.txt").write_text(
         "a kite --w 768, --H 1024px --d 3, --l 6.5, --s 24.5\n"
         "a gull --d -1 --s 0 --w 8 --h wide --l 1.2.3 --ar 3:2 --n\n"
-        f"a pier --s 5000 --d {10**30} --l 900 --w 99999 --ss euler_a --\n"
+        f"a pier --s 5000 --d {10**30} --l 900 --w 99999 --ss heun --\n"
     )
     result = Imported(project, "prompts.txt")
     assert result.values["sample.prompts"] == [

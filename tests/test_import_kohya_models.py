@@ -44,6 +44,22 @@ def test_keys_left_from_another_family_do_not_choose_the_model(project, source):
     assert is_guess == (source[MODEL] == "mine.safetensors")
 
 
+@pytest.mark.parametrize(
+    ("source", "is_guess"),
+    [
+        ({MODEL: "runwayml/stable-diffusion-v1-5"}, False),
+        ({MODEL: "sdxl.safetensors", "sdxl": True}, False),
+        ({MODEL: "mine.ckpt", "max_resolution": "768,768", "sdxl": False}, False),
+        ({MODEL: "mine.ckpt", "resolution": "512,512"}, True),
+    ],
+)
+def test_sd15_is_told_from_sdxl(project, source, is_guess):
+    write_models(project)
+    result = Imported(project, write(project, source | LEFTOVERS | {"network_module": "networks.lora", "clip_skip": 2}))
+    result.has({"model.clip_skip": 2, "objective.min_snr": 5, "objective.timesteps": None})
+    assert any("was read as SD 1.5" in key["remark"] for key in result.report["keys"]) == is_guess
+
+
 def test_the_script_says_whether_an_adapter_is_trained(project):
     (project.folder / "job.toml").write_text('network_module = "networks.lora"\nnetwork_dim = 8')
     result = Imported(project, write(project, "python sdxl_train.py --config_file job"))
@@ -64,10 +80,10 @@ def test_the_guis_fields_for_each_family(project):
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
-        ({MODEL: "runwayml/stable-diffusion-v1-5"} | LEFTOVERS, "SD 1.5"),
-        ({MODEL: "sdxl.safetensors", "sdxl": True}, "SD 1.5"),
-        ({MODEL: "mine.ckpt", "max_resolution": "768,768", "sdxl": False} | LEFTOVERS, "SD 1.5"),
-        ({MODEL: "mine.ckpt", "resolution": "512,512"}, "By its resolution"),
+        ({MODEL: "stabilityai/stable-diffusion-2-1"} | LEFTOVERS, "SD 2"),
+        ("python train_network.py --v2 --network_dim 8", "SD 2"),
+        ({MODEL: "sd-v1-5-inpainting.ckpt"}, "inpainting"),
+        ({MODEL: "z_image_bf16.safetensors"}, "musubi-tuner"),
         ({MODEL: "./sdxl-mix"}, "PixArtSigmaPipeline"),
         ({MODEL: "flux1-kontext-dev.safetensors"}, "Kontext"),
         ({MODEL: "sd_xl_base_1.0.safetensors", "token_string": "qlv", "sdxl": True}, "textual inversion"),

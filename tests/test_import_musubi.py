@@ -126,6 +126,8 @@ def test_a_jsonl_list_gives_its_pictures_and_no_others(project, absolute):
     ("script", "flags", "dataset", "words"),
     [
         ("wan_train_network", "--task t2v-14B", FOLDER, "Wan"),
+        ("qwen_image_train_network", "--model_version edit-2511", FOLDER, "Edit"),
+        ("qwen_image_train", "--edit_plus", FOLDER, "Edit"),
         ("next_train_network", "", FOLDER, "next_train_network.py"),
         ("flux_2_train_network_self_flow", "--self_flow", FOLDER, "Self-Flow"),
         ("flux_2_train_network", "--network_module networks.loha", FOLDER, "loha"),

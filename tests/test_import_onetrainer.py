@@ -216,7 +216,8 @@ UNSUPPORTED = [
     [({"training_method": "FINE_TUNE"}, "layer_filter")],
 ]
 REFUSED = [
-    ({"model_type": "STABLE_DIFFUSION_15"}, "SD 1.5"),
+    ({"model_type": "STABLE_DIFFUSION_15_INPAINTING"}, "SD 1.5 inpainting"),
+    ({"model_type": "QWEN", "base_model_name": "Qwen/Qwen-Image-Edit-2511"}, "Edit"),
     ({"training_method": "EMBEDDING"}, "textual inversion"),
     ({"training_method": "FINE_TUNE_VAE"}, "trains the VAE"),
     ({"peft_type": "OFT_2"}, "OFT"),

@@ -184,7 +184,9 @@ def test_the_web_page_s_wrapping_and_a_list_of_datasets_alone(project):
 @pytest.mark.parametrize(
     ("settings", "datasets", "words"),
     [
-        ({"model_family": "sd1x"}, (), "SD 1.5"),
+        ({"model_family": "sd2x"}, (), "SD 2"),
+        ({"model_family": "qwen_image", "model_flavour": "edit-v3"}, (), "Edit"),
+        ({"model_family": "krea2", "krea2_reference_latents": True}, (), "reference images"),
         ({"model_family": None}, (), "no model_family"),
         ({"controlnet": 1}, (), "ControlNet"),
         ({"distillation_method": "lcm"}, (), "distillation"),

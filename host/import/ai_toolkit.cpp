@@ -93,7 +93,7 @@ void import_quantizing(Import& out, const Keys& args) {
 
 void import_model(Import& out, const Keys& args) {
   out.copy_path("model.path", args["model.name_or_path"]);
-  out.copy("model.max_tokens", args["max_length"]);
+  out.copy("model.max_tokens", args[out.model().value("tokens", "max_length")]);
   if (const Setting vae = args["model.vae_path"]; is_hub_id(vae.text()) && !out.find(vae.text())) {
     vae.unsupported("Gesso uses the model's own VAE; for another, download it and set model.vae");
   } else {

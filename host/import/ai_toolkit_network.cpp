@@ -94,7 +94,8 @@ void import_targets(Import& out, const Keys& args, const Json& facts) {
   const Setting ignored = args["network.network_kwargs.ignore_if_contains"];
   const Setting in_blocks = args["network.transformer_only"];
   const bool takes_all = !in_blocks.flag() && out.model().value("flows", true);
-  out.set("adapter.targets", Json::array({takes_all ? "all" : "default"}), in_blocks);
+  const std::string blocks = out.model().value("targets", "default");
+  out.set("adapter.targets", Json::array({takes_all ? "all" : blocks}), in_blocks);
   if (!only.has_value() && !ignored.has_value()) return;
 
   Choice choice(words_of(only), words_of(ignored), out.model());
@@ -106,7 +107,7 @@ void import_targets(Import& out, const Keys& args, const Json& facts) {
   const Setting& list = only.has_value() ? only : ignored;
   if (choice.patterns().empty())
     fail(list.key().label(), " leaves no linear layer in the model's blocks to train. Check the names in it.");
-  out.set("adapter.targets", choice.is_whole() ? Words{"default"} : choice.patterns(), list);
+  out.set("adapter.targets", choice.is_whole() ? Words{blocks} : choice.patterns(), list);
   if (ignored.has_value()) Import::credit("adapter.targets", ignored);
   if (takes_all) in_blocks.unsupported("with a list of layers, only those in the blocks are trained");
   if (choice.splits_a_matrix())
@@ -137,11 +138,7 @@ void import_size(Import& out, const Keys& args, bool lokr) {
 
 void import_ai_toolkit_network(Import& out, const Keys& args, const Json& facts) {
   const Setting encoders = args["train.train_text_encoder"];
-  if (encoders.flag() && !out.model().value("has_clip", true)) {
-    encoders.unsupported("Gesso does not train this model's text encoder");
-  } else {
-    out.copy("adapter.text_encoders", encoders);
-  }
+  out.set("adapter.text_encoders", trains_clip(out, encoders), encoders);
   if (facts.value("network", Json()).is_null()) {
     out.set("adapter.name", "none", args["network"], "without a network, ai-toolkit trains all weights");
     if (matches("bf16 bfloat16", args["train.dtype"].word())) out.set("train.weights", "bf16", args["train.dtype"]);

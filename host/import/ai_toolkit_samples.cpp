@@ -158,8 +158,7 @@ void import_ai_toolkit_samples(Import& out, const Keys& args, const Json& sample
   }
   if (const auto every = usable(args["sample.sample_every"], 0, 1e9))
     out.set("sample.every", ai_toolkit_updates(args, *every), *every);
-  if (const Setting sampler = args["sample.sampler"]; sampler_for(out, sampler) != "auto")
-    out.set("sample.sampler", sampler_for(out, sampler), sampler);
+  copy_sampler(out, args["sample.sampler"]);
 }
 
 }  // namespace gesso::import

@@ -99,6 +99,7 @@ void import_flow_timesteps(Import& out, const Keys& args) {
   const bool normal = matches("sigmoid lognorm_blend", type.word()) && !weighs.flag();
   out.set("objective.timesteps", normal ? "logit_normal" : "uniform", weighs.flag() ? weighs : type);
   out.set("objective.shift", shifts ? out.model()["shift"] : Json(1.0), type);
+  if (shifts && out.model().contains("shift_differs")) type.unsupported(out.model()["shift_differs"]);
   if (weighs.flag() || type.word() == "weighted")
     (weighs.flag() ? weighs : type).unsupported("Gesso draws uniformly too, but weighs all timesteps alike");
   if (!matches("sigmoid linear shift *_shift", type.word()))

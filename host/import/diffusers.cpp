@@ -181,12 +181,13 @@ void import_schedule(Import& out, const Keys& args) {
 }
 
 void import_samples(Import& out, const Keys& args) {
-  const Setting prompt = args["validation_prompt final_validation_prompt"];
+  const Setting prompt = args["validation_prompt validation_prompts final_validation_prompt"];
   const Setting count = args["num_validation_images"];
-  const Setting every = args["validation_epochs"];
+  const Setting every = args[out.model().value("sample_interval", "validation_epochs")];
   if (!prompt.has_value() || count.integer() < 1) return args.dismiss("*validation_*", "no samples are drawn");
-  if (prompt.key().name == "validation_prompt" && every.integer() > 0) {
-    out.set("sample.every", in_epochs(every), every);
+  if (prompt.key().name != "final_validation_prompt" && every.integer() > 0) {
+    out.set("sample.every", every.key().name == "validation_epochs" ? Json(in_epochs(every)) : Json(every.integer()),
+            every);
   } else {
     every.not_needed("samples are drawn only at the end");
     const Json steps = out.value("train.steps");
@@ -194,9 +195,15 @@ void import_samples(Import& out, const Keys& args) {
   }
   prompt.settle(Fate::carried, "drawn at the training resolution, where the script takes the model's");
   const int64_t seed = std::clamp<int64_t>(args["seed"].integer(), 0, int64_t{1} << 62);
-  for (int64_t i = 0; i < std::min(count.integer(), most_samples); ++i)
-    out.add_prompt({{"prompt", prompt.text()}, {"seed", seed + i}}, {prompt, count});
-  if (count.integer() > most_samples) count.unsupported(concat("the import stops at ", most_samples));
+  const bool is_list = prompt.key().name == "validation_prompts" && prompt.key().value.is_array();
+  const int64_t images = is_list ? std::ssize(prompt.key().value) : count.integer();
+  for (int64_t i = 0; i < std::min(images, most_samples); ++i) {
+    const Json text = is_list ? prompt.key().value[static_cast<size_t>(i)] : Json(prompt.text());
+    out.add_prompt({{"prompt", text}, {"seed", seed + i}}, {prompt, count});
+  }
+  if (images > most_samples) (is_list ? prompt : count).unsupported(concat("the import stops at ", most_samples));
+  const Json fixed = out.model().value("sample", Json::object());
+  for (const auto& [key, value] : fixed.items()) out.set("sample." + key, value, prompt);
 }
 
 void import_output(Import& out, const Keys& args) {

@@ -45,6 +45,8 @@ void import_diffusers_objective(Import& out, const Keys& args) {
     out.copy("objective.guidance", args["guidance_scale"]);
   out.copy_if_on("objective.min_snr", args["snr_gamma"]);
   out.copy_if_on("objective.noise_offset", args["noise_offset"]);
+  if (const Setting offset = args["offset_noise"]; offset.flag())
+    out.set("objective.noise_offset", out.rules()["offset_noise"], offset);
   if (!args["timestep_bias_strategy"].is_on() || args["timestep_bias_multiplier"].number() == 1)
     args.dismiss("timestep_bias_*", "no timestep is favoured without a strategy and a multiplier");
   out.copy("objective.loss", args["loss_type"]);

@@ -68,7 +68,15 @@ Json Import::model_shown(const Json& stated, const std::string& evidence) const 
   return nullptr;
 }
 
+bool Import::model_shows(const std::string& evidence) const {
+  Json facts = stated_;
+  if (const Json path = value("model.path"); path.is_string())
+    facts["file"] = fs::path(path.get<std::string>()).filename().string();
+  return shows(facts, model_.value(evidence, ""));
+}
+
 Keys Import::defaults_for_model(const Json& stated) {
+  stated_ = stated;
   for (const char* evidence : {"signs", "hints"}) {
     if (model_.is_null()) model_ = model_shown(stated, evidence);
   }

@@ -37,6 +37,9 @@ class Import {
   /// For a trainer that chooses by itself: the first of the models whose key `evidence` has a sign that holds, or null.
   Json model_shown(const Json& stated, const std::string& evidence) const;
   void set_model(Json model) { model_ = std::move(model); }
+  /// Whether one of the signs under a key of the chosen model's holds. They may test `file`, the last part of
+  /// model.path.
+  bool model_shows(const std::string& evidence) const;
   /// The family of the model at a path, or the message that says why it has none. Empty if it is not on this machine.
   std::string family_in_files(const std::string& written) const;
 
@@ -82,10 +85,11 @@ class Import {
 
   void settle(SourceKey& key) const;
   void add_missing_parts();
+  void complete_single_file();
   std::string written_form(const fs::path& path) const;
   void write_table(std::ostream& out, const std::string& name, const std::string& prefix) const;
 
-  Json rules_, model_;
+  Json rules_, model_, stated_;
   fs::path file_, folder_;
   std::vector<fs::path> roots_;
   Catalog& catalog_;

@@ -22,8 +22,10 @@ void import_parts(Import& out, const Keys& args, bool is_sure) {
   }
   const Json parts = out.model()["parts"];
   for (const auto& [part, keys] : parts.items()) out.copy_path("model." + part, args[keys]);
-  if (const Setting tokens = args[out.model()["tokens"]]; tokens.is_on())
+  if (const Setting tokens = kohya_argument(out, args, out.model()["tokens"]); tokens.is_on())
     out.set("model.max_tokens", tokens.integer() == 75 ? 77 : tokens.integer(), tokens);
+  if (const Setting skip = args["clip_skip"]; kohya_reads(out, "clip_skip") && skip.is_on())
+    out.set("model.clip_skip", skip.integer(), skip);
 }
 
 void import_length(Import& out, const Keys& args) {
@@ -57,7 +59,7 @@ void import_run(Import& out, const KohyaJob& job, const Keys& launcher) {
   if (!job.from_gui || args["multi_gpu"].flag()) out.copy_if_on("distributed.nproc", ranks);
   ranks.not_needed("multi_gpu is off");
   for (const Setting& fp8 : {args["fp8_base"], args["fp8_base_unet"]}) {
-    if (fp8.flag() && job.adapts) out.set("memory.quantize", "fp8", fp8);
+    if (fp8.flag() && job.adapts && kohya_reads(out, "fp8_base")) out.set("memory.quantize", "fp8", fp8);
   }
 }
 
@@ -178,6 +180,13 @@ void drop_unpassed_fields(Import& out, Json& fields) {
 }
 
 }  // namespace
+
+bool kohya_reads(const Import& out, const std::string& name) { return !matches(out.model()["ignores"], name); }
+
+Setting kohya_argument(const Import& out, const Keys& args, const std::string& name) {
+  const std::string prefix = out.model().value("gui_prefix", "");
+  return args[prefix.empty() ? name : concat(prefix, name, " ", name)];
+}
 
 Keys inner_keys(const Keys& outer, const Setting& list, const std::string& target) {
   if (list.has_value()) Import::credit(target, list);

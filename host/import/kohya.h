@@ -17,6 +17,11 @@ bool is_kohya_script(const std::string& script);
 /// choice is a guess.
 bool identify_kohya_model(Import& out, Json stated, const fs::path& file);
 
+/// Whether the model's scripts read an argument.
+bool kohya_reads(const Import& out, const std::string& name);
+/// An argument, or the field that the GUI has for it under this model's prefix.
+Setting kohya_argument(const Import& out, const Keys& args, const std::string& name);
+
 /// Keys such as optimizer_args, which hold more keys.
 Keys inner_keys(const Keys& outer, const Setting& list, const std::string& target);
 

@@ -6,9 +6,9 @@ namespace gesso::import {
 namespace {
 
 void import_flow_timesteps(Import& out, const Keys& args) {
-  const Setting sampling = args["timestep_sampling"];
-  const Setting shift = args[out.model()["shift"]];
-  const std::string kind = matches(out.model()["ignores"], "timestep_sampling") ? "sigma" : sampling.word();
+  const Setting sampling = kohya_argument(out, args, "timestep_sampling");
+  const Setting shift = kohya_argument(out, args, out.model()["shift"]);
+  const std::string kind = kohya_reads(out, "timestep_sampling") ? sampling.word() : "sigma";
   if (kind == "sigma") {
     const Setting scheme = args["weighting_scheme"];
     const bool normal = scheme.word() == "logit_normal";
@@ -23,10 +23,11 @@ void import_flow_timesteps(Import& out, const Keys& args) {
     if (sampling.word() == "sigma") Import::credit("objective.timesteps", sampling);
   } else {
     out.set("objective.timesteps", kind == "uniform" ? "uniform" : "logit_normal", sampling);
-    if (const Setting scheme = args["weighting_scheme"];
-        matches("sigma_sqrt cosmap", scheme.word()) && args["model_prediction_type"].word() == "sigma_scaled")
+    const bool weighs =
+        !kohya_reads(out, "model_prediction_type") || args["model_prediction_type"].word() == "sigma_scaled";
+    if (const Setting scheme = args["weighting_scheme"]; weighs && matches("sigma_sqrt cosmap", scheme.word()))
       scheme.unsupported("Gesso weighs all timesteps alike");
-    if (kind != "uniform") out.copy("objective.logit_std", args["sigmoid_scale"]);
+    if (kind != "uniform") out.copy("objective.logit_std", kohya_argument(out, args, "sigmoid_scale"));
     if (!matches("uniform sigmoid shift *_shift", kind))
       sampling.unsupported("Gesso draws the sigmoid of a normal in its place");
   }
@@ -69,7 +70,7 @@ void import_prediction(Import& out, const Keys& args) {
 
 void import_kohya_objective(Import& out, const KohyaJob& job) {
   const Keys& args = job.args;
-  const auto is_read = [&](const char* key) { return !matches(out.model()["ignores"], key); };
+  const auto is_read = [&](const char* key) { return kohya_reads(out, key); };
   if (out.model().contains("shift")) import_flow_timesteps(out, args);
   if (is_read("v_parameterization")) import_prediction(out, args);
   if (is_read("noise_offset")) import_noise(out, args, job.from_gui);

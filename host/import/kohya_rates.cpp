@@ -1,6 +1,7 @@
 // What kohya trains and at which rates: the optimizer and the schedule.
 
 #include "import/kohya.h"
+#include "util/text.h"
 
 namespace gesso::import {
 namespace {
@@ -48,21 +49,57 @@ Groups groups_of_adapter(const Import& out, const KohyaJob& job) {
   const Setting unet_only = args["network_train_unet_only"];
   if (groups.encoders.trained) groups.encoders.choice = unet_only;
   if (out.model().value("cache_freezes_encoders", false))
-    freeze_if(args["cache_text_encoder_outputs sdxl_cache_text_encoder_outputs"], groups.encoders);
+    freeze_if(kohya_argument(out, args, "cache_text_encoder_outputs"), groups.encoders);
   freeze_if(unet_only, groups.encoders);
   freeze_if(args["network_train_text_encoder_only"], groups.denoiser);
+  if (groups.encoders.trained && !out.model().value("has_clip", true)) {
+    if (!groups.denoiser.trained) fail("It trains only the text encoder, and Gesso does not train this model's.");
+    (text.stated() ? text : unet_only).unsupported("kohya adapts this model's text encoder too, and Gesso does not");
+    groups.encoders.trained = false;
+  }
 
   // With one CLIP, the second rate is T5's.
   const std::vector<double> listed = text.has_value() ? text.numbers() : std::vector<double>();
   if (listed.size() > 1 && listed[0] != listed[1] && out.model().value("clips", 1) > 1 && !unet_only.flag())
     text.unsupported("Gesso has one rate for all text encoders, and takes the first");
-  args.dismiss("learning_rate_te* train_text_encoder", "only the scripts that train a whole model read it");
+  args.dismiss("learning_rate_te* train_text_encoder " + out.model().value("part_rates", ""),
+               "only the scripts that train a whole model read it");
   return groups;
+}
+
+/// With one CLIP encoder, the DreamBooth script trains it unless it is stopped, and the other only when asked.
+Group only_encoder(const Import& out, const KohyaJob& job) {
+  const Keys& args = job.args;
+  const bool dreambooth = out.model_shows("dreambooth");
+  const Setting choice = args[dreambooth ? "stop_text_encoder_training" : "train_text_encoder"];
+  const bool stopped = dreambooth && choice.has_value() && choice.number() <= (job.from_gui ? -1 : 0);
+  Group group = at_rate(args["learning_rate_te"], args["learning_rate"]);
+  group.trained = group.trained && (dreambooth ? !stopped : choice.flag());
+  if (group.trained || first_of(group.rate) != 0) group.choice = choice;
+  if (dreambooth && group.trained && choice.is_on()) choice.unsupported("Gesso trains text encoders to the end");
+  if (dreambooth) args.dismiss("train_text_encoder", "the DreamBooth script does not read it");
+  if (!group.trained) args.dismiss("learning_rate_te", "text encoders are not trained");
+  return group;
+}
+
+void report_part_rates(const Import& out, const Keys& args) {
+  for (const std::string& name : split(out.model().value("part_rates", ""), " ")) {
+    const Setting rate = args[name];
+    if (name == out.model().value("frozen_part", "")) {
+      rate.has_value() && !rate.is_on() ? rate.not_needed("Gesso leaves that part as it is too")
+                                        : rate.unsupported("kohya trains that part too, and Gesso leaves it as it is");
+    } else if (rate.has_value()) {
+      rate.number() == args["learning_rate"].number() ? rate.not_needed("it is the same as learning_rate")
+                                                      : rate.unsupported("Gesso trains the whole denoiser at one rate");
+    }
+  }
 }
 
 Groups groups_of_whole_model(const Import& out, const KohyaJob& job) {
   const Keys& args = job.args;
   const Setting general = args["learning_rate"];
+  report_part_rates(out, args);
+  if (out.model().contains("dreambooth")) return {at_rate(general, general), only_encoder(out, job)};
   const Setting first = args["learning_rate_te1"];
   const Setting second = args["learning_rate_te2"];
   const Setting flag = args["train_text_encoder"];

@@ -16,15 +16,16 @@ struct PromptOption {
 
 constexpr const char* whole = "0123456789";
 constexpr const char* decimal = "0123456789.";
-constexpr std::array<PromptOption, 9> prompt_options{{{"w", "width", whole},
-                                                      {"h", "height", whole},
-                                                      {"d", "seed", whole},
-                                                      {"s", "sample_steps", whole},
-                                                      {"l", "scale", decimal},
-                                                      {"g", "guidance_scale", decimal},
-                                                      {"n", "negative_prompt", nullptr},
-                                                      {"ss", "sample_sampler", nullptr},
-                                                      {"cn", "controlnet_image", nullptr}}};
+constexpr std::array<PromptOption, 10> prompt_options{{{"w", "width", whole},
+                                                       {"h", "height", whole},
+                                                       {"d", "seed", whole},
+                                                       {"s", "sample_steps", whole},
+                                                       {"l", "scale", decimal},
+                                                       {"g", "guidance_scale", decimal},
+                                                       {"fs", "flow_shift", decimal},
+                                                       {"n", "negative_prompt", nullptr},
+                                                       {"ss", "sample_sampler", nullptr},
+                                                       {"cn", "controlnet_image", nullptr}}};
 
 /// An option that sd-scripts would not read keeps its dashes.
 void parse_option(const std::string& text, Json& prompt) {
@@ -110,8 +111,7 @@ void import_kohya_samples(Import& out, const KohyaJob& job) {
     return args.dismiss("sample_*", "no samples are drawn");
   if (epochs.is_on()) steps.not_needed("sample_every_n_epochs takes its place");
   epochs.is_on() ? out.set("sample.every", in_epochs(epochs), epochs) : out.copy_if_on("sample.every", steps);
-  if (const Setting sampler = args["sample_sampler"]; sampler.stated() && sampler_for(out, sampler) != "auto")
-    out.set("sample.sampler", sampler_for(out, sampler), sampler);
+  copy_sampler(out, args["sample_sampler"]);
 
   Keys shared = out.defaults("prompt_defaults", "prompts.")
                     .with_defaults("prompts.", out.model().value("prompt_defaults", Json()));

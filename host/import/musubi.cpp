@@ -9,6 +9,13 @@
 namespace gesso::import {
 namespace {
 
+void import_version(Import& out, const Setting& version) {
+  const std::string versions = out.model()["versions"];
+  if (!matches(versions, version.word())) version.reject("one of " + join(split(versions, " ")));
+  matches(out.model().value("distilled", ""), version.word()) ? out.set("model.distilled", true, version)
+                                                              : version.not_needed("read from the model's file");
+}
+
 void import_model(Import& out, const Keys& args) {
   out.copy_path("model.path", args["dit"]);
   for (const auto& [part, name] : out.model()["parts"].items()) {
@@ -19,12 +26,10 @@ void import_model(Import& out, const Keys& args) {
     }
     out.copy_path("model." + part, file);
   }
-  const Setting version = args["model_version"];
-  const std::string versions = out.model()["versions"];
-  if (!matches(versions, version.word())) version.reject("one of " + join(split(versions, " ")));
-  matches(out.model()["distilled"], version.word()) ? out.set("model.distilled", true, version)
-                                                    : version.not_needed("read from the model's file");
-  if (const Setting fp8 = args["fp8_base"]; fp8.flag()) {
+  out.copy("model.max_tokens",
+           out.defaults("").with_defaults("", out.model().value("fixed", Json()))["tokenizer_max_length"]);
+  if (out.model().contains("versions")) import_version(out, args["model_version"]);
+  if (const Setting fp8 = args["fp8_base"]; fp8.flag() && !out.model_shows("whole")) {
     out.set("memory.quantize", "fp8", fp8);
     if (args["fp8_scaled"].flag()) Import::credit("memory.quantize", args["fp8_scaled"]);
   }
@@ -54,6 +59,7 @@ std::string adapter_kind(Import& out, const Setting& module, const Keys& network
 void import_adapter(Import& out, const Keys& args) {
   const Keys network = with_assignments(out.defaults(""), args["network_args"], "adapter");
   const std::string kind = adapter_kind(out, args["network_module"], network);
+  if (out.model().contains("targets")) out.set("adapter.targets", out.model()["targets"], args["network_module"]);
   const Setting rank = args["network_dim"];
   const Setting alpha = args["network_alpha"];
   // A huge rank is how users ask a LoKr for whole matrices.
@@ -66,6 +72,18 @@ void import_adapter(Import& out, const Keys& args) {
   if (kind != "lora") return;
   out.copy_if_on("adapter.max_norm", args["scale_weight_norms"]);
   for (const std::string name : {"rank_dropout", "module_dropout"}) out.copy_if_on("adapter." + name, network[name]);
+}
+
+/// The script saves the denoiser alone, in the type that it trained.
+void import_whole_model(Import& out, const Keys& args) {
+  const Setting half = args["full_bf16"];
+  const Setting adapter = out.defaults("")["network_module"];
+  out.set("adapter.name", "none", adapter);
+  out.set("output.single_file", true, adapter);
+  if (half.flag()) out.set("train.weights", "bf16", half);
+  out.set("output.dtype", half.flag() ? "bf16" : "fp32", half);
+  args.dismiss("network_* fp8_base fp8_scaled scale_weight_norms base_weights* save_precision",
+               "the script that trains a whole model does not read it");
 }
 
 void import_run(Import& out, const Keys& args) {
@@ -144,7 +162,7 @@ void import_output(Import& out, const Keys& args) {
     Import::credit("output.dir", name);
   }
   out.copy_path("output.dir", folder);
-  copy_float_type(out, "output.dtype", args["save_precision"]);
+  if (!out.model_shows("whole")) copy_float_type(out, "output.dtype", args["save_precision"]);
   import_saves(out, args);
   const Setting repository = args["huggingface_repo_id"];
   if (!repository.has_value()) return args.dismiss("huggingface_*", "huggingface_repo_id is not set");
@@ -209,18 +227,23 @@ void import_musubi(Import& out, const Input& input) {
          "If it is a renamed copy of one, put the original name in the command.");
   }
   if (script.contains("refusal")) out.defaults_for_model({{"script", input.script}});
-  Json flags = input.script.empty() ? Json::object() : with_full_names(input.flags, out.rules()["flags"]);
+  Json flags = Json::object();
+  if (!script.is_null())
+    flags =
+        with_full_names(input.flags, concat(out.rules()["flags"].get<std::string>(), " ", script.value("flags", "")));
   const Json config = without_sections(out, input.script.empty() ? input.settings : take_config_file(out, flags));
 
   Json stated = config;
   stated.update(flags);
   stated["script"] = input.script;
+  if (const Json dit = stated.value("dit", Json()); dit.is_string())
+    stated["file"] = fs::path(portable_path(dit)).filename().string();
   const Keys args = out.defaults_for_model(stated)
                         .with_defaults("", out.rules()["dataset_defaults"])
                         .with("", config)
                         .with(config.empty() ? "" : "--", flags);
   import_model(out, args);
-  import_adapter(out, args);
+  out.model_shows("whole") ? import_whole_model(out, args) : import_adapter(out, args);
   import_launch(out, args, input.launcher);
   import_run(out, args);
   out.set_optimizer(args["optimizer_type"], args["learning_rate"],

@@ -51,7 +51,13 @@ void import_prompt(Import& out, const Keys& keys, const Setting& source) {
   const auto side = [&](const char* name) { return number_within(keys[name], 16, 8192).value_or(256); };
   Json prompt{{"prompt", keys["prompt"].text()}, {"size", sample_size(out, side("width"), side("height"))}};
   if (const auto steps = number_within(keys["sample_steps"], 1, 1000)) prompt["steps"] = whole(*steps);
-  if (const auto guidance = number_within(keys["guidance_scale"], 0, 100)) prompt["guidance"] = *guidance;
+  const Setting scale = keys[out.model().value("sample_guidance", "cfg_scale")];
+  if (out.model().value("cfg_needs_negative", false) && !keys["negative_prompt"].has_value()) {
+    prompt["guidance"] = 1.0;
+    scale.not_needed("without a negative prompt the script draws without CFG");
+  } else if (const auto guidance = number_within(scale, 0, 100)) {
+    prompt["guidance"] = usual_guidance(out, scale, *guidance);
+  }
   if (const auto seed = number_within(keys["seed"], 0, 9e15)) prompt["seed"] = whole(*seed);
   if (keys["negative_prompt"].has_value()) prompt["negative"] = keys["negative_prompt"].text();
   out.add_prompt(prompt, {source, keys["prompt"], keys["negative_prompt"]});
@@ -73,7 +79,8 @@ void import_musubi_samples(Import& out, const Keys& args) {
   const auto file = out.side_file(source, "sample.prompts");
   if (!file) return;
 
-  Keys shared = out.defaults("prompt_defaults", "prompts.");
+  Keys shared = out.defaults("prompt_defaults", "prompts.")
+                    .with_defaults("prompts.", out.model().value("prompt_defaults", Json()));
   Json prompts = Json::array();
   if (!matches(".toml .json", file->extension())) {
     prompts = split(boost::replace_all_copy(read_text(*file), "\u00a0", " "), "\n");

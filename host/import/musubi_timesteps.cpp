@@ -32,11 +32,13 @@ void import_musubi_timesteps(Import& out, const Keys& args) {
   out.set("objective.timesteps", uniform ? "uniform" : "logit_normal", sampling);
   if (kind == "shift") {
     out.copy("objective.shift", args["discrete_flow_shift"]);
-  } else {
+  } else if (!by_size || kind == out.model().value("resolution_shift", "")) {
     out.set("objective.shift", by_size ? Json("resolution") : Json(1.0), sampling);
+  } else {
+    const std::string own = out.model()["own_shift"];
+    copy_dynamic_shift(out, sampling);
+    if (kind != own) sampling.unsupported(concat("Gesso draws as ", own, " does"));
   }
-  if (const std::string own = out.model()["own_shift"]; by_size && kind != own)
-    sampling.unsupported(concat("Gesso draws as ", own, " does"));
 
   if (kind == "sigma") Import::credit("objective.timesteps", scheme);
   if (kind == "sigma" && scheme.word() == "mode") scheme.unsupported("Gesso draws uniformly in its place");
@@ -49,6 +51,7 @@ void import_musubi_timesteps(Import& out, const Keys& args) {
     out.copy("objective.logit_std", args["sigmoid_scale"]);
   }
   import_range(out, args, kind == "sigma");
+  if (matches(out.model()["ignores"], "guidance_scale")) return;
   out.set("objective.guidance", 1.0, args["guidance_scale"], "the script gives this model 1, whatever the setting");
 }
 

@@ -33,7 +33,12 @@ Layers chosen_layers(const Import& out, const Settings& args) {
   layers.patterns = split(filter, ",");
   // An empty entry matches every layer.
   if (std::ssize(layers.patterns) != std::ranges::count(filter, ',') + 1) layers.patterns.clear();
+  const Json known = out.model().value("known_expressions", Json::object());
   for (std::string& pattern : layers.patterns) {
+    if (known.contains(pattern)) {
+      pattern = known[pattern];
+      continue;
+    }
     if (regex && boost::erase_all_copy(pattern, ".*").find_first_of("\\^$*+?()[]{}|") != std::string::npos) {
       layers.from.unsupported("Gesso takes patterns with * and ?, so all layers are trained; set adapter.targets");
       return {.from = layers.from};
@@ -103,6 +108,10 @@ void import_files(Import& out, const Settings& args) {
   out.copy_path("model.path", base);
   if (own_file.has_value() && out.model().contains("part_folders")) {
     const Json folder = out.value("model.path");
+    if (matches("http://* https://*", own_file.text())) {
+      own_file.key().value = fs::path(own_file.text().substr(0, own_file.text().find('?'))).filename().string();
+      own_file.unsupported("Gesso takes no address of a file; download it, and set model.path");
+    }
     out.copy_path("model.path", own_file);
     if (!folder.is_string() || is_hub_id(folder) || matches("*.safetensors", folder)) {
       base.unsupported("the denoiser has a file of its own, so name the VAE and the text encoders under [model]");
@@ -187,6 +196,8 @@ void refuse_others(const Import& out, const Json& stated) {
 Rates import_model(Import& out, const Settings& args) {
   import_files(out, args);
   if (out.model().contains("tokens")) out.copy_if_on("model.max_tokens", args[out.model()["tokens"]]);
+  if (const Setting skip = args["text_encoder_layer_skip"]; out.model().value("skips_layers", false) && skip.is_on())
+    out.set("model.clip_skip", std::min<int64_t>(skip.integer(), 1000) + 1, skip, "OneTrainer counts from 0");
   if (out.model().value("guided", false)) out.copy("objective.guidance", args[denoiser_key(out, "guidance_scale")]);
   import_method(out, args);
   const Rates rates{.denoiser = rate_of(args, out.model()["denoiser"]), .encoders = import_text_encoders(out, args)};

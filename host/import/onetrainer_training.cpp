@@ -74,9 +74,8 @@ void import_timesteps(Import& out, const Settings& args) {
     out.set("objective.logit_std", args["noising_weight"].number() + 1, args["noising_weight"]);
   }
   const Setting dynamic = args["dynamic_timestep_shifting"];
-  dynamic.flag() && out.model().value("flows", true)
-      ? out.set("objective.shift", "resolution", dynamic, out.model().value("on_dynamic_shift", ""))
-      : out.copy("objective.shift", args["timestep_shift"]);
+  dynamic.flag() && out.model().value("flows", true) ? copy_dynamic_shift(out, dynamic)
+                                                     : out.copy("objective.shift", args["timestep_shift"]);
   const Setting least = args["min_noising_strength"], most = args["max_noising_strength"];
   out.set("objective.timestep_range", {least.number(), most.number()}, most);
   Import::credit("objective.timestep_range", least);

@@ -65,11 +65,25 @@ void Import::add_missing_parts() {
   for (int64_t i = 0; i < datasets_; ++i) require(concat("data.", i, ".path"), "PICTURES");
 }
 
+/// A denoiser's own file holds neither the other parts, nor a mark of distillation.
+void Import::complete_single_file() {
+  if (!matches("*.safetensors *.sft *.gguf", value("model.path"))) return;
+  for (const std::string& part : split(model_.value("separate_parts", ""), " ")) {
+    if (value("model." + part).is_null())
+      to_check_.push_back(concat("model.", part, " is not in the source, and a denoiser's own file needs it. Add it"));
+  }
+  if (!model_shows("turbo")) return;
+  entries_.emplace_back("model.distilled", Entry{.value = true, .comment = "the model's name"});
+  to_check_.emplace_back(
+      "model.distilled is true, because the model is named as a turbo one. Remove that if it is not");
+}
+
 void Import::finish() {
   for (SourceKey& key : keys_) {
     if (key.stated && key.fate == Fate::open) settle(key);
   }
   add_missing_parts();
+  complete_single_file();
   const std::string text = toml();
   try {
     load_config(Document(folder_ / "gesso.toml", text), catalog_, Need::settings);

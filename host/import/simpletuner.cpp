@@ -19,6 +19,8 @@ void import_model(Import& out, const Keys& args) {
   if (!path.has_value() && !release.is_null()) out.set("model.path", release, flavour);
   const std::string differs = out.model().value("differences", Json::object()).value(flavour.word(), "");
   if (!differs.empty()) flavour.unsupported(differs);
+  if (!path.has_value() && release.is_null())
+    flavour.unsupported("Gesso knows no release of that name that it reads; set model.path to its folder or its file");
 
   const Setting vae = args["pretrained_vae_model_name_or_path"];
   if (matches(out.model().value("foreign_vae", ""), vae.text())) {
@@ -31,8 +33,8 @@ void import_model(Import& out, const Keys& args) {
     vae.unsupported(
         "Gesso uses the model's own VAE, in fp32 if fp16 would overflow; for another, download it and set model.vae");
   }
-  if (const Setting length = args["tokenizer_max_length"]; out.model().contains("most_tokens")) {
-    const int64_t most = out.model()["most_tokens"];
+  if (const Setting length = args["tokenizer_max_length"]; !matches(out.model()["ignores"], length.key().name)) {
+    const int64_t most = out.model().value("most_tokens", length.integer());
     length.integer() > most && !args["i_know_what_i_am_doing"].flag()
         ? out.set("model.max_tokens", most, length, "SimpleTuner takes no more without i_know_what_i_am_doing")
         : out.copy_if_on("model.max_tokens", length);
@@ -127,7 +129,7 @@ void import_rates(Import& out, const Keys& args) {
     }
     return defaults.with_keys_of(args, "optimizer_beta?").with("optimizer_config.", stated);
   });
-  if (args["train_text_encoder"].flag()) out.copy("optimizer.text_encoder_lr", args["text_encoder_lr"]);
+  if (out.value("adapter.text_encoders") == true) out.copy("optimizer.text_encoder_lr", args["text_encoder_lr"]);
   if (!args["lr_scale"].flag() || out.value("optimizer.lr").is_null()) return;
   const double images = args["train_batch_size"].number() * args["gradient_accumulation_steps"].number() *
                         std::max(args["num_processes"].number(), 1.0);
@@ -165,7 +167,7 @@ void import_objective(Import& out, const Keys& args) {
     if (!uniform.flag()) out.copy("objective.logit_std", args["flow_sigmoid_scale"]);
     const Setting shift = args["flow_schedule_shift"];
     const Setting automatic = args["flow_schedule_auto_shift"];
-    automatic.flag() ? out.set("objective.shift", "resolution", automatic)
+    automatic.flag() ? copy_dynamic_shift(out, automatic)
                      : out.set("objective.shift", shift.is_on() ? shift.number() : 1, shift);
     shift.not_needed("flow_schedule_auto_shift takes its place");
     if (out.model().contains("guidance_key")) out.copy("objective.guidance", args[out.model()["guidance_key"]]);

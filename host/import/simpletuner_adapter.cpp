@@ -102,7 +102,8 @@ void import_targets(Import& out, const Keys& args) {
 }  // namespace
 
 void import_simpletuner_adapter(Import& out, const Keys& args) {
-  out.copy("adapter.text_encoders", args["train_text_encoder"]);
+  if (const Setting encoders = args["train_text_encoder"]; encoders.has_value())
+    out.set("adapter.text_encoders", trains_clip(out, encoders), encoders);
   const Setting type = args["model_type"];
   if (!matches("full lora", type.word())) type.reject("full or lora");
   if (type.word() == "full") {

@@ -66,6 +66,19 @@ void copy_within(Import& out, const std::string& key, const Setting& from, doubl
   });
 }
 
+void import_guidance(Import& out, const Keys& args) {
+  const Setting stated = args["validation_guidance"];
+  copy_within(out, "sample.guidance", stated, 0, 100);
+  if (const Json scale = out.value("sample.guidance"); !scale.is_null())
+    out.set("sample.guidance", usual_guidance(out, stated, scale), stated);
+  if (!out.model().value("reads_real_guidance", false)) return;
+  const Setting real = args["validation_guidance_real"];
+  stated.settle(Fate::carried, "SimpleTuner draws this model at validation_guidance_real, or else at 4");
+  unless_unreadable(real, [&] {
+    if (real.number() > 1) copy_within(out, "sample.guidance", real, 0, 100);
+  });
+}
+
 /// "1024", "832x1216" or several with commas. A lone number below 128 is in megapixels.
 std::vector<std::string> sample_sizes(const Import& out, const Setting& stated) {
   std::vector<std::string> sizes;
@@ -108,7 +121,9 @@ void import_samples(Import& out, const Keys& args) {
   const Setting epochs = args["validation_epoch_interval"];
   const Setting steps = args["validation_step_interval validation_steps"];
   unless_unreadable(epochs.has_value() ? epochs : steps, [&] { copy_interval(out, "sample.every", steps, epochs); });
-  copy_within(out, "sample.guidance", args["validation_guidance"], 0, 100);
+  import_guidance(out, args);
+  const Setting sampler = args["validation_noise_scheduler"];
+  unless_unreadable(sampler, [&] { copy_sampler(out, sampler); });
   copy_within(out, "sample.steps", args["validation_num_inference_steps"], 1, 1000);
   if (const Setting seed = args["validation_seed"]; seed.has_value()) {
     copy_within(out, "sample.seed", seed, 0, 1e18);

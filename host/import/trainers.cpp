@@ -123,6 +123,23 @@ void copy_schedule(Import& out, const Setting& name) {
     name.unsupported("Gesso has no such schedule, and uses " + nearest);
 }
 
+void copy_dynamic_shift(Import& out, const Setting& from) {
+  out.set("objective.shift", out.model().value("dynamic_shift", "resolution"), from,
+          out.model().value("on_dynamic_shift", ""));
+}
+
+double usual_guidance(const Import& out, const Setting& from, double scale) {
+  if (!out.model().contains("adds_guidance_above")) return scale;
+  from.settle(Fate::carried, "where it turns CFG on, the usual scale is one more");
+  return scale > out.model()["adds_guidance_above"].get<double>() ? std::min(scale + 1, 100.0) : 1;
+}
+
+bool trains_clip(const Import& out, const Setting& wish) {
+  if (out.model().value("has_clip", true)) return wish.flag();
+  if (wish.flag()) wish.unsupported("Gesso does not train this model's text encoder");
+  return false;
+}
+
 std::string sample_size(const Import& out, double width, double height) {
   const int64_t multiple = out.model().value("size_multiple", 16);
   const auto side = [&](double length) { return std::max<int64_t>(1, std::llround(length) / multiple) * multiple; };
@@ -137,6 +154,11 @@ std::string sampler_for(const Import& out, const Setting& name) {
   samplers.empty() ? name.not_needed("this model has one sampler")
                    : name.unsupported("Gesso has no such sampler, and draws samples with the model's own");
   return "auto";
+}
+
+void copy_sampler(Import& out, const Setting& name) {
+  if (!name.has_value()) return;
+  if (const std::string sampler = sampler_for(out, name); sampler != "auto") out.set("sample.sampler", sampler, name);
 }
 
 }  // namespace gesso::import

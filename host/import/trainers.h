@@ -45,10 +45,21 @@ void copy_float_type(Import& out, const std::string& key, const Setting& from);
 /// From diffusers' names. Others become the nearest, and are reported.
 void copy_schedule(Import& out, const Setting& name);
 
+/// Sets objective.shift to the model's rule for a shift by the image's size, which is FLUX.1's unless the rules say so.
+void copy_dynamic_shift(Import& out, const Setting& from);
+
+/// The usual CFG scale, for a trainer that may add its scale times the difference to the prompt's own prediction.
+double usual_guidance(const Import& out, const Setting& from, double scale);
+
+/// Whether text encoders are to be trained, and can be. A wish that Gesso cannot meet is reported.
+bool trains_clip(const Import& out, const Setting& wish);
+
 /// A prompt's size, with sides that the model takes.
 std::string sample_size(const Import& out, double width, double height);
 
 /// Gesso's sampler for the source's, or "auto" if there is none.
 std::string sampler_for(const Import& out, const Setting& name);
+/// Sets sample.sampler to that, if the source names one.
+void copy_sampler(Import& out, const Setting& name);
 
 }  // namespace gesso::import
