@@ -48,7 +48,7 @@ def test_no_kernel_spills(library):
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_every_aligned_row_kernel_loads_and_stores_128_bits(architecture):
     aligned = {name: code for name, code in instructions(architecture).items() if "run_aligned" in name}
-    assert len(aligned) == 3 * 19  # in three types
+    assert len(aligned) == 3 * 21  # in three types
     assert [name for name, code in aligned.items() if not has(code, r"LDG?\.E\.128")] == []
     # That product's result for a row of its weight is one number.
     stored = {name: code for name, code in aligned.items() if "FewTokensProduct" not in name}

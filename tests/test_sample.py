@@ -82,7 +82,9 @@ def test_clip_skip_counts_as_other_trainers_do(standin, tmp_path):
     reference = load_reference(standin("sd1.5"))
     encoder = reference.pipeline.text_encoder
     vars(encoder)["text_model"] = encoder  # diffusers reads a level that transformers 5 has dropped
-    assert_same(picture, their_picture(reference, clip_skip=1))
+    # It would not skip for the negative prompt, as ComfyUI and sd-scripts do.
+    negative = reference.pipeline.encode_prompt("", "cpu", 1, False, clip_skip=1)[0]
+    assert_same(picture, their_picture(reference, clip_skip=1, negative_prompt_embeds=negative))
 
 
 @pytest.mark.parametrize("scheduler", SAMPLERS.values())

@@ -8,7 +8,8 @@ namespace gesso::import {
 std::string Import::family_in_files(const std::string& written) const {
   const auto found = find(written);
   std::error_code absent;
-  if (!found || !(fs::is_regular_file(*found, absent) || fs::is_regular_file(*found / "model_index.json", absent)))
+  const auto has = [&](const char* index) { return fs::is_regular_file(*found / index, absent); };
+  if (!found || !(fs::is_regular_file(*found, absent) || has("model_index.json") || has("modular_model_index.json")))
     return "";
   const Document none;
   const Table table{.document = none, .key = "model", .values = {{"path", found->string()}}};

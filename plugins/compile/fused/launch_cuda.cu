@@ -25,8 +25,14 @@ FUSED_INLINE void as_team(const Kernel& kernel, int size, const Run& run) {
   run(kernel.grid[item], ThreadsFor<Kernel>{static_cast<int>(threadIdx.x) & (shares_block ? size - 1 : -1), size});
 }
 
+/// The kernels that hold two packs of each row need more registers, and their teams fit in a warp.
+template <class Kernel>
+constexpr int block_limit =
+    std::is_same_v<Kernel, HalvesForward> || std::is_same_v<Kernel, HalvesBackward> ? 2 * usual_threads : most_threads;
+
 template <class T, class Kernel>
-__global__ void __launch_bounds__(most_threads, 1) run_aligned(const __grid_constant__ Kernel kernel, int team_size) {
+__global__ void __launch_bounds__(block_limit<Kernel>, 1)
+    run_aligned(const __grid_constant__ Kernel kernel, int team_size) {
   constexpr int pack = Kernel::template pack<T>;
   as_team(kernel, team_size, [&](const Grid::Item& item, ThreadsFor<Kernel> threads) {
     const int first = threads.member * pack;

@@ -182,4 +182,8 @@ Tensor unfold_patches(const Tensor& x) {
   return x.unflatten(1, {-1, 2, 2}).permute({0, 1, 4, 2, 5, 3}).flatten(4).flatten(2, 3);
 }
 
+Tensor with_channels_last(const Tensor& x) { return x.unflatten(1, {-1, 4}).transpose(1, 2).flatten(1, 2); }
+
+Tensor with_channels_first(const Tensor& x) { return x.unflatten(1, {4, -1}).transpose(1, 2).flatten(1, 2); }
+
 }  // namespace gesso::parts

@@ -36,9 +36,9 @@ std::string split_pattern(const json& file) {
 }
 
 /// In transformers' order: the config, tokenizer.json, and the class's own default.
-std::optional<bool> pads_left(const TokenizerFiles& files) {
+std::optional<bool> pads_left(const TokenizerFiles& files, const json& file) {
   if (const auto side = files.setting<std::string>("padding_side", ""); !side.empty()) return side == "left";
-  if (const json padding = files.combined().value("padding", json()); padding.is_object())
+  if (const json padding = file.value("padding", json()); padding.is_object())
     return padding.at("direction") == "Left";
   if (files.setting<std::string>("tokenizer_class", "").starts_with("LlamaTokenizer")) return true;
   return std::nullopt;
@@ -54,7 +54,7 @@ Rules byte_level_rules(const std::filesystem::path& folder) {
   if (file.is_null()) fail((folder / "tokenizer.json").string(), " is missing. Download that folder again.");
   Vocabulary vocabulary = vocabulary_from(file.at("model").at("vocab"));
 
-  Rules rules{.added = files.listed_tokens(), .pads_left = pads_left(files)};
+  Rules rules{.added = files.listed_tokens(), .pads_left = pads_left(files, file)};
   rules.pad = files.special("pad_token", "<pad>", vocabulary, rules.added);
   rules.normalise = [composes = !file.at("normalizer").is_null()](std::string_view text) {
     return composes ? unicode::composed(text) : std::string(text);

@@ -41,7 +41,7 @@ Tensor fold_patches(const Tensor& x);
 Tensor unfold_patches(const Tensor& x);
 
 /// Folded patches ordered by row, then column, then channel; and back. Since SDK 1.1.
-inline Tensor with_channels_last(const Tensor& x) { return x.unflatten(1, {-1, 4}).transpose(1, 2).flatten(1, 2); }
-inline Tensor with_channels_first(const Tensor& x) { return x.unflatten(1, {4, -1}).transpose(1, 2).flatten(1, 2); }
+Tensor with_channels_last(const Tensor& x);
+Tensor with_channels_first(const Tensor& x);
 
 }  // namespace gesso::parts
