@@ -144,11 +144,10 @@ class Anima(WithQwenImageVae):
         )
         return [run[index] if index < len(run) else -1 for index in range(max(map(len, runs))) for run in runs]
 
-    @torch.no_grad()
     def text(self, captions: Sequence[str], tokens: int) -> tuple[Any, Any]:
         made = AnimaTextEncoderStep.encode_prompt(self.pipeline, list(captions), None, False, tokens)
         names = "qwen_prompt_embeds", "t5_input_ids", "t5_attention_mask", "qwen_attention_mask"
-        return self.pipeline.text_conditioner(*(made[name] for name in names)), None
+        return self.pipeline.text_conditioner(*(made[name] for name in names)).detach(), None
 
     def joined(self, outputs: Tensors, tokens: int) -> tuple[Any, Any]:
         return outputs["text_encoder.hidden"], None

@@ -38,8 +38,7 @@ std::string split_pattern(const json& file) {
 /// In transformers' order: the config, tokenizer.json, and the class's own default.
 std::optional<bool> pads_left(const TokenizerFiles& files, const json& file) {
   if (const auto side = files.setting<std::string>("padding_side", ""); !side.empty()) return side == "left";
-  if (const json padding = file.value("padding", json()); padding.is_object())
-    return padding.at("direction") == "Left";
+  if (const json padding = file.value("padding", json()); padding.is_object()) return padding.at("direction") == "Left";
   if (files.setting<std::string>("tokenizer_class", "").starts_with("LlamaTokenizer")) return true;
   return std::nullopt;
 }
