@@ -20,6 +20,7 @@ struct SampleJob {
 /// How many rows an encoder that pads nothing gives.
 struct TextRows {
   int64_t longest = 0, longest_prompt = 0;  ///< of the captions, and of the sample prompts
+  int64_t most_ids = 0;                     ///< that it reads for one of those
   double mean = 0;                          ///< of the captions
 };
 

@@ -197,12 +197,13 @@ class Tracer {
   }
 
  private:
-  static Tensor ids(const TextEncoder& encoder, int64_t count) {
-    const int64_t length = as_unpadded(encoder) != nullptr ? as_unpadded(encoder)->most_ids() : encoder.length();
+  Tensor ids(const TextEncoder& encoder, int64_t count) const {
+    const int64_t length =
+        as_unpadded(encoder) != nullptr ? plan_.data.text_rows.at(encoder.folder()).most_ids : encoder.length();
     return at::empty({count, length}, at::device(at::kMeta).dtype(at::kLong));
   }
 
-  EncodedShapes with_text_rows(EncodedShapes shapes, int64_t TextRows::* which) const {
+  EncodedShapes with_text_rows(EncodedShapes shapes, int64_t TextRows::*which) const {
     for (const TextEncoder* encoder : model_.text_encoders()) {
       for (auto& [name, described] : shapes.text) {
         if (as_unpadded(*encoder) == nullptr || !is_output_of(encoder->folder(), name)) continue;
@@ -299,7 +300,7 @@ class Tracer {
   Phase resident_split(const TrainingModel& training) {
     Phase phase;
     int64_t rounding = 0;  // of pinned buffers
-    const auto add = [&](int64_t Split::* part, bool on_host, const Tensor& tensor) {
+    const auto add = [&](int64_t Split::*part, bool on_host, const Tensor& tensor) {
       const auto bytes = static_cast<int64_t>(tensor.nbytes());
       Split& place = on_host ? phase.host : phase.device;
       place.*part += bytes;
@@ -313,6 +314,16 @@ class Tracer {
       if (plan_.config.trainables[one.trainable].kind == Trainable::Kind::adapter)
         add(&Split::adapters, /*on_host=*/false, one.value);
       if (one.gradient.defined() || one.leaf.grad().defined()) add(&Split::gradients, offloaded, one.value);
+    }
+    const MemorySettings& memory = plan_.execution.memory;
+    for (const BlockState* block :
+         swapped_blocks(opened_.network(Role::denoiser), memory.mapped ? 0 : memory.swapped)) {
+      for (const auto& weight : block->weights) {
+        for (const Tensor& held : {weight->value, weight->scales}) {
+          const auto bytes = held.defined() ? static_cast<int64_t>(held.nbytes()) : 0;
+          rounding += bytes > 0 ? pinned_size(bytes) - bytes : 0;
+        }
+      }
     }
     phase.device.weights = trace_.live_bytes() - phase.device.tensors();
     if (phase.device.adapters > 0) {  // the rest is their copies
@@ -389,8 +400,8 @@ class Tracer {
     const ShapeSource source(with_text_rows(plan_.forecast.work.shapes, &TextRows::longest_prompt));
     restart();
     training.with_weights(Weights::plain, [&] {
-      const Tensor latents =
-          sample_latents(model_, job, [&](const std::string& words) { return source.text(words); }, at::kMeta, [] {});
+      const Tensor latents = sample_latents(
+          model_, job, [&](const std::string& words) { return source.text(words); }, at::kMeta, [] {});
       training.release_weights();
       const Loaded loaded(opened_, opened_.network(Role::picture_decoder),
                           encoder_placement(plan_.execution, Role::picture_decoder, at::kMeta));

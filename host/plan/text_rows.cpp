@@ -27,11 +27,13 @@ Texts texts_of(const DataPlan& data) {
 }
 
 TextRows rows_for(const TextEncoder& encoder, const Texts& texts, const std::vector<SampleJob>& prompts) {
+  TextRows found{.most_ids = texts.whole ? 0 : as_unpadded(encoder)->most_ids()};
   const auto rows = [&](const std::string& text) {
     note_progress();
-    return as_unpadded(encoder)->rows(encoder.tokenize(text));
+    const Tokens tokens = encoder.tokenize(text);
+    found.most_ids = std::max(found.most_ids, std::ssize(tokens.ids));
+    return as_unpadded(encoder)->rows(tokens);
   };
-  TextRows found;
   for (const std::string& text : texts.some) {
     const int64_t own = rows(text);
     found.longest = std::max(found.longest, own);
@@ -52,7 +54,8 @@ std::map<std::string, TextRows> count_text_rows(const DataPlan& data, const Mode
     try {
       all[encoder->folder()] = rows_for(*encoder, texts_of(data), data.prompts);
     } catch (const Error&) {  // `check_files` reports it to the commands that need the tokenizer
-      all[encoder->folder()] = {encoder->length(), encoder->length(), static_cast<double>(encoder->length())};
+      all[encoder->folder()] = {encoder->length(), encoder->length(), as_unpadded(*encoder)->most_ids(),
+                                static_cast<double>(encoder->length())};
     }
   }
   return all;
