@@ -14,8 +14,7 @@ constexpr std::array fate_names{"", "not needed", "carried over", "unsupported"}
 
 /// A comment must stay on its line, whatever the source's keys are called.
 std::string one_line(std::string text) {
-  std::ranges::replace_if(
-      text, [](unsigned char letter) { return letter < ' ' || letter == 0x7f; }, ' ');
+  std::ranges::replace_if(text, [](unsigned char letter) { return letter < ' ' || letter == 0x7f; }, ' ');
   return text;
 }
 

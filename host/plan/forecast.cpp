@@ -203,7 +203,7 @@ class Tracer {
     return at::empty({count, length}, at::device(at::kMeta).dtype(at::kLong));
   }
 
-  EncodedShapes with_text_rows(EncodedShapes shapes, int64_t TextRows::*which) const {
+  EncodedShapes with_text_rows(EncodedShapes shapes, int64_t TextRows::* which) const {
     for (const TextEncoder* encoder : model_.text_encoders()) {
       for (auto& [name, described] : shapes.text) {
         if (as_unpadded(*encoder) == nullptr || !is_output_of(encoder->folder(), name)) continue;
@@ -300,7 +300,7 @@ class Tracer {
   Phase resident_split(const TrainingModel& training) {
     Phase phase;
     int64_t rounding = 0;  // of pinned buffers
-    const auto add = [&](int64_t Split::*part, bool on_host, const Tensor& tensor) {
+    const auto add = [&](int64_t Split::* part, bool on_host, const Tensor& tensor) {
       const auto bytes = static_cast<int64_t>(tensor.nbytes());
       Split& place = on_host ? phase.host : phase.device;
       place.*part += bytes;
@@ -400,8 +400,8 @@ class Tracer {
     const ShapeSource source(with_text_rows(plan_.forecast.work.shapes, &TextRows::longest_prompt));
     restart();
     training.with_weights(Weights::plain, [&] {
-      const Tensor latents = sample_latents(
-          model_, job, [&](const std::string& words) { return source.text(words); }, at::kMeta, [] {});
+      const Tensor latents =
+          sample_latents(model_, job, [&](const std::string& words) { return source.text(words); }, at::kMeta, [] {});
       training.release_weights();
       const Loaded loaded(opened_, opened_.network(Role::picture_decoder),
                           encoder_placement(plan_.execution, Role::picture_decoder, at::kMeta));
