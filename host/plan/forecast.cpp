@@ -73,6 +73,20 @@ int64_t cublas_bytes(const Plan& plan) {
   return int64_t{capability > 0 && capability < 90 ? 2 * 10 : 2 * 34} << 20;
 }
 
+/// What the pinned copies of these blocks' weights take beyond their values.
+int64_t pinned_rounding(const std::vector<BlockState*>& blocks) {
+  int64_t rounding = 0;
+  for (const BlockState* block : blocks) {
+    for (const auto& weight : block->weights) {
+      for (const Tensor& held : {weight->value, weight->scales}) {
+        const auto bytes = held.defined() ? static_cast<int64_t>(held.nbytes()) : 0;
+        rounding += bytes > 0 ? pinned_size(bytes) - bytes : 0;
+      }
+    }
+  }
+  return rounding;
+}
+
 /// In `pass` every block is checkpointed, so those that backward reaches run again there.
 double find_forward_only_blocks(const Network& network, const std::function<double()>& pass) {
   std::vector<BlockBody> bodies;
@@ -316,15 +330,7 @@ class Tracer {
       if (one.gradient.defined() || one.leaf.grad().defined()) add(&Split::gradients, offloaded, one.value);
     }
     const MemorySettings& memory = plan_.execution.memory;
-    for (const BlockState* block :
-         swapped_blocks(opened_.network(Role::denoiser), memory.mapped ? 0 : memory.swapped)) {
-      for (const auto& weight : block->weights) {
-        for (const Tensor& held : {weight->value, weight->scales}) {
-          const auto bytes = held.defined() ? static_cast<int64_t>(held.nbytes()) : 0;
-          rounding += bytes > 0 ? pinned_size(bytes) - bytes : 0;
-        }
-      }
-    }
+    if (!memory.mapped) rounding += pinned_rounding(swapped_blocks(opened_.network(Role::denoiser), memory.swapped));
     phase.device.weights = trace_.live_bytes() - phase.device.tensors();
     if (phase.device.adapters > 0) {  // the rest is their copies
       phase.device.adapters += phase.device.weights - training.weight_bytes();
