@@ -66,11 +66,8 @@ class Flux2 final : public Model {
         vae_({.folds = true}, files, options, networks),
         transformer_(networks.add(denoiser_spec(Generation::flux2)), sizes_) {
     const ConfigFile config = files.config("transformer/config.json");
-    const ConfigFile text = files.config("text_encoder/config.json");
     config.require("in_channels", sizes_.patch, vae_.channels(), "the VAE");
-    config.require("joint_attention_dim", sizes_.text,
-                   3 * (text.has("text_config") ? text.section("text_config") : text).size("hidden_size"),
-                   "the text encoder");
+    config.require("joint_attention_dim", sizes_.text, 3 * parts::qwen_width(files), "the text encoder");
   }
 
   ModelInfo info() const override {

@@ -156,7 +156,8 @@ Tensor Transformer::fused_text(const Tensor& text, const Tensor& mask) const {
   Tensor x = text.to(final_table_.type()).reshape({-1, sizes_.text_layers, sizes_.text.width});
   for (const Block& block : layerwise_) x = block({x, {}})[0];
   x = projector_(x.mT().contiguous()).reshape({text.size(0), text.size(1), -1}).contiguous();
-  for (const Block& block : refiners_) x = block({x, parts::key_mask(mask, 0, 0)})[0];
+  const Tensor keys = parts::key_mask(mask, 0, 0);
+  for (const Block& block : refiners_) x = block({x, keys})[0];
   return text_out_(activated(text_in_(text_norm_(x))));
 }
 

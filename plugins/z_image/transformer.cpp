@@ -136,8 +136,8 @@ Tensor Transformer::operator()(const Tensor& patches, const Tensor& time, const 
 
   Tensor words = ops::run(ops::RmsNorm{text.rows.to(text_norm_.type()), text_norm_, sizes_.epsilon});
   words = at::where(text.real.unsqueeze(2), text_in_(words), text_fill_.get());
-  for (const Block& block : context_refiner_)
-    words = block({words, rotation.slice(-2, count + fill), parts::key_mask(text.mask, 0, 0), {}})[0];
+  const Tensor keys = parts::key_mask(text.mask, 0, 0);
+  for (const Block& block : context_refiner_) words = block({words, rotation.slice(-2, count + fill), keys, {}})[0];
 
   x = at::cat({x, words}, 1);
   const Tensor mask = parts::key_mask(text.mask, count + fill, 0);
