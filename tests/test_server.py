@@ -121,8 +121,11 @@ def test_paths_stay_within_the_roots(project, server, tmp_path_factory):
     (project.photos / "coffee.txt").unlink()
     (project.photos / "coffee.txt").symlink_to(outside / "coffee.txt")
     assert server.request("/api/dataset", settings())[0] == 403
+    (project.folder / "coffee.txt").write_text("a heron inside")
+    (outside / "coffee.txt").write_text("a heron outside")
     imported = server.request("/api/import", f'network_dim = 4\nsample_prompts = "{outside}/coffee.txt"'.encode())[1]
-    assert "sample" not in imported["settings"]
+    assert "a heron inside" in str(imported["settings"]["sample"])  # found by its name, as on another machine
+    assert "a heron outside" not in str(imported)
     for dataset, name, status in (
         ("a", "../../x.png", 403),
         ("../photos", "x.png", 403),
