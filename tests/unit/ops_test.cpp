@@ -3,6 +3,7 @@
 #include <gesso/runtime/op_table.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include <cfenv>
 #include <set>
 
 #include "support.h"
@@ -230,6 +231,30 @@ TEST_CASE("own kernels: the trials run 8-bit products in both formats, and catch
               .fault.value_or("")
               .starts_with("a gradient"));
   }
+}
+
+TEST_CASE("no activation makes a subnormal number, over which Intel's processors take a hundred cycles") {
+  if (!test::device().get().is_cpu()) return;
+  const ActiveKernels active(test::kernels_of("fused"));
+  // So few that this thread, whose flags are read, computes them all.
+  const Tensor x = at::cat({at::linspace(-1, 1, 512), at::linspace(-200, 200, 512)}).view({1, 4, 256}).requires_grad_();
+  const Tensor ones = at::ones_like(x);
+  const auto underflows = [&](const auto& op) {
+    std::feclearexcept(FE_UNDERFLOW);
+    torch::autograd::grad({ops::run(op)}, {x}, {ones});
+    return std::fetestexcept(FE_UNDERFLOW) != 0;
+  };
+  using enum ops::Activation;
+  for (const ops::Activation activation : {gelu, gelu_tanh, quick_gelu, silu})
+    CHECK_MESSAGE(!underflows(ops::Activate{x, activation}), static_cast<int>(activation));
+  CHECK_FALSE(underflows(ops::SigmoidGate{.gate = x, .x = ones}));
+}
+
+TEST_CASE("a gate that is infinite opens or shuts, and one that is not a number shows in the result") {
+  const ActiveKernels active(test::kernels_of("fused"));
+  const Tensor gate = at::tensor({INFINITY, -INFINITY, NAN, 0.0F}).repeat({1, 2, 16}).to(test::device().get());
+  CHECK(at::allclose(ops::run(ops::SigmoidGate{.gate = gate, .x = at::ones_like(gate)}), gate.sigmoid(), 0, 1e-7,
+                     /*equal_nan=*/true));
 }
 
 TEST_CASE("the trial can be passed for every op") {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "row_grid.h"
 
 namespace fused {
@@ -9,7 +11,11 @@ FUSED_INLINE float exponential(float x) {
 #ifdef __CUDACC__
   return __expf(x);
 #else
-  x = x < -87 ? -87 : (x > 87 ? 87 : x);
+  // Subnormal numbers are slow, and so the limit leaves room for the callers' products. It is applied to the bits: after
+  // a comparison of floats, the compiler has every lane compute the unclamped case too.
+  const auto bits = same_bits<int32_t>(x);
+  const float nan_or_zero = __builtin_isnan(x) ? x : 0;
+  x = same_bits<float>(std::min(bits & INT32_MAX, same_bits<int32_t>(60.0F)) | (bits & INT32_MIN)) + nan_or_zero;
   const int twos = static_cast<int>(x * 1.442695041F + 127.5F);  // with the exponent's bias
   const auto whole = static_cast<float>(twos - 127);
   const float r = (x - whole * 0.693359375F) + whole * 2.12194440e-4F;
