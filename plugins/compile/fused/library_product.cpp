@@ -43,12 +43,14 @@ Tensor by_cublaslt(const Tensor& x, const Tensor& weight, const Tensor& bias) {
 constexpr Way blas{"blas", by_blas}, transposed{"blas transposed", by_blas_transposed}, onednn{"onednn", by_onednn},
     own{"own", cpu_product}, cublaslt{"cublaslt", by_cublaslt};
 
-/// MKL passes over its best kernels on AMD's processors.
+/// MKL passes over its best kernels on AMD's processors. On Intel's, oneDNN is 5 to 30% faster forward for as many
+/// tokens as a caption or a small image has.
 Way usual_way([[maybe_unused]] const Tensor& x, [[maybe_unused]] const Tensor& weight, [[maybe_unused]] bool large) {
 #ifdef __x86_64__
-  if (!__builtin_cpu_is("amd")) return blas;
-  if (__builtin_cpu_supports("avx512f")) return large ? onednn : blas;
-  if (suits_cpu_product(x, weight)) return own;
+  const bool amd = __builtin_cpu_is("amd");
+  const bool short_forward = weight.is_contiguous() && x.size(0) >= 40 && x.size(0) <= 256;
+  if (__builtin_cpu_supports("avx512f")) return large && (amd || short_forward) ? onednn : blas;
+  if (amd && suits_cpu_product(x, weight)) return own;
 #endif
   return blas;
 }
