@@ -40,8 +40,6 @@ Tensors both_ways(const AttentionBackend& backend, const Heads& heads, const Ten
   return all;
 }
 
-bool is_for_keys(const Tensor& mask) { return mask.dim() == 4 && mask.size(2) == 1; }
-
 /// Throws unless the back end agrees with the plain one on a small input with these heads.
 void probe(const AttentionBackend& backend, const Heads& like) {
   const at::NoGradGuard no_grad;

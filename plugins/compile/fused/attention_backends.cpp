@@ -78,7 +78,7 @@ const AttentionBackend memory_efficient{
     }};
 
 /// With no mask, or one for the keys alone.
-bool masks_only_keys(const Heads& h) { return unmasked(h) || (usual(h) && h.mask.dim() == 4 && h.mask.size(2) == 1); }
+bool masks_only_keys(const Heads& h) { return unmasked(h) || (usual(h) && is_for_keys(h.mask)); }
 
 const AttentionBackend cpu_flash{"flash", masks_only_keys,
                                  [](const Heads& h) {

@@ -12,6 +12,8 @@ struct Heads {
   std::optional<double> scale;
 };
 
+inline bool is_for_keys(const gesso::Tensor& mask) { return mask.dim() == 4 && mask.size(2) == 1; }
+
 struct AttentionBackend {
   std::string name;
   bool (*takes)(const Heads& heads);
