@@ -61,13 +61,16 @@ class Search {
   std::optional<MemorySettings> run() && {
     std::vector<MemorySettings> starts = combinations(space_);
     std::ranges::stable_sort(starts, {}, cost_);
+    // A good fit that is found early rules most of the others out. If the cheapest start needs more than checkpointing,
+    // the best is probably one that stays cheap with its blocks swapped.
+    if (!starts.empty() && !offer(starts[0]) && !checkpointing(starts[0])) {
+      std::ranges::stable_sort(starts, {}, [&](const MemorySettings& start) {
+        return cost_(with_swapped(with_level(space_, start, top_level(space_)), most_swapped(space_, start)));
+      });
+    }
     for (const MemorySettings& start : starts) {
       if (!could_win(start) || offer(start)) continue;
       const int64_t all = most_swapped(space_, start);
-      const auto checkpointing = [&](const MemorySettings& from) {
-        return raise([&](int64_t level) { return with_level(space_, from, level); },
-                     {space_.checkpointed.least, top_level(space_)});
-      };
       // Checkpoint only; swap all and checkpoint what is still needed; checkpoint all and swap what is still needed.
       if (const auto level = checkpointing(start)) offer(with_level(space_, start, *level));
       if (all == start.swapped) continue;
@@ -87,6 +90,11 @@ class Search {
     const bool fits = budgets_.hold(needs_(settings));
     if (fits && could_win(settings)) best_ = settings;
     return fits;
+  }
+
+  std::optional<int64_t> checkpointing(const MemorySettings& from) const {
+    return raise([&](int64_t level) { return with_level(space_, from, level); },
+                 {space_.checkpointed.least, top_level(space_)});
   }
 
   /// Negative if the device has room to spare.
