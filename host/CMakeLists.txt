@@ -57,7 +57,7 @@ add_library(gesso_host STATIC
   parallel/backends.cpp parallel/group.cpp parallel/heartbeat.cpp parallel/nccl.cpp parallel/sharder.cpp
   parallel/sharding.cpp parallel/unit_traffic.cpp parallel/world.cpp
   plan/choice.cpp plan/chooser.cpp plan/conflicts.cpp plan/cost.cpp plan/disk.cpp plan/forecast.cpp plan/plan.cpp
-  plan/text_rows.cpp
+  plan/text_rows.cpp plan/tracer.cpp plan/work.cpp
   plugins/loader.cpp
   report/fast_paths.cpp report/plan_json.cpp
   run/recovery.cpp run/trainer.cpp

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <gesso/runtime/meta_trace.h>
+#include <gesso/runtime/op_table.h>
+
+#include "parallel/world.h"
+#include "plan/allocator_model.h"
+#include "plan/plan.h"
+#include "step/batch.h"
+
+namespace gesso {
+
+int64_t bytes_of_all(const TensorMap& tensors);
+
+/// An encoded text of those shapes, on the meta device.
+TensorMap empty_text(const EncodedShapes& shapes);
+
+/// What all traces of a plan share: its kernels, the count of memory, and inputs on the meta device.
+class Tracer {
+ public:
+  Tracer(const Plan& plan, const OpenedModel& opened);
+
+ protected:
+  static constexpr int64_t two_pages = 40 << 20;
+
+  /// Starts a phase. A run, too, empties the allocator's cache between them.
+  void restart(int64_t margin_percent = 3);
+
+  /// All of the phase's peak that `known` does not explain is activations.
+  Phase peak(Phase known) const;
+
+  /// The scratch space inside ops leaves other gaps than the trace's, and in a step so does each bucket. So what
+  /// comes and goes in a phase gets a share on top, and the pools' ends get two pages.
+  int64_t overhead(const Split& split, int64_t held) const;
+
+  /// cuBLAS keeps a workspace for each of the two threads that multiply, on each stream. A card that is not here may be
+  /// one of those that get the larger size.
+  int64_t cublas_bytes() const;
+
+  /// The bucket whose micro-batch has the most pixels, and the images in that micro-batch.
+  std::pair<Size, int64_t> fullest_micro_batch(int64_t micro_batch) const;
+
+  Tensor ids(const TextEncoder& encoder, int64_t count) const;
+  EncodedShapes with_text_rows(EncodedShapes shapes, int64_t TextRows::* which) const;
+
+  /// Each of these two is a phase.
+  TensorMap encode_text(const TextEncoder& encoder, int64_t count);
+  Tensor encode_image(Size size);
+
+  /// Of so many images in that bucket.
+  Batch batch_of(const EncodedShapes& shapes, int64_t images) const;
+
+  const Plan& plan_;
+  const OpenedModel& opened_;
+  const Model& model_;
+  World world_;
+  ActiveKernels kernels_;
+  std::shared_ptr<AllocatorModel> allocator_;  ///< null for a CPU
+  MetaTrace trace_;
+  int64_t weight_bytes_ = 0;  ///< of the encoder that ran last
+
+ private:
+  int64_t held_at_start_ = 0, margin_percent_ = 0;  ///< of the phase
+};
+
+}  // namespace gesso
