@@ -134,6 +134,20 @@ def test_the_plan_shows_whether_a_file_is_taken_for_turbo(standin, tmp_path, rel
     project.refuses("model.distilled", "folder", settings={"model.distilled": True})
 
 
+@pytest.mark.parametrize(
+    ("release", "words"),
+    [("z-image", "it is Qwen3-VL"), ("flux2-klein-4b", "it is Qwen3-VL"), ("krea2-raw", "it may be Qwen3,")],
+)
+def test_the_other_qwen3_gets_a_warning(standin, tmp_path, release, words):
+    project = Project(tmp_path, standin(release, "SINGLE_FILE"))
+    own, other = weights_file(project.model / "text_encoder"), tmp_path / "other.safetensors"
+    tensors = load_file(own)
+    text = {name: tensor for name, tensor in tensors.items() if "visual." not in name}
+    save_file(text if len(text) < len(tensors) else text | {"model.visual.pos_embed.weight": torch.ones(2, 2)}, other)
+    assert "vision tower" not in project.gesso("plan", settings={"model.llm": own}).stderr
+    assert project.gesso("plan", settings={"model.llm": other}).stderr.count(words) == 1
+
+
 @pytest.mark.parametrize("release", [name for name in RELEASES if "9b" not in name])
 def test_a_single_file_gives_its_twins_picture(standin, tmp_path, release):
     """The other parts are bare files too, so every config is inferred from shapes."""

@@ -1,7 +1,10 @@
 #include "language_layers.h"
 
+#include <gesso/log.h>
 #include <gesso/ops.h>
 #include <gesso/parts/embeddings.h>
+
+#include "part_tensors.h"
 
 namespace gesso::parts {
 namespace {
@@ -117,9 +120,21 @@ std::string infer_config(const StoredTensors& stored, Decoder kind) {
   return json_object({{"model_type", mistral ? "mistral3" : type}, {"text_config", json_object(fields)}});
 }
 
+/// Qwen3 and Qwen3-VL have the same shapes, and so only the vision tower tells them apart. A GGUF file never holds one.
+void warn_of_the_other_qwen3(const StoredTensors& stored, Decoder kind, const std::string& option) {
+  if ((kind != Decoder::qwen3 && kind != Decoder::qwen3_vl) || stored.files.at(0).extension() == ".gguf") return;
+  const bool sees = stored.has_under("visual.") || stored.has_under("model.visual.");
+  if (sees == (kind == Decoder::qwen3_vl)) return;
+  log::warn(concat(stored.files[0].string(),
+                   sees ? " has a vision tower, so it is Qwen3-VL, and this model was trained with Qwen3"
+                        : " has no vision tower, so it may be Qwen3, and this model was trained with Qwen3-VL",
+                   ". The denoiser would misread the other one's text. Check model.", option, "."));
+}
+
 }  // namespace
 
 ConfigFile locate_decoder(Decoder kind, const PartSource& source, ModelFiles& files, const Options& options) {
+  if (const auto stored = part_tensors(source, files, options)) warn_of_the_other_qwen3(*stored, kind, source.option);
   const ConfigFile config =
       locate_part(source, files, options, [&](const StoredTensors& stored) { return infer_config(stored, kind); });
   return config.has("text_config") ? config.section("text_config") : config;
