@@ -31,10 +31,13 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=2)
     parser.add_argument("--updates", type=int, help="in each turn; the first third is not timed")
     parser.add_argument("--eager-peer", dest="compiled", action="store_false", help="do not try torch.compile")
+    parser.add_argument("--alternate", action="store_true", help="a family's sides take turns at each step, on a CPU")
     parser.add_argument("--work", type=Path, help="a folder that keeps the stand-ins for the next run")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"there is no part called {unknown.pop()}; the parts are {', '.join(PARTS)}")
+    if args.alternate and (args.device != "cpu" or (args.updates or 0) < 7):
+        parser.error("--alternate is for a CPU, and needs --updates 7 or more")
     args.updates = args.updates or (3 if args.device == "cpu" else 18)
     with tempfile.TemporaryDirectory() as temporary:
         args.work = (args.work or Path(temporary)).resolve()

@@ -42,13 +42,14 @@ def run(command: Sequence[Any], environment: dict[str, str] | None = None, statu
         return Finished(result.stdout, result.stderr, int(peak.read()) * 1024, started, time.time() - started)
 
 
-def run_peer(module: str, *arguments: Any) -> Finished:
-    """With the allocator that PyTorch recommends on a CPU, and with huge pages, as Gesso's own pool has."""
+def peer_environment() -> dict[str, str]:
+    """The allocator that PyTorch recommends on a CPU, and huge pages, as Gesso's own pool has."""
     tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
-    return run(
-        [sys.executable, "-m", module, *arguments],
-        {"THP_MEM_ALLOC_ENABLE": "1"} | ({"LD_PRELOAD": tcmalloc} if tcmalloc else {}),
-    )
+    return {"THP_MEM_ALLOC_ENABLE": "1"} | ({"LD_PRELOAD": tcmalloc} if tcmalloc else {})
+
+
+def run_peer(module: str, *arguments: Any) -> Finished:
+    return run([sys.executable, "-m", module, *arguments], peer_environment())
 
 
 def spread(values: Sequence[float]) -> str:

@@ -57,7 +57,7 @@ def benchmark(args: argparse.Namespace) -> None:
                 0,
             )
         )
-    workload.require_same_work(ours[0], theirs[0])
+    workload.require_same_work(ours[0].updates[0], theirs[0].updates[0])
     for name, turns in (("Gesso", ours), ("FSDP2", theirs)):
         print(
             f"  {name:8}{spread([turn.seconds() for turn in turns])} s/step, "

@@ -4,12 +4,15 @@ Both sides get the same weights, photograph, noise, timesteps, targets and preci
 """
 
 import argparse
+import json
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from bench.alternation import alternate
 from bench.processes import gib, run, spread
 from bench.workload import Turn, Workload
 from tools.programs import PROBE, held_bytes
@@ -48,10 +51,30 @@ def report(workload: Workload, sides: dict[str, list[Turn]], flops: float) -> No
         print(f"  Speed against the {name}: {spread(ratios)}", flush=True)
 
 
+def compare_step_by_step(workload: Workload, settings: dict[str, Any]) -> None:
+    sides = workload.steppers(settings)
+    # Neither the steps that warm up nor the last, which in Gesso also saves, are timed.
+    seconds = {name: each[2:] for name, each in alternate(sides, workload.args.updates - 1).items()}
+    ours, theirs = (json.loads(sides[name].steps.read_text().splitlines()[0]) for name in ("Gesso", "peer"))
+    workload.require_same_work(ours, theirs)
+    print(f"  Gesso: {spread(seconds['Gesso'])} s for each of {len(seconds['Gesso'])} steps")
+    for name in list(sides)[1:]:
+        ratios = [other / own for own, other in zip(seconds["Gesso"], seconds[name], strict=True)]
+        low, median, high = statistics.quantiles(ratios)
+        print(
+            f"  Speed against the {name}: {median:.2f} (quartiles {low:.2f} and {high:.2f}); "
+            f"faster in {sum(ratio > 1 for ratio in ratios)} steps",
+            flush=True,
+        )
+
+
 def compare(args: argparse.Namespace, family: str) -> None:
     workload, settings = Workload(args, family), {"memory.recompute": "none", "memory.stream": "none"}
     print(f"\n{workload.title}, without gradient checkpointing", flush=True)
     workload.write_batches()
+    if args.alternate:
+        compare_step_by_step(workload, settings)
+        return
     sides: dict[str, list[Turn]] = {"Gesso": [], "peer": []}
     for turn in range(args.turns):
         sides["Gesso"].append(workload.gesso(settings))
@@ -61,7 +84,7 @@ def compare(args: argparse.Namespace, family: str) -> None:
         # A compiled peer takes minutes to start, so it gets more turns only if it is the faster one.
         if args.compiled and (turn == 0 or sides["peer, compiled"][0].seconds() < sides["peer"][0].seconds()):
             sides.setdefault("peer, compiled", []).append(workload.peer("--compile"))
-    workload.require_same_work(sides["Gesso"][0], sides["peer"][0])
+    workload.require_same_work(sides["Gesso"][0].updates[0], sides["peer"][0].updates[0])
     plan = workload.plan(settings)
     report(workload, sides, plan["flops"])
 
@@ -85,7 +108,7 @@ def compare_in_equal_memory(args: argparse.Namespace) -> None:
         budget = held_bytes(sides["peer"][0].updates[0])
         settings = {"memory.budget": f"{budget}B"}
         sides["Gesso"].append(workload.gesso(settings))
-    workload.require_same_work(sides["Gesso"][0], sides["peer"][0])
+    workload.require_same_work(sides["Gesso"][0].updates[0], sides["peer"][0].updates[0])
     report(workload, sides, workload.plan({})["flops"])
     print(f"  The budget was {budget / 2**30:.3f} GiB, and Gesso chose {workload.plan(settings)['levers']}")
 

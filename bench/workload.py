@@ -8,7 +8,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from bench.processes import run, run_peer
+from bench.alternation import Stepper
+from bench.processes import peer_environment, run
 from tools.photographs import write_photographs
 from tools.programs import GESSO, PROBE, read_metrics, set_flags
 
@@ -119,19 +120,29 @@ class Workload:
         )
         return Turn(updates, finished.resident_bytes, first_ended - finished.started)
 
-    def peer(self, *flags: str) -> Turn:
+    def peer_command(self, *flags: str) -> list[Any]:
         options = [
             f"--device={self.args.device}",
             f"--precision={self.precision}",
             f"--rank={RANK}",
             f"--tokens={self.tokens}",
         ]
-        finished = run_peer("bench.peer", self.model, self.folder / "batches.safetensors", *options, *flags)
+        return [sys.executable, "-m", "bench.peer", self.model, self.folder / "batches.safetensors", *options, *flags]
+
+    def peer(self, *flags: str) -> Turn:
+        finished = run(self.peer_command(*flags), peer_environment())
         updates = [json.loads(line) for line in finished.printed.splitlines()]
         return Turn(updates, finished.resident_bytes, updates[0]["ended"] - finished.started)
 
-    def require_same_work(self, ours: Turn, theirs: Turn) -> None:
+    def steppers(self, settings: dict[str, Any]) -> dict[str, Stepper]:
+        sides = {"Gesso": Stepper([GESSO, "train", *self.config(settings)], {}, self.folder / "run/metrics.jsonl")}
+        for name, flags in {"peer": [], "peer, our products": ["--same-products"]}.items():
+            steps = self.folder / f"{name}.jsonl"
+            sides[name] = Stepper(self.peer_command(*flags), peer_environment(), steps, prints_steps=True)
+        return sides
+
+    def require_same_work(self, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
         """The up matrices start at zero, so the first losses agree if both sides really do the same work."""
-        first = ours.updates[0]["loss"], theirs.updates[0]["loss"]
+        first = ours["loss"], theirs["loss"]
         if abs(first[0] / first[1] - 1) > (1e-4 if self.on_cpu else 3e-2):
             sys.exit(f"The first losses differ ({first[0]} and {first[1]}), so the times cannot be compared.")
