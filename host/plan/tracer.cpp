@@ -135,8 +135,7 @@ EncodedShapes Tracer::with_text_rows(EncodedShapes shapes, int64_t TextRows::* w
 TensorMap Tracer::encode_text(const TextEncoder& encoder, int64_t count) {
   const at::NoGradGuard no_grad;
   restart();
-  const auto loaded =
-      load_encoder(opened_, encoder, encoder_placement(plan_.execution, Role::text_encoder, at::kMeta));
+  const auto loaded = load_encoder(opened_, encoder, encoder_placement(plan_.execution, Role::text_encoder, at::kMeta));
   weight_bytes_ = trace_.live_bytes();
   return encoder.encode(ids(encoder, count));
 }

@@ -11,8 +11,8 @@ FUSED_INLINE float exponential(float x) {
 #ifdef __CUDACC__
   return __expf(x);
 #else
-  // Subnormal numbers are slow, and so the limit leaves room for the callers' products. It is applied to the bits: after
-  // a comparison of floats, the compiler has every lane compute the unclamped case too.
+  // Subnormal numbers are slow, and so the limit leaves room for the callers' products. It is applied to the bits:
+  // after a comparison of floats, the compiler has every lane compute the unclamped case too.
   const auto bits = same_bits<int32_t>(x);
   const float nan_or_zero = __builtin_isnan(x) ? x : 0;
   x = same_bits<float>(std::min(bits & INT32_MAX, same_bits<int32_t>(60.0F)) | (bits & INT32_MIN)) + nan_or_zero;
