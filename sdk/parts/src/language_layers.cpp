@@ -134,9 +134,10 @@ void warn_of_the_other_qwen3(const StoredTensors& stored, Decoder kind, const st
 }  // namespace
 
 ConfigFile locate_decoder(Decoder kind, const PartSource& source, ModelFiles& files, const Options& options) {
-  if (const auto stored = part_tensors(source, files, options)) warn_of_the_other_qwen3(*stored, kind, source.option);
-  const ConfigFile config =
-      locate_part(source, files, options, [&](const StoredTensors& stored) { return infer_config(stored, kind); });
+  std::optional<StoredTensors> tensors = part_tensors(source, files, options);
+  if (tensors) warn_of_the_other_qwen3(*tensors, kind, source.option);
+  const ConfigFile config = locate_tensors(std::move(tensors), source, files, options,
+                                           [&](const StoredTensors& stored) { return infer_config(stored, kind); });
   return config.has("text_config") ? config.section("text_config") : config;
 }
 

@@ -72,8 +72,12 @@ std::optional<StoredTensors> part_tensors(const PartSource& source, const ModelF
 
 ConfigFile locate_part(const PartSource& source, ModelFiles& files, const Options& options,
                        const std::function<std::string(const StoredTensors&)>& infer) {
+  return locate_tensors(part_tensors(source, files, options), source, files, options, infer);
+}
+
+ConfigFile locate_tensors(std::optional<StoredTensors> tensors, const PartSource& source, ModelFiles& files,
+                          const Options& options, const std::function<std::string(const StoredTensors&)>& infer) {
   const std::string config = source.folder + "/config.json";
-  std::optional<StoredTensors> tensors = part_tensors(source, files, options);
   if (const auto* path = options.find<std::string>(source.option)) {
     if (const std::ifstream own(*path + "/config.json"); own) files.describe(config, concat(own.rdbuf()));
   }
