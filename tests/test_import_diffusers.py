@@ -181,6 +181,7 @@ def test_a_dataset_in_a_folder_gives_its_train_split_and_the_named_column(projec
     ("script", "flags", "words"),
     [
         ("train_dreambooth_lora", "--pretrained_model_name_or_path stabilityai/stable-diffusion-2-1", "SD 2"),
+        ("train_dreambooth_lora_sana", "", "SANA, and Gesso trains SD 1.5, SDXL"),
         ("train_dreambooth_lora_qwen_image", "--pretrained_model_name_or_path Qwen/Qwen-Image-Edit", "Edit"),
         ("train_dreambooth_lora_flux2_klein_img2img", "", "editing"),
         ("train_controlnet_sdxl", "", "ControlNet"),

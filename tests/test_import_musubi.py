@@ -125,7 +125,7 @@ def test_a_jsonl_list_gives_its_pictures_and_no_others(project, absolute):
 @pytest.mark.parametrize(
     ("script", "flags", "dataset", "words"),
     [
-        ("wan_train_network", "--task t2v-14B", FOLDER, "Wan"),
+        ("wan_train_network", "--task t2v-14B", FOLDER, "Wan, a video model. Of musubi-tuner's models, Gesso trains"),
         ("qwen_image_train_network", "--model_version edit-2511", FOLDER, "Edit"),
         ("qwen_image_train", "--edit_plus", FOLDER, "Edit"),
         ("next_train_network", "", FOLDER, "next_train_network.py"),

@@ -1,5 +1,7 @@
 #include "import/import.h"
 
+#include <boost/algorithm/string/replace.hpp>
+
 #include <cmath>
 
 #include "config/schema.h"
@@ -81,7 +83,8 @@ Keys Import::defaults_for_model(const Json& stated) {
     if (model_.is_null()) model_ = model_shown(stated, evidence);
   }
   if (model_.is_null()) model_ = rules_["models"][0];
-  if (model_.contains("refusal")) fail(model_["refusal"].get<std::string>());
+  if (model_.contains("refusal"))
+    fail(boost::replace_all_copy(model_["refusal"].get<std::string>(), "{trained}", rules_.value("trained", "")));
   return defaults("defaults").with_defaults("", model_.value("defaults", Json()));
 }
 
