@@ -31,7 +31,7 @@ def with_captions(folder, model, captions):
 
 @pytest.mark.covering(adapter=["none"], strategy=["fused"])
 @pytest.mark.covering(release=["z-image"])
-@pytest.mark.parametrize("release", UNPADDED)
+@pytest.mark.parametrize("release", [*UNPADDED, "sd1.5"])
 @pytest.mark.parametrize("strategy", ["eager", "fused"])
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 def test_a_batch_of_unequal_captions_at_odd_sizes(standin, tmp_path, release, strategy, adapter):
@@ -45,7 +45,7 @@ def test_a_batch_of_unequal_captions_at_odd_sizes(standin, tmp_path, release, st
     [[batch]] = read_updates(dump)
     assert batch["latents"].shape[::2] == (4, 10)
     assert batch["latents"].shape[3] == 14
-    assert ("text_encoder.mask" in batch) == (release != "anima")
+    assert ("text_encoder.mask" in batch) == (release not in ("anima", "sd1.5"))
     check_encoders(standin(release), dump, captions=CAPTIONS)
     check_update(standin(release), dump, settings, captions=list(CAPTIONS.values()))
 
