@@ -233,7 +233,7 @@ TEST_CASE("own kernels: the trials run 8-bit products in both formats, and catch
   }
 }
 
-TEST_CASE("no activation makes a subnormal number, over which Intel's processors take a hundred cycles") {
+TEST_CASE("no activation makes a subnormal number, which is slow on Intel's processors") {
   if (!test::device().get().is_cpu()) return;
   const ActiveKernels active(test::kernels_of("fused"));
   // So few that this thread, whose flags are read, computes them all.
