@@ -14,7 +14,7 @@ add_library(gesso_host_basics OBJECT
   config/check.cpp config/dataset.cpp config/document.cpp config/migration.cpp config/quantities.cpp config/schema.cpp
   data/buckets.cpp data/caption_sources.cpp data/caption_table.cpp data/caption_warnings.cpp data/image_codec.cpp
   data/inspection.cpp data/listing.cpp data/manifest.cpp data/markers.cpp data/masks.cpp data/numbered_folders.cpp
-  data/order.cpp data/side_images.cpp data/validation.cpp data/variants.cpp
+  data/order.cpp data/partners.cpp data/side_images.cpp data/validation.cpp data/variants.cpp data/views.cpp
   files/atomic_write.cpp files/changes.cpp files/child.cpp files/descriptor.cpp files/digest.cpp files/disk_space.cpp
   files/gguf_header.cpp files/mapped_file.cpp files/paths.cpp files/safetensors_header.cpp files/shared_library.cpp
   files/text_file.cpp
@@ -38,22 +38,22 @@ target_precompile_headers(gesso_host_basics
 target_include_directories(gesso_host_basics SYSTEM PRIVATE "${GESSO_TOML_INCLUDE}")
 
 add_library(gesso_host STATIC
-  cache/demand.cpp cache/encoder_cache.cpp cache/encoding.cpp
+  cache/demand.cpp cache/encode_one.cpp cache/encoder_cache.cpp cache/encoding.cpp
   checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/export.cpp checkpoint/job.cpp
   checkpoint/resume.cpp
   cli/check_plugin.cpp cli/doctor.cpp cli/init.cpp cli/plugins.cpp cli/ranks.cpp cli/sample.cpp cli/train.cpp
-  config/components.cpp config/config.cpp
+  config/components.cpp config/config.cpp config/trainables.cpp
   conformance/adapter.cpp conformance/component.cpp conformance/family.cpp conformance/gradients.cpp
   conformance/miniature.cpp conformance/objective.cpp conformance/optimizer.cpp conformance/rehearsal.cpp
   conformance/scheduler.cpp conformance/strategy.cpp conformance/suite.cpp
-  data/pixels.cpp
+  data/input_rules.cpp data/pixels.cpp
   doctor/doctor.cpp doctor/kernels.cpp
   files/safetensors.cpp
   memory/activation_offload.cpp memory/block_swapper.cpp memory/device.cpp memory/gpu_allocator.cpp memory/loaded.cpp
   memory/pool.cpp memory/quantized_file.cpp memory/side_copy.cpp memory/tiles.cpp memory/transfer.cpp memory/units.cpp
   model/comfy_layers.cpp model/comfy_packings.cpp model/disk_cache.cpp model/file_tensor.cpp model/gguf_blocks.cpp
-  model/gguf_file.cpp model/layouts.cpp model/model_source.cpp model/opened_model.cpp model/unpadded_text.cpp
-  model/weight_files.cpp
+  model/gguf_file.cpp model/layouts.cpp model/model_source.cpp model/opened_model.cpp model/side_network.cpp
+  model/unpadded_text.cpp model/weight_files.cpp
   parallel/backends.cpp parallel/group.cpp parallel/heartbeat.cpp parallel/nccl.cpp parallel/sharder.cpp
   parallel/sharding.cpp parallel/unit_traffic.cpp parallel/world.cpp
   plan/choice.cpp plan/chooser.cpp plan/conflicts.cpp plan/cost.cpp plan/disk.cpp plan/forecast.cpp plan/plan.cpp
@@ -61,11 +61,12 @@ add_library(gesso_host STATIC
   plugins/loader.cpp
   report/fast_paths.cpp report/plan_json.cpp
   run/recovery.cpp run/trainer.cpp
-  step/batch.cpp step/gradient_reducer.cpp step/kernels.cpp step/lora_copier.cpp step/objective_pass.cpp
-  step/optimizer_gradients.cpp step/optimizer_state.cpp step/optimizer_step.cpp step/pieces.cpp step/sampling.cpp
-  step/train_step.cpp step/training_model.cpp
+  step/batch.cpp step/conditioning.cpp step/gradient_reducer.cpp step/kernels.cpp step/lora_copier.cpp
+  step/objective_pass.cpp step/optimizer_gradients.cpp step/optimizer_state.cpp step/optimizer_step.cpp step/pieces.cpp
+  step/sampling.cpp step/train_step.cpp step/training_model.cpp
   trainables/adapter.cpp trainables/adapter_keys.cpp trainables/adapter_reader.cpp trainables/attach.cpp
-  trainables/exports.cpp trainables/model_export.cpp trainables/peft_config.cpp trainables/trainables.cpp
+  trainables/embedding_files.cpp trainables/embeddings.cpp trainables/exports.cpp trainables/model_export.cpp
+  trainables/peft_config.cpp trainables/trainables.cpp
   util/outcome.cpp
   web/dataset_view.cpp)
 target_link_libraries(gesso_host PUBLIC gesso_host_headers Gesso::core Torch::cuda PRIVATE gesso_host_basics)

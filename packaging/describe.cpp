@@ -29,7 +29,7 @@ std::string completion(Catalog& catalog) {
   std::set<std::string> keys;
   for (const TableSchema& table : host_schema()) {
     for (const Option& option : table.options)
-      keys.insert(concat(table.name, table.name == "data" ? ".0." : ".", option.name));
+      keys.insert(concat(table.name, table.repeats ? ".0." : ".", option.name));
   }
   for (const std::string& kind : kind::all) {
     for (const auto& [name, component] : catalog.usable(kind)) {
@@ -91,6 +91,7 @@ for all of them. `./dev lint --fix` writes this page from the declarations in th
   for (const TableSchema& table : host_schema()) {
     text += concat("\n## ", table.name, "\n");
     if (table.name == "data") text += "\nRepeat `[[data]]` for each folder.\n";
+    if (table.name == "embeddings") text += "\nRepeat `[[embeddings]]` for each word.\n";
     if (table.name == "sample")
       text += "\n`prompts` is a list of texts, or of tables with a `prompt` and any of these keys but `every`.\n";
     text += table_of(table.options);

@@ -5,6 +5,8 @@ import pytest
 from axes import left_out
 from support import TEST_PLUGINS, Project, call
 
+pytest.register_assert_rewrite("parity", "tasks")
+
 
 @pytest.hookimpl(tryfirst=True)  # before -k, which then picks among the same cases as a whole run has
 def pytest_collection_modifyitems(config, items):

@@ -7,7 +7,7 @@
 //   decode plan CONFIG ...                 the seconds that it takes to turn all images into tensors
 //   single-file FILE plan CONFIG ...       the model in its original layout
 //   steps FILE plan CONFIG ...             replaces the values and gradients in FILE by the optimizer's results
-//   batches FILE plan CONFIG ...           each image's encoding, and every pass of the run
+//   batches FILE plan CONFIG ...           each image's encoding, and every pass of the run with its input images
 //   gradients FILE plan CONFIG ...         the same, and the first update's predictions, loss and gradients
 
 #include <gesso/tokenizer.h>
@@ -58,7 +58,7 @@ void add_images(TensorMap& dump, const Plan& plan, const Model& model, const Enc
   for (size_t i = 0; i < plan.data.manifest.images.size(); ++i) {
     const Image& image = plan.data.manifest.images[i];
     const Use use = use_of(plan.data, {.image = i});
-    TensorMap tensors = encoded.text(use.caption);
+    TensorMap tensors = encoded.text({use.caption, use.inputs});
     tensors.merge(encoded.latents(image, use.framing));
     tensors["pixels"] = read_pixels(image, use.framing).colours;
     for (const TextEncoder* encoder : model.text_encoders())
@@ -75,8 +75,15 @@ std::vector<Batch> add_update(TensorMap& dump, const Plan& plan, const BatchBuil
     TensorMap tensors = batch.conditioning();
     const TensorMap own = batch.fields();
     tensors.insert({{"latents", own.at("latents")}, {"noise", own.at("noise")}, {"time", own.at("time").flatten()}});
+    for (const auto& [name, tensor] : own) tensors["batch." + name] = tensor;
     Shape images;
-    for (const Draw& draw : pass) images.push_back(static_cast<int64_t>(draw.image));
+    std::map<std::string, Tensors> pixels;
+    for (const Draw& draw : pass) {
+      images.push_back(static_cast<int64_t>(draw.image));
+      for (size_t i = 0; const InputImage& input : use_of(plan.data, draw).inputs)
+        pixels[concat("pixels.", i++)].push_back(read_pixels(input).colours);
+    }
+    for (const auto& [name, each] : pixels) tensors[name] = at::cat(each);
     tensors["pictures"] = at::tensor(images);
     add_all(dump, concat("updates/", step, "/", batches.size()), tensors);
     batches.push_back(batch.to(plan.execution.device.get()));

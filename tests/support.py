@@ -22,6 +22,7 @@ SEPARATE_PARTS = {
     "StableDiffusionXLPipeline": {},
     "StableDiffusion3Pipeline": {"clip_l": "text_encoder", "clip_g": "text_encoder_2", "t5": "text_encoder_3"},
     "FluxPipeline": {"clip_l": "text_encoder", "t5": "text_encoder_2", "vae": "vae"},
+    "FluxFillPipeline": {"clip_l": "text_encoder", "t5": "text_encoder_2", "vae": "vae"},
     "StableDiffusionPipeline": {},
 }
 OF_THE_OTHERS = {"llm": "text_encoder", "vae": "vae"}

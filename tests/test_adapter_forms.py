@@ -287,18 +287,20 @@ SOUND = {f"{LINEAR}.lora_down.weight": torch.ones(2, 8), f"{LINEAR}.lora_up.weig
             {
                 f"{CONVOLUTION}.lora_down.weight": torch.ones(2, 8, 3, 3),
                 f"{CONVOLUTION}.lora_up.weight": torch.ones(8, 2, 1, 1),
+                f"{CONVOLUTION}.dora_scale": torch.ones(8, 1, 1, 1),
             },
-            "LoCon",
+            "on convolutions of another kind",
         ),
-        ({f"{LINEAR}.hada_w1_a": torch.ones(32, 2)}, "LoHa"),
-        ({f"{LINEAR}.diff": torch.ones(32, 8)}, "whole matrices"),
+        ({f"{LINEAR}.hada_w1_a": torch.ones(32, 2)}, "does not fit"),
+        ({f"{CONVOLUTION}.lokr_t2": torch.ones(2, 2, 3, 3)}, "a LoKr with convolutions"),
+        ({f"{LINEAR}.diff": torch.ones(32, 9)}, "does not fit"),
         (SOUND | {f"{LINEAR}.lora_up.weight": torch.full((32, 2), torch.nan)}, "NaN"),
         (
             SOUND | {name.replace(LINEAR, "unet.time_embedding.linear_1"): 2 * one for name, one in SOUND.items()},
             "same rows",
         ),
         (SOUND | {"lora_unet_other.lora_down.weight": torch.ones(2, 8)}, "lora_unet_other.lora_down.weight"),
-        ({}, "no adapter for any linear layer"),
+        ({}, "no adapter for any layer"),
     ],
 )
 def test_other_kinds_are_refused_by_name(standin, tmp_path, tensors, words):

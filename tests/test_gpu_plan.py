@@ -20,8 +20,9 @@ GIB = 2**30
 TIMED_UPLOAD = 2**25 + 4096  # what measuring the rate of uploads pins for a moment, whatever the plan
 FULL = {"adapter.name": "none", "optimizer.name": "adafactor", "train.weights": "bf16"}
 FUSED = {"compile.name": "fused"}
+INPUTS = {"data.0.inputs": "copies", "sample.images": "copies/0.png"}
 QUANTIZE = {"memory.quantize": "auto"}
-# The release, the card's GiB, and more settings. The first eleven are the manual's table. On the largest card the
+# The release, the card's GiB, and more settings. The first seventeen are the manual's table. On the largest card the
 # allocator never comes near its cap, at which it would tidy up.
 ROWS = {
     "klein-9b": ("flux2-klein-9b", 6, QUANTIZE),
@@ -35,6 +36,12 @@ ROWS = {
     "anima": ("anima", 6, QUANTIZE),
     "krea2": ("krea2-raw", 8, QUANTIZE),
     "qwen-image": ("qwen-image", 12, QUANTIZE),
+    "kontext": ("flux1-dev", 8, QUANTIZE | INPUTS),
+    "qwen-edit": ("qwen-image-edit-2511", 12, QUANTIZE | INPUTS),
+    "sdxl-controlnet": ("sdxl-base", 12, FULL | INPUTS | {"adapter.name": "controlnet"}),
+    "flux1-controlnet": ("flux1-dev", 16, FULL | INPUTS | {"adapter.name": "controlnet"}),
+    "sdxl-dpo": ("sdxl-base", 8, {"objective.name": "dpo", "data.0.rejected": "copies"}),
+    "sdxl-pivotal": ("sdxl-base", 8, {"adapter.name": "locon", "embeddings.0.token": "<a>", "data.0.trigger": "<a>"}),
     "sd3-graphs": ("sd3.5-medium", 24, {"compile.name": "cuda-graph"}),
     "sdxl-graphs": ("sdxl-base", 11, {}),
     "flux1-graphs": ("flux1-dev", 48, {}),
@@ -83,6 +90,7 @@ def train_until(project, settings, step, **card):
 def test_a_plan_that_fits_the_card_holds_through_six_buckets_a_sample_and_a_save(tmp_path, row):
     release, gibibytes, more = ROWS[row]
     project = hollow_project(tmp_path, release)
+    shutil.copytree(project.photos, tmp_path / "copies")
     settings, card = BASE | {"sample.every": len(SIZES)} | more, {"card": 4090, "mib": 1024 * gibibytes}
     encoding = on_mock(project, settings, command="cache", hollow=1, **card).record["peak_bytes"]
     printed, record = train_until(project, settings, len(SIZES) + 1, **card)

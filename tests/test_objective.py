@@ -76,6 +76,17 @@ def test_min_snr_is_diffusers(standin, tmp_path, release):
     )
 
 
+def test_a_t2i_adapter_has_its_scripts_cubic_timesteps_and_its_readmes_rate(standin, tmp_path):
+    project = Project(tmp_path, standin("sdxl-base")).with_one_picture()
+    settings = {"adapter.name": "t2i_adapter", "data.0.inputs": "photos"}
+    [[batch]] = read_updates(project.probe("batches", MANY | {"objective.timesteps": "cubic"}))
+    script = ((1 - torch.rand(100_000, generator=torch.manual_seed(0)) ** 3) * 1000).long().clamp(max=999)
+    assert stats.ks_2samp(batch["time"], script).pvalue > 1e-3
+    plan = project.plan(settings)
+    assert (plan["timesteps"], plan["lr"]["peak"]) == ("cubic", pytest.approx(1e-5))
+    assert project.plan(settings | {"optimizer.name": "prodigy"})["lr"]["peak"] == 1
+
+
 def test_timesteps_in_a_range_and_shifted_by_resolution(standin, tmp_path):
     project = Project(tmp_path, standin("sdxl-base")).with_one_picture()
     [[batch]] = read_updates(project.probe("batches", MANY | {"objective.timestep_range": [0.2, 0.25]}))

@@ -6,9 +6,9 @@
 namespace gesso {
 
 /// The form that one use of an image takes.
-struct Use {
-  Framing framing;
+struct Use : View {
   std::string caption;
+  bool without_source = false;  ///< whether its input's latents are zeroed
 };
 
 Use use_of(const DataPlan& data, const Draw& draw);
@@ -16,7 +16,8 @@ Use use_of(const DataPlan& data, const Draw& draw);
 /// What must be in the cache. It may name a thing twice.
 struct Demand {
   std::vector<std::pair<const Image*, Framing>> images;
-  std::map<std::string, std::string> texts;  ///< with where each comes from
+  std::vector<InputImage> inputs;
+  std::map<Text, std::string> texts;  ///< with where each comes from
 };
 
 /// Every variant of every image and caption, and the prompts.

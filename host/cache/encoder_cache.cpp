@@ -2,6 +2,7 @@
 
 #include <gesso/runtime/on_host.h>
 
+#include "cache/encode_one.h"
 #include "files/digest.h"
 #include "trainables/trainables.h"
 #include "util/watchdog.h"
@@ -16,6 +17,11 @@ constexpr int preparation_version = 1;
 
 int64_t EncodedShapes::latent_bytes(Size other_bucket) const {
   return 2 * c10::multiply_integers(latents) * int64_t{sizeof(float)} * other_bucket.area() / bucket.area();
+}
+
+int64_t EncodedShapes::input_bytes(const InputImage& input) const {
+  const Size size = input.framing.bucket;
+  return input.as_pixels ? 3 * size.area() : latent_bytes(size) + (input.is_masked() ? size.area() : 0);
 }
 
 int64_t EncodedShapes::text_bytes(const std::map<std::string, double>& rows) const {
@@ -52,24 +58,29 @@ std::string EncoderCache::key(const Image& image, const Framing& framing) const 
                        ' ', image.dataset->alpha_mask, ' ', image.mask_digest));
 }
 
-std::string EncoderCache::key(const TextEncoder& encoder, const Tokens& tokens) const {
+std::string EncoderCache::key(const InputImage& input) const {
+  return digest(concat(image_encoder_, " input ", input.key()));
+}
+
+std::string EncoderCache::key(const TextEncoder& encoder, const Text& text, const Tokens& tokens) const {
   const std::string_view ids(reinterpret_cast<const char*>(tokens.ids.data()), tokens.ids.size() * sizeof(int64_t));
-  return Digest().add(text_encoders_.at(&encoder)).add(ids).hex();
+  return Digest().add(text_encoders_.at(&encoder)).add(ids).add(is_seen(text, encoder) ? text.images_key() : "").hex();
 }
 
 std::set<std::string> EncoderCache::keys(const Demand& demand) const {
   std::set<std::string> all;
   for (const auto& [image, framing] : demand.images) all.insert(key(*image, framing));
-  for (const auto& [words, source] : demand.texts) {
-    for (const auto& [encoder, identity] : text_encoders_) all.insert(key(*encoder, tokenize(*encoder, words)));
+  for (const InputImage& input : demand.inputs) all.insert(key(input));
+  for (const auto& [text, source] : demand.texts) {
+    for (const auto& [encoder, identity] : text_encoders_) all.insert(key(*encoder, text, tokenize(*encoder, text)));
   }
   return all;
 }
 
-Tokens EncoderCache::tokenize(const TextEncoder& encoder, const std::string& words) const {
+Tokens EncoderCache::tokenize(const TextEncoder& encoder, const Text& text) const {
   const std::scoped_lock lock(tokenizing_);
   note_progress();
-  return encoder.tokenize(words);
+  return tokenize_text(encoder, text);
 }
 
 TensorMap EncoderCache::read(const std::string& key) const {
@@ -81,14 +92,14 @@ TensorMap EncoderCache::read(const std::string& key) const {
   }
 }
 
-TensorMap EncoderCache::text(const std::string& words) const {
+TensorMap EncoderCache::text(const Text& text) const {
   const OnHost host;
   TensorMap tensors;
   for (const TextEncoder* encoder : model_.text_encoders()) {
-    const Tokens tokens = tokenize(*encoder, words);
+    const Tokens tokens = tokenize(*encoder, text);
     if (is_cached(*encoder)) {
       // An earlier release's entry may have an output that the encoder no longer gives.
-      for (auto& [name, tensor] : with_rows_filled(*encoder, read(key(*encoder, tokens)))) {
+      for (auto& [name, tensor] : with_rows_filled(*encoder, read(key(*encoder, text, tokens)))) {
         if (shapes_.text.contains(name)) tensors[name] = std::move(tensor);
       }
     } else {

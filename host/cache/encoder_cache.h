@@ -19,18 +19,26 @@ struct EncodedShapes {
 
   /// Of one entry.
   int64_t latent_bytes(Size other_bucket) const;
+  int64_t input_bytes(const InputImage& input) const;
   /// `rows` are those of the encoders that pad nothing, by their folders.
   int64_t text_bytes(const std::map<std::string, double>& rows) const;
 };
 
-/// What batches are built from. Its tensors are on the host, with a batch of one. Any thread may read.
-class BatchSource {
+/// What a conditioning is made of. Its tensors have a batch of one. Any thread may read.
+class PromptSource {
  public:
-  virtual ~BatchSource() = default;
-  /// "mean", "deviation" and, if it has one, "mask" at the same size.
-  virtual TensorMap latents(const Image& image, const Framing& framing) const = 0;
+  virtual ~PromptSource() = default;
   /// For an encoder that is being trained, it has the ids in place of the outputs.
-  virtual TensorMap text(const std::string& words) const = 0;
+  virtual TensorMap text(const Text& text) const = 0;
+  /// As `encode_input` gives it.
+  virtual TensorMap input(const InputImage& input) const = 0;
+};
+
+/// What batches are built from. Its tensors are on the host.
+class BatchSource : public PromptSource {
+ public:
+  /// As `encode_target` gives it.
+  virtual TensorMap latents(const Image& image, const Framing& framing) const = 0;
 };
 
 /// A run's images and texts as its encoders give them, from the cache that `fill_cache` fills.
@@ -39,7 +47,8 @@ class EncoderCache final : public BatchSource {
   EncoderCache(const Config& config, const Execution& execution, const OpenedModel& opened, EncodedShapes shapes);
 
   TensorMap latents(const Image& image, const Framing& framing) const override { return read(key(image, framing)); }
-  TensorMap text(const std::string& words) const override;
+  TensorMap text(const Text& text) const override;
+  TensorMap input(const InputImage& input) const override { return read(key(input)); }
 
   /// Whether a read has failed, for an entry that was missing or damaged, since that was last taken.
   bool has_fault() const { return faulted_; }
@@ -47,10 +56,11 @@ class EncoderCache final : public BatchSource {
 
   /// Digests of the content, its preparation and the encoder.
   std::string key(const Image& image, const Framing& framing) const;
-  std::string key(const TextEncoder& encoder, const Tokens& tokens) const;
+  std::string key(const InputImage& input) const;
+  std::string key(const TextEncoder& encoder, const Text& text, const Tokens& tokens) const;
   std::set<std::string> keys(const Demand& demand) const;
 
-  Tokens tokenize(const TextEncoder& encoder, const std::string& words) const;
+  Tokens tokenize(const TextEncoder& encoder, const Text& text) const;
   bool is_cached(const TextEncoder& encoder) const { return text_encoders_.contains(&encoder); }
   const DiskCache& cache() const { return cache_; }
   const EncodedShapes& shapes() const { return shapes_; }

@@ -4,10 +4,8 @@
 
 #include <future>
 
-#include "data/pixels.h"
+#include "cache/encode_one.h"
 #include "files/disk_space.h"
-#include "memory/tiles.h"
-#include "memory/transfer.h"
 #include "util/progress.h"
 #include "util/signals.h"
 #include "util/text.h"
@@ -16,9 +14,17 @@
 namespace gesso {
 namespace {
 
+struct NeededImage {
+  const fs::path* path = nullptr;
+  std::pair<const Image*, Framing> target;  ///< unless it is an input
+  const InputImage* input = nullptr;
+
+  Pixels read() const { return input != nullptr ? read_pixels(*input) : read_pixels(*target.first, target.second); }
+};
+
 /// By their keys; a text with where it comes from.
-using NeededImages = std::map<std::string, std::pair<const Image*, Framing>>;
-using NeededTexts = std::map<std::string, const std::pair<const std::string, std::string>*>;
+using NeededImages = std::map<std::string, NeededImage>;
+using NeededTexts = std::map<std::string, const std::pair<const Text, std::string>*>;
 
 void require_space(const fs::path& folder, int64_t bytes) {
   if (const auto free = free_bytes(folder); free && *free < bytes) {
@@ -45,8 +51,13 @@ class Filler {
       int64_t bytes = 0;
       for (const auto& framed : demand.images) {
         const std::string key = encoded_.key(*framed.first, framed.second);
-        if (lacks(key) && images.emplace(key, framed).second)
+        if (lacks(key) && images.emplace(key, NeededImage{&framed.first->path, framed}).second)
           bytes += encoded_.shapes().latent_bytes(framed.second.bucket);
+      }
+      for (const InputImage& input : demand.inputs) {
+        const std::string key = encoded_.key(input);
+        if (lacks(key) && images.emplace(key, NeededImage{.path = &input.path, .input = &input}).second)
+          bytes += encoded_.shapes().input_bytes(input);
       }
       for (const auto& text : demand.texts) bytes += add_text(texts, text);
       require_space(execution_.cache_folder, bytes);
@@ -72,14 +83,13 @@ class Filler {
   }
 
   /// Returns the bytes that it will add to the cache.
-  int64_t add_text(std::map<const TextEncoder*, NeededTexts>& needed,
-                   const std::pair<const std::string, std::string>& text) {
+  int64_t add_text(std::map<const TextEncoder*, NeededTexts>& needed, const std::pair<const Text, std::string>& text) {
     bool added = false;
     std::map<std::string, double> rows;
     for (const TextEncoder* encoder : opened_.model().text_encoders()) {
       if (!encoded_.is_cached(*encoder)) continue;
       const Tokens tokens = encoded_.tokenize(*encoder, text.first);
-      const std::string key = encoded_.key(*encoder, tokens);
+      const std::string key = encoded_.key(*encoder, text.first, tokens);
       if (lacks(key)) added |= needed[encoder].emplace(key, &text).second;
       if (const Unpadded* unpadded = as_unpadded(*encoder))
         rows[encoder->folder()] = static_cast<double>(unpadded->rows(tokens));
@@ -115,22 +125,19 @@ class Filler {
     // The next image is decoded while the device encodes this one.
     const auto decode = [&](NeededImages::const_iterator entry) {
       if (entry == needed.end()) return std::future<Pixels>();
-      return std::async(std::launch::async,
-                        [entry] { return read_pixels(*entry->second.first, entry->second.second); });
+      return std::async(std::launch::async, [entry] { return entry->second.read(); });
     };
     std::future<Pixels> ahead = decode(needed.begin());
     for (auto entry = needed.begin(); entry != needed.end(); ++entry, progress.advance()) {
       stop_if_requested();
       const Pixels pixels = ahead.get();
       ahead = decode(std::next(entry));
-      const Posterior posterior =
-          encode_in_tiles(opened_.model(), to_device(pixels.colours, device), execution_.encode_tile);
-      TensorMap tensors{{"mean", posterior.mean}, {"deviation", posterior.deviation}};
-      if (pixels.mask.defined()) {
-        tensors["mask"] = at::adaptive_avg_pool2d(to_device(pixels.mask, device).mean(1, true) / 2 + 0.5,
-                                                  posterior.mean.sizes().slice(2));
-      }
-      store(entry->first, tensors, entry->second.first->path);
+      const NeededImage& image = entry->second;
+      const int64_t tile = execution_.encode_tile;
+      store(entry->first,
+            image.input != nullptr ? encode_input(opened_.model(), *image.input, pixels, device, tile)
+                                   : encode_target(opened_.model(), pixels, device, tile),
+            *image.path);
     }
   }
 
@@ -138,18 +145,30 @@ class Filler {
     const auto loaded =
         load_encoder(opened_, encoder, encoder_placement(execution_, Role::text_encoder, execution_.device.get()));
     Progress progress("Encoding text with " + encoder.folder(), 0, std::ssize(needed));
-    for (auto next = needed.begin(); next != needed.end();) {
-      stop_if_requested();
-      auto entry = next;
+    const at::Device device = execution_.device.get();
+    std::vector<NeededTexts::const_iterator> waiting;
+    const auto encode_waiting = [&] {
       std::vector<Tokens> texts;
-      for (; next != needed.end() && std::ssize(texts) < execution_.captions_at_a_time(); ++next)
-        texts.push_back(encoded_.tokenize(encoder, next->second->first));
-      for (const TensorMap& own : encode_texts(encoder, texts, execution_.device.get())) {
-        store(entry->first, own, entry->second->second);
-        ++entry;
+      texts.reserve(waiting.size());
+      for (const auto& entry : waiting) texts.push_back(encoded_.tokenize(encoder, entry->second->first));
+      for (size_t i = 0; const TensorMap& own : encode_texts(encoder, texts, device)) {
+        store(waiting[i]->first, own, waiting[i]->second->second);
         progress.advance();
+        ++i;
+      }
+      waiting.clear();
+    };
+    for (auto entry = needed.begin(); entry != needed.end(); ++entry) {
+      stop_if_requested();
+      if (const auto& [text, source] = *entry->second; is_seen(text, encoder)) {
+        store(entry->first, encode_text(encoder, text, encoded_.tokenize(encoder, text), device), source);
+        progress.advance();
+      } else {
+        waiting.push_back(entry);
+        if (std::ssize(waiting) == execution_.captions_at_a_time()) encode_waiting();
       }
     }
+    if (!waiting.empty()) encode_waiting();
   }
 
   void store(const std::string& key, const TensorMap& tensors, const std::string& source) {
@@ -184,7 +203,7 @@ int64_t fill_cache(const Execution& execution, World& world, const OpenedModel& 
 
 void report_cut_texts(const DataPlan& data, const OpenedModel& opened, const EncoderCache& encoded) {
   for (const TextEncoder* encoder : opened.model().text_encoders()) {
-    const auto is_cut = [&](const std::string& words) { return encoded.tokenize(*encoder, words).cut; };
+    const auto is_cut = [&](const std::string& words) { return encoded.tokenize(*encoder, {words}).cut; };
     std::vector<std::string> cut;
     for (const Image& image : data.manifest.images) {
       if (std::ranges::any_of(whole_captions(image), is_cut)) cut.push_back(image.path);

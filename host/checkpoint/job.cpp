@@ -67,11 +67,16 @@ std::optional<std::string> other_model(const RunState& saved, const Plan& plan, 
   return concat("its model was ", before, " and is now ", plan.config.model);
 }
 
+/// A side network may start from a folder.
+std::string start_digest(const fs::path& path) {
+  return sampled_digest(fs::is_directory(path) ? read_part_header(path).files : std::vector{path});
+}
+
 std::optional<std::string> other_start(const RunState& saved, const Plan& plan) {
   if (plan.config.adapter.init_from.empty()) return std::nullopt;
   const fs::path& now = plan.config.adapter.init_from;
   const fs::path before = saved.settings.at("adapter").value("init_from", "");
-  if (saved.job.start.empty() ? before.filename() == now.filename() : saved.job.start == sampled_digest({now}))
+  if (saved.job.start.empty() ? before.filename() == now.filename() : saved.job.start == start_digest(now))
     return std::nullopt;
   return concat("it did not start from what adapter.init_from (", now.string(), ") holds");
 }
@@ -89,7 +94,7 @@ Job job_of(const Plan& plan) {
   const std::set<std::string> digests = learned_images(plan);
   Job job{.images = std::ssize(digests)};
   std::copy_n(digests.begin(), std::min(digests.size(), sample_size), std::back_inserter(job.sample));
-  if (!plan.config.adapter.init_from.empty()) job.start = sampled_digest({plan.config.adapter.init_from});
+  if (!plan.config.adapter.init_from.empty()) job.start = start_digest(plan.config.adapter.init_from);
   return job;
 }
 

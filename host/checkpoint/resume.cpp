@@ -82,7 +82,8 @@ std::vector<std::string> changed_settings(const RunState& saved, const RunState&
 std::map<std::string, std::string> fixed_settings(const RunState& state, std::map<std::string, std::string> flat) {
   // The first file may have moved, and its shapes are checked with the tensors.
   static const std::regex fixed(
-      R"(adapter\.(?!(init_from|dropout|rank_dropout|module_dropout|max_norm)$).*|(objective|optimizer)\.name)");
+      R"(adapter\.(?!(init_from|helper|dropout|rank_dropout|module_dropout|max_norm)$).*|(objective|optimizer)\.name|)"
+      R"(embeddings\.\d+\.(token|vectors))");
   std::erase_if(flat, [](const auto& entry) { return !std::regex_match(entry.first, fixed); });
   const Json& adapter = state.settings.at("adapter");
   if (adapter.value("alpha", Json()) == "auto") flat["adapter.alpha"] = to_text(adapter.at("rank").get<double>());
@@ -94,8 +95,8 @@ std::map<std::string, std::string> fixed_settings(const RunState& state, std::ma
 /// Those that change what is learned. Files may move, and their contents are compared instead.
 std::vector<std::string> changes_in_learning(const RunState& saved, const RunState& now, const Config& config) {
   static const std::regex learning(
-      R"(^((adapter|data|objective|optimizer|scheduler)\.|train\.(batch_size|accumulation|global_batch|seed|max_grad_|ema\.decay)|model\.(max_tokens|prediction|zero_terminal_snr)))");
-  static const std::regex file(R"(^\S*\.(path|masks|table|init_from) )");
+      R"(^((adapter|embeddings|data|objective|optimizer|scheduler)\.|train\.(batch_size|accumulation|global_batch|seed|max_grad_|ema\.decay)|model\.(max_tokens|prediction|zero_terminal_snr)))");
+  static const std::regex file(R"(^\S*\.(path|masks|inputs|inpaint_masks|rejected|table|init_from|helper) )");
   std::vector<std::string> lines = changed_settings(saved, now, config);
   std::erase_if(lines, [](const std::string& line) {
     return !std::regex_search(line, learning) || std::regex_search(line, file);
@@ -131,6 +132,8 @@ RunState initial_state(const Plan& plan) {
   Digest data;
   for (const Image& image : plan.data.manifest.images) {
     data.add(concat(image.digest, image.mask_digest, image.caption, '\n', image.bucket, ' ', image.repeats));
+    for (const Partner& input : image.inputs) data.add(input.digest);
+    for (const auto& partner : {image.inpaint_mask, image.rejected}) data.add(partner ? partner->digest : "");
   }
   RunState state{.steps = plan.schedule.steps,
                  .global_batch = plan.data.global_batch,

@@ -78,6 +78,7 @@ class Parser {
     result_.plugins.assign(plugins_.begin(), plugins_.end());
     if (result_.command == "check-plugin") result_.plugins.insert(result_.plugins.begin(), result_.input);
     result_.plugin_folders.assign(plugin_folders_.begin(), plugin_folders_.end());
+    add_images();
     // What is unset goes first, so that one command can unset a table and set a key in it.
     std::ranges::stable_partition(result_.changes, [](const auto& change) { return !change.value; });
     return std::move(result_);
@@ -160,8 +161,16 @@ class Parser {
         ->excludes(add_path(app, "--model", result_.model, "A diffusers folder, a single file or a hub id"));
     app->add_option("--prompt", result_.prompt, "What to draw")->required();
     add_path(app, "--out", result_.out, "The PNG file to write")->required();
-    app->add_option("--strength", result_.strength, "Scales the adapter; 1 by default")
-        ->needs(add_path(app, "--adapter", result_.adapter, "An adapter's file, from Gesso or another trainer"));
+    const auto add_files = [&](const char* flag, const char* type, std::vector<std::string>& files, const char* help) {
+      app->add_option(flag, files, help)->type_name(type)->allow_extra_args(false);
+    };
+    add_files("--adapter", "FILE[:STRENGTH]", result_.adapters,
+              "An adapter's file, from Gesso or another trainer; repeat it for several");
+    app->add_option("--strength", result_.strength, "Scales the adapters, or without any the ControlNet; 1 by default");
+    add_files("--embedding", "FILE", result_.embeddings, "A textual inversion, whose word the prompt may then use");
+    add_path(app, "--controlnet", result_.side_network, "A ControlNet or a T2I-Adapter, for the control image");
+    add_files("--image", "FILE", images_, "A reference, source or control image; repeat it for several references");
+    add_path(app, "--mask", mask_, "For an inpainting model: white is painted anew");
     add_changes(app);
     add_key(app, "--negative", "TEXT", "sample.negative", Given::as_text,
             "What to steer away from, if the model takes that");
@@ -175,9 +184,18 @@ class Parser {
             "The length that the prompt is cut and padded to");
   }
 
+  /// They are from the working folder, and not from the config's.
+  void add_images() {
+    for (std::string& image : images_) image = resolve(fs::current_path(), image);
+    if (!images_.empty()) result_.changes.push_back({"--image", "sample.images", to_text(images_)});
+    if (!mask_.empty())
+      result_.changes.push_back({"--mask", "sample.mask", to_text(resolve(fs::current_path(), mask_).string())});
+  }
+
   CLI::App app_{"Gesso fine-tunes text-to-image diffusion models.", "gesso"};
   Arguments result_;
-  std::vector<std::string> plugins_, plugin_folders_;
+  std::vector<std::string> plugins_, plugin_folders_, images_;
+  fs::path mask_;
 };
 
 }  // namespace

@@ -32,8 +32,9 @@ struct Arguments {
   bool prune = false;  // cache
 
   std::string prompt;  // sample
-  fs::path out, adapter;
-  double strength = 1;
+  fs::path out, side_network;
+  std::vector<std::string> adapters, embeddings;  ///< an adapter may end in :STRENGTH
+  std::optional<double> strength;
 
   fs::path input;  // import, with `out`; check-plugin
 

@@ -1,10 +1,11 @@
 #include <gesso/log.h>
 
+#include <charconv>
 #include <iostream>
 
+#include "cache/encode_one.h"
 #include "cli/commands.h"
 #include "config/components.h"
-#include "data/pixels.h"
 #include "files/atomic_write.h"
 #include "files/changes.h"
 #include "memory/loaded.h"
@@ -15,12 +16,21 @@
 #include "step/kernels.h"
 #include "step/sampling.h"
 #include "trainables/adapter_reader.h"
+#include "trainables/embedding_files.h"
 #include "trainables/trainables.h"
 #include "util/progress.h"
 #include "util/text.h"
 
 namespace gesso {
 namespace {
+
+/// One sample's texts and images, in place of a cache.
+struct EncodedPrompt final : PromptSource {
+  TensorMap text(const Text& text) const override { return texts.at(text.words); }
+  TensorMap input(const InputImage& input) const override { return images.at(input.key()); }
+
+  std::map<std::string, TensorMap> texts, images;
+};
 
 /// Holds one network at a time, with block swap for any that would take most of the budget.
 class Sampler {
@@ -30,16 +40,19 @@ class Sampler {
       : config_(config), opened_(opened), platform_(platform), traits_(std::move(traits)), budget_(budget) {}
 
   Tensor denoise(const SampleJob& job) const {
-    const auto texts = encode_prompts(job);
+    EncodedPrompt encoded;
+    encoded.images = encode_images(job);
+    encoded.texts = encode_prompts(job);
     Network& denoiser = opened_.network(Role::denoiser);
     Placement placement = placement_of(denoiser, platform_.type);
     const std::string& format = traits_.frozen_format.empty() ? config_.memory.quantize : traits_.frozen_format;
     placement.format = format == "auto" ? Format::plain : format_named(format);
     const Loaded loaded(opened_, denoiser, placement);
+    std::optional<Loaded> side;
+    if (Network* network = opened_.side_network())
+      side.emplace(opened_, *network, placement_of(*network, platform_.type));
     Progress progress("Sampling", 0, job.steps);
-    return sample_latents(
-        opened_.model(), job, [&](const std::string& text) { return texts.at(text); }, platform_.device,
-        [&] { progress.advance(); });
+    return sample_latents(opened_.model(), job, encoded, platform_.device, [&] { progress.advance(); });
   }
 
   Tensor decode(const Tensor& latents, const SampleJob& job) const {
@@ -54,13 +67,33 @@ class Sampler {
   }
 
  private:
+  /// Such networks are held together.
+  static bool denoises(const Network& network) {
+    return network.spec.role == Role::denoiser || network.spec.role == Role::side_network;
+  }
+
   Placement placement_of(const Network& network, at::ScalarType type) const {
     int64_t bytes = 0;
-    for (const auto& weight : network.weights) bytes += frozen_bytes(*weight, type);
+    for (const auto& other : opened_.networks()) {
+      if (other.get() != &network && !(denoises(*other) && denoises(network))) continue;
+      for (const auto& weight : other->weights) bytes += frozen_bytes(*weight, type);
+    }
     return {.compute = at::device(platform_.device).dtype(type),
             .cache_folder = config_.cache_dir,
             .swapped = bytes > budget_ / 4 * 3 ? all_blocks : 0,
             .channels_last = traits_.channels_last};
+  }
+
+  std::map<std::string, TensorMap> encode_images(const SampleJob& job) const {
+    std::map<std::string, TensorMap> images;
+    if (job.images.empty()) return images;
+    Network& encoder = opened_.network(Role::picture_encoder);
+    const Loaded loaded(opened_, encoder, placement_of(encoder, type_for_encoders(platform_.type)));
+    for (const InputImage& image : job.images) {
+      images[image.key()] = encode_input(opened_.model(), image, read_pixels(image), platform_.device,
+                                         config_.memory.vae_tile.value_or(0));
+    }
+    return images;
   }
 
   std::map<std::string, TensorMap> encode_prompts(const SampleJob& job) const {
@@ -69,11 +102,12 @@ class Sampler {
     for (const TextEncoder* encoder : opened_.model().text_encoders()) {
       const auto loaded =
           load_encoder(opened_, *encoder, placement_of(opened_.network(*encoder), type_for_encoders(platform_.type)));
-      for (auto& [text, tensors] : texts) {
-        const Tokens tokens = encoder->tokenize(text);
+      for (auto& [words, tensors] : texts) {
+        const Text text{words, job.images};
+        const Tokens tokens = tokenize_text(*encoder, text);
         if (tokens.cut)
           log::warn(concat(encoder->folder(), " reads only the first ", encoder->length(), " tokens of the prompt."));
-        tensors.merge(with_rows_filled(*encoder, encode_texts(*encoder, {tokens}, platform_.device)[0]));
+        tensors.merge(with_rows_filled(*encoder, encode_text(*encoder, text, tokens, platform_.device)));
       }
     }
     return texts;
@@ -86,19 +120,54 @@ class Sampler {
   int64_t budget_;
 };
 
+/// FILE or FILE:STRENGTH. A file that has the whole text as its name comes first.
+std::pair<fs::path, std::optional<double>> file_and_strength(const std::string& text) {
+  const size_t colon = text.rfind(':');
+  if (std::error_code absent; colon == std::string::npos || fs::exists(text, absent)) return {text, {}};
+  double strength = 0;
+  const char* end = std::to_address(text.end());
+  if (const auto read = std::from_chars(&text[colon + 1], end, strength); read.ec != std::errc() || read.ptr != end)
+    return {text, {}};
+  if (!std::isfinite(strength)) fail("--adapter ", text, " has a strength that is not a finite number. Change it.");
+  return {text.substr(0, colon), strength};
+}
+
+std::optional<SideChoice> side_choice(const Arguments& arguments, const Config& config) {
+  if (arguments.side_network.empty()) return std::nullopt;
+  return SideChoice{.path = arguments.side_network,
+                    .scale = arguments.adapters.empty() ? arguments.strength.value_or(1) : 1,
+                    .family = config.family.name};
+}
+
+void attach_files(const Arguments& arguments, const OpenedModel& opened, const SampleJob& job, Catalog& catalog,
+                  at::Device device) {
+  for (const std::string& text : arguments.adapters) {
+    const auto [file, strength] = file_and_strength(text);
+    attach_file(opened, file, adapter_kinds(catalog), {device, strength.value_or(arguments.strength.value_or(1))});
+  }
+  for (const std::string& file : arguments.embeddings) {
+    const std::string word = attach_embedding(opened, file, device);
+    if (ascii_lowercase(concat(job.text, "\n", job.negative.value_or(""))).find(ascii_lowercase(word)) ==
+        std::string::npos)
+      log::warn(concat(file, " teaches the word ", word, ", which the prompt does not have."));
+  }
+}
+
 }  // namespace
 
 void sample_command(const Arguments& arguments, Catalog& catalog) {
   if (ascii_lowercase(arguments.out.extension()) != ".png" || fs::is_directory(arguments.out)) {
     fail("--out is ", arguments.out.string(), ", but should be a file that ends in .png.");
   }
+  if (arguments.strength && arguments.adapters.empty() && arguments.side_network.empty())
+    fail("--strength requires --adapter or --controlnet. See `gesso sample --help`.");
   notice_changed_files();
   const Config config = config_from(arguments, catalog, Need::model);
-  const OpenedModel opened = open_model(config);
+  const OpenedModel opened = open_for_sampling(config, side_choice(arguments, config));
   Prompt prompt = config.sample.defaults;
   prompt.text = arguments.prompt;
   const auto resolution = config.data.empty() ? std::nullopt : config.data[0].resolution;
-  const SampleJob job = settle(prompt, opened.info(), resolution.value_or(opened.info().resolution));
+  const SampleJob job = settle(prompt, opened, resolution.value_or(opened.info().resolution));
   opened.check_files();
 
   const Device device(config.train.device);
@@ -107,8 +176,7 @@ void sample_command(const Arguments& arguments, Catalog& catalog) {
   const auto budget = config.memory.budget ? config.memory.budget : device.usable_bytes();
   device.activate(budget);
   const ActiveKernels kernels = start_kernels(platform, strategy);
-  if (!arguments.adapter.empty())
-    attach_file(opened, arguments.adapter, adapter_kinds(catalog), arguments.strength, device.get());
+  attach_files(arguments, opened, job, catalog, device.get());
   make_folder(fs::absolute(arguments.out).parent_path());
 
   const at::NoGradGuard no_grad;

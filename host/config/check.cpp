@@ -35,6 +35,7 @@ std::string describe_type(const Option& option) {
       return concat("a list of ", list_length(option) > 0 ? concat(list_length(option), " ") : "", "numbers",
                     range(option));
     case OptionType::texts: return "a list of texts in quotes";
+    case OptionType::paths: return "a list of paths in quotes";
     case OptionType::interval: return "a number of steps, or text such as \"1 epoch\" or \"250 steps, 1 epoch\"";
     case OptionType::bytes: return "an amount such as \"12GiB\"";
     case OptionType::size: break;
@@ -71,6 +72,14 @@ std::optional<Value> convert(const Json& given, const Option& option, const fs::
       if (given.is_string()) return std::vector{text};
       return when(given.is_array() && std::ranges::all_of(given, &Json::is_string),
                   [&] { return given.get<std::vector<std::string>>(); });
+    case OptionType::paths: {
+      std::vector<std::string> paths;
+      for (const Json& entry : given.is_array() ? given : Json::array({given})) {
+        if (!entry.is_string() || entry.get<std::string>().empty()) return std::nullopt;
+        paths.push_back(resolve(folder, entry.get<std::string>()));
+      }
+      return paths;
+    }
     case OptionType::interval:
       return when(parse_interval(text).has_value(),
                   [&] { return given.is_string() ? Value(text) : given.get<int64_t>(); });
@@ -96,6 +105,15 @@ Table Table::child(const std::string& name) const {
   if (!child.is_object())
     reject(name, path(name), " is ", to_text(child), ", but should be a table. Start it with [", path(name), "].");
   return {.document = document, .key = path(name), .values = child};
+}
+
+std::vector<Table> Table::children(const std::string& name) const {
+  const Json list = values.value(name, Json::array());
+  if (!list.is_array() || !std::ranges::all_of(list, &Json::is_object))
+    reject(name, path(name), " is ", to_text(list), ", but should be tables. Start each with [[", path(name), "]].");
+  std::vector<Table> all;
+  for (const Json& entry : list) all.push_back({document, concat(path(name), ".", all.size()), entry});
+  return all;
 }
 
 void Table::allow_only(const std::vector<std::string>& known) const {
@@ -153,6 +171,24 @@ std::string describe(const Option& option) {
   if (option.words.empty()) return describe_type(option);
   const std::string words = "\"" + join(option.words, "\", \"") + "\"";
   return option.type == OptionType::text ? "one of " + words : describe_type(option) + ", or " + words;
+}
+
+Json settings_of(const Options& options, const std::vector<Option>& order) {
+  Json settings = Json::object();
+  const auto add = [&](const std::string& name) {
+    const Json value = to_json(options.values().at(name));
+    const size_t dot = name.find('.');
+    if (!value.is_null())
+      (dot == std::string::npos ? settings[name] : settings[name.substr(0, dot)][name.substr(dot + 1)]) = value;
+  };
+  for (const Option& option : order) add(option.name);
+  for (const auto& [name, value] : options.values()) add(name);
+  return settings;
+}
+
+std::vector<fs::path> given_paths(const Options& options, const std::string& name) {
+  const auto paths = given<std::vector<std::string>>(options, name).value_or(std::vector<std::string>());
+  return {paths.begin(), paths.end()};
 }
 
 Json to_json(const Value& value) {

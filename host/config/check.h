@@ -24,6 +24,9 @@ struct Table {
   /// The table under `name`, which is empty if there is none.
   Table child(const std::string& name) const;
 
+  /// Those of the list [[name]].
+  std::vector<Table> children(const std::string& name) const;
+
   /// Refuses any key that is not among `known`, and suggests the nearest.
   void allow_only(const std::vector<std::string>& known) const;
 
@@ -41,5 +44,19 @@ struct Table {
 std::string describe(const Option& option);
 
 Json to_json(const Value& value);
+
+/// The values that are set, with those of `order` first.
+Json settings_of(const Options& options, const std::vector<Option>& order);
+
+/// The value, unless it is unset or "auto".
+template <class T>
+std::optional<T> given(const Options& options, const std::string& name) {
+  const T* value = options.find<T>(name);
+  if (value == nullptr || Value(*value) == Value("auto")) return std::nullopt;
+  return *value;
+}
+
+/// Empty if it is unset.
+std::vector<fs::path> given_paths(const Options& options, const std::string& name);
 
 }  // namespace gesso

@@ -115,14 +115,14 @@ Chosen<AdapterKind> choose_adapter(const Table& table, Catalog& catalog) {
   Table own = table;
   for (const auto& entry : table.values.items()) {
     const std::string& key = entry.key();
-    if (name == no_adapter && entry.value().is_object()) own.values.erase(key);
+    if (names_no_adapter(name) && entry.value().is_object()) own.values.erase(key);
     if (std::ranges::count(host_options(table.key), key, &Option::name) > 0 || declares(name, key)) continue;
     if (std::ranges::none_of(catalog.names(kind::adapter), [&](const auto& other) { return declares(other, key); }))
       continue;
     warn_of_unused_key(table, key, name);
     own.values.erase(key);
   }
-  if (name == no_adapter) return {.name = name, .options = own.check(host_options(table.key))};
+  if (names_no_adapter(name)) return {.name = name, .options = own.check(host_options(table.key))};
   return choose<AdapterKind>(own, "name", name, catalog, kind::adapter);
 }
 
@@ -149,8 +149,11 @@ Chosen<Scheduler> choose_scheduler(const Table& table, Catalog& catalog) {
   return choose<Scheduler>(table, "name", std::get<std::string>(host_value(table, "name")), catalog, kind::scheduler);
 }
 
-Options default_options(const Component& component) {
+Options default_options(const Component& component, const std::string& table) {
   Options options;
+  if (!table.empty()) {
+    for (const Option& option : host_options(table)) options.set(option.name, option.fallback);
+  }
   for (const Option& option : component.options()) options.set(option.name, option.fallback);
   return options;
 }

@@ -20,7 +20,8 @@ void warn_of_unused_key(const Table& table, const std::string& key, const std::s
 /// Those that can be loaded, in search order but for `first`.
 AdapterKinds adapter_kinds(Catalog& catalog, const std::string& first = "");
 
-Options default_options(const Component& component);
+/// With `table`, those of the host's keys there too.
+Options default_options(const Component& component, const std::string& table = "");
 
 /// Those that can be loaded, the highest first.
 std::vector<std::pair<std::string, const Strategy*>> strategies_by_priority(Catalog& catalog);

@@ -9,36 +9,15 @@
 
 #include "config/components.h"
 #include "config/schema.h"
+#include "config/trainables.h"
 #include "plugins/catalog.h"
 
 namespace gesso {
 namespace {
 
-/// The value, unless it is unset or "auto".
-template <class T>
-std::optional<T> given(const Options& options, const std::string& name) {
-  const T* value = options.find<T>(name);
-  if (value == nullptr || Value(*value) == Value("auto")) return std::nullopt;
-  return *value;
-}
-
 std::optional<Interval> interval(const Options& options, const std::string& name) {
   if (const auto steps = given<int64_t>(options, name)) return Interval{.steps = *steps};
   return parse_interval(given<std::string>(options, name).value_or(""));
-}
-
-/// The values that are set, with those of `order` first.
-Json settings_of(const Options& options, const std::vector<Option>& order) {
-  Json settings = Json::object();
-  const auto add = [&](const std::string& name) {
-    const Json value = to_json(options.values().at(name));
-    const size_t dot = name.find('.');
-    if (!value.is_null())
-      (dot == std::string::npos ? settings[name] : settings[name.substr(0, dot)][name.substr(dot + 1)]) = value;
-  };
-  for (const Option& option : order) add(option.name);
-  for (const auto& [name, value] : options.values()) add(name);
-  return settings;
 }
 
 Prompt prompt_from(const Options& options) {
@@ -48,24 +27,9 @@ Prompt prompt_from(const Options& options) {
           .seed = options.get<int64_t>("seed"),
           .steps = given<int64_t>(options, "steps"),
           .guidance = given<double>(options, "guidance"),
-          .sampler = given<std::string>(options, "sampler")};
-}
-
-/// Those that a kind has no use for are passed over, so that trying another kind is a matter of one word.
-void unset_unused_keys(const Table& table, Chosen<AdapterKind>& kind) {
-  const AdapterTraits traits = kind.component != nullptr ? kind.component->traits(kind.options) : AdapterTraits();
-  const bool drops_ranks = traits.is_low_rank && traits.takes_dropout;
-  for (const auto& [key, is_used] : {std::pair("rank", traits.has_rank),
-                                     {"alpha", traits.has_rank},
-                                     {"dropout", traits.takes_dropout},
-                                     {"rank_dropout", drops_ranks},
-                                     {"module_dropout", drops_ranks},
-                                     {"max_norm", traits.is_low_rank},
-                                     {"targets", kind.component != nullptr}}) {
-    if (is_used) continue;
-    if (table.values.contains(key)) warn_of_unused_key(table, key, kind.name);
-    kind.options.set(key, {});
-  }
+          .sampler = given<std::string>(options, "sampler"),
+          .images = given_paths(options, "images"),
+          .mask = given<std::string>(options, "mask").value_or("")};
 }
 
 /// Reads one table after another into a `Config`.
@@ -76,7 +40,7 @@ class Reader {
 
   Config read() && {
     read_root();
-    read_adapter();
+    read_trainables(root_, catalog_, config_);
     read_data();
     read_distributed();
     read_train();
@@ -89,7 +53,10 @@ class Reader {
     config_.family = choose_family(root_.child("model"), catalog_);
     config_.model = keep("model", config_.family.options).get<std::string>("path");
     config_.tokenizers = given<std::string>(config_.family.options, "tokenizers").value_or("");
-    suit_rate_to_family();
+    if (const void* share = config_.family.component->extension(default_rate_share))
+      scale_default_rate(*static_cast<const double*>(share));
+    if (const Chosen<AdapterKind>& kind = config_.adapter.kind; kind.component != nullptr)
+      scale_default_rate(kind.component->traits(kind.options).default_rate_share);
     return std::move(config_);
   }
 
@@ -114,45 +81,13 @@ class Reader {
     root_.allow_only(known);
   }
 
-  void read_adapter() {
-    const Table table = root_.child("adapter");
-    Chosen<AdapterKind> kind = choose_adapter(table, catalog_);
-    unset_unused_keys(table, kind);
-    const Options options = keep("adapter", kind.options);
-    if (const auto rank = given<int64_t>(options, "rank"))
-      kind.options.set("alpha", given<double>(options, "alpha").value_or(*rank));
-    const auto number = [&](const char* key) { return given<double>(options, key).value_or(0); };
-    AdapterSettings& adapter = config_.adapter = {.kind = kind,
-                                                  .dropout = number("dropout"),
-                                                  .rank_dropout = number("rank_dropout"),
-                                                  .module_dropout = number("module_dropout"),
-                                                  .max_norm = number("max_norm"),
-                                                  .init_from = given<std::string>(options, "init_from").value_or("")};
-    for (const auto& [key, value] : table.values.items()) adapter.stated.push_back(key);
-
-    Trainable denoiser{.role = Role::denoiser, .kind = Trainable::Kind::weights};
-    if (kind.component != nullptr) {
-      denoiser.kind = Trainable::Kind::adapter;
-      denoiser.targets = options.get<std::vector<std::string>>("targets");
-      if (denoiser.targets.empty())
-        table.reject("targets", "adapter.targets is empty, so nothing would be trained. Remove it.");
-      if (!adapter.init_from.empty()) adapter.readers = adapter_kinds(catalog_, kind.name);
-    } else if (table.values.contains("init_from")) {
-      table.reject("init_from", "adapter.init_from is set, but adapter.name is \"none\". Keep one.");
-    }
-    config_.trainables = {denoiser};
-    if (options.get<bool>("text_encoders"))
-      config_.trainables.push_back({.role = Role::text_encoder, .kind = denoiser.kind, .targets = {"blocks"}});
-  }
-
   void read_data() {
     const Json list = root_.values.value("data", Json::array());
     if (!list.is_array() || !std::ranges::all_of(list, &Json::is_object) || (list.empty() && need_ == Need::training)) {
       root_.reject("data", "Training needs a dataset. Add [[data]], and under it path = \"the folder of images\".");
     }
     config_.settings["data"] = Json::array();
-    for (const Json& entry : list) {
-      const Table table{.document = root_.document, .key = concat("data.", config_.data.size()), .values = entry};
+    for (const Table& table : root_.children("data")) {
       const Options options = table.check(host_options("data"));
       config_.data.push_back(dataset_from(table, options));
       config_.settings["data"].push_back(settings_of(options, host_options("data")));
@@ -251,19 +186,22 @@ class Reader {
                          " to ", traits.highest_rate, ". Its default is ", traits.default_rate, "."));
       }
     }
+    for (const Trainable& one : config_.trainables) {
+      if (!one.own_rate || traits.follows_rate) continue;
+      table.reject("name", config_.words[one.word].key, ".lr is set, but with these options ", name,
+                   " sets its own rate. Keep one.");
+    }
     // A default near 1 is a factor on the optimizer's own estimate, which suits any model.
     rate_is_open_ = traits.follows_rate && !given<double>(options, "lr") && traits.default_rate < 0.1;
     if (traits.follows_rate) options.set("lr", given<double>(options, "lr").value_or(traits.default_rate));
   }
 
-  void suit_rate_to_family() {
-    const auto* share = static_cast<const double*>(config_.family.component->extension(default_rate_share));
-    if (share == nullptr || !rate_is_open_) return;
+  void scale_default_rate(double share) {
+    if (share == 1 || !rate_is_open_) return;
     Options& options = config_.optimizer.options;
-    options.set("lr", config_.rates.peak *= *share);
+    options.set("lr", config_.rates.peak *= share);
     keep("optimizer", options);
-    for (Trainable& one : config_.trainables)
-      one.rate *= one.role == Role::text_encoder && given<double>(options, "text_encoder_lr") ? 1 : *share;
+    for (Trainable& one : config_.trainables) one.rate = one.own_rate.value_or(config_.rates.peak);
   }
 
   void read_rates() {
@@ -277,8 +215,10 @@ class Reader {
                      .warmup_steps = given<int64_t>(scheduler, "warmup_steps"),
                      .warmup_share = given<double>(scheduler, "warmup_share")};
     const auto encoders_rate = given<double>(optimizer, "text_encoder_lr");
-    for (Trainable& one : config_.trainables)
-      one.rate = one.role == Role::text_encoder ? encoders_rate.value_or(config_.rates.peak) : config_.rates.peak;
+    for (Trainable& one : config_.trainables) {
+      if (&one == config_.trainable(Role::text_encoder)) one.own_rate = encoders_rate;
+      one.rate = one.own_rate.value_or(config_.rates.peak);
+    }
 
     if (encoders_rate && config_.trainable(Role::text_encoder) == nullptr) {
       root_.child("optimizer")
@@ -377,7 +317,7 @@ class Reader {
                       .hub = {.repo = given<std::string>(options, "hub.repo").value_or(""),
                               .folder = given<std::string>(options, "hub.folder").value_or(""),
                               .is_private = options.get<bool>("hub.private")}};
-    if (config_.output.single_file && !exports_model) {
+    if (config_.output.single_file && config_.is_frozen(Role::denoiser)) {
       root_.child("output").reject("single_file", "output.single_file is for whole models, but adapter.name is \"",
                                    config_.adapter.kind.name, "\". Remove it.");
     }
@@ -406,23 +346,29 @@ class Reader {
       const Table own{.document = root_.document,
                       .key = concat("sample.prompts.", config_.sample.prompts.size()),
                       .values = entry.is_object() ? entry : Json{{"prompt", entry}}};
-      config_.sample.prompts.push_back(prompt_from(own.check(own_keys)));
+      const Options options = own.check(own_keys);
+      config_.sample.prompts.push_back(prompt_from(options));
       if (!own.values.contains("prompt")) own.reject("prompt", own.path("prompt"), " is missing. Say what to draw.");
-      config_.settings["sample"]["prompts"].push_back(own.values);
+      Json resolved = own.values;
+      for (const char* key : {"images", "mask"}) {
+        if (resolved.contains(key)) resolved[key] = to_json(options.values().at(key));
+      }
+      config_.settings["sample"]["prompts"].push_back(resolved);
     }
   }
 
   Table root_;
   Catalog& catalog_;
   Need need_;
-  bool rate_is_open_ = false;  ///< whether the family may change it
+  bool rate_is_open_ = false;  ///< whether the family and the adapter kind may change it
   Config config_;
 };
 
 }  // namespace
 
 const Trainable* Config::trainable(Role role) const {
-  const auto found = std::ranges::find(trainables, role, &Trainable::role);
+  const auto found = std::ranges::find_if(
+      trainables, [&](const Trainable& one) { return one.role == role && one.kind != Trainable::Kind::tokens; });
   return found == trainables.end() ? nullptr : &*found;
 }
 

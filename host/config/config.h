@@ -34,6 +34,8 @@ struct Prompt {
   std::optional<int64_t> steps;
   std::optional<double> guidance;
   std::optional<std::string> sampler;
+  std::vector<fs::path> images;
+  fs::path mask;
 };
 
 /// By name, in the order in which they are asked to read a file.
@@ -43,19 +45,29 @@ struct AdapterSettings {
   Chosen<AdapterKind> kind;  ///< without a component, if no adapter is trained
   double dropout = 0, rank_dropout = 0, module_dropout = 0;
   double max_norm = 0;
-  fs::path init_from;
-  AdapterKinds readers;             ///< of that file
+  fs::path init_from, helper;
+  AdapterKinds readers;             ///< of those files
   std::vector<std::string> stated;  ///< the keys that the config sets itself
+};
+
+/// One of [[embeddings]].
+struct NewWord {
+  std::string key;  ///< as "embeddings.0", for messages
+  std::string token, init;
+  std::optional<int64_t> vectors;
 };
 
 /// One thing that a run trains.
 struct Trainable {
-  enum class Kind : uint8_t { weights, adapter };
+  enum class Kind : uint8_t { weights, adapter, tokens };
 
   Role role;  ///< of its network. Among the text encoders, it stands for each that the family lets be trained
   Kind kind;
   std::vector<std::string> targets;  ///< presets and patterns for an adapter's layers
+  size_t word = 0;                   ///< for tokens, among the config's
+  std::optional<double> own_rate;    ///< if it does not follow optimizer.lr
   double rate = 0;                   ///< at the schedule's peak
+  double share = 1;                  ///< of the run, after which its rate is 0
 };
 
 /// How each image's noise and timestep are drawn, and the plugin that makes a loss of them.
@@ -79,6 +91,7 @@ struct Config {
   Chosen<Family> family;
   std::vector<Trainable> trainables;
   AdapterSettings adapter;
+  std::vector<NewWord> words;
   std::vector<Dataset> data;
 
   struct Train {
@@ -149,7 +162,7 @@ struct Config {
   /// Every setting, defaults included, in the form of a config file.
   Json settings;
 
-  /// Null if nothing is trained in such a network.
+  /// Null if neither weights nor an adapter are trained in such a network.
   const Trainable* trainable(Role role) const;
   /// Whether the network's own weights stay as they are, so that they may be quantised, and take no gradient.
   bool is_frozen(Role role) const;

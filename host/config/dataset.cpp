@@ -41,6 +41,14 @@ CaptionFiles caption_files_from(const Table& table, const Options& options) {
 
 }  // namespace
 
+std::vector<std::pair<std::string, fs::path>> Dataset::side_folders() const {
+  std::vector<std::pair<std::string, fs::path>> all{
+      {"masks", masks}, {"inpaint_masks", inpaint_masks}, {"rejected", rejected}};
+  for (const fs::path& folder : inputs) all.emplace_back("inputs", folder);
+  std::erase_if(all, [](const auto& entry) { return entry.second.empty(); });
+  return all;
+}
+
 Dataset dataset_from(const Table& table, const Options& options) {
   if (!table.values.contains("path"))
     table.reject("path", table.path("path"), " is missing. Set it to the folder of images.");
@@ -64,6 +72,10 @@ Dataset dataset_from(const Table& table, const Options& options) {
       .regularize = options.get<bool>("regularize"),
       .masks = word(options, "masks"),
       .alpha_mask = options.get<bool>("alpha_mask"),
+      .inputs = given_paths(options, "inputs"),
+      .input_dropout = options.get<double>("input_dropout"),
+      .inpaint_masks = word(options, "inpaint_masks"),
+      .rejected = word(options, "rejected"),
       .holdout = options.get<double>("holdout"),
       .captions = {.trigger = trigger != nullptr ? join(split(*trigger, ",\n")) : "",
                    .trigger_anywhere = options.get<bool>("captions.trigger_anywhere"),

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "files/paths.h"
 
@@ -38,9 +39,15 @@ struct Dataset {
   bool regularize = false;
   fs::path masks;
   bool alpha_mask = false;
+  std::vector<fs::path> inputs;
+  double input_dropout = 0;
+  fs::path inpaint_masks, rejected;
   double holdout = 0;
   CaptionRules captions;
   CaptionFiles caption_files;
+
+  /// Those of `masks`, `inputs`, `inpaint_masks` and `rejected` that are set, each with that key.
+  std::vector<std::pair<std::string, fs::path>> side_folders() const;
 };
 
 class Options;

@@ -122,10 +122,11 @@ Document::Document(const fs::path& file, const std::string& text)
   root_ = parse(text, file, [&](const std::string& key, const toml::node& node) {
     origins_[key] = key.empty() ? file.string() : concat(file.string(), ":", node.source().begin.line);
   });
-  // With a single dataset, [data] can only mean [[data]].
-  if (root_.contains("data") && root_["data"].is_object()) {
-    for (const auto& [name, value] : root_["data"].items()) origins_["data.0." + name] = origin("data." + name);
-    root_["data"] = Json::array({root_["data"]});
+  for (const char* list : {"data", "embeddings"}) {  // [data] can only mean a single [[data]]
+    if (!root_.contains(list) || !root_[list].is_object()) continue;
+    for (const auto& [name, value] : root_[list].items())
+      origins_[concat(list, ".0.", name)] = origin(concat(list, ".", name));
+    root_[list] = Json::array({root_[list]});
   }
   for (const std::string& change : migrate(root_)) log::info(concat(file.string(), ": ", change));
 }

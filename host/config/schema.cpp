@@ -70,6 +70,12 @@ std::vector<Option> data_options() {
       plain("regularize", boolean, false, "Prior preservation: whether these are DreamBooth's regularisation images"),
       plain("masks", path, unset, "A folder with a mask for each image, under the same name; white is trained"),
       plain("alpha_mask", boolean, false, "Whether each image's transparency is its mask, in place of masks"),
+      plain("inputs", paths, unset, "Folders of reference, source or control images, matched by name"),
+      ranged("input_dropout", number, 0.0, 0, 1.0 / 3,
+             "For InstructPix2Pix: the share of uses without the caption, without the source, and without both"),
+      plain("inpaint_masks", path, unset,
+            "For an inpainting model: a folder with a mask for each image; white is painted anew. Random by default"),
+      plain("rejected", path, unset, "A folder with the less liked image of each pair, matched by name"),
       ranged("holdout", number, 0.0, 0, 1e6, "Validation images, which are only measured: a count, or a share below 1"),
       plain("captions.extension", text, "auto",
             "That of caption files; auto is .txt or else .caption, and none reads no files"),
@@ -89,10 +95,19 @@ std::vector<Option> data_options() {
       ranged("captions.dropout", number, 0.0, 0, 1, "The share of uses that get an empty caption")};
 }
 
+std::vector<Option> embedding_options() {
+  return {plain("token", text, unset, "Textual inversion: the new word, as the captions have it"),
+          plain("init", text, unset, "Words whose vectors it starts from; random ones by default"),
+          automatic("vectors", integer, "How many tokens it becomes; auto is as many as init, or 1", 1, 75),
+          ranged("lr", number, unset, 0, unbounded, "Its learning rate; optimizer.lr by default"),
+          ranged("train_share", number, 1.0, 0, 1, "The share of the run after which it stays as it is")};
+}
+
 std::vector<Option> objective_options() {
   return {
       selector("objective", "An objective plugin's name"),
-      choice("timesteps", {"auto", "uniform", "logit_normal"}, "How noise levels are drawn; auto is the family's way"),
+      choice("timesteps", {"auto", "uniform", "logit_normal", "cubic"},
+             "How noise levels are drawn; cubic is 1 - u^3, and auto is the family's way"),
       ranged("logit_mean", number, 0.0, -10, 10, "For logit_normal; above 0 is towards noise"),
       ranged("logit_std", number, 1.0, 0, 10, "For logit_normal"),
       or_word("resolution",
@@ -152,14 +167,18 @@ std::vector<Option> distributed_options() {
 
 /// What `[sample]` sets for all prompts and each prompt may set for itself.
 std::vector<Option> image_options() {
-  return {plain("negative", text, unset, "What to steer away from, for models that take a negative prompt"),
-          automatic("size", size, "Width and height; auto is a square of the first dataset's resolution"),
-          ranged("seed", integer, 0, 0, unbounded, "The seed of the starting noise"),
-          automatic("steps", integer, "Sampler steps; auto is what the release recommends", 1, 1000),
-          automatic("guidance", number,
-                    "CFG scale, or distilled guidance for a model that takes it; auto is what the release recommends",
-                    0, 100),
-          plain("sampler", text, "auto", "auto is the model folder's sampler")};
+  return {
+      plain("negative", text, unset, "What to steer away from, for models that take a negative prompt"),
+      automatic("size", size,
+                "Width and height; auto is the first dataset's resolution, square or in the first input image's shape"),
+      plain("images", paths, unset, "The reference, source or control images"),
+      plain("mask", path, unset, "For an inpainting model: white is painted anew"),
+      ranged("seed", integer, 0, 0, unbounded, "The seed of the starting noise"),
+      automatic("steps", integer, "Sampler steps; auto is what the release recommends", 1, 1000),
+      automatic("guidance", number,
+                "CFG scale, or distilled guidance for a model that takes it; auto is what the release recommends", 0,
+                100),
+      plain("sampler", text, "auto", "auto is the model folder's sampler")};
 }
 
 std::vector<Option> sample_options() {
@@ -183,7 +202,7 @@ const std::vector<TableSchema>& host_schema() {
         plain("family", text, "auto", "auto detects it from the files"),
         automatic("max_tokens", integer, "The length that captions are cut and padded to", 2, 65536)}},
       {"adapter",
-       {selector("adapter", "An adapter plugin's name; none trains all weights"),
+       {selector("adapter", "An adapter plugin's name; none trains all weights, and frozen only [[embeddings]]"),
         ranged("rank", integer, 16, 1, 4096, "The rank of each matrix's update (network dim)"),
         automatic("alpha", number, "The update is scaled by alpha / rank; auto is the rank", 1e-6, 65504),
         ranged("dropout", number, 0.0, 0, 0.95, "The share of the adapter's inner features that is dropped"),
@@ -195,8 +214,10 @@ const std::vector<TableSchema>& host_schema() {
                "Each layer's update is scaled down to this norm after a step; 0 turns that off"),
         plain("targets", texts, std::vector<std::string>{"default"}, "Presets and patterns for the denoiser's layers"),
         plain("text_encoders", boolean, false, "Whether CLIP encoders are trained too"),
-        plain("init_from", path, unset, "An adapter file to start from")}},
-      {"data", data_options()},
+        plain("init_from", path, unset, "An adapter file, or a ControlNet's folder or file, to start from"),
+        plain("helper", path, unset, "A frozen adapter that is on in training, and off in samples and exports")}},
+      {"embeddings", embedding_options(), true},
+      {"data", data_options(), true},
       {"train",
        {ranged("epochs", integer, unset, 1, most_steps, "The length in passes over the data, in place of steps"),
         ranged("steps", integer, unset, 1, most_steps, "The length in optimizer steps"),

@@ -11,6 +11,7 @@ inline constexpr int64_t config_version = 1;
 struct TableSchema {
   std::string name;
   std::vector<Option> options;
+  bool repeats = false;  ///< as [[data]] does
 };
 
 /// The host's keys, table by table, in the order in which they are written out.

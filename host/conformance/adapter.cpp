@@ -1,3 +1,4 @@
+#include "config/components.h"
 #include "conformance/checks.h"
 #include "conformance/gradients.h"
 #include "conformance/rehearsal.h"
@@ -43,8 +44,12 @@ void require_traits_and_strength(Rehearsal& rehearsal) {
 }  // namespace
 
 void check_adapter(Suite& suite, const std::string& name) {
+  const auto& kind = dynamic_cast<const AdapterKind&>(suite.catalog().get(kind::adapter, name));
+  const AdapterTraits traits = kind.traits(default_options(kind, "adapter"));
+  if (traits.is_side_network) return Suite::skip("the checks that train", "it stands for a network of the families'");
   on_any_miniature(suite, [&](Miniature& miniature) {
-    const Json settings{{"adapter.name", name}};
+    Json settings{{"adapter.name", name}};
+    if (!traits.default_targets.empty()) settings["adapter.text_encoders"] = false;
     const Json plain = with(settings, miniature.plain());
     suite.check("a fresh one changes nothing", [&] {
       const Tensor base = Rehearsal(miniature.config(with(plain, {{"adapter.name", no_adapter}}))).prediction();

@@ -78,7 +78,11 @@ void require_exports_load(Miniature& miniature, const Json& settings, const std:
   const auto [expected, exports] = [&] {
     Rehearsal trained(miniature.config(settings));
     trained.disturb();
-    return std::pair(trained.prediction(), trained.write_exports());
+    const Chosen<AdapterKind>& kind = trained.plan().config.adapter.kind;
+    std::vector<fs::path> paths = trained.write_exports();
+    // A form of the kind's own is for diffusers alone.
+    if (kind.component != nullptr && kind.component->traits(kind.options).has_diffusers_form) paths.resize(1);
+    return std::pair(trained.prediction(), paths);
   }();
   for (const fs::path& path : exports) {
     Rehearsal loaded(miniature.config(with(settings, {{key, path}})));

@@ -51,6 +51,7 @@ Miniature::Miniature(const Suite& suite, const std::string& family)
   at::manual_seed(0);
   write_weights(folder_ / "model", opened);
   write_images(folder_ / "pictures", unit);
+  write_images(folder_ / "rejected", unit);
 
   const auto encoders = opened.model().text_encoders();
   settings["adapter"] = {{"text_encoders", std::ranges::any_of(encoders, &TextEncoder::trainable)}};
@@ -75,13 +76,20 @@ Json Miniature::plain() const {
   fail("No compile strategy runs plain ATen.", catalog_.refusals(kind::compile));
 }
 
-void on_any_miniature(Suite& suite, const std::function<void(Miniature&)>& checks) {
+void on_any_miniature(Suite& suite, const std::function<void(Miniature&)>& checks,
+                      const std::function<bool(Miniature&)>& suits) {
   const auto families = suite.catalog().usable(kind::family);
-  if (families.empty()) return Suite::skip("the checks that train", "there is no family");
-  std::optional<Miniature> miniature;
-  suite.check(concat("a miniature of ", families[0].first, " can be made"),
-              [&] { miniature.emplace(suite, families[0].first); });
-  if (miniature) checks(*miniature);
+  for (const auto& entry : families) {
+    std::optional<Miniature> miniature;
+    bool suited = false;
+    const bool made = suite.check(concat("a miniature of ", entry.first, " can be made"), [&] {
+      miniature.emplace(suite, entry.first);
+      suited = !suits || suits(*miniature);
+    });
+    if (!made) return;
+    if (suited) return checks(*miniature);
+  }
+  Suite::skip("the checks that train", families.empty() ? "there is no family" : "it suits no family");
 }
 
 Json with(Json settings, const Json& more) {

@@ -5,7 +5,8 @@
 
 namespace gesso::conformance {
 
-/// A folder with a family's miniature in random weights, four images, and a config for one step on them.
+/// A folder with a family's miniature in random weights, four images, a rejected one for each, and a config for one
+/// step on them.
 class Miniature {
  public:
   Miniature(const Suite& suite, const std::string& family);
@@ -26,8 +27,9 @@ class Miniature {
   int64_t names_ = 0;
 };
 
-/// Runs `checks` on a miniature of the first family that is there, for a component that needs any.
-void on_any_miniature(Suite& suite, const std::function<void(Miniature&)>& checks);
+/// Runs `checks` on a miniature of the first family that is there, or that `suits`, for a component that needs any.
+void on_any_miniature(Suite& suite, const std::function<void(Miniature&)>& checks,
+                      const std::function<bool(Miniature&)>& suits = {});
 
 /// Both objects' keys; the second wins.
 Json with(Json settings, const Json& more);

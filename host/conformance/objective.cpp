@@ -1,3 +1,4 @@
+#include "config/components.h"
 #include "conformance/checks.h"
 #include "conformance/gradients.h"
 #include "conformance/rehearsal.h"
@@ -21,10 +22,20 @@ void require_pure_draws(const Config& config) {
 }  // namespace
 
 void check_objective(Suite& suite, const std::string& name) {
-  const Json settings{{"objective.name", name}};
-  on_any_miniature(suite, [&](Miniature& miniature) {
+  const auto& objective = dynamic_cast<const Objective&>(suite.catalog().get(kind::objective, name));
+  Json settings{{"objective.name", name}};
+  for (const Option& option : objective.options()) {  // a text without a default is taken for a prompt
+    if (option.type == OptionType::text && option.fallback == Value())
+      settings["objective." + option.name] = option.name;
+  }
+  if (objective.traits(default_options(objective, "objective")).takes_pairs) settings["data.0.rejected"] = "rejected";
+  const auto checks = [&](Miniature& miniature) {
     suite.check("its draws are finite, and a pure function", [&] { require_pure_draws(miniature.config(settings)); });
     if (check_gradients(suite, miniature, settings, "its")) check_two_ranks(suite, miniature, settings);
+  };
+  on_any_miniature(suite, checks, [&](Miniature& miniature) {
+    const Config config = miniature.config(settings);
+    return objective.obstacle(open_model(config).model(), config.objective.kind.options).empty();
   });
 }
 

@@ -64,9 +64,7 @@ Tensor Rehearsal::image(const std::string& sampler) const {
   SampleJob job = plan_.data.prompts.at(0);
   job.sampler = sampler;
   job.steps = 2;
-  const Tensor latents = sample_latents(
-      opened_.model(), job, [&](const std::string& text) { return encoded_.text(text); }, plan_.execution.device.get(),
-      [] {});
+  const Tensor latents = sample_latents(opened_.model(), job, encoded_, plan_.execution.device.get(), [] {});
   const Loaded decoder(opened_, opened_.network(Role::picture_decoder),
                        encoder_placement(plan_.execution, Role::picture_decoder, plan_.execution.device.get()));
   return opened_.model().decode(latents);

@@ -35,6 +35,10 @@ std::optional<Size> choose_bucket(Size image, int64_t resolution, int64_t multip
   return best.area() > 0 ? std::optional(best) : std::nullopt;
 }
 
+bool same_shape(Size first, Size second) {
+  return std::fabs(std::log(ratio(first.width * second.height, first.height * second.width))) <= 0.03;
+}
+
 Framing frame(Size image, Size bucket, double place, bool mirrored) {
   const double scale = std::max(ratio(bucket.width, image.width), ratio(bucket.height, image.height));
   const Size scaled{.width = std::llround(scale * static_cast<double>(image.width)),

@@ -120,6 +120,11 @@ bool is_named_as_image(const ListedFile& file) {
   return extensions.contains(file.extension());
 }
 
+Inspection inspect_file(const fs::path& file) {
+  image_codec();
+  return inspect(file.parent_path(), {.name = file.filename()}, std::nullopt);
+}
+
 std::vector<Inspection> inspect_files(const fs::path& folder, const std::vector<ListedFile>& files,
                                       const fs::path& cache_folder, std::optional<Layer> mask) {
   const std::string part = concat(" ", memory_version, " ", static_cast<int>(mask.value_or(Layer::on_white)));

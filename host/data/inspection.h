@@ -18,6 +18,9 @@ struct Inspection {
 
 bool is_named_as_image(const ListedFile& file);
 
+/// Decodes it, and remembers nothing.
+Inspection inspect_file(const fs::path& file);
+
 /// Decodes each of a folder's files, on all cores. If that was slow, the results for good images are kept under
 /// `cache_folder` until their files change. With `mask`, that layer of each is surveyed too.
 std::vector<Inspection> inspect_files(const fs::path& folder, const std::vector<ListedFile>& files,

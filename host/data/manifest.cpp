@@ -14,6 +14,7 @@
 #include "data/markers.h"
 #include "data/masks.h"
 #include "data/numbered_folders.h"
+#include "data/partners.h"
 #include "data/side_images.h"
 #include "data/validation.h"
 #include "files/text_file.h"
@@ -84,12 +85,14 @@ class Scanner {
     if (missing_.empty()) missing_ = !dataset_->captions.trigger.empty() && files.captions.empty() ? "empty" : "stop";
 
     Masks masks(*dataset_, std::move(files.masks), settings_.cache_folder, manifest_.excluded);
+    Partners partners(*dataset_, settings_, manifest_.excluded);
     const size_t first = manifest_.images.size();
-    for (size_t i = 0; i < found.size(); ++i) add(files.images[i], found[i], captions.by_image[i], masks);
+    for (size_t i = 0; i < found.size(); ++i) add(files.images[i], found[i], captions.by_image[i], masks, partners);
     std::ranges::move(captions.unused, std::back_inserter(manifest_.excluded));
 
     const auto added = std::span(manifest_.images).subspan(first);
     masks.report(added, manifest_.excluded);
+    partners.report(manifest_.excluded);
     warn_of_markup(added);
     std::ranges::move(captions.unread, std::back_inserter(unread_));
     warn_of_unread_captions(*dataset_, bare_, unread_, std::ranges::any_of(added, &Image::has_caption));
@@ -108,14 +111,18 @@ class Scanner {
     const auto list = dataset_->only_numbered ? list_with_numbered_folders : list_files;
     Files files;
     for (ListedFile& file : list(dataset_->path, skipped, manifest_.excluded)) {
+      if (sides_.is_partner(file)) continue;
       if (const std::string reason = out_of_reach(file); !reason.empty()) {
         exclude(file, reason);
         unread_.push_back(std::move(file));
       } else if (const std::string side = sides_.by_name(file); !side.empty() && !holds_captions(*dataset_, file)) {
         exclude(file, side);
       } else if (is_named_as_mask(file)) {
-        own_masks ? files.masks.push_back(std::move(file))
-                  : exclude(file, "a mask; set masks to the dataset's own path to use it");
+        if (own_masks) {
+          files.masks.push_back(std::move(file));
+        } else if (!is_own_folder(*dataset_, dataset_->inpaint_masks)) {
+          exclude(file, "a mask; set masks to the dataset's own path to use it");
+        }
       } else {
         (holds_captions(*dataset_, file) ? files.captions : files.images).push_back(std::move(file));
       }
@@ -206,7 +213,8 @@ class Scanner {
     return std::nullopt;
   }
 
-  void add(const ListedFile& file, const Inspection& found, const FoundCaption& caption, Masks& masks) {
+  void add(const ListedFile& file, const Inspection& found, const FoundCaption& caption, Masks& masks,
+           Partners& partners) {
     const bool is_bare = !caption.text && caption.fault.empty();
     if (const std::string side = is_bare ? sides_.by_twin(file) : ""; !side.empty()) return exclude(file, side);
     const int64_t repeats = repeats_of(file);
@@ -225,9 +233,9 @@ class Scanner {
                 .original = found.size,
                 .bucket = *bucket,
                 .repeats = repeats};
-    const std::string mask_fault = masks.attach(image, file, found);
-    if (!caption.fault.empty()) return note_damage(file, "", caption.fault);
-    if (!mask_fault.empty()) return note_damage(file, "", mask_fault);
+    for (const std::string& fault : {caption.fault, masks.attach(image, file, found), partners.attach(image, file)}) {
+      if (!fault.empty()) return note_damage(file, "", fault);
+    }
     if (is_bare) bare_.push_back(file);
     const auto text = caption.text ? caption.text : stand_in_caption(file);
     if (!text) return;
@@ -253,6 +261,24 @@ class Scanner {
 };
 
 }  // namespace
+
+std::vector<Size> Image::input_sizes() const {
+  std::vector<Size> sizes;
+  std::ranges::transform(inputs, std::back_inserter(sizes), &Partner::bucket);
+  return sizes;
+}
+
+int64_t Image::pixels() const {
+  int64_t all = bucket.area();
+  for (const Partner& input : inputs) all += input.bucket.area();
+  return all;
+}
+
+std::string InputRules::describe() const {
+  if (most == 0) return model + " takes no input image";
+  return concat(model, " takes ", least == most ? "" : (least == 0 ? "up to " : concat(least, " to ")),
+                counted(most, "input image"));
+}
 
 std::optional<int64_t> leading_number(const std::string& folder) {
   const size_t digits = folder.find_first_not_of("0123456789");

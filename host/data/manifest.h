@@ -9,6 +9,14 @@
 
 namespace gesso {
 
+/// A file that goes with an image of a dataset.
+struct Partner {
+  fs::path path;
+  std::string digest;
+  Size original, bucket;
+  bool aligned = true;  ///< whether it shares that image's bucket and crop
+};
+
 struct Image {
   fs::path path;
   std::shared_ptr<const Dataset> dataset;
@@ -19,6 +27,23 @@ struct Image {
   int64_t repeats = 1;            ///< 0 if it is for validation
   std::string mask, mask_digest;  ///< of a separate file, if it has one
   bool masked = false;            ///< whether a mask, of either sort, weights its loss
+  std::vector<Partner> inputs;
+  std::optional<Partner> inpaint_mask, rejected;
+
+  /// Only images that agree in these, and in their buckets, can share a micro-batch.
+  std::vector<Size> input_sizes() const;
+  /// With its inputs'.
+  int64_t pixels() const;
+};
+
+/// What a model takes beside the text.
+struct InputRules {
+  enum Use : uint8_t { none, references, latents, pixels, inpainting } use = none;
+  int64_t least = 0, most = 0;
+  std::string model;  ///< for messages
+
+  /// Such as "FLUX.1 dev takes 1 input image".
+  std::string describe() const;
 };
 
 /// Every file in the datasets, used or excluded with a reason.
@@ -31,6 +56,7 @@ struct Manifest {
 struct ScanSettings {
   int64_t default_resolution = 0, size_multiple = 1;
   fs::path cache_folder;
+  InputRules inputs;
 };
 
 /// The 10 of kohya's "10_name". More than three digits are a date.

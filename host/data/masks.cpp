@@ -4,7 +4,6 @@
 #include <gesso/log.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "data/side_images.h"
 #include "util/text.h"
@@ -41,9 +40,7 @@ std::string Masks::attach(Image& image, const ListedFile& file, const Inspection
   auto& [path, mask, used] = entry->second;
   used = true;
   if (mask.verdict == Inspection::damaged) return concat(path, ": ", mask.reason);
-  const double aspects = static_cast<double>(mask.size.width * image.original.height) /
-                         static_cast<double>(mask.size.height * image.original.width);
-  if (std::fabs(std::log(aspects)) > 0.03)
+  if (!same_shape(mask.size, image.original))
     return concat(path, ": it is ", mask.size, ", which is not the shape of its image (", image.original, ")");
   image.mask = path;
   image.mask_digest = concat(mask.digest, mask.mask.as_seen ? "" : repainted_mark);

@@ -31,8 +31,8 @@ std::vector<size_t> Order::members_of(int64_t epoch) const {
 // step comes last.
 std::vector<size_t> Order::shuffled(int64_t epoch) const {
   Random random(seed_, Purpose::order, epoch);
-  std::map<Size, std::vector<size_t>> by_bucket;
-  for (const size_t image : members_of(epoch)) by_bucket[images_[image].bucket].push_back(image);
+  std::map<std::tuple<Size, std::vector<Size>>, std::vector<size_t>> by_bucket;
+  for (const size_t image : members_of(epoch)) by_bucket[images_[image].shapes()].push_back(image);
 
   std::vector<std::vector<size_t>> steps;
   const auto take_whole_updates = [&](std::vector<size_t>& from) {
@@ -75,7 +75,7 @@ std::vector<Draws> Order::micro_batches(const Draws& draws, int64_t batch_size) 
   std::vector<Draws> micro_batches;
   for (const Draw& draw : draws) {
     const bool joins = !micro_batches.empty() && std::ssize(micro_batches.back()) < batch_size &&
-                       images_[micro_batches.back()[0].image].bucket == images_[draw.image].bucket;
+                       images_[micro_batches.back()[0].image].shapes() == images_[draw.image].shapes();
     (joins ? micro_batches.back() : micro_batches.emplace_back()).push_back(draw);
   }
   return micro_batches;

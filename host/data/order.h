@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "util/size.h"
@@ -29,6 +30,9 @@ class Order {
     int64_t repeats = 1;
     /// An epoch has as many such samples as others. They take turns, across epochs.
     bool regularizes = false;
+    std::vector<Size> inputs;  ///< the sizes of its input images, which divide a bucket
+
+    auto shapes() const { return std::tie(bucket, inputs); }
   };
 
   Order(std::vector<Entry> images, int64_t global_batch, int64_t seed);

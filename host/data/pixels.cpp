@@ -10,6 +10,7 @@
 #include "files/atomic_write.h"
 #include "files/descriptor.h"
 #include "files/digest.h"
+#include "util/random.h"
 
 namespace gesso {
 namespace {
@@ -40,7 +41,33 @@ Tensor read_layer(const fs::path& file, const std::string& expected_digest, cons
   return rows.permute({0, 3, 1, 2}).contiguous() / 127.5 - 1;
 }
 
+/// A rectangle or an ellipse inside the image, as in diffusers' script. A tenth cover all of it, as in OneTrainer, so
+/// that the model still draws without anything around.
+Tensor random_mask(Size size, int64_t seed) {
+  Random random(seed, Purpose::inpainting_mask, 0);
+  if (random.uniform() < 0.1) return at::ones({1, 1, size.height, size.width}, at::kBool);
+  const auto distances = [&](int64_t side) {  // from the centre, in radii
+    const double radius = std::lerp(0.1, 0.5, random.uniform());
+    const double centre = std::lerp(radius, 1 - radius, random.uniform());
+    return ((at::arange(side) + 0.5) / side - centre).abs() / radius;
+  };
+  const Tensor across = distances(size.width);
+  const Tensor down = distances(size.height).view({1, 1, -1, 1});
+  return (random.uniform() < 0.5 ? at::maximum(across, down) : at::hypot(across, down)).le(1);
+}
+
 }  // namespace
+
+Pixels read_pixels(const InputImage& input) {
+  const OnHost host;
+  const Tensor colours =
+      read_layer(input.path, input.digest, input.framing, input.opaque ? Layer::colour : Layer::on_white);
+  if (!input.is_masked()) return {colours};
+  const Tensor mask = input.mask_seed
+                          ? random_mask(input.framing.bucket, *input.mask_seed)
+                          : read_layer(input.mask, input.mask_digest, input.framing, Layer::mask).narrow(1, 0, 1).ge(0);
+  return {colours.masked_fill(mask, 0), mask};
+}
 
 Pixels read_pixels(const Image& image, const Framing& framing) {
   const OnHost host;

@@ -2,8 +2,7 @@
 
 #include <gesso/tensor.h>
 
-#include "data/buckets.h"
-#include "data/manifest.h"
+#include "data/views.h"
 
 /// Between image files and tensors [1, 3, height, width] that run from -1 to 1.
 namespace gesso {
@@ -15,6 +14,9 @@ struct Pixels {
 
 /// It is an `Error` if a file is no longer what the manifest saw.
 Pixels read_pixels(const Image& image, const Framing& framing);
+
+/// An inpainting mask is [1, 1, height, width] and boolean, and the colours are grey where it is true.
+Pixels read_pixels(const InputImage& input);
 
 void write_png(const fs::path& file, const Tensor& pixels);
 

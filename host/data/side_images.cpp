@@ -2,6 +2,7 @@
 
 #include <gesso/error.h>
 
+#include <algorithm>
 #include <set>
 
 #include "data/inspection.h"
@@ -30,16 +31,24 @@ bool names_a_side(const std::string& word) {
 
 bool is_named_as_mask(const ListedFile& file) { return ascii_lowercase(file.stem()).ends_with(mask_suffix); }
 
-bool holds_own_masks(const Dataset& dataset) {
+bool is_own_folder(const Dataset& dataset, const fs::path& folder) {
   std::error_code absent;
-  return !dataset.masks.empty() && fs::equivalent(dataset.masks, dataset.path, absent);
+  return !folder.empty() && fs::equivalent(folder, dataset.path, absent);
 }
 
 SideImages::SideImages(const Dataset& dataset, const std::vector<Dataset>& all) : path_(dataset.path) {
   for (const Dataset& other : all) {
-    if (!other.masks.empty() && !is_within(other.path, other.masks) && !is_within(path_, other.masks))
-      with_masks_.push_back(&other);
+    for (const auto& [key, folder] : other.side_folders()) {
+      if (is_within(other.path, folder) || is_within(path_, folder)) continue;
+      side_folders_.emplace_back(folder,
+                                 concat("among the ", key, key == "rejected" ? " images of " : " of ", other.key));
+      if (other.key == dataset.key) own_folders_.push_back(folder.lexically_relative(path_).string() + "/");
+    }
   }
+}
+
+bool SideImages::is_partner(const ListedFile& file) const {
+  return std::ranges::any_of(own_folders_, [&](const std::string& start) { return file.name.starts_with(start); });
 }
 
 std::string SideImages::by_name(const ListedFile& file) {
@@ -54,8 +63,8 @@ std::string SideImages::by_folder(const fs::path& folder) const {
   for (const fs::path& part : folder) {
     if (part == "_controls") return "among the control images that ai-toolkit generates";
   }
-  for (const Dataset* other : with_masks_) {
-    if (is_within(path_ / folder, other->masks)) return concat("among the masks of ", other->key);
+  for (const auto& [side, reason] : side_folders_) {
+    if (is_within(path_ / folder, side)) return reason;
   }
   return "";
 }

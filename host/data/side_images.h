@@ -13,14 +13,18 @@ constexpr std::string_view mask_suffix = "-masklabel";
 
 bool is_named_as_mask(const ListedFile& file);
 
-/// Whether its `masks` are the folder of its images.
-bool holds_own_masks(const Dataset& dataset);
+/// Whether it is the folder of the dataset's images.
+bool is_own_folder(const Dataset& dataset, const fs::path& folder);
+inline bool holds_own_masks(const Dataset& dataset) { return is_own_folder(dataset, dataset.masks); }
 
 /// Tells the masks and control images that trainers keep in a dataset from the images to train on. Each function
 /// gives the reason to exclude a file, or an empty text.
 class SideImages {
  public:
   SideImages(const Dataset& dataset, const std::vector<Dataset>& all);
+
+  /// Whether it lies in one of the dataset's own side folders, where `Partners` accounts for it.
+  bool is_partner(const ListedFile& file) const;
 
   /// For the names and folders that are reserved for them.
   std::string by_name(const ListedFile& file);
@@ -36,7 +40,8 @@ class SideImages {
   std::string by_folder(const fs::path& folder) const;
 
   fs::path path_;
-  std::vector<const Dataset*> with_masks_;      ///< in a folder apart from these images
+  std::vector<std::pair<fs::path, std::string>> side_folders_;  ///< apart from these images, with their reasons
+  std::vector<std::string> own_folders_;        ///< the starts of the names in those that are this dataset's
   std::map<std::string, std::string> folders_;  ///< with their reasons
   std::unordered_set<std::string> images_;      ///< the names and stems of those with an image's extension
 };

@@ -85,7 +85,7 @@ std::vector<std::string> captions_of(const Image& image, int64_t variants) {
   if (image.repeats == 0) return {whole_captions(image)[0]};
   const CaptionRules& rules = image.dataset->captions;
   std::set<std::string> texts;
-  if (rules.dropout > 0) texts.insert("");
+  if (rules.dropout > 0 || image.dataset->input_dropout > 0) texts.insert("");
   for (const std::string& caption : alternatives(image)) {
     for (int64_t variant = 0; variant < (varies(rules) ? variants : 1); ++variant)
       texts.insert(variant_of(caption, rules, variant));

@@ -25,7 +25,7 @@ class Filler {
         device_(placement.compute.device()),
         type_(placement.trained_type.value_or(placement.compute.dtype().toScalarType())) {
     if (device_.is_meta()) return;
-    files_ = open_weights(network, opened.source().weights(network.spec));
+    files_ = opened.tensors(network);
     if (placement.format != Format::plain)
       quantized_ = open_quantized(opened, network, placement.format, placement.cache_folder);
   }

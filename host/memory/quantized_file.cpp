@@ -38,7 +38,7 @@ void quantize_from(const FileTensor& tensor, Format format, const Stored& into) 
 }
 
 void write_quantized(const fs::path& file, const OpenedModel& opened, const Network& network, Format format) {
-  const auto files = open_weights(network, opened.source().weights(network.spec));
+  const auto files = opened.tensors(network);
   Progress progress(
       "Quantising to " + name_of(format), 0,
       std::ranges::count_if(network.weights, [&](const auto& weight) { return is_quantized_in(*weight, format); }));

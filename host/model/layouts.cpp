@@ -58,6 +58,15 @@ std::optional<FileTensor> in_shape(const FileTensor& tensor, const Shape& shape,
   return rows.with_values(shape, [shape](const Tensor& x) { return x.narrow(1, 0, shape[1]); });
 }
 
+std::optional<FileTensor> widened(const FileTensor& tensor, const WeightState::InFiles& declared) {
+  const Shape& shape = declared.shape;
+  if (declared.stored_in == 0 || tensor.shape != Shape{shape[0], declared.stored_in, shape[2], shape[3]})
+    return std::nullopt;
+  return tensor.with_values(shape, [added = shape[1] - declared.stored_in](const Tensor& x) {
+    return at::constant_pad_nd(x.to(at::kFloat), {0, 0, 0, 0, 0, added});
+  });
+}
+
 void add_members(FileTensors& found, const Group& group, const FileTensor& whole) {
   for (int64_t row = 0; const WeightState::InFiles& member : group.members) {
     const Shape& shape = member.shape;
@@ -101,6 +110,8 @@ FileTensors open_weights(const Network& network, const StoredTensors& stored) {
            "Use the model's fp32, fp16, bf16 or fp8 file, a GGUF, or ComfyUI's NVFP4 or int8 file.");
     } else if (const auto fitted = in_shape(tensor, group->second.shape(), from_gguf)) {
       add_members(found, group->second, *fitted);
+    } else if (const auto grown = widened(tensor, group->second.members[0])) {
+      add_members(found, group->second, *grown);
     } else {
       fail(where, ": ", name_in_file, " has the shape ", at::IntArrayRef(tensor.shape), ", but should have ",
            at::IntArrayRef(group->second.shape()), ". ", way_out);

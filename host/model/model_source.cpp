@@ -83,7 +83,7 @@ ConfigFile ModelSource::config(const std::string& name) const {
   return ConfigFile(store_->fetch(name));
 }
 
-StoredTensors ModelSource::read_header(const fs::path& path) const {
+StoredTensors read_part_header(const fs::path& path) {
   if (!fs::is_directory(path)) return read_headers({path});
   Store folder(path);
   return read_headers(find_weight_files(folder, "", [](const std::string&) { return true; }).paths);
@@ -100,6 +100,7 @@ std::function<fs::path()> ModelSource::tokenizer(const std::string& folder, cons
       return own ? *own : (store ? store->path(folder) : tokenizer_from_hub(on_hub));
     }
     if (!fs::is_directory(chosen / folder)) {
+      if (store && on_hub.empty()) return fetch_tokenizer(*store, folder);  // one that is only passed on to exports
       fail("model.tokenizers (", chosen.string(), ") has no folder ", folder,
            ". Set it to the folder that holds the tokenizer folders.");
     }

@@ -10,6 +10,9 @@ namespace gesso {
 
 struct NetworkSpec;
 
+/// Of a weight file, or of the folder of one part.
+StoredTensors read_part_header(const fs::path& path);
+
 /// The host's side of `ModelFiles`.
 class ModelSource final : public ModelFiles {
  public:
@@ -19,7 +22,7 @@ class ModelSource final : public ModelFiles {
   bool has(const std::string& name) const override;
   ConfigFile config(const std::string& name) const override;
   const StoredTensors* single_file() const override { return single_file_ ? &*single_file_ : nullptr; }
-  StoredTensors read_header(const fs::path& path) const override;
+  StoredTensors read_header(const fs::path& path) const override { return read_part_header(path); }
   void describe(const std::string& name, const std::string& json) override { described_[name] = json; }
   void locate(const std::string& folder, StoredTensors tensors) override { located_[folder] = std::move(tensors); }
   std::function<fs::path()> tokenizer(const std::string& folder, const std::vector<std::string>& on_hub) override;

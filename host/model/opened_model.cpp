@@ -5,20 +5,26 @@
 namespace gesso {
 
 OpenedModel::OpenedModel(const std::string& location, const fs::path& tokenizers, const Family& family,
-                         const Options& options, const Wish& wish)
-    : source_(location, tokenizers), model_(family.open(source_, options, *this)), info_(model_->info()) {
+                         const Options& options, const Wish& wish, const std::optional<SideChoice>& side)
+    : family_(family),
+      source_(location, tokenizers),
+      side_(side ? std::optional(request_for(*side, family, source_)) : std::nullopt),
+      side_seed_(side ? side->seed : 0),
+      model_(side_ ? side_networks_of(family)->open_with(*side_, source_, options, *this)
+                   : family.open(source_, options, *this)),
+      info_(model_->info()) {
   if (const void* paths = model_->extension(adapter_paths))
     network(Role::denoiser).adapter_paths = *static_cast<const AdapterPaths*>(paths);
   for (const auto& network : networks_) source_.wish(network->spec.folder, wish(*this, *network));
   for (const auto& network : networks_) {
-    if (source_.is_local(network->spec.folder)) note_quantised(*network);
+    if (network.get() != side_network() && source_.is_local(network->spec.folder)) note_quantised(*network);
   }
 }
 
 void OpenedModel::note_quantised(const Network& network) {
   FileTensors files;
   try {
-    files = open_weights(network, source_.weights(network.spec));
+    files = tensors(network);
   } catch (const Error&) {
     return;  // a plan needs no weights, and `check_files` reports this to the commands that do
   }
@@ -62,9 +68,16 @@ std::vector<Network*> OpenedModel::networks_of(const TextEncoder& encoder) const
   return all;
 }
 
+FileTensors OpenedModel::tensors(const Network& network) const {
+  const auto stored = [&](const Network& one) { return open_weights(one, source_.weights(one.spec)); };
+  if (!side_ || side_->stored || &network != side_network()) return stored(network);
+  return starting_tensors(network, stored(this->network(Role::denoiser)), *side_networks_of(family_), side_->kind,
+                          side_seed_);
+}
+
 void OpenedModel::check_files() const {
   for (const TextEncoder* encoder : model_->text_encoders()) encoder->tokenize("");
-  for (const auto& network : networks_) open_weights(*network, source_.weights(network->spec));
+  for (const auto& network : networks_) tensors(*network);
 }
 
 }  // namespace gesso

@@ -3,7 +3,7 @@
 #include <gesso/family.h>
 #include <gesso/runtime/network.h>
 
-#include "model/model_source.h"
+#include "model/side_network.h"
 
 namespace gesso {
 
@@ -16,7 +16,7 @@ class OpenedModel final : private Networks {
   using Wish = std::function<VariantWish(const OpenedModel&, const Network&)>;
 
   OpenedModel(const std::string& location, const fs::path& tokenizers, const Family& family, const Options& options,
-              const Wish& wish);
+              const Wish& wish, const std::optional<SideChoice>& side = {});
 
   const Model& model() const { return *model_; }
   const ModelInfo& info() const { return info_; }
@@ -31,6 +31,13 @@ class OpenedModel final : private Networks {
   /// Its own, and any second one.
   std::vector<Network*> networks_of(const TextEncoder& encoder) const;
 
+  /// Null, and empty, if it was opened without one.
+  Network* side_network() const { return side_ ? &network(Role::side_network) : nullptr; }
+  std::string side_kind() const { return side_ ? side_->kind : ""; }
+
+  /// A network's weights by their declared names. Only headers are read.
+  FileTensors tensors(const Network& network) const;
+
   /// Checks the weights' headers and the tokenizers, so that a fault shows before any slow work.
   void check_files() const;
 
@@ -38,7 +45,10 @@ class OpenedModel final : private Networks {
   Scope add(NetworkSpec spec) override;
   void note_quantised(const Network& network);
 
+  const Family& family_;
   ModelSource source_;
+  std::optional<SideRequest> side_;
+  int64_t side_seed_;
   std::vector<std::shared_ptr<Network>> networks_;
   std::unique_ptr<Model> model_;
   ModelInfo info_;

@@ -16,7 +16,8 @@ Tensor with_rows(const Tensor& x, int64_t rows) {
 
 }  // namespace
 
-std::vector<TensorMap> encode_texts(const TextEncoder& encoder, const std::vector<Tokens>& texts, at::Device device) {
+std::vector<TensorMap> encode_texts(const TextEncoder& encoder, const std::vector<Tokens>& texts, at::Device device,
+                                    const Tensors& pixels) {
   size_t longest = 0;
   for (const Tokens& text : texts) longest = std::max(longest, text.ids.size());
   Shape ids;
@@ -26,7 +27,9 @@ std::vector<TensorMap> encode_texts(const TextEncoder& encoder, const std::vecto
   }
   const Unpadded* unpadded = as_unpadded(encoder);
   std::vector<TensorMap> each(texts.size());
-  for (const auto& [name, all] : encoder.encode(at::tensor(ids).view({std::ssize(texts), -1}).to(device))) {
+  const Tensor rows = at::tensor(ids).view({std::ssize(texts), -1}).to(device);
+  for (const auto& [name, all] :
+       pixels.empty() ? encoder.encode(rows) : as_seeing(encoder)->encode_with(rows, pixels)) {
     for (int64_t i = 0; i < std::ssize(texts); ++i) {
       const Tensor own = all.narrow(0, i, 1);
       each[i][name] = unpadded != nullptr ? own.narrow(1, 0, unpadded->rows(texts[i])) : own;

@@ -67,7 +67,7 @@ std::string against_fixed_addresses(const Plan& plan) {
   constexpr int driver_550 = 12040;
   const MemorySettings& settings = plan.execution.memory;
   if (plan.execution.sharded()) return "it needs tensors to stay where they are, and FSDP gathers them";
-  if (plan.execution.place.ranks > 1 && !plan.config.is_frozen(Role::denoiser))
+  if (plan.execution.place.ranks > 1 && plan.config.trains(Trainable::Kind::weights))
     return "a full fine-tune's gradients could then not leave for the other ranks during backward";
   if (settings.swapped > 0 || settings.offload_activations || settings.optimizer_on_host)
     return "it needs tensors to stay where they are, and the plan moves some to RAM";

@@ -33,7 +33,8 @@ std::string obstacle(const Config& config, const StrategyTraits& traits) {
 }
 
 bool optimizer_takes_shards(const Config& config) {
-  return config.is_frozen(Role::denoiser) || config.optimizer.component->traits(config.optimizer.options).takes_shards;
+  return !config.trains(Trainable::Kind::weights) ||
+         config.optimizer.component->traits(config.optimizer.options).takes_shards;
 }
 
 void check_settings(const Config& config) {
@@ -46,11 +47,15 @@ void check_settings(const Config& config) {
   if (config.distributed.strategy == "fsdp" && !optimizer_takes_shards(config))
     fail("distributed.strategy is \"fsdp\", but optimizer.name is \"", config.optimizer.name,
          "\", which needs whole tensors. Change one.");
-  if (config.is_frozen(Role::denoiser)) return;
-  if (const auto& objective = config.objective.kind; objective.component->traits(objective.options).needs_base) {
-    fail("objective.name is \"", objective.name,
-         "\", which compares with the base model, but adapter.name is \"none\". Change one.");
+  const auto& objective = config.objective.kind;
+  if (objective.component->traits(objective.options).needs_base &&
+      (config.trains(Trainable::Kind::weights) || !config.words.empty())) {
+    fail("objective.name is \"", objective.name, "\", which compares with the base model, but ",
+         config.words.empty() ? concat("adapter.name is \"", config.adapter.kind.name, "\"")
+                              : "[[embeddings]] change that too",
+         ". Change one.");
   }
+  if (config.is_frozen(Role::denoiser)) return;
   if (memory.quantize != "none" && memory.quantize != "auto")
     fail("memory.quantize is for frozen weights, but adapter.name is \"none\". Change one.");
   const bool can_offload = memory.offload_optimizer != false &&

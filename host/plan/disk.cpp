@@ -27,8 +27,9 @@ int64_t held(const Plan& plan, const Interval& every, int64_t kept) {
 int64_t export_bytes(const Plan& plan) {
   const Work& work = plan.forecast.work;
   const int64_t one_form = work.parameters * static_cast<int64_t>(at::elementSize(plan.export_type()));
-  const int64_t others = plan.config.trains(Trainable::Kind::weights) ? work.encoder_bytes : 0;
-  return std::ssize(exported_weights(plan.config)) * (std::ssize(export_forms(plan.config)) * one_form + others);
+  const int64_t others = plan.config.is_frozen(Role::denoiser) ? 0 : work.encoder_bytes;
+  const int64_t forms = std::max<int64_t>(1, std::ssize(export_forms(plan.config)) - std::ssize(plan.config.words));
+  return std::ssize(exported_weights(plan.config)) * (forms * one_form + others);
 }
 
 DiskUse run_folder_use(const Plan& plan) {
@@ -46,8 +47,14 @@ int64_t cache_bytes(const Plan& plan, const OpenedModel& opened) {
   int64_t texts = 0;
   std::unordered_set<std::string_view> seen;
   for (const Image& image : plan.data.manifest.images) {
-    total += plan.forecast.work.shapes.latent_bytes(image.bucket) * std::ssize(framings_of(image, variants));
-    if (seen.insert(image.caption).second) texts += most_captions_of(image, variants);
+    const EncodedShapes& shapes = plan.forecast.work.shapes;
+    const int64_t framings = std::ssize(framings_of(image, variants));
+    total += shapes.latent_bytes(image.bucket) * framings * (image.rejected ? 2 : 1);
+    for (const View& view : plan.data.views(image)) {
+      for (const InputImage& input : view.inputs) total += shapes.input_bytes(input);
+    }
+    if (seen.insert(image.caption).second || plan.data.text_sees_images)
+      texts += most_captions_of(image, variants) * (plan.data.text_sees_images ? framings : 1);
   }
   std::map<std::string, double> mean_rows;
   for (const auto& [folder, rows] : plan.data.text_rows) mean_rows[folder] = rows.mean;

@@ -43,11 +43,20 @@ class EncodingTracer : public Tracer {
       encode_text(*encoder, plan_.execution.captions_at_a_time());
       note();
     }
-    encode_image(std::ranges::max(plan_.data.manifest.images, {}, [](const Image& image) {
-                   return image.bucket.area();
-                 }).bucket);
+    encode_image(largest_image());
     note();
     return most;
+  }
+
+ private:
+  Size largest_image() const {
+    std::vector<Size> sizes;
+    for (const Image& image : plan_.data.manifest.images) {
+      sizes.push_back(image.bucket);
+      std::ranges::copy(image.input_sizes(), std::back_inserter(sizes));
+    }
+    for (const SampleJob& job : plan_.data.prompts) std::ranges::copy(sizes_of(job.images), std::back_inserter(sizes));
+    return std::ranges::max(sizes, {}, &Size::area);
   }
 };
 
@@ -56,13 +65,14 @@ class TrainingTracer : public Tracer {
   using Tracer::Tracer;
 
   Peaks training() {
-    const auto [bucket, images] = fullest_micro_batch(plan_.execution.memory.micro_batch);
+    const auto [image, images] = fullest_micro_batch(plan_.execution.memory.micro_batch);
+    const Size bucket = image->bucket;
     EncodedShapes shapes = plan_.forecast.work.shapes;
     if (std::exchange(shapes.bucket, bucket) != bucket) shapes.latents = encode_image(bucket).sizes().vec();
     TrainingModel training(plan_.config, plan_.execution, opened_, world_, at::kMeta);
     const Phase resident = resident_split(training);
     Peaks result;
-    trace_step(training, resident, shapes, images, result);
+    trace_step(training, resident, *image, shapes, images, result);
 
     restart();
     training.with_weights(plan_.config.train.ema_decay > 0 ? Weights::ema : Weights::plain, [] {});
@@ -93,7 +103,7 @@ class TrainingTracer : public Tracer {
       // Validation needs less than a step.
       peaks.frees_pool = !fits(peaks.sampling) || (plan_.data.validation_images() > 0 && !fits(peaks.step));
       // Each graph has inputs of its own.
-      const size_t shapes = plan_.data.text_rows.empty() ? plan_.data.buckets().size()
+      const size_t shapes = plan_.data.text_rows.empty() ? plan_.data.batch_shapes()
                                                          : plan_.data.manifest.images.size() * plan_.data.variants;
       const auto graphs = static_cast<int64_t>(std::min(frequent_buckets, shapes));
       const int64_t inputs = (graphs + 1) * batch_bytes_;
@@ -119,7 +129,7 @@ class TrainingTracer : public Tracer {
       largest_trained_ = std::max(largest_trained_, static_cast<int64_t>(one.value.nbytes()));
       for (const auto& [name, tensor] : one.state) add(&Split::optimizer, offloaded, tensor);
       if (one.average.defined()) add(&Split::optimizer, one.average_on_host, one.average);
-      if (plan_.config.trainables[one.trainable].kind == Trainable::Kind::adapter)
+      if (plan_.config.trainables[one.trainable].kind != Trainable::Kind::weights)
         add(&Split::adapters, /*on_host=*/false, one.value);
       if (one.gradient.defined() || one.leaf.grad().defined()) add(&Split::gradients, offloaded, one.value);
     }
@@ -136,14 +146,15 @@ class TrainingTracer : public Tracer {
     return phase;
   }
 
-  void trace_step(TrainingModel& training, Phase resident, const EncodedShapes& shapes, int64_t images, Peaks& result) {
+  void trace_step(TrainingModel& training, Phase resident, const Image& image, const EncodedShapes& shapes,
+                  int64_t images, Peaks& result) {
     // A later micro-batch starts with the gradients of the earlier ones.
     const bool accumulates = plan_.images_per_rank() > plan_.execution.memory.micro_batch ||
-                             (plan_.data.buckets().size() > 1 && plan_.images_per_rank() > 1);
+                             (plan_.data.batch_shapes() > 1 && plan_.images_per_rank() > 1);
     if (accumulates) training.optimizer().pretend_gradients();
-    restart(/*margin_percent=*/6);
+    restart(margin_for_varied_sizes);
     {  // the batch is gone before the optimizer runs
-      const Batch batch = batch_of(shapes, images);
+      const Batch batch = batch_of(image, shapes, images);
       batch_bytes_ = bytes_of_all(batch.tensors);
       training.forward_backward(batch, 1, {.last = true});
     }
@@ -170,14 +181,16 @@ class TrainingTracer : public Tracer {
   }
 
   Phase trace_sampling(const TrainingModel& training, const Phase& resident) {
-    SampleJob job =
-        std::ranges::max(plan_.data.prompts, {}, [](const SampleJob& candidate) { return candidate.size.area(); });
+    SampleJob job = std::ranges::max(plan_.data.prompts, {}, [](const SampleJob& candidate) {
+      int64_t pixels = candidate.size.area();
+      for (const Size size : sizes_of(candidate.images)) pixels += size.area();
+      return pixels;
+    });
     job.steps = 1;
     const EncodedShapes shapes = with_text_rows(plan_.forecast.work.shapes, &TextRows::longest_prompt);
     restart();
     training.with_weights(Weights::plain, [&] {
-      const Tensor latents =
-          sample_latents(model_, job, [&](const std::string&) { return empty_text(shapes); }, at::kMeta, [] {});
+      const Tensor latents = sample_latents(model_, job, ShapeSource(shapes), at::kMeta, [] {});
       training.release_weights();
       const Loaded loaded(opened_, opened_.network(Role::picture_decoder),
                           encoder_placement(plan_.execution, Role::picture_decoder, at::kMeta));

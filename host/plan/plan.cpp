@@ -2,9 +2,12 @@
 
 #include <gesso/log.h>
 
+#include "data/input_rules.h"
 #include "data/markers.h"
+#include "data/variants.h"
 #include "plan/choice.h"
 #include "plan/text_rows.h"
+#include "step/objective_pass.h"
 #include "step/sampling.h"
 #include "util/text.h"
 
@@ -16,9 +19,10 @@ void check_folders(const Config& config) {
   std::vector<std::pair<std::string, fs::path>> inputs;
   if (fs::path(config.model).is_absolute()) inputs.emplace_back("model.path", config.model);
   if (!config.adapter.init_from.empty()) inputs.emplace_back("adapter.init_from", config.adapter.init_from);
-  for (size_t i = 0; i < config.data.size(); ++i) inputs.emplace_back(concat("data.", i, ".path"), config.data[i].path);
-  for (size_t i = 0; i < config.data.size(); ++i) {
-    if (!config.data[i].masks.empty()) inputs.emplace_back(concat("data.", i, ".masks"), config.data[i].masks);
+  if (!config.adapter.helper.empty()) inputs.emplace_back("adapter.helper", config.adapter.helper);
+  for (const Dataset& dataset : config.data) inputs.emplace_back(dataset.key + ".path", dataset.path);
+  for (const Dataset& dataset : config.data) {
+    for (const auto& [key, folder] : dataset.side_folders()) inputs.emplace_back(concat(dataset.key, ".", key), folder);
   }
   for (const auto& [key, input] : inputs) {
     for (const auto& [own_key, own] :
@@ -45,7 +49,10 @@ Order make_order(const Manifest& manifest, int64_t global_batch, int64_t seed) {
   std::vector<Order::Entry> entries;
   entries.reserve(manifest.images.size());
   for (const Image& image : manifest.images)
-    entries.push_back({.bucket = image.bucket, .repeats = image.repeats, .regularizes = image.dataset->regularize});
+    entries.push_back({.bucket = image.bucket,
+                       .repeats = image.repeats,
+                       .regularizes = image.dataset->regularize,
+                       .inputs = image.input_sizes()});
   return {std::move(entries), global_batch, seed};
 }
 
@@ -80,10 +87,27 @@ void require_trainable_encoders(const Config& config, const OpenedModel& opened)
          " has no text encoder that can be trained. Remove it.");
 }
 
+void require_suited_objective(const Chosen<Objective>& objective, const OpenedModel& opened) {
+  if (const std::string reason = objective.component->obstacle(opened.model(), objective.options); !reason.empty())
+    fail("objective.name = \"", objective.name, "\" cannot train ", opened.info().name, ": ", reason, ".");
+}
+
+/// A word that no text has would get no gradient.
+void require_words_in_use(const Config& config, const DataPlan& data) {
+  for (const NewWord& word : config.words) {
+    const auto has_it = [token = ascii_lowercase(word.token)](const std::string& text) {
+      return ascii_lowercase(text).find(token) != std::string::npos;
+    };
+    const auto is_captioned_so = [&](const Image& image) { return std::ranges::any_of(whole_captions(image), has_it); };
+    if (std::ranges::none_of(data.manifest.images, is_captioned_so)) {
+      fail(word.key, ".token is ", word.token,
+           ", but no caption has it. Write it into the captions, or set data.trigger = \"", word.token, "\".");
+    }
+  }
+}
+
 /// One rank of each machine decodes, and the others find its results.
-Manifest scan_on_ranks(const Config& config, const ModelInfo& info, World& world) {
-  const ScanSettings scan{
-      .default_resolution = info.resolution, .size_multiple = info.size_multiple, .cache_folder = config.cache_dir};
+Manifest scan_on_ranks(const Config& config, const ScanSettings& scan, World& world) {
   std::optional<Manifest> scanned;
   world.together([&] {
     if (world.place().local_rank == 0) scanned = scan_datasets(config.data, scan);
@@ -93,19 +117,28 @@ Manifest scan_on_ranks(const Config& config, const ModelInfo& info, World& world
 
 DataPlan plan_data(const Config& config, const OpenedModel& opened, World& world, int64_t global_batch) {
   const ModelInfo& info = opened.info();
-  Manifest manifest = scan_on_ranks(config, info, world);
+  Manifest manifest = scan_on_ranks(config, scan_settings(config, opened), world);
   Order order = make_order(manifest, global_batch, config.train.seed);
   const auto is_cached = [&](const TextEncoder* encoder) { return !is_trained(*encoder, config); };
-  DataPlan data{.manifest = std::move(manifest),
-                .order = std::move(order),
-                .global_batch = global_batch,
-                .seed = config.train.seed,
-                .variants = config.cache_variants,
-                .caches_text = std::ranges::any_of(opened.model().text_encoders(), is_cached)};
+  DataPlan data{
+      .manifest = std::move(manifest),
+      .order = std::move(order),
+      .global_batch = global_batch,
+      .seed = config.train.seed,
+      .variants = config.cache_variants,
+      .caches_text = std::ranges::any_of(opened.model().text_encoders(), is_cached),
+      .input_use = input_rules(opened).use,
+      .text_sees_images = std::ranges::any_of(
+          opened.model().text_encoders(), [](const TextEncoder* encoder) { return as_seeing(*encoder) != nullptr; }),
+      .objective_prompts = objective_traits(config).prompts};
+  for (auto& [name, words] : data.objective_prompts) {
+    if (!words) words = info.uses_negative_prompt ? info.default_negative_prompt : "";
+  }
+  require_words_in_use(config, data);
   const std::string& trigger = config.data[0].captions.trigger;
   for (Prompt prompt : config.sample.prompts) {
     if (!trigger.empty()) prompt.text = with_markers_filled(prompt.text, trigger);
-    data.prompts.push_back(settle(prompt, info, config.data[0].resolution.value_or(info.resolution)));
+    data.prompts.push_back(settle(prompt, opened, config.data[0].resolution.value_or(info.resolution)));
   }
   data.text_rows = count_text_rows(data, opened.model());
   if (global_batch > data.order.samples()) {
@@ -131,6 +164,8 @@ RunSchedule plan_schedule(const Config& config, const Order& order) {
 Plan make_plan(Config config, const OpenedModel& opened, World& world, const Inherited& inherited) {
   check_folders(config);
   require_trainable_encoders(config, opened);
+  require_suited_objective(config.objective.kind, opened);
+  require_suited_data(config, opened);
   const Device device(config.train.device, world.place());
   const Execution execution{.device = device,
                             .place = world.place(),

@@ -3,6 +3,7 @@
 #include <ATen/ceil_div.h>
 #include <gesso/runtime/on_host.h>
 
+#include "cache/encode_one.h"
 #include "cache/encoding.h"
 #include "memory/gpu_allocator.h"
 #include "memory/tiles.h"
@@ -39,22 +40,6 @@ TracedGpu traced_on(const std::shared_ptr<AllocatorModel>& allocator, const Plan
           .deterministic = plan.execution.deterministic};
 }
 
-/// In place of the cache: empty tensors of the shapes that it would give.
-class ShapeSource final : public BatchSource {
- public:
-  explicit ShapeSource(EncodedShapes shapes) : shapes_(std::move(shapes)) {}
-
-  TensorMap latents(const Image& /*image*/, const Framing& /*framing*/) const override {
-    const Tensor empty = at::empty(shapes_.latents, at::kMeta);
-    return {{"mean", empty}, {"deviation", empty}};
-  }
-
-  TensorMap text(const std::string& /*words*/) const override { return empty_text(shapes_); }
-
- private:
-  EncodedShapes shapes_;
-};
-
 }  // namespace
 
 int64_t bytes_of_all(const TensorMap& tensors) {
@@ -63,10 +48,27 @@ int64_t bytes_of_all(const TensorMap& tensors) {
   return total;
 }
 
-TensorMap empty_text(const EncodedShapes& shapes) {
+TensorMap ShapeSource::latents(const Image& /*image*/, const Framing& /*framing*/) const {
+  const Tensor empty = at::empty(shapes_.latents, at::kMeta);
+  return {{"mean", empty}, {"deviation", empty}};
+}
+
+TensorMap ShapeSource::input(const InputImage& input) const {
+  const OnHost host;
+  const auto [width, height] = input.framing.bucket;
+  const auto bytes = at::device(at::kMeta).dtype(at::kByte);
+  if (input.as_pixels) return {{"pixels", at::empty({1, 3, height, width}, bytes)}};
+  const int64_t reduction = shapes_.bucket.height / shapes_.latents[2];
+  const Tensor empty = at::empty({1, shapes_.latents[1], height / reduction, width / reduction}, at::kMeta);
+  TensorMap tensors{{"mean", empty}, {"deviation", empty}};
+  if (input.is_masked()) tensors["mask"] = at::empty({1, 1, height, width}, bytes);
+  return tensors;
+}
+
+TensorMap ShapeSource::text(const Text& /*text*/) const {
   const OnHost host;
   TensorMap tensors;
-  for (const auto& [name, described] : shapes.text)
+  for (const auto& [name, described] : shapes_.text)
     tensors[name] = at::empty(described.first, at::device(at::kMeta).dtype(described.second));
   return tensors;
 }
@@ -106,13 +108,15 @@ int64_t Tracer::cublas_bytes() const {
   return int64_t{capability > 0 && capability < 90 ? 2 * 10 : 2 * 34} << 20;
 }
 
-std::pair<Size, int64_t> Tracer::fullest_micro_batch(int64_t micro_batch) const {
-  std::pair<Size, int64_t> fullest;
-  for (const auto& [bucket, samples] : plan_.data.buckets()) {
-    const int64_t images = std::min({micro_batch, plan_.images_per_rank(), samples});
-    if (bucket.area() * images > fullest.first.area() * fullest.second) fullest = {bucket, images};
+std::pair<const Image*, int64_t> Tracer::fullest_micro_batch(int64_t micro_batch) const {
+  std::map<std::pair<Size, std::vector<Size>>, std::pair<const Image*, int64_t>> alike;
+  for (const Image& image : plan_.data.manifest.images) {
+    if (image.repeats == 0) continue;
+    int64_t& count = alike.try_emplace({image.bucket, image.input_sizes()}, &image, 0).first->second.second;
+    count = std::min({micro_batch, plan_.images_per_rank(), count + image.repeats});
   }
-  return fullest;
+  const auto pixels = [](const auto& entry) { return entry.second.first->pixels() * entry.second.second; };
+  return std::ranges::max_element(alike, {}, pixels)->second;
 }
 
 Tensor Tracer::ids(const TextEncoder& encoder, int64_t count) const {
@@ -134,10 +138,15 @@ EncodedShapes Tracer::with_text_rows(EncodedShapes shapes, int64_t TextRows::* w
 
 TensorMap Tracer::encode_text(const TextEncoder& encoder, int64_t count) {
   const at::NoGradGuard no_grad;
-  restart();
+  as_seeing(encoder) != nullptr ? restart(margin_for_varied_sizes) : restart();
   const auto loaded = load_encoder(opened_, encoder, encoder_placement(plan_.execution, Role::text_encoder, at::kMeta));
   weight_bytes_ = trace_.live_bytes();
-  return encoder.encode(ids(encoder, count));
+  if (as_seeing(encoder) == nullptr) return encoder.encode(ids(encoder, count));
+  Tensors pixels;
+  for (const Size size : plan_.data.text_rows.at(encoder.folder()).images)
+    pixels.push_back(at::empty({1, 3, size.height, size.width}, at::kMeta));
+  return pixels.empty() ? encoder.encode(ids(encoder, count))
+                        : as_seeing(encoder)->encode_with(ids(encoder, 1), pixels);
 }
 
 Tensor Tracer::encode_image(Size size) {
@@ -150,11 +159,9 @@ Tensor Tracer::encode_image(Size size) {
       .mean;
 }
 
-Batch Tracer::batch_of(const EncodedShapes& shapes, int64_t images) const {
-  const std::vector<Image>& all = plan_.data.manifest.images;
-  const auto image = std::ranges::find(all, shapes.bucket, &Image::bucket);
+Batch Tracer::batch_of(const Image& image, const EncodedShapes& shapes, int64_t images) const {
   const ShapeSource source(shapes);
-  const Draws draws(images, {.image = static_cast<size_t>(image - all.begin())});
+  const Draws draws(images, {.image = static_cast<size_t>(&image - plan_.data.manifest.images.data())});
   return BatchBuilder(plan_.config.objective, plan_.data, opened_, source).build(draws).to(at::kMeta);
 }
 

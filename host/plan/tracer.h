@@ -12,8 +12,18 @@ namespace gesso {
 
 int64_t bytes_of_all(const TensorMap& tensors);
 
-/// An encoded text of those shapes, on the meta device.
-TensorMap empty_text(const EncodedShapes& shapes);
+/// In place of the cache: empty tensors of the shapes that it would give.
+class ShapeSource final : public BatchSource {
+ public:
+  explicit ShapeSource(EncodedShapes shapes) : shapes_(std::move(shapes)) {}
+
+  TensorMap latents(const Image& image, const Framing& framing) const override;
+  TensorMap text(const Text& text) const override;
+  TensorMap input(const InputImage& input) const override;
+
+ private:
+  EncodedShapes shapes_;
+};
 
 /// What all traces of a plan share: its kernels, the count of memory, and inputs on the meta device.
 class Tracer {
@@ -22,6 +32,8 @@ class Tracer {
 
  protected:
   static constexpr int64_t two_pages = 40 << 20;
+  /// In percent, for a phase whose images differ in size.
+  static constexpr int64_t margin_for_varied_sizes = 6;
 
   /// Starts a phase. A run, too, empties the allocator's cache between them.
   void restart(int64_t margin_percent = 3);
@@ -37,8 +49,8 @@ class Tracer {
   /// one of those that get the larger size.
   int64_t cublas_bytes() const;
 
-  /// The bucket whose micro-batch has the most pixels, and the images in that micro-batch.
-  std::pair<Size, int64_t> fullest_micro_batch(int64_t micro_batch) const;
+  /// An image of the micro-batch that has the most pixels, with its inputs', and how many that holds.
+  std::pair<const Image*, int64_t> fullest_micro_batch(int64_t micro_batch) const;
 
   Tensor ids(const TextEncoder& encoder, int64_t count) const;
   EncodedShapes with_text_rows(EncodedShapes shapes, int64_t TextRows::* which) const;
@@ -47,8 +59,8 @@ class Tracer {
   TensorMap encode_text(const TextEncoder& encoder, int64_t count);
   Tensor encode_image(Size size);
 
-  /// Of so many images in that bucket.
-  Batch batch_of(const EncodedShapes& shapes, int64_t images) const;
+  /// Of so many images like that one, whose bucket the shapes are for.
+  Batch batch_of(const Image& image, const EncodedShapes& shapes, int64_t images) const;
 
   const Plan& plan_;
   const OpenedModel& opened_;

@@ -39,19 +39,21 @@ class WorkTracer : public Tracer {
       for (const auto& [name, tensor] : outputs) work.shapes.text[name] = {tensor.sizes().vec(), tensor.scalar_type()};
     }
     work.shapes = with_text_rows(work.shapes, &TextRows::longest);
-    const Size bucket = work.shapes.bucket = fullest_micro_batch(plan_.config.train.batch_size).first;
-    work.shapes.latents = encode_image(bucket).sizes().vec();
+    const Image& image = *fullest_micro_batch(plan_.config.train.batch_size).first;
+    work.shapes.bucket = image.bucket;
+    work.shapes.latents = encode_image(image.bucket).sizes().vec();
 
     TrainingModel training(plan_.config, plan_.execution, opened_, world_, at::kMeta);
     note_sizes(training, work);
-    const Batch batch = batch_of(work.shapes, 1);
+    const Batch batch = batch_of(image, work.shapes, 1);
     const auto trace_pass = [&](bool selective) {
       work.input_bytes = 0;
       for (const auto& block : opened_.network(Role::denoiser).blocks) {
         block->checkpointed = true;
         block->selective = selective;
         block->offload = [&](const Tensors& inputs) {
-          for (const Tensor& input : inputs) work.input_bytes += static_cast<double>(input.nbytes());
+          for (const Tensor& input : inputs)
+            work.input_bytes += input.defined() ? static_cast<double>(input.nbytes()) : 0;
           return Offloaded{.settle = [] {}, .give_back = [inputs] { return inputs; }};
         };
       }

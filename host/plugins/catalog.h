@@ -26,6 +26,9 @@ inline std::string table_of(const std::string& kind) { return kind == family ? "
 
 /// The `adapter.name` under which a run trains all weights.
 inline const std::string no_adapter = "none";
+/// The one for training nothing in the denoiser.
+inline const std::string frozen_denoiser = "frozen";
+inline bool names_no_adapter(const std::string& name) { return name == no_adapter || name == frozen_denoiser; }
 
 /// The host's own options in a config table, whose names no component may take.
 using HostOptions = const std::vector<Option>& (*)(const std::string& table);

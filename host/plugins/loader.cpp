@@ -28,7 +28,7 @@ const std::string& kind_of(const Component* component) {
 /// The host's later keys will go into a subtable called "gesso", so that they never clash with a plugin's.
 void require_free_names(const std::string& kind, const std::string& name, const Component& component,
                         HostOptions host_options) {
-  if (name == "gesso" || (kind == kind::adapter && name == no_adapter))
+  if (name == "gesso" || (kind == kind::adapter && names_no_adapter(name)))
     fail("its ", kind, " is called ", name, ", a name that is the host's");
   for (const Option& option : component.options()) {
     if (option.name.starts_with("gesso") ||

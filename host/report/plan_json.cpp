@@ -35,7 +35,14 @@ Json adapter_json(const Plan& plan) {
     for (const RankCount& one : counts)
       adapter["ranks"].push_back({{"rank", one.rank}, {"alpha", one.alpha}, {"layers", one.layers}});
   }
-  if (config.is_frozen(Role::denoiser)) adapter["targets"] = config.trainables[0].targets;
+  if (config.trains(Trainable::Kind::adapter)) adapter["targets"] = config.trainables[0].targets;
+  if (config.trainable(Role::denoiser) == nullptr) adapter["frozen_denoiser"] = true;
+  if (config.trainable(Role::side_network) != nullptr) adapter["side_network"] = true;
+  if (!config.adapter.helper.empty()) adapter["helper"] = config.adapter.helper.string();
+  for (const Trainable& one : config.trainables) {
+    if (one.kind == Trainable::Kind::tokens)
+      adapter["embeddings"].push_back({{"token", config.words[one.word].token}, {"lr", one.rate}});
+  }
   if (!config.adapter.init_from.empty()) adapter["init_from"] = config.adapter.init_from.string();
   if (const Trainable* encoders = config.trainable(Role::text_encoder)) adapter["text_encoder_lr"] = encoders->rate;
   return adapter;
@@ -100,6 +107,11 @@ Json data_json(const Plan& plan) {
              return p.bucket.width > p.original.width || p.bucket.height > p.original.height;
            })},
           {"masked", count([](const Image& p) { return p.masked; })},
+          {"with_inputs", count([](const Image& p) { return !p.inputs.empty(); })},
+          {"pairs", count([](const Image& p) { return p.rejected.has_value(); })},
+          {"inpaint_masks", count([](const Image& p) { return p.inpaint_mask.has_value(); })},
+          {"random_masks",
+           count([&](const Image& p) { return plan.data.input_use == InputRules::inpainting && !p.inpaint_mask; })},
           {"example_caption", example_caption(plan)},
           {"empty_captions", count([](const Image& p) { return p.has_caption && p.caption.empty(); })},
           {"missing_captions", count([](const Image& p) { return !p.has_caption; })},

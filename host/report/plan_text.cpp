@@ -19,6 +19,12 @@ std::string data_text(const Json& plan) {
     text += concat(", half of them from ", counted(plan["regularization"], "prior preservation image"));
   if (plan["held_out"] > 0) text += concat("; ", plan["held_out"], " for validation");
   if (plan["upscaled"] > 0) text += concat("; ", plan["upscaled"], " enlarged");
+  for (const auto& [key, words] : {std::pair("with_inputs", "with input images"),
+                                   {"pairs", "with a rejected image"},
+                                   {"inpaint_masks", "with an inpainting mask"},
+                                   {"random_masks", "with random inpainting masks"}}) {
+    if (plan.value(key, 0) > 0) text += concat("; ", plan[key], " ", words);
+  }
   std::vector<std::string> folders;
   for (const auto& [name, repeats] : plan["numbered_folders"].items())
     folders.push_back(concat(name, " (", repeats, ")"));
@@ -35,9 +41,15 @@ std::string trained_text(const Json& plan) {
   std::string text = adapter.contains("targets") ? "the adapter " + adapter.value("name", "") : "all weights";
   if (adapter.contains("rank"))
     text = concat("a ", adapter.value("name", ""), " of ", ranks.empty() ? "full matrices" : join_some(ranks, 3, "; "));
+  if (adapter.contains("frozen_denoiser"))
+    text = adapter.contains("side_network") ? "a " + adapter.value("name", "") : "only embeddings";
   text += concat(": ", with_digits(plan["trained_parameters"].get<double>() / 1e6, 5), " million values");
   if (adapter.contains("init_from")) text += "\nstarting from " + adapter.value("init_from", "");
   const auto at = [](double rate, const char* otherwise) { return rate > 0 ? concat("at ", rate) : otherwise; };
+  if (adapter.contains("helper")) text += "\nwith the helper " + adapter.value("helper", "");
+  for (const Json& word : adapter.value("embeddings", Json::array()))
+    text += concat("\nthe new word ", word.value("token", ""), " ", at(word["lr"], "has no rate of the config's"));
+  if (adapter.contains("frozen_denoiser")) return text + "\nthe denoiser and the text encoders stay as they are";
   const bool encoders = adapter.value("text_encoder_lr", 0.0) > 0;
   const char* without_rate = encoders ? "stays as it is" : "has no rate of the config's";
   return concat(text, "\nthe denoiser ", at(plan["lr"]["peak"], without_rate), "; text encoders ",

@@ -249,9 +249,7 @@ void Trainer::draw_sample(size_t index, int64_t tile) {
     note_progress();
     stop_if_requested();
   };
-  const Tensor latents = sample_latents(
-      model, job, [&](const std::string& words) { return encoded_.text(words); }, plan_.execution.device.get(),
-      step_done);
+  const Tensor latents = sample_latents(model, job, encoded_, plan_.execution.device.get(), step_done);
   training_.release_weights();
   const Loaded decoder(opened_, opened_.network(Role::picture_decoder),
                        encoder_placement(plan_.execution, Role::picture_decoder, plan_.execution.device.get()));

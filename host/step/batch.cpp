@@ -11,6 +11,7 @@ namespace gesso {
 namespace {
 
 constexpr std::string_view own_prefix = "batch.";
+constexpr std::string_view prompt_prefix = "prompt.";
 
 Tensor row(at::ArrayRef<double> values) { return at::tensor(values, at::kDouble).to(at::kFloat).unsqueeze(0); }
 
@@ -19,13 +20,16 @@ double shift_for_area(Size size) {
   return std::exp(std::lerp(0.5, 1.15, static_cast<double>(size.area() - (1 << 16)) / ((1 << 20) - (1 << 16))));
 }
 
+double draw_quantile(const ObjectiveSettings& objective, const ModelInfo& info, Random& random) {
+  const std::string way = timesteps_for(objective, info);
+  if (way == "logit_normal") return 1 / (1 + std::exp(-objective.logit_mean - objective.logit_std * random.normal()));
+  return way == "cubic" ? 1 - std::pow(random.uniform(), 3) : random.uniform();
+}
+
 /// From 0 (clean) to 1 (all noise).
 double draw_position(const ObjectiveSettings& objective, const OpenedModel& opened, const Draw& draw, Size bucket,
                      Random random) {
-  const double drawn =
-      draw.quantile.value_or(timesteps_for(objective, opened.info()) == "logit_normal"
-                                 ? 1 / (1 + std::exp(-objective.logit_mean - objective.logit_std * random.normal()))
-                                 : random.uniform());
+  const double drawn = draw.quantile.value_or(draw_quantile(objective, opened.info(), random));
   const double shift = objective.shift_by_resolution
                            ? shift_for_area(bucket)
                            : objective.shift.value_or(opened.model().shift(bucket.width, bucket.height));
@@ -76,7 +80,19 @@ Batch Batch::to(at::Device device) const {
 
 Conditioning Batch::conditioning() const {
   Conditioning all = tensors;
-  std::erase_if(all, [](const auto& entry) { return entry.first.starts_with(own_prefix); });
+  std::erase_if(all, [](const auto& entry) {
+    return entry.first.starts_with(own_prefix) || entry.first.starts_with(prompt_prefix);
+  });
+  return all;
+}
+
+Conditioning Batch::conditioning_with(const std::string& prompt) const {
+  const std::string start = concat(prompt_prefix, prompt, "/");
+  Conditioning all = conditioning();
+  std::erase_if(all, [](const auto& entry) { return is_of_text(entry.first); });
+  for (const auto& [name, tensor] : tensors) {
+    if (name.starts_with(start)) all[name.substr(start.size())] = tensor;
+  }
   return all;
 }
 
@@ -103,14 +119,13 @@ BatchBuilder::BatchBuilder(const ObjectiveSettings& settings, const DataPlan& da
   validation_.kind.options = settings.kind.component->for_validation(settings.kind.options);
 }
 
-Batch BatchBuilder::one_image(const Draw& draw) const {
+Batch BatchBuilder::one_image(const Draw& draw, const Use& use) const {
   const bool validates = draw.quantile.has_value();
   const ObjectiveSettings& objective = validates ? validation_ : training_;
   const auto random = [&](Purpose purpose) { return Random(validates ? 0 : data_.seed, purpose, draw.position); };
   const Image& image = data_.image(draw);
-  const Use use = use_of(data_, draw);
-  Batch batch{.tensors = conditioning_for(source_.text(use.caption), guidance_for(objective, opened_.info()),
-                                          image.original, use.framing)};
+  Batch batch{.tensors = conditioning_for(source_.text(data_.text(use.caption, use.inputs)),
+                                          guidance_for(objective, opened_.info()), image.original, use.framing)};
 
   const TensorMap cached = source_.latents(image, use.framing);
   Random of_latents = random(Purpose::latent);
@@ -120,6 +135,15 @@ Batch BatchBuilder::one_image(const Draw& draw) const {
   const double floor = objective.unmasked_weight;
   batch.tensors["batch.mask"] = cached.contains("mask") ? floor + (1 - floor) * cached.at("mask")
                                                         : at::ones({1, 1, latents.size(2), latents.size(3)});
+
+  Random of_partners = random(Purpose::partner_latent);
+  batch.tensors.merge(image_entries(use.inputs, source_));
+  if (const auto deviation = batch.tensors.extract(image_deviation); deviation && use.inputs[0].is_masked()) {
+    Tensor& masked = batch.tensors.at(image_name(0));
+    masked = draw_latents({{"mean", masked}, {"deviation", deviation.mapped()}}, of_partners);
+  }
+  if (use.without_source) batch.tensors[image_name(0)] = at::zeros_like(batch.tensors.at(image_name(0)));
+  if (use.rejected) batch.tensors["batch.rejected"] = draw_latents(source_.input(*use.rejected), of_partners);
 
   const double position = draw_position(objective, opened_, draw, image.bucket, random(Purpose::timestep));
   const Dataset& dataset = *image.dataset;
@@ -134,12 +158,40 @@ Batch BatchBuilder::one_image(const Draw& draw) const {
   return batch;
 }
 
+TensorMap BatchBuilder::stacked(std::map<std::string, Tensors> parts) const {
+  for (const TextEncoder* encoder : opened_.model().text_encoders()) pad_to_longest(*encoder, parts);
+  TensorMap all;
+  for (const auto& [name, tensors] : parts) all[name] = at::cat(tensors);
+  return all;
+}
+
+// They are padded together, so that an objective can join them in one forward.
+TensorMap BatchBuilder::encoded_prompts(const std::vector<Use>& uses) const {
+  const auto& prompts = data_.objective_prompts;
+  const bool any_is_zeros = std::ranges::any_of(prompts, [](const auto& entry) { return !entry.second; });
+  std::map<std::string, Tensors> parts;
+  for (const auto& [prompt, words] : prompts) {
+    for (const Use& use : uses) {
+      for (const auto& [name, tensor] : source_.text(data_.text(words.value_or(""), use.inputs)))
+        parts[name].push_back(tensor);
+      if (any_is_zeros) parts[text_weight].push_back(at::full({1}, words ? 1.0 : 0.0));
+    }
+  }
+  TensorMap all;
+  for (const auto& [name, tensor] : stacked(std::move(parts))) {
+    const Tensors each = tensor.split(std::ssize(uses));
+    for (size_t i = 0; const auto& [prompt, words] : prompts) all[concat(prompt_prefix, prompt, "/", name)] = each[i++];
+  }
+  return all;
+}
+
 Batch BatchBuilder::build(const Draws& draws) const {
   const OnHost host;
   Batch joined;
   std::map<std::string, Tensors> parts;
+  std::vector<Use> uses;
   for (const Draw& draw : draws) {
-    const Batch one = one_image(draw);
+    const Batch one = one_image(draw, uses.emplace_back(use_of(data_, draw)));
     if (!parts.empty() && one.numbers != joined.numbers) {
       fail("The objective ", training_.kind.name, " draws ", join(one.numbers), " for one image and ",
            join(joined.numbers), " for another. Tell its author.");
@@ -147,25 +199,9 @@ Batch BatchBuilder::build(const Draws& draws) const {
     joined.numbers = one.numbers;
     for (const auto& [name, tensor] : one.tensors) parts[name].push_back(tensor);
   }
-  for (const TextEncoder* encoder : opened_.model().text_encoders()) pad_to_longest(*encoder, parts);
-  for (const auto& [name, tensors] : parts) joined.tensors[name] = at::cat(tensors);
+  joined.tensors = stacked(std::move(parts));
+  joined.tensors.merge(encoded_prompts(uses));
   return joined;
-}
-
-Conditioning conditioning_for(TensorMap text, double guidance, Size original, const Framing& framing) {
-  const Size crop = framing.seen_cut();
-  const Size size = framing.bucket;
-  const Shape geometry{original.height, original.width, crop.height, crop.width, size.height, size.width};
-  text["geometry"] = at::tensor(geometry).to(at::kFloat).unsqueeze(0);
-  text["guidance"] = row(guidance)[0];
-  return text;
-}
-
-Conditioning run_text_encoders(const Model& model, Conditioning conditioning) {
-  for (const TextEncoder* encoder : model.text_encoders()) {
-    if (const auto ids = conditioning.extract(ids_name(*encoder))) conditioning.merge(encoder->encode(ids.mapped()));
-  }
-  return conditioning;
 }
 
 }  // namespace gesso

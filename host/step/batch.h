@@ -1,17 +1,19 @@
 #pragma once
 
-#include "cache/encoder_cache.h"
+#include "step/conditioning.h"
 
 namespace gesso {
 
 /// One micro-batch, as named tensors [B, ...]: the conditioning, and beside it "batch.latents", "batch.noise",
-/// "batch.mask", "batch.seeds" for dropout, and "batch.numbers", which travel to the device as one tensor.
+/// "batch.mask", "batch.seeds" for dropout, and "batch.numbers", which travel to the device as one tensor. A pair
+/// adds "batch.rejected", and each of the objective's prompts its encoding under "prompt.NAME/".
 struct Batch {
   TensorMap tensors;
   std::vector<std::string> numbers;  ///< the columns' names: what the objective drew, and the "weight" of the loss
 
   Batch to(at::Device device) const;
   Conditioning conditioning() const;
+  Conditioning conditioning_with(const std::string& prompt) const;
   /// The rest, without the prefix, and with each number on its own as [B, 1, 1, 1].
   TensorMap fields() const;
 };
@@ -31,7 +33,10 @@ class BatchBuilder {
   const Options& validation_options() const { return validation_.kind.options; }
 
  private:
-  Batch one_image(const Draw& draw) const;
+  Batch one_image(const Draw& draw, const Use& use) const;
+  TensorMap encoded_prompts(const std::vector<Use>& uses) const;
+  /// `parts` has each text's or image's tensor under each name.
+  TensorMap stacked(std::map<std::string, Tensors> parts) const;
 
   const ObjectiveSettings& training_;
   ObjectiveSettings validation_;
@@ -47,11 +52,5 @@ inline std::string timesteps_for(const ObjectiveSettings& settings, const ModelI
 inline double guidance_for(const ObjectiveSettings& settings, const ModelInfo& info) {
   return settings.guidance.value_or(info.training_guidance);
 }
-
-/// Adds the host's part to what the text encoders gave for one image.
-Conditioning conditioning_for(TensorMap text, double guidance, Size original, const Framing& framing);
-
-/// Replaces the ids for each encoder that is being trained by its outputs.
-Conditioning run_text_encoders(const Model& model, Conditioning conditioning);
 
 }  // namespace gesso

@@ -8,6 +8,7 @@ HostPass::HostPass(const Chosen<Objective>& objective, const Batch& batch, const
                    Sharder* sharder)
     : objective_(objective),
       traits_(objective.component->traits(objective.options)),
+      batch_(batch),
       model_(model),
       adapters_(adapters),
       sharder_(sharder),
@@ -25,7 +26,22 @@ Loss HostPass::loss(const Options& options) {
   const Tensor losses = objective_.component->loss(*this, options);
   require(prediction_.defined(), "never calls `predict`");
   require(losses.defined() && losses.sizes() == weights_.sizes(), "does not give one loss for each image");
-  return {.sum = (losses * weights_).sum(), .prediction = prediction_};
+  Loss found{.sum = (losses * weights_).sum(), .prediction = prediction_};
+  for (const std::string& metric : traits_.metrics) {
+    require(reported_.contains(metric), "does not report all the metrics in its traits");
+    found.metrics.push_back(reported_.at(metric));
+  }
+  return found;
+}
+
+void HostPass::report(const std::string& metric, const Tensor& values) {
+  require(std::ranges::count(traits_.metrics, metric) > 0, "reports a metric that is not in its traits");
+  reported_[metric] = values.detach().sum(at::kFloat);
+}
+
+Conditioning HostPass::conditioning_with(const std::string& prompt) const {
+  require(traits_.prompts.contains(prompt), "asks for a prompt that is not in its traits");
+  return batch_.conditioning_with(prompt);
 }
 
 Tensor HostPass::forward(int64_t number, const Tensor& noisy, const Tensor& time, const Conditioning& conditioning) {
@@ -43,9 +59,17 @@ Tensor HostPass::evaluate(const Tensor& noisy, const Tensor& time, const Conditi
   return forward(evaluated_++, noisy, time, conditioning);
 }
 
-Tensor HostPass::predict(const Tensor& noisy, const Tensor& time, const Conditioning& conditioning) {
+Tensor HostPass::predict(const Tensor& noisy, const Tensor& time, const Conditioning& conditioning,
+                         const std::vector<double>& strengths) {
   const int64_t images = weights_.size(0);
   require(noisy.size(0) % images == 0, "predicts for rows that are not whole copies of the batch");
+  if (!strengths.empty()) {
+    require(traits_.needs_base, "changes the adapters' strength without `needs_base` in its traits");
+    require(std::ssize(strengths) * images == noisy.size(0), "does not give a strength for each copy of the batch");
+    Tensors rows;
+    for (const double strength : strengths) rows.push_back(at::full({images}, strength, noisy.options()));
+    adapters_.row_strengths = at::cat(rows);
+  }
   Tensor& seeds = adapters_.dropout.seeds;
   if (seeds.defined() && noisy.size(0) > images) seeds = seeds.repeat({noisy.size(0) / images});
   return prediction_ = forward(traits_.evaluations, noisy, time, conditioning);

@@ -23,6 +23,10 @@ struct RunSchedule {
     return scheduler.component->rate(schedule, scheduler.options);
   }
 
+  double rate(int64_t step, const Trainable& one) const {
+    return static_cast<double>(step - 1) < one.share * static_cast<double>(steps) ? rate(step, one.rate) : 0;
+  }
+
   int64_t next(const Interval& every, int64_t step) const { return every.next(step, steps_per_epoch); }
 
   /// Whether something that recurs is due after this step. Everything is due after the last.

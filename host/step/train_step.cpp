@@ -48,6 +48,7 @@ TrainStep::TrainStep(TrainingModel& model, const BatchBuilder& builder, const Ru
       schedule_(schedule),
       optimizer_bytes_(optimizer_bytes),
       counters_(counters),
+      metric_names_(objective_traits(model.config()).metrics),
       prefetcher_(builder, execution_.device.get()) {
   std::multimap<int64_t, Size, std::greater<>> by_samples;
   for (const auto& [bucket, samples] : data_.buckets()) by_samples.emplace(samples, bucket);
@@ -71,8 +72,15 @@ Json TrainStep::run(int64_t step, const std::function<void(bool)>& changing) {
     model_.optimizer().drop_gradients();
     found = try_step(step, attempt, changing);
   }
-  found.finite() ? note_applied(found) : world_.together([&] { skip(step, found); });
+  found.finite() ? note_applied(step, found) : world_.together([&] { skip(step, found); });
   return metrics(step, found, attempt.scale, watch.seconds());
+}
+
+std::vector<double> TrainStep::rates_at(int64_t step) const {
+  std::vector<double> rates;
+  std::ranges::transform(model_.config().trainables, std::back_inserter(rates),
+                         [&](const Trainable& one) { return schedule_.rate(step, one); });
+  return rates;
 }
 
 // The host waits once, to see whether the step is finite. Where it can, it has queued the optimizer by then.
@@ -87,20 +95,20 @@ TrainStep::Gradients TrainStep::try_step(int64_t step, const Attempt& attempt,
     at::empty({optimizer_bytes_}, at::device(execution_.device.get()).dtype(at::kByte)).reset();
   });
   const Config& config = model_.config();
-  std::vector<double> rates;
-  rates.reserve(config.trainables.size());
-  for (const Trainable& one : config.trainables) rates.push_back(schedule_.rate(step, one.rate));
+  const std::vector<double> rates = rates_at(step);
   const auto limit = [](double setting) { return setting > 0 ? setting : INFINITY; };
   const double most = limit(config.train.max_grad_norm);
 
   OptimizerState& optimizer = model_.optimizer();
   changing(true);
   if (optimizer.can_step_ahead())
-    optimizer.step_ahead({totals, 1 / attempt.scale, most, limit(config.train.max_grad_value)}, rates, counters_);
+    optimizer.step_ahead({totals.slice(0, 0, 2), 1 / attempt.scale, most, limit(config.train.max_grad_value)}, rates,
+                         counters_);
   Tensor on_host;
   world_.together([&] { on_host = read_totals(); });  // a collective that was aborted ends the wait too
-  const Gradients found{.loss = on_host[0].item<double>() / static_cast<double>(data_.order.draws_of(step).size()),
-                        .norm = std::sqrt(on_host[1].item<double>()) / attempt.scale};
+  Gradients found{.loss = on_host[0].item<double>() / static_cast<double>(data_.order.draws_of(step).size()),
+                  .norm = std::sqrt(on_host[1].item<double>()) / attempt.scale};
+  for (int64_t i = 2; i < on_host.size(0); ++i) found.metrics.push_back(on_host[i].item<double>() / attempt.scale);
   if (!found.finite()) {
     changing(false);
   } else if (optimizer.can_step_ahead()) {
@@ -121,6 +129,8 @@ Tensor TrainStep::accumulate_gradients(int64_t step, const Attempt& attempt) {
   const std::vector<Draws> following = micro_batches_of(step + 1, mesh.all.rank());
   own.push_back(following.empty() ? Draws() : following[0]);
 
+  const Tensor& metrics = model_.metric_sums();
+  if (metrics.defined()) metrics.zero_();
   Tensors losses;
   try {
     world_.together([&] {
@@ -146,9 +156,10 @@ Tensor TrainStep::accumulate_gradients(int64_t step, const Attempt& attempt) {
   const Tensor loss = losses.size() == 1 ? losses[0] : at::stack(losses).sum();
   // Each tensor counts on one rank, so that all of them get the same norm to the bit.
   const auto counts = [&](const Trained& one) { return (one.shard ? mesh.replicas : mesh.all).rank() == 0; };
-  Tensor both = at::stack({loss.to(at::kFloat), model_.optimizer().squared_norm(counts)});
-  mesh.all.sum(both)();
-  return both;
+  Tensor all = at::stack({loss.to(at::kFloat), model_.optimizer().squared_norm(counts)});
+  if (metrics.defined()) all = at::cat({all, metrics});
+  mesh.all.sum(all)();
+  return all;
 }
 
 // Where captions keep their own lengths, a bucket has several shapes. The first to come are likely the commonest.
@@ -209,8 +220,8 @@ void TrainStep::note_working_scale(double scale) {
   counters_.loss_scale = scale == counters_.loss_scale && counters_.updates_at_scale == 0 ? 2 * scale : scale;
 }
 
-void TrainStep::note_applied(const Gradients& found) {
-  model_.limit_adapter_norms();
+void TrainStep::note_applied(int64_t step, const Gradients& found) {
+  model_.limit_norms(rates_at(step));
   // The host may read what the optimizer has sent to RAM.
   if (execution_.memory.optimizer_on_host || model_.config().train.ema_on_host) execution_.device.synchronize();
   // Decay alone is not training, and neither is a step so small that it is rounded away.
@@ -249,6 +260,7 @@ Json TrainStep::metrics(int64_t step, const Gradients& found, double scale, doub
             {"seconds", seconds},
             {"peak_bytes", execution_.device.peak_bytes()},
             {"samples", paths_of(step)}};
+  for (size_t i = 0; i < found.metrics.size(); ++i) line["objective"][metric_names_[i]] = found.metrics[i];
   if (execution_.on_gpu()) line["reserved_bytes"] = execution_.device.peak_reserved_bytes();
   if (!found.finite()) line["skipped"] = true;
   if (execution_.type == at::kHalf) line["loss_scale"] = scale;

@@ -30,6 +30,7 @@ class TrainStep {
  private:
   struct Gradients {
     double loss = 0, norm = 0;
+    std::vector<double> metrics;  ///< the objective's
     bool void_by_kernel = false;  ///< a kernel failed in backward, and has been dropped
 
     bool finite() const { return std::isfinite(loss) && std::isfinite(norm); }
@@ -43,9 +44,10 @@ class TrainStep {
   };
 
   double first_scale() const { return execution_.type == at::kHalf ? counters_.loss_scale : 1; }
+  std::vector<double> rates_at(int64_t step) const;
   std::vector<Draws> micro_batches_of(int64_t step, int64_t rank) const;
   bool is_frequent(const Draws& draws, const std::string& shapes);
-  /// The loss and the gradients' squared norm, on the device. Undefined if a kernel has made them void.
+  /// The loss, the gradients' squared norm and the metrics, on the device. Undefined if a kernel has made them void.
   Tensor accumulate_gradients(int64_t step, const Attempt& attempt);
   /// Applies the gradients if they are finite.
   Gradients try_step(int64_t step, const Attempt& attempt, const std::function<void(bool)>& changing);
@@ -53,7 +55,7 @@ class TrainStep {
   /// If so, it has changed the attempt.
   bool tries_again(int64_t step, const Gradients& found, Attempt& attempt);
   void note_working_scale(double scale);
-  void note_applied(const Gradients& found);
+  void note_applied(int64_t step, const Gradients& found);
   void skip(int64_t step, const Gradients& found);
   std::vector<std::string> paths_of(int64_t step) const;
   Json metrics(int64_t step, const Gradients& found, double scale, double seconds) const;
@@ -66,6 +68,7 @@ class TrainStep {
   const RunSchedule& schedule_;
   int64_t optimizer_bytes_;
   Counters& counters_;
+  std::vector<std::string> metric_names_;
   Prefetcher prefetcher_;
   std::set<std::pair<Size, size_t>> frequent_;  ///< the commonest buckets, each with its fullest micro-batch
   std::set<std::string> frequent_shapes_, met_;

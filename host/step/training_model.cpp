@@ -6,6 +6,7 @@
 #include "memory/activation_offload.h"
 #include "memory/quantized_file.h"
 #include "memory/transfer.h"
+#include "trainables/adapter_reader.h"
 #include "trainables/attach.h"
 
 namespace gesso {
@@ -41,18 +42,20 @@ TrainingModel::TrainingModel(const Config& config, const Execution& execution, c
     if (format != Format::plain && !device.is_meta() && !world_.alone() && world_.place().local_rank == 0)
       open_quantized(opened, opened.network(Role::denoiser), format, config.cache_dir);
   });
-  world_.together([&] {
-    for (const TrainedNetwork& one : networks) load(*one.network, device);
+  world_.together([&] { load(device); });
+  on_demand([&] {
+    const AdapterSettings& adapter = config.adapter;
+    attach_adapters(config, opened, adapters_, device);
+    if (!adapter.helper.empty())
+      attach_file(opened, adapter.helper, adapter.readers, {.device = device, .control = &helper_});
+    words_ = TrainedWords(config, opened, device);
   });
-  on_demand([&] { attach_adapters(config, opened, adapters_, device); });
 
-  const bool only_adapters =
-      std::ranges::all_of(config.trainables, [](const Trainable& one) { return one.kind == Trainable::Kind::adapter; });
   OptimizerState::Setup setup{.device = device,
                               .on_host = execution.memory.optimizer_on_host,
                               .copies_beside = execution.on_gpu(),
                               .fixed_gradients = execution.traits.fixes_addresses,
-                              .flat = only_adapters && !execution.memory.optimizer_on_host,
+                              .flat = !config.trains(Trainable::Kind::weights) && !execution.memory.optimizer_on_host,
                               .shards = mesh_.shards};
   if (!world_.alone() && !setup.flat)
     setup.arrived = [this](size_t index) { overlapping_ ? reducer_->arrived(index) : void(); };
@@ -60,6 +63,8 @@ TrainingModel::TrainingModel(const Config& config, const Execution& execution, c
     optimizer_.emplace(config, list_trained(networks, device), setup);
     if (setup.flat) copy_loras(networks);
   });
+  if (const int64_t metrics = std::ssize(objective_traits(config).metrics); metrics > 0)
+    metric_sums_ = at::zeros({metrics}, at::device(device));
   reducer_.emplace(*optimizer_, mesh_);
   if (!device.is_meta()) renew_runner();
 }
@@ -80,19 +85,22 @@ void TrainingModel::renew_runner() {
 
 int64_t TrainingModel::weight_bytes() const {
   int64_t bytes = 0;
-  for (const Loaded& loaded : loaded_) bytes += loaded.device_bytes();
+  for (const auto& [network, loaded] : loaded_) bytes += loaded.device_bytes();
   return bytes;
 }
 
-void TrainingModel::limit_adapter_norms() const {
-  if (config_.adapter.max_norm > 0) limit_norms(opened_, config_.adapter.max_norm);
+void TrainingModel::limit_norms(const std::vector<double>& rates) const {
+  if (config_.adapter.max_norm > 0) gesso::limit_norms(opened_, config_.adapter.max_norm);
+  for (size_t i = 0; const Trainable& one : config_.trainables) {
+    if (rates[i++] > 0 && one.kind == Trainable::Kind::tokens) words_.renormalise(one.word);
+  }
 }
 
 TrainingModel::~TrainingModel() { detach_adapters(opened_); }
 
 std::vector<Trained> TrainingModel::list_trained(const std::vector<TrainedNetwork>& networks, at::Device device) {
   std::vector<Trained> all;
-  for (auto loaded = loaded_.begin(); const TrainedNetwork& one : networks) {
+  for (const TrainedNetwork& one : networks) {
     const Network* network = one.network;
     const auto add = [&](const std::string& name, const Tensor& value, const Tensor& leaf) -> Trained& {
       return all.emplace_back(Trained{.name = concat(network->spec.folder, ".", name),
@@ -100,39 +108,59 @@ std::vector<Trained> TrainingModel::list_trained(const std::vector<TrainedNetwor
                                       .leaf = leaf,
                                       .trainable = static_cast<size_t>(one.trainable - config_.trainables.data())});
     };
+    if (one.trainable->kind == Trainable::Kind::tokens) {
+      const Tensor rows = words_.rows(*network, one.trainable->word);
+      add(concat("embeddings.", one.trainable->word), rows, rows.requires_grad_());
+      continue;
+    }
     for (const auto& weight : network->weights) {
       if (!weight->leaf.defined()) continue;
       trained_index_[weight.get()] = all.size();
       Trained& added = add(weight->stored[0].name, weight->value, weight->leaf);
-      added.value_on_host = loaded->on_host(*weight);
+      added.value_on_host = loaded_.at(network).on_host(*weight);
       if (!sharder_ || weight->residence != sharder_.get()) continue;
       added.shard = rows_of(weight->shape, mesh_.shards.rank(), mesh_.shards.size());
       added.leaf = at::empty({0}, weight->value.options().device(device));
     }
-    for (const auto& layer : network->linears) {
+    for (const auto& layer : network->layers()) {
       if (!layer->adapter) continue;
       for (const auto& [name, tensor] : layer->adapter->tensors())
         add(concat(layer->parts[0].name, ".", name), tensor, tensor.requires_grad_());
     }
-    ++loaded;
   }
   return all;
 }
 
-// Text encoders are small beside a denoiser. They stay whole on the device, and are checkpointed if all of it is.
-void TrainingModel::load(Network& network, at::Device device) {
+// A side network runs first, so its blocks are gathered before the denoiser's. Its other weights stay whole, and so do
+// the text encoders, which are small beside a denoiser.
+void TrainingModel::load(at::Device device) {
+  std::vector<Unit> all;
+  for (Network* network : networks_in_training(config_, opened_)) {
+    const Role role = network->spec.role;
+    std::vector<Unit> units;
+    if (execution_.sharded() && role != Role::text_encoder) units = sharded_units(*network, execution_.sharding);
+    if (!units.empty() && role == Role::side_network) units.erase(units.begin());
+    load(*network, units, device);
+    set_checkpointing(*network, device);
+    all.insert(all.empty() ? all.begin() : all.begin() + 1, units.begin(), units.end());
+  }
+  if (all.empty()) return;
+  sharder_ = std::make_unique<Sharder>(all, mesh_.shards, execution_.sharding.reshard, evaluations_of(config_), device,
+                                       [this](const WeightState& weight, const Tensor& gradient) {
+                                         optimizer_->add_gradient(trained_index_.at(&weight), gradient);
+                                       });
+}
+
+void TrainingModel::load(Network& network, const std::vector<Unit>& sharded, at::Device device) {
   const MemorySettings& settings = execution_.memory;
-  const Network& denoiser = opened_.network(Role::denoiser);
-  const bool is_denoiser = &network == &denoiser;
-  const std::vector<Unit> units =
-      is_denoiser && execution_.sharded() ? sharded_units(network, execution_.sharding) : std::vector<Unit>();
+  const bool is_denoiser = network.spec.role == Role::denoiser;
   std::map<const WeightState*, Rows> shards;
-  for (const Unit& unit : units) {
+  for (const Unit& unit : sharded) {
     for (const WeightState* weight : unit)
       shards[weight] = rows_of(weight->shape, mesh_.shards.rank(), mesh_.shards.size());
   }
-  loaded_.emplace_back(
-      opened_, network,
+  loaded_.try_emplace(
+      &network, opened_, network,
       Placement{.compute = at::device(device).dtype(execution_.type),
                 .trained_type = config_.is_frozen(network.spec.role) ? std::nullopt
                                                                      : std::optional(type_named(config_.train.weights)),
@@ -142,29 +170,32 @@ void TrainingModel::load(Network& network, at::Device device) {
                 .mapped = settings.mapped,
                 .channels_last = execution_.traits.channels_last,
                 .shards = shards});
-  if (!units.empty()) {
-    sharder_ = std::make_unique<Sharder>(units, mesh_.shards, execution_.sharding.reshard, evaluations_of(config_),
-                                         device, [this](const WeightState& weight, const Tensor& gradient) {
-                                           optimizer_->add_gradient(trained_index_.at(&weight), gradient);
-                                         });
-  }
+}
+
+// The settings count the denoiser's blocks. A side network has the same share checkpointed, and a text encoder all of
+// its blocks if the denoiser has.
+void TrainingModel::set_checkpointing(const Network& network, at::Device device) const {
+  const MemorySettings& settings = execution_.memory;
   decltype(BlockState::offload) offload;
   if (settings.offload_activations) {
     offload = [shared = std::make_shared<ActivationOffload>(device, execution_.on_gpu())](const Tensors& inputs) {
       return (*shared)(inputs);
     };
   }
+  const int64_t counted = std::ssize(opened_.network(Role::denoiser).blocks);
+  const int64_t own = std::ssize(network.blocks);
   const int64_t keeping_only_inputs = settings.checkpointed - settings.selective;
-  for (int64_t i = 0; i < std::ssize(network.blocks); ++i) {
-    network.blocks[i]->selective = is_denoiser ? i >= keeping_only_inputs : keeping_only_inputs == 0;
-    network.blocks[i]->checkpointed =
-        is_denoiser ? i < settings.checkpointed : settings.checkpointed == std::ssize(denoiser.blocks);
+  const bool is_encoder = network.spec.role == Role::text_encoder;
+  for (int64_t i = 0; i < own; ++i) {
+    const int64_t place = i * counted / own;
+    network.blocks[i]->selective = is_encoder ? keeping_only_inputs == 0 : place >= keeping_only_inputs;
+    network.blocks[i]->checkpointed = is_encoder ? settings.checkpointed == counted : place < settings.checkpointed;
     network.blocks[i]->offload = offload;
   }
 }
 
 void TrainingModel::release_weights() const {
-  for (const Loaded& loaded : loaded_) loaded.release();
+  for (const auto& [network, loaded] : loaded_) loaded.release();
   if (sharder_) sharder_->release();
 }
 
@@ -188,6 +219,8 @@ void TrainingModel::on_demand(const std::function<void()>& use) const {
 // A rank's shards must keep their other values for as long as any rank may ask for them.
 void TrainingModel::with_weights(Weights which, const std::function<void()>& use) const {
   release_weights();
+  helper_.strength = 0;
+  adapters_.row_strengths.reset();
   optimizer_->with_weights(which, [&] {
     lora_copier_.refresh();
     on_demand(use);
@@ -200,6 +233,8 @@ Loss TrainingModel::forward(const Batch& batch, const Options& options) {
 }
 
 Loss TrainingModel::loss_of(const Batch& batch, const Options& options) {
+  helper_.strength = 1;
+  adapters_.row_strengths.reset();
   return HostPass(config_.objective.kind, batch, opened_.model(), adapters_, sharder_.get()).loss(options);
 }
 
@@ -207,14 +242,17 @@ Tensor TrainingModel::forward_backward(const Batch& batch, double factor, Turn t
   const PassRunner::Pass pass = [&](TensorMap given) {
     const Tensor scale = given.extract("factor").mapped();
     if (adapters_.dropout.is_on()) adapters_.dropout.seeds = given.at("batch.seeds");
-    const auto end_dropout = c10::make_scope_exit([&] { adapters_.dropout.seeds.reset(); });
+    const auto end_of_rows =
+        c10::make_scope_exit([&] { adapters_.dropout.seeds = adapters_.row_strengths = Tensor(); });
     std::optional<AmpleMemory> ample;
     if (execution_.memory.ample) ample.emplace(lora_copier_.widest_border());
-    const Tensor loss = loss_of({std::move(given), batch.numbers}, config_.objective.kind.options).sum;
-    (loss * scale).backward();
+    Loss loss = loss_of({std::move(given), batch.numbers}, config_.objective.kind.options);
+    loss.prediction.reset();
+    if (metric_sums_.defined()) metric_sums_.addcmul_(at::stack(loss.metrics), scale);
+    (loss.sum * scale).backward();
     // The frozen blocks that backward ends with are the first that the next micro-batch needs.
     if (sharder_ || !config_.is_frozen(Role::denoiser)) release_weights();
-    return loss.detach();
+    return loss.sum.detach();
   };
   TensorMap inputs = batch.tensors;
   inputs["factor"] = at::full({}, factor, inputs.at("batch.latents").options());

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <list>
-
 #include "memory/execution.h"
 #include "memory/loaded.h"
 #include "step/gradient_reducer.h"
 #include "step/lora_copier.h"
 #include "step/objective_pass.h"
+#include "trainables/embeddings.h"
 #include "trainables/trainables.h"
 
 namespace gesso {
@@ -48,23 +47,29 @@ class TrainingModel {
   /// Adds the gradients of `factor` times the sum of the images' losses. Returns that sum.
   Tensor forward_backward(const Batch& batch, double factor, Turn turn);
 
+  /// Like gradients, the objective's metrics are added up there, times `factor`. Undefined if it has none.
+  const Tensor& metric_sums() const { return metric_sums_; }
+
   /// Ends a step's micro-batches, of which no rank has more than `most`, and sums all ranks' gradients. It may be
   /// called again after it has thrown.
   void reduce_gradients(int64_t most);
 
-  /// After the optimizer, for `adapter.max_norm`.
-  void limit_adapter_norms() const;
+  /// After the optimizer, which had these rates for the trainables: `adapter.max_norm`, and new words' deviation.
+  void limit_norms(const std::vector<double>& rates) const;
 
   /// After a change of kernels, which a runner may have recorded, or to free its memory.
   void renew_runner();
 
   /// As the optimizer's, for swapped and sharded weights too. All ranks call it, and `use` may differ between them.
+  /// A helper adapter is off meanwhile, but in `forward`.
   void with_weights(Weights which, const std::function<void()>& use) const;
   /// Frees the weights that are on the device only in passing.
   void release_weights() const;
 
  private:
-  void load(Network& network, at::Device device);
+  void load(at::Device device);
+  void load(Network& network, const std::vector<Unit>& sharded, at::Device device);
+  void set_checkpointing(const Network& network, at::Device device) const;
   void copy_loras(const std::vector<TrainedNetwork>& networks);
   Loss loss_of(const Batch& batch, const Options& options);
   std::vector<Trained> list_trained(const std::vector<TrainedNetwork>& networks, at::Device device);
@@ -76,10 +81,12 @@ class TrainingModel {
   const OpenedModel& opened_;
   World& world_;
   const World::Mesh& mesh_;
-  std::list<Loaded> loaded_;
+  std::map<const Network*, Loaded> loaded_;
   std::unique_ptr<Sharder> sharder_;
   std::map<const WeightState*, size_t> trained_index_;
-  AdapterControl adapters_;
+  mutable AdapterControl adapters_, helper_;
+  TrainedWords words_;
+  Tensor metric_sums_;
   std::optional<OptimizerState> optimizer_;
   std::optional<GradientReducer> reducer_;
   LoraCopier lora_copier_;

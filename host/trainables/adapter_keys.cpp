@@ -72,7 +72,9 @@ AdapterSite site_of(const Network& network, const LinearSite& layer, at::Device 
           .out = layer.out,
           .rows = {.count = layer.out, .halves_swapped = original.form == Original::Form::halves_swapped},
           .device = device,
-          .pointwise = layer.weight_state->stored[0].pointwise};
+          .pointwise = layer.weight_state->stored[0].pointwise || layer.window,
+          .window = layer.window,
+          .path = layer.parts[0].name};
 }
 
 std::string original_path(const Network& network, const std::string& path) {
@@ -103,7 +105,7 @@ KeyIndex::KeyIndex(const OpenedModel& opened) {
 
 KeyIndex::Names KeyIndex::names_in(Network& network) {
   std::map<std::string, LinearSite*> layers;
-  for (const auto& layer : network.linears) layers[layer->parts[0].name + ".weight"] = layer.get();
+  for (const auto& layer : network.layers()) layers[layer->parts[0].name + ".weight"] = layer.get();
   Names names{.spec = &network.spec, .prefixes = prefixes_of(network.spec)};
   for (const auto& weight : network.weights) {
     const std::vector<WeightState::InFiles>& parts = weight->stored;
@@ -122,7 +124,7 @@ KeyIndex::Names KeyIndex::names_in(Network& network) {
       const int64_t qkv = parts[0].shape[0] + parts[1].shape[0] + parts[2].shape[0];
       add(path_of(original.name) + "_qkv" + original.name.substr(original.name.rfind('.')), {.count = qkv});
     }
-    for (int64_t row = 0; const auto& [name, shape, pointwise] : parts) {
+    for (int64_t row = 0; const auto& [name, shape, pointwise, stored_in] : parts) {
       const RowSpan rows =
           parts.size() == 1 && !whole.halves_swapped
               ? whole

@@ -2,10 +2,10 @@
 
 #include <gesso/log.h>
 
+#include "config/components.h"
 #include "config/schema.h"
 #include "files/changes.h"
 #include "files/safetensors.h"
-#include "trainables/adapter.h"
 #include "trainables/adapter_keys.h"
 #include "trainables/peft_config.h"
 #include "util/text.h"
@@ -33,16 +33,14 @@ int64_t rows_in(const TensorMap& tensors, const AdapterKinds& kinds) {
 
 class AdapterFile {
  public:
-  AdapterFile(const OpenedModel& opened, const fs::path& path, const AdapterKinds& kinds, double strength,
-              at::Device device)
+  AdapterFile(const OpenedModel& opened, const fs::path& path, const AdapterKinds& kinds, const AdapterUse& use)
       : model_(opened.info().name),
         path_(path),
         file_(path),
         peft_(path, file_.metadata()),
         index_(opened),
         kinds_(kinds),
-        strength_(strength),
-        device_(device) {}
+        use_(use) {}
 
   void attach() {
     std::map<std::string, std::string> stems;  // diffusers' export in kohya's form spells one stem in two ways
@@ -61,12 +59,13 @@ class AdapterFile {
       if (!tensors.empty()) place(stem, "weight", tensors);
     }
     for (const auto& [layer, found] : layers_) attach_to(*layer, found);
-    for (const auto& [weight, offset] : offsets_) weight->offset = offset.to(device_);
+    for (const auto& [weight, offset] : offsets_)
+      weight->offset = weight->offset.defined() ? weight->offset + offset.to(use_.device) : offset.to(use_.device);
     if (!left_.empty()) {
       fail(path_, " has ", counted(std::ssize(left_), "tensor"), " that no layer of ", model_, " takes (",
            join_some(left_, 3), "). ", way_out(), " that was made for this model.");
     }
-    if (layers_.empty()) fail(path_, " has no adapter for any linear layer. Check that it is the right file.");
+    if (layers_.empty()) fail(path_, " has no adapter for any layer. Check that it is the right file.");
   }
 
  private:
@@ -79,7 +78,7 @@ class AdapterFile {
     std::vector<std::string> names;
     names.reserve(kinds_.size());
     for (const auto& [name, kind] : kinds_) names.push_back(name);
-    return concat("Use an adapter of linear layers, of a kind that a plugin reads (", join(names), ")");
+    return concat("Use an adapter of a kind that a plugin reads (", join(names), ")");
   }
 
   [[noreturn]] void refuse(const std::string& what, const std::string& key) const {
@@ -94,16 +93,15 @@ class AdapterFile {
 
   bool is_passed_over(const std::string& key) {
     if (!key.starts_with("bundle_emb.")) return false;
-    if (!std::exchange(has_warned_, true) && !device_.is_meta())
+    if (!std::exchange(has_warned_, true) && !use_.device.is_meta())
       log::warn(
           concat(path_, " also holds an embedding (", key, "), which is not used. Its word is read as plain text."));
     return true;
   }
 
-  /// Some trainers save a linear layer's matrices as 1x1 convolutions.
+  /// Filters become matrices. Some trainers save a linear layer's as 1x1 convolutions too.
   Tensor values_of(const std::string& key, const std::string& suffix, const Tensor& stored) const {
-    const bool pointwise = stored.dim() == 4 && stored.size(2) * stored.size(3) == 1;
-    Tensor values = (pointwise ? stored.flatten(1) : stored).to(at::kFloat, false, /*copy=*/true);
+    Tensor values = (stored.dim() == 4 ? stored.flatten(1) : stored).to(at::kFloat, false, /*copy=*/true);
     if (suffix != "alpha" && !std::isfinite(values.sum().item<double>()))
       fail(path_, ": ", key, " holds NaN or infinity. The file is damaged, or its training failed. Use another.");
     return values;
@@ -115,8 +113,10 @@ class AdapterFile {
     const auto fitting =
         std::ranges::find(places, rows_in(tensors, kinds_), [](const KeyPlace& one) { return one.rows.count; });
     const KeyPlace& place = fitting != places.end() ? *fitting : places[0];
-    if (place.weight->shape.size() > 2) refuse(known_components().at("unread_layers").at("convolution"), stem);
-    if (place.layer != nullptr && tensors.contains("diff")) refuse("a difference of whole matrices", stem);
+    if (use_.control != nullptr && (place.layer == nullptr || place.network->spec.role != Role::denoiser)) {
+      fail("adapter.helper (", path_, ") changes ", stem,
+           ", but a helper may adapt only the denoiser's linear layers and convolutions. Use another.");
+    }
     if (place.layer != nullptr ? place.layer->unused : place.weight->is_buffer) return;
 
     StoredUpdate update{.tensors = tensors, .name = concat(path_, ": ", stem), .rows = place.rows};
@@ -155,14 +155,16 @@ class AdapterFile {
     if (shape.empty() || !change.defined() || change.sizes() != shape)
       fail(update.name, " does not fit that weight, which is ", at::IntArrayRef(shape),
            ". Use the model that it was made for.");
-    offset.narrow(0, place.rows.first, place.rows.count).add_(place.rows.reordered(change), strength_);
+    offset.narrow(0, place.rows.first, place.rows.count).add_(place.rows.reordered(change), use_.strength);
     update.take("alpha");
     leave(stem, update.tensors);
   }
 
   /// Null if no kind takes them.
-  std::shared_ptr<Adapter> read(const AdapterSite& site, std::vector<StoredUpdate>& updates, double strength) const {
+  std::shared_ptr<AttachedAdapter> read(const AdapterSite& site, std::vector<StoredUpdate>& updates,
+                                        double strength) const {
     for (const auto& [name, kind] : kinds_) {
+      if (site.window && !kind->traits(default_options(*kind, "adapter")).takes_convolutions) continue;
       if (auto own = kind->read(site, updates))
         return std::make_shared<AttachedAdapter>(name, std::move(own), site, strength);
     }
@@ -173,7 +175,11 @@ class AdapterFile {
     std::vector<StoredUpdate> updates;
     updates.reserve(found.updates.size());
     for (const auto& [first, one] : found.updates) updates.push_back(one.second);
-    layer.adapter = read(site_of(*found.network, layer, device_), updates, strength_);
+    const auto adapter = read(site_of(*found.network, layer, use_.device), updates, use_.strength);
+    if (!adapter && layer.window)
+      refuse("an adapter on convolutions of another kind than the plugins have", found.updates.begin()->second.first);
+    if (adapter && use_.control != nullptr) adapter->follow(*use_.control);
+    if (adapter) use_.to_train ? void(layer.adapter = adapter) : layer.frozen.push_back(adapter);
     for (const StoredUpdate& update : updates) leave(found.updates.at(update.rows.first).first, update.tensors);
   }
 
@@ -182,8 +188,7 @@ class AdapterFile {
   PeftConfig peft_;
   KeyIndex index_;
   const AdapterKinds& kinds_;
-  double strength_;
-  at::Device device_;
+  const AdapterUse& use_;
   std::map<std::pair<std::string, std::string>, std::string> keys_;  ///< by their stems and usual suffixes
   std::map<LinearSite*, Found> layers_;
   std::map<WeightState*, Tensor> offsets_;
@@ -193,11 +198,10 @@ class AdapterFile {
 
 }  // namespace
 
-void attach_file(const OpenedModel& opened, const fs::path& file, const AdapterKinds& kinds, double strength,
-                 at::Device device) {
+void attach_file(const OpenedModel& opened, const fs::path& file, const AdapterKinds& kinds, const AdapterUse& use) {
   const at::NoGradGuard no_grad;
   watch_same_file(file);
-  AdapterFile(opened, file, kinds, strength, device).attach();
+  AdapterFile(opened, file, kinds, use).attach();
 }
 
 }  // namespace gesso

@@ -1,13 +1,20 @@
 #pragma once
 
 #include "config/config.h"
-#include "model/opened_model.h"
+#include "trainables/adapter.h"
 
 namespace gesso {
 
-/// Attaches the adapters in a file of any trainer to the layers that it names, times `strength`.
+struct AdapterUse {
+  at::Device device = at::kCPU;
+  double strength = 1;
+  bool to_train = false;  ///< or else it is frozen, beside any others
+  /// Set for a helper, which this turns on and off. That may change only the denoiser's layers.
+  const AdapterControl* control = nullptr;
+};
+
+/// Attaches the adapters in a file of any trainer to the layers that it names.
 /// A tensor that fits no layer is an `Error`: leaving it out would silently give another image.
-void attach_file(const OpenedModel& opened, const fs::path& file, const AdapterKinds& kinds, double strength,
-                 at::Device device);
+void attach_file(const OpenedModel& opened, const fs::path& file, const AdapterKinds& kinds, const AdapterUse& use);
 
 }  // namespace gesso

@@ -16,23 +16,33 @@ namespace {
 
 /// A pattern matches a whole path or, as in PEFT, its last words. A fused matrix matches if any of its parts does.
 bool matches(const std::string& pattern, const LinearSite& layer) {
-  if (pattern == "blocks" || pattern == "all") return layer.in_block || pattern == "all";
+  if (pattern == "blocks" || pattern == "all") return !layer.window && (layer.in_block || pattern == "all");
   return std::ranges::any_of(layer.parts, [&](const Linear::Part& part) {
     return fnmatch(pattern.c_str(), part.name.c_str(), 0) == 0 ||
            fnmatch(("*." + pattern).c_str(), part.name.c_str(), 0) == 0;
   });
 }
 
-std::set<const LinearSite*> targets_in(const Network& network, const std::vector<std::string>& targets,
-                                       const ModelInfo& info) {
-  auto presets = network.spec.role == Role::denoiser ? info.target_presets : decltype(info.target_presets)();
-  presets.insert({{"default", {"blocks"}}, {"blocks", {"blocks"}}, {"all", {"all"}}});
+using Presets = decltype(ModelInfo::target_presets);
 
+Presets presets_for(const Network& network, const ModelInfo& info, const AdapterTraits& traits) {
+  Presets presets = network.spec.role == Role::denoiser ? info.target_presets : Presets();
+  presets.insert({{"default", {"blocks"}}, {"blocks", {"blocks"}}, {"all", {"all"}}});
+  if (!traits.default_targets.empty()) presets["default"] = traits.default_targets;
+  if (traits.takes_convolutions && presets.contains("convolutions"))
+    std::ranges::copy(presets["convolutions"], std::back_inserter(presets["default"]));
+  return presets;
+}
+
+std::set<const LinearSite*> targets_in(const Network& network, const std::vector<std::string>& targets,
+                                       const ModelInfo& info, const Chosen<AdapterKind>& kind) {
+  const AdapterTraits traits = kind.component->traits(kind.options);
+  Presets presets = presets_for(network, info, traits);
   std::set<const LinearSite*> found;
   for (const std::string& target : targets) {
     const std::vector<std::string> patterns = presets.contains(target) ? presets[target] : std::vector{target};
     bool any = false;
-    for (const auto& layer : network.linears) {
+    for (const auto& layer : traits.takes_convolutions ? network.layers() : network.linears) {
       if (layer->unused ||
           std::ranges::none_of(patterns, [&](const std::string& pattern) { return matches(pattern, *layer); }))
         continue;
@@ -40,23 +50,34 @@ std::set<const LinearSite*> targets_in(const Network& network, const std::vector
       any = true;
     }
     if (any) continue;
+    if (target == "default") {
+      fail("adapter.name is \"", kind.name, "\", which trains ", join(patterns, " and "), ", but ", info.name,
+           " has no such layer. Change one.");
+    }
     std::vector<std::string> names;
     names.reserve(presets.size());
     for (const auto& [name, members] : presets) names.push_back(name);
-    fail("adapter.targets has \"", target, "\", which matches no linear layer of ", info.name, ". Use a preset (",
-         join(names), "), or a pattern for paths such as ", network.linears.back()->parts[0].name, ".");
+    fail("adapter.targets has \"", target, "\", which matches no ", traits.takes_convolutions ? "" : "linear ",
+         "layer of ", info.name, ". Use a preset (", join(names), "), or a pattern for paths such as ",
+         network.linears.back()->parts[0].name, ".");
   }
   return found;
 }
 
 bool is_adapted(const Network& network) {
   return !network.offset_sources.empty() ||
-         std::ranges::any_of(network.linears, [](const auto& layer) { return layer->adapter != nullptr; });
+         std::ranges::any_of(network.layers(), [](const auto& layer) { return layer->adapter != nullptr; });
 }
 
 void detach_from(Network& network) {
-  for (const auto& layer : network.linears) layer->adapter.reset();
-  for (const auto& weight : network.weights) weight->offset.reset();
+  for (const auto& layer : network.layers()) {
+    layer->adapter.reset();
+    layer->frozen.clear();
+  }
+  for (const auto& weight : network.weights) {
+    weight->offset.reset();
+    weight->new_rows.clear();
+  }
   network.offset_sources.clear();
 }
 
@@ -75,7 +96,7 @@ void leave_out_frozen_encoders(const OpenedModel& opened, const AdapterSettings&
 
 void attach_initial_adapters(const OpenedModel& opened, const std::vector<TrainedNetwork>& trained,
                              const AdapterSettings& settings, at::Device device) {
-  attach_file(opened, settings.init_from, settings.readers, 1, device);
+  attach_file(opened, settings.init_from, settings.readers, {.device = device, .to_train = true});
   leave_out_frozen_encoders(opened, settings, device);
   for_each_adapter(opened, [&](const Network&, const LinearSite&, const AttachedAdapter& adapter) {
     if (adapter.kind() == settings.kind.name) return;
@@ -83,7 +104,10 @@ void attach_initial_adapters(const OpenedModel& opened, const std::vector<Traine
          settings.kind.name, "\". Make them agree.");
   });
   for (const auto& network : opened.networks()) {
-    if (is_adapted(*network) && std::ranges::count(trained, network.get(), &TrainedNetwork::network) == 0) {
+    const auto adapts_it = [&](const TrainedNetwork& one) {
+      return one.network == network.get() && one.trainable->kind == Trainable::Kind::adapter;
+    };
+    if (is_adapted(*network) && std::ranges::none_of(trained, adapts_it)) {
       fail("adapter.init_from (", settings.init_from.string(), ") has layers in ", network->spec.folder,
            ", which this run does not train. Set adapter.text_encoders = true, or use another file.");
     }
@@ -111,12 +135,17 @@ void attach_adapters(const Config& config, const OpenedModel& opened, const Adap
                      at::Device device) {
   const at::NoGradGuard no_grad;
   const std::vector<TrainedNetwork> trained = trained_networks(config, opened);
-  if (!config.adapter.init_from.empty()) attach_initial_adapters(opened, trained, config.adapter, device);
-  int64_t position = 0;
+  if (!config.adapter.init_from.empty() && config.trains(Trainable::Kind::adapter))
+    attach_initial_adapters(opened, trained, config.adapter, device);
+  // Convolutions are numbered apart, so that a linear layer starts alike with them and without.
+  int64_t linears = 0;
+  int64_t convolutions = 1 << 19;
   for (const auto& [network, trainable] : trained) {
     if (trainable->kind != Trainable::Kind::adapter) continue;
-    const std::set<const LinearSite*> targets = targets_in(*network, trainable->targets, opened.info());
-    for (const auto& layer : network->linears) {
+    const std::set<const LinearSite*> targets =
+        targets_in(*network, trainable->targets, opened.info(), config.adapter.kind);
+    for (const auto& layer : network->layers()) {
+      int64_t& position = layer->window ? convolutions : linears;
       const Random random(config.train.seed, Purpose::adapter, position++);
       if (!layer->adapter && targets.contains(layer.get()))
         layer->adapter = fresh_adapter(config.adapter.kind, site_of(*network, *layer, device), random);
@@ -124,7 +153,7 @@ void attach_adapters(const Config& config, const OpenedModel& opened, const Adap
     }
     if (!is_adapted(*network)) {
       fail("The adapter ", config.adapter.kind.name, " takes none of the chosen layers in ", network->spec.folder,
-           ". Change adapter.targets, adapter.text_encoders or adapter.name.");
+           " of ", opened.info().name, ". Change adapter.targets, adapter.text_encoders or adapter.name.");
     }
   }
 }

@@ -9,6 +9,7 @@ namespace gesso {
 /// fresh ones on the other targets.
 void attach_adapters(const Config& config, const OpenedModel& opened, const AdapterControl& control, at::Device device);
 
+/// With the frozen ones, and the rows of new tokens.
 void detach_adapters(const OpenedModel& opened);
 
 struct RankCount {

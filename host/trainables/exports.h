@@ -9,11 +9,11 @@ namespace gesso {
 /// One of the files or folders in which a run gives out what it has trained.
 struct ExportForm {
   std::string ending;  ///< of its name
-  void (*write)(const fs::path& path, const OpenedModel& opened, at::ScalarType type, const Metadata& metadata);
+  std::function<void(const fs::path&, const OpenedModel&, at::ScalarType, const Metadata&)> write;
 };
 
-/// An adapter in kohya's form, and in diffusers' if it is of low rank. Trained weights as a diffusers folder, and as a
-/// single file if that was asked for.
+/// An adapter in kohya's form, and in diffusers' if it has one. Trained weights as a diffusers folder, and as a
+/// single file if that was asked for. A file for each new word.
 std::vector<ExportForm> export_forms(const Config& config);
 
 /// The same in words.

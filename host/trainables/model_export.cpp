@@ -28,7 +28,7 @@ bool is_trained(const Network& network) {
 
 /// By their declared names.
 LazyTensors current_weights(const OpenedModel& opened, const Network& network, at::ScalarType type) {
-  if (!is_trained(network)) return from_files(open_weights(network, opened.source().weights(network.spec)), type);
+  if (!is_trained(network)) return from_files(opened.tensors(network), type);
   LazyTensors tensors;
   for (const auto& weight : network.weights) {
     for (const WeightState::InFiles& part : weight->stored) {
@@ -75,6 +75,14 @@ void write_model_folder(const fs::path& folder, const OpenedModel& opened, at::S
     const auto index = configs.extract("model_index.json");
     for (const auto& [name, contents] : configs) write_file(temporary / name, contents);
     if (index) write_file(temporary / index.key(), index_of_parts(index.mapped(), temporary));
+  });
+}
+
+void write_side_network(const fs::path& folder, const OpenedModel& opened, at::ScalarType type) {
+  write_folder(folder, [&](const fs::path& temporary) {
+    write_safetensors(temporary / "diffusion_pytorch_model.safetensors",
+                      current_weights(opened, *opened.side_network(), type), {{"format", "pt"}});
+    write_file(temporary / "config.json", opened.source().configs().at(side_folder + "/config.json"));
   });
 }
 

@@ -9,6 +9,9 @@ namespace gesso {
 
 void write_model_folder(const fs::path& folder, const OpenedModel& opened, at::ScalarType type);
 
+/// For its diffusers class's from_pretrained.
+void write_side_network(const fs::path& folder, const OpenedModel& opened, at::ScalarType type);
+
 /// In the original layout, with the parts that the family's single files have.
 void write_single_file(const fs::path& file, const OpenedModel& opened, at::ScalarType type, const Metadata& metadata);
 

@@ -20,7 +20,12 @@ enum class Purpose : uint8_t {
   caption = 8,
   framing = 9,
   wording = 10,
-  objective = 11
+  objective = 11,
+  inpainting_mask = 12,
+  input_dropout = 13,
+  partner_latent = 14,
+  side_network = 15,
+  tokens = 16
 };
 
 /// SplitMix64, as a pure function of the seed, a purpose and a position. The standard library's distributions and

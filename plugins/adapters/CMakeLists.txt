@@ -1,1 +1,2 @@
-gesso_add_plugin(adapters SOURCES column_dora.cpp dora.cpp lokr.cpp lora.cpp plugin.cpp)
+gesso_add_plugin(adapters
+  SOURCES column_dora.cpp custom_diffusion.cpp dora.cpp locon.cpp loha.cpp lokr.cpp lora.cpp plugin.cpp side_networks.cpp)

@@ -128,8 +128,7 @@ class LokrKind final : public AdapterKind {
   }
 
   AdapterTraits traits(const Options& /*options*/) const override {
-    return {.has_rank = true,
-            .metadata = {{"ss_network_module", "lycoris.kohya"}, {"ss_network_args", R"({"algo": "lokr"})"}}};
+    return {.has_rank = true, .metadata = lycoris_metadata("lokr")};
   }
 
   std::unique_ptr<LayerAdapter> create(const AdapterSite& site, const Uniform& uniform,

@@ -9,8 +9,7 @@ ops::Lora joined(const AdapterSite& site, std::vector<StoredUpdate>& updates) {
   Tensors ups;
   for (StoredUpdate& stored : updates) {
     const ops::Lora part = take_update(site, stored);
-    const RowSpan& rows = stored.rows;
-    const Tensor up = at::constant_pad_nd(part.up * part.scale, {0, 0, rows.first, site.out - rows.first - rows.count});
+    const Tensor up = on_all_rows(part.up * part.scale, stored.rows, site);
     if (!downs.empty() && downs.back().equal(part.down)) {
       ups.back() += up;
     } else {
@@ -33,12 +32,18 @@ Tensor Lora::apply(ops::Linear layer, double strength, const Dropout& dropout) c
   return ops::run(layer);
 }
 
+Tensor Lora::added_to(const ops::Convolution& layer, const Dropout& dropout) const {
+  Tensor low = convolved(layer, update_.down);
+  if (dropout) low = dropout(low.movedim(1, -1)).movedim(-1, 1);
+  return at::conv2d(low, (update_.up * update_.scale).to(low.scalar_type()).unsqueeze(2).unsqueeze(3));
+}
+
 std::map<std::string, TensorMap> Lora::to_kohya(const AdapterSite& site) const {
   return {{"", kohya_tensors(update_, site, site.rows)}};
 }
 
 TensorMap kohya_tensors(const ops::Lora& update, const AdapterSite& site, const RowSpan& rows) {
-  return {{"lora_down.weight", site.as_stored(update.down)},
+  return {{"lora_down.weight", site.as_filters(update.down)},
           {"lora_up.weight", site.as_stored(rows.reordered(update.up))},
           {"alpha", alpha_tensor({update.down.size(0), update.scale})}};
 }

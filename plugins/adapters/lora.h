@@ -11,6 +11,7 @@ class Lora : public LayerAdapter {
 
   TensorMap tensors() const override { return {{"lora_down", update_.down}, {"lora_up", update_.up}}; }
   Tensor apply(ops::Linear layer, double strength, const Dropout& dropout) const override;
+  Tensor added_to(const ops::Convolution& layer, const Dropout& dropout) const override;
   std::optional<ops::Lora> low_rank() const override { return update_; }
   std::optional<RankAndScale> rank() const override { return RankAndScale{update_.down.size(0), update_.scale}; }
   std::map<std::string, TensorMap> to_kohya(const AdapterSite& site) const override;

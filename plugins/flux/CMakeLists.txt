@@ -1,1 +1,1 @@
-gesso_add_plugin(flux SOURCES files.cpp flux1.cpp flux2.cpp plugin.cpp transformer.cpp)
+gesso_add_plugin(flux SOURCES controlnet.cpp files.cpp flux1.cpp flux2.cpp plugin.cpp references.cpp transformer.cpp)

@@ -59,6 +59,12 @@ std::string usual_name(std::string name) {
   return name;
 }
 
+/// Than it has outputs, as Fill has.
+bool has_more_inputs(const StoredTensors& stored) {
+  const std::string output = "final_layer.linear.weight";
+  return stored.has(output) && stored.size("img_in.weight", 1) > stored.size(output);
+}
+
 std::string transformer_config(const StoredTensors& stored, Generation generation) {
   // The rotary axes are not stored, and are only known for heads of this width.
   constexpr int64_t head_width = 128;
@@ -73,16 +79,18 @@ std::string transformer_config(const StoredTensors& stored, Generation generatio
       {"in_channels", stored.size("img_in.weight", 1)},
       {"joint_attention_dim", stored.size("txt_in.weight", 1)},
       {"guidance_embeds", stored.has_under("guidance_in.")}};
+  if (has_more_inputs(stored)) fields.emplace_back("out_channels", stored.size("final_layer.linear.weight"));
   if (first) fields.emplace_back("pooled_projection_dim", stored.size("vector_in.in_layer.weight", 1));
   return json_object(fields);
 }
 
-std::string model_index(Generation generation, bool guided, bool distilled) {
+std::string model_index(const StoredTensors& stored, Generation generation, bool distilled) {
+  const bool guided = stored.has_under("guidance_in.");
   const auto from_transformers = [](const char* name) { return concat(R"(["transformers", ")", name, "\"]"); };
   std::vector<std::pair<std::string, Value>> fields{
       {"scheduler", R"(["diffusers", "FlowMatchEulerDiscreteScheduler"])"}};
   if (generation == Generation::flux1) {
-    fields.insert(fields.end(), {{"_class_name", "FluxPipeline"},
+    fields.insert(fields.end(), {{"_class_name", has_more_inputs(stored) ? "FluxFillPipeline" : "FluxPipeline"},
                                  {"transformer", R"(["diffusers", "FluxTransformer2DModel"])"},
                                  {"vae", R"(["diffusers", "AutoencoderKL"])"},
                                  {"text_encoder", from_transformers("CLIPTextModel")},
@@ -117,11 +125,10 @@ std::optional<Generation> generation_of(const ModelFiles& files) {
 void describe_single_file(ModelFiles& files, Generation generation, bool distilled) {
   if (files.single_file() == nullptr) return;
   const StoredTensors stored = parts::denoiser_tensors(*files.single_file());
-  const bool guided = stored.has_under("guidance_in.");
-  const bool shifts = guided || generation == Generation::flux2;
+  const bool shifts = stored.has_under("guidance_in.") || generation == Generation::flux2;
   files.locate("transformer", stored);
   files.describe("transformer/config.json", transformer_config(stored, generation));
-  files.describe("model_index.json", model_index(generation, guided, distilled));
+  files.describe("model_index.json", model_index(stored, generation, distilled));
   files.describe("scheduler/scheduler_config.json", json_object({{"_class_name", "FlowMatchEulerDiscreteScheduler"},
                                                                  {"shift", shifts ? 3.0 : 1.0},
                                                                  {"use_dynamic_shifting", shifts}}));

@@ -10,6 +10,7 @@
 
 #include "families.h"
 #include "files.h"
+#include "references.h"
 
 namespace flux {
 
@@ -64,9 +65,11 @@ class Flux2 final : public Model {
         shift_(parts::flow_shift(files.config("scheduler/scheduler_config.json"))),
         encoder_(parts::language_model_encoder(encoder_part(dev_, options), files, options, networks)),
         vae_({.folds = true}, files, options, networks),
-        transformer_(networks.add(denoiser_spec(Generation::flux2)), sizes_) {
+        transformer_(networks.add(denoiser_spec(Generation::flux2)), sizes_),
+        references_(flux2_references(vae_.reduction())) {
     const ConfigFile config = files.config("transformer/config.json");
     config.require("in_channels", sizes_.patch, vae_.channels(), "the VAE");
+    config.require("out_channels", sizes_.out, vae_.channels(), "the VAE");
     config.require("joint_attention_dim", sizes_.text, 3 * parts::qwen_width(files), "the text encoder");
   }
 
@@ -89,7 +92,10 @@ class Flux2 final : public Model {
                          {"ss_network_module", "networks.lora_flux_2"}}};
   }
 
-  const void* extension(std::string_view name) const override { return name == takes_row_gaps ? this : nullptr; }
+  const void* extension(std::string_view name) const override {
+    if (name == ImageInputs::name) return &references_;
+    return name == takes_row_gaps ? this : nullptr;
+  }
 
   std::vector<const TextEncoder*> text_encoders() const override { return {encoder_.get()}; }
 
@@ -104,7 +110,12 @@ class Flux2 final : public Model {
   }
 
   Tensor predict(const Tensor& noisy, const Tensor& time, const Conditioning& given) const override {
-    return transformer_(noisy, time, given.at("guidance"), given.at("text_encoder.hidden")).to(at::kFloat);
+    const Inputs inputs{.patches = noisy,
+                        .references = images_in(given),
+                        .sigma = time,
+                        .guidance = given.at("guidance"),
+                        .text = given.at("text_encoder.hidden")};
+    return transformer_(inputs).to(at::kFloat);
   }
 
   Tensor sample(const SampleRequest& request) const override {
@@ -120,6 +131,7 @@ class Flux2 final : public Model {
   std::unique_ptr<TextEncoder> encoder_;
   parts::Autoencoder vae_;
   Transformer transformer_;
+  ImageInputs references_;
 };
 
 class Flux2Family final : public Family {

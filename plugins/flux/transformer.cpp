@@ -129,16 +129,38 @@ struct SingleBlock {
   Linear linear2;
 };
 
-/// Text comes first. A patch stands at (0, row, column, 0) and a word at (0, 0, 0, index); FLUX.1 lacks the last axis.
-Tensors positions(int64_t words, const Tensor& patches) {
-  const Shape grid = patches.sizes().slice(2).vec();
-  const auto options = patches.options().dtype(at::kDouble);
+/// Text comes first. A word stands at (0, 0, 0, index), and a patch of image k at (k * spacing, row, column, 0).
+/// FLUX.1 lacks the last axis.
+Tensors positions(int64_t words, const Tensors& images, int64_t spacing) {
+  const auto options = images[0].options().dtype(at::kDouble);
   const Tensor zero = at::zeros({1}, options);
-  const auto join = [&](const Tensor& text, const Tensor& image) {
-    return at::cat({text.expand({words}), image.expand(grid).flatten()});
+  std::array<Tensors, 4> axes;
+  const auto add = [&](const Shape& grid, const Tensors& place) {
+    for (size_t axis = 0; axis < axes.size(); ++axis) axes[axis].push_back(place[axis].expand(grid).flatten());
   };
-  return {join(zero, zero), join(zero, at::arange(grid[0], options).unsqueeze(1)),
-          join(zero, at::arange(grid[1], options)), join(at::arange(words, options), zero)};
+  add({words}, {zero, zero, zero, at::arange(words, options)});
+  for (int64_t k = 0; k < std::ssize(images); ++k) {
+    const Shape grid = images[k].sizes().slice(2).vec();
+    add(grid, {k == 0 ? zero : zero + k * spacing, at::arange(grid[0], options).unsqueeze(1),
+               at::arange(grid[1], options), zero});
+  }
+  return {at::cat(axes[0]), at::cat(axes[1]), at::cat(axes[2]), at::cat(axes[3])};
+}
+
+Tensor joined_tokens(Tensors images) {
+  for (Tensor& image : images) image = tokens_of(image);
+  return images.size() == 1 ? images[0] : at::cat(images, 1);
+}
+
+/// Runs of blocks share a residual. As in diffusers their length is rounded up, so the last residuals may go unread.
+auto adding(const Tensors& residuals, size_t blocks) {
+  return [&residuals, blocks](size_t block, Tensor& tokens) {
+    if (!residuals.empty()) tokens = tokens + residuals[block / ((blocks + residuals.size() - 1) / residuals.size())];
+  };
+}
+
+auto keeping(Tensors& states) {
+  return [&states](size_t /*block*/, const Tensor& tokens) { states.push_back(tokens); };
 }
 
 }  // namespace
@@ -162,26 +184,26 @@ Sizes::Sizes(const ConfigFile& config, Generation generation)
       patch(config.size("in_channels", first ? 64 : 128)),
       text(config.size("joint_attention_dim", first ? 4096 : 15360)),
       pooled(config.size("pooled_projection_dim", 768)),
+      out(config.size("out_channels", patch)),
       rope_axes(parts::rotation_axes(config, "axes_dims_rope", first ? Shape{16, 56, 56} : Shape{32, 32, 32, 32},
                                      head_width)),
       rope_base(config.number("rope_theta", first ? 10000 : 2000)),
       guided(config.flag("guidance_embeds", !first)) {
   if (config.size("patch_size", 1) != 1) config.reject("patch_size", "1");
   if (config.number("eps", 1e-6) != 1e-6) config.reject("eps", "1e-6");
-  if (config.size("out_channels", patch) != patch) {
-    config.reject("out_channels", "it to equal in_channels (the Fill, Canny and Depth models are not supported)");
-  }
 }
 
-Transformer::Transformer(const Scope& scope, const Sizes& s)
+Transformer::Transformer(const Scope& scope, const Sizes& s, Role role)
     : sizes_(s),
       image_in_(scope / "x_embedder", s.patch, s.width, s.bias),
       text_in_(scope / "context_embedder", s.text, s.width, s.bias),
       text_modulation_(modulation_if(!s.first, scope / "double_stream_modulation_txt", 6, s)),
       image_modulation_(modulation_if(!s.first, scope / "double_stream_modulation_img", 6, s)),
-      single_modulation_(modulation_if(!s.first, scope / "single_stream_modulation", 3, s)),
-      final_modulation_(scope / "norm_out.linear", s.width, 2 * s.width, s.bias),
-      image_out_(scope / "proj_out", s.width, s.patch, s.bias) {
+      single_modulation_(modulation_if(!s.first, scope / "single_stream_modulation", 3, s)) {
+  if (role == Role::denoiser) {
+    final_modulation_ = Linear(scope / "norm_out.linear", s.width, 2 * s.width, s.bias);
+    image_out_ = Linear(scope / "proj_out", s.width, s.out, s.bias);
+  }
   const Scope embedders = scope / (s.first ? "time_text_embed" : "time_guidance_embed");
   time_in_ = parts::embedder(embedders / "timestep_embedder", time_features, s.width, s.bias);
   if (s.guided) guidance_in_ = parts::embedder(embedders / "guidance_embedder", time_features, s.width, s.bias);
@@ -196,22 +218,50 @@ Transformer::Transformer(const Scope& scope, const Sizes& s)
   }
 }
 
-Tensor Transformer::operator()(const Tensor& patches, const Tensor& sigma, const Tensor& guidance, const Tensor& text,
-                               const Tensor& pooled) const {
-  Tensor vec = time_in_(parts::sinusoids(1000 * sigma, time_features));
-  if (guidance_in_) vec = vec + guidance_in_(parts::sinusoids(1000 * guidance, time_features));
-  if (pooled_in_) vec = vec + pooled_in_(pooled);
-  vec = at::silu(vec);  // every modulation starts with this SiLU
-  const Tensor rotation = parts::rotation_table(positions(text.size(1), patches), sizes_.rope_axes, sizes_.rope_base);
+Tensor Transformer::conditioning_vector(const Inputs& inputs) const {
+  Tensor vec = time_in_(parts::sinusoids(1000 * inputs.sigma, time_features));
+  if (guidance_in_) vec = vec + guidance_in_(parts::sinusoids(1000 * inputs.guidance, time_features));
+  if (pooled_in_) vec = vec + pooled_in_(inputs.pooled);
+  return at::silu(vec);  // every modulation starts with this SiLU
+}
+
+Tensor Transformer::run_blocks(const Inputs& inputs, const Tensor& vec, const Tensor& control,
+                               const Visit& after_double, const Visit& after_single) const {
+  Tensors images{inputs.patches};
+  images.insert(images.end(), inputs.references.begin(), inputs.references.end());
+  const Tensor rotation = parts::rotation_table(positions(inputs.text.size(1), images, sizes_.first ? 1 : 10),
+                                                sizes_.rope_axes, sizes_.rope_base);
   const Tensors vecs{text_modulation_(vec), image_modulation_(vec), single_modulation_(vec)};
 
-  Tensors streams{text_in_(text), image_in_(patches.flatten(2).mT())};
-  for (const Block& block : double_blocks_) streams = block({streams[0], streams[1], vecs[0], vecs[1], rotation});
+  Tensors streams{text_in_(inputs.text), image_in_(joined_tokens(images))};
+  if (control.defined()) streams[1] = streams[1] + control;
+  for (size_t i = 0; i < double_blocks_.size(); ++i) {
+    streams = double_blocks_[i]({streams[0], streams[1], vecs[0], vecs[1], rotation});
+    after_double(i, streams[1]);
+  }
   Tensor x = at::cat(std::exchange(streams, {}), 1);
-  for (const Block& block : single_blocks_) x = block({x, vecs[2], rotation})[0];
+  for (size_t i = 0; i < single_blocks_.size(); ++i) {
+    x = single_blocks_[i]({x, vecs[2], rotation})[0];
+    after_single(i, x);
+  }
+  return x;
+}
 
+Tensor Transformer::operator()(const Inputs& inputs, const AfterBlocks& residuals) const {
+  const Tensor vec = conditioning_vector(inputs);
+  const Tensor x = run_blocks(inputs, vec, {}, adding(residuals.double_blocks, double_blocks_.size()),
+                              adding(residuals.single_blocks, single_blocks_.size()));
+
+  const at::IntArrayRef grid = inputs.patches.sizes().slice(2);
+  const Tensor target = x.narrow(1, inputs.text.size(1), grid[0] * grid[1]);
   const auto [scale, shift] = unpack<2>(final_modulation_(vec).chunk(2, -1));  // diffusers' order, in this layer alone
-  return image_out_(ops::norm_modulate(x.slice(1, text.size(1)), shift, scale)).mT().reshape(patches.sizes());
+  return image_out_(ops::norm_modulate(target, shift, scale)).mT().reshape({-1, sizes_.out, grid[0], grid[1]});
+}
+
+AfterBlocks Transformer::states(const Inputs& inputs, const Tensor& control) const {
+  AfterBlocks all;
+  run_blocks(inputs, conditioning_vector(inputs), control, keeping(all.double_blocks), keeping(all.single_blocks));
+  return all;
 }
 
 }  // namespace flux

@@ -31,28 +31,53 @@ struct Sizes {
   int64_t mlp, mlp_in;  ///< the features after the activation, and before it
   int64_t double_blocks, single_blocks;
   int64_t patch, text, pooled;  ///< the features of each input
+  int64_t out;                  ///< those of a predicted patch
   gesso::Shape rope_axes;
   double rope_base;
   bool guided;
 };
 
+struct Inputs {
+  Tensor patches;             ///< [B, features, rows, columns]
+  gesso::Tensors references;  ///< the same, each with rows and columns of its own
+  Tensor sigma, guidance;     ///< [B]
+  Tensor text, pooled;
+};
+
+/// Tokens that belong after blocks: the image's for double blocks, and the text's and the image's for single ones.
+struct AfterBlocks {
+  gesso::Tensors double_blocks, single_blocks;
+};
+
 class Transformer {
  public:
-  Transformer(const gesso::Scope& scope, const Sizes& sizes);
+  /// That of a side network has no output layers, and gives only `states`.
+  Transformer(const gesso::Scope& scope, const Sizes& sizes, gesso::Role role = gesso::Role::denoiser);
 
-  /// `patches` is [B, features, rows, columns], and so is the result. `sigma` and `guidance` are [B].
-  Tensor operator()(const Tensor& patches, const Tensor& sigma, const Tensor& guidance, const Tensor& text,
-                    const Tensor& pooled = {}) const;
+  /// [B, features, rows, columns]. Each of a ControlNet's `residuals` is added after a run of blocks.
+  Tensor operator()(const Inputs& inputs, const AfterBlocks& residuals = {}) const;
+
+  /// What each block gives, if `control` is added to the image's tokens before the first.
+  AfterBlocks states(const Inputs& inputs, const Tensor& control) const;
 
  private:
   using Layer = std::function<Tensor(const Tensor&)>;
+  /// May replace the tokens that a block has given.
+  using Visit = std::function<void(size_t block, Tensor& tokens)>;
+
+  Tensor conditioning_vector(const Inputs& inputs) const;
+  Tensor run_blocks(const Inputs& inputs, const Tensor& vec, const Tensor& control, const Visit& after_double,
+                    const Visit& after_single) const;
 
   Sizes sizes_;
   gesso::Linear image_in_, text_in_;
   Layer time_in_, guidance_in_, pooled_in_;
   Layer text_modulation_, image_modulation_, single_modulation_;
   std::vector<gesso::Block> double_blocks_, single_blocks_;
-  gesso::Linear final_modulation_, image_out_;
+  Layer final_modulation_, image_out_;
 };
+
+/// [B, features, rows, columns] as [B, tokens, features].
+inline Tensor tokens_of(const Tensor& patches) { return patches.flatten(2).mT(); }
 
 }  // namespace flux

@@ -1,1 +1,1 @@
-gesso_add_plugin(objectives SOURCES denoising.cpp)
+gesso_add_plugin(objectives SOURCES consistency.cpp denoising.cpp plugin.cpp preference.cpp slider.cpp)

@@ -1,11 +1,9 @@
 // The usual loss: the error of the denoiser's answer for a noised latent.
 
-#include <gesso/objective.h>
-#include <gesso/plugin.h>
+#include "objectives.h"
 
+namespace objectives {
 namespace {
-
-using namespace gesso;
 
 /// Hang et al. (2023) weigh the error in the clean latent by min(SNR, gamma). This is that weight for the error in
 /// whatever the model predicts.
@@ -50,20 +48,18 @@ class Denoising final : public Objective {
   std::map<std::string, double> draw(const Model& model, double position, uint64_t /*seed*/,
                                      const Options& options) const override {
     const NoiseLevel level = model.noise_level(position);
-    return {{"time", level.time},
-            {"alpha", level.signal},
-            {"sigma", level.noise},
-            {"target_signal", level.target_signal},
-            {"target_noise", level.target_noise},
-            {"snr_weight", min_snr_weight(level, options.get<double>("min_snr"))},
-            {"huber_c", huber_threshold(options, level, position)}};
+    std::map<std::string, double> numbers = numbers_of(level);
+    numbers["snr_weight"] = min_snr_weight(level, options.get<double>("min_snr"));
+    numbers["huber_c"] = huber_threshold(options, level, position);
+    return numbers;
   }
 
   Tensor loss(ObjectivePass& pass, const Options& options) const override {
     const auto of = [&](const char* name) { return pass.batch().at(name); };
-    const Tensor noisy = of("alpha") * of("latents") + of("sigma") * of("noise");
-    const Tensor target = of("target_signal") * of("latents") + of("target_noise") * of("noise");
-    const Tensor error = pass.predict(noisy, of("time"), pass.conditioning()) - target;
+    const Level level(pass.batch());
+    const Tensor noisy = level.noised(of("latents"), of("noise"));
+    const Tensor target = level.target(of("latents"), of("noise"));
+    const Tensor error = pass.predict(noisy, level.time, pass.conditioning()) - target;
     const Tensor costs = error_cost(error, options.get<std::string>("loss"), of("huber_c"));
     return (costs * (of("mask") * of("snr_weight"))).mean({1, 2, 3});
   }
@@ -78,6 +74,6 @@ class Denoising final : public Objective {
 
 }  // namespace
 
-GESSO_PLUGIN("objectives", GESSO_VERSION, "objective:denoising") {
-  registry.add("denoising", std::make_unique<Denoising>());
-}
+std::unique_ptr<Objective> denoising() { return std::make_unique<Denoising>(); }
+
+}  // namespace objectives

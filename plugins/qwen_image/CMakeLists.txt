@@ -1,1 +1,2 @@
-gesso_add_plugin(qwen_image SOURCES files.cpp qwen_image.cpp transformer.cpp)
+gesso_add_plugin(qwen_image SOURCES
+  edit_encoder.cpp files.cpp qwen_image.cpp resize.cpp transformer.cpp vision_tower.cpp)

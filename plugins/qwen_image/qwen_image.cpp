@@ -1,11 +1,13 @@
-// Qwen-Image: how the encoder, the VAE and the denoiser fit together.
+// Qwen-Image and Qwen-Image-Edit: how the encoder, the VAE and the denoiser fit together.
 
 #include <gesso/parts/flow_model.h>
 #include <gesso/parts/miniature.h>
 #include <gesso/parts/text_encoders.h>
 #include <gesso/plugin.h>
 
+#include "edit_encoder.h"
 #include "files.h"
+#include "resize.h"
 #include "transformer.h"
 
 namespace qwen_image {
@@ -13,18 +15,22 @@ namespace {
 
 using namespace gesso;
 
-parts::QwenPart encoder_part(const Options& options) {
-  return parts::with_describing_template({.kind = parts::QwenPart::Kind::qwen2_5_vl,
-                                          .length = parts::token_count(options, 512, 1024),
-                                          .tokenizer_on_hub = "Qwen/Qwen-Image/tokenizer"});
+std::unique_ptr<TextEncoder> encoder(Edit edit, ModelFiles& files, const Options& options, Networks& networks) {
+  const parts::QwenPart part = parts::with_describing_template({.kind = parts::QwenPart::Kind::qwen2_5_vl,
+                                                                .length = parts::token_count(options, 512, 1024),
+                                                                .tokenizer_on_hub = "Qwen/Qwen-Image/tokenizer"});
+  return edit == Edit::none ? parts::qwen_encoder(part, files, options, networks)
+                            : edit_encoder(edit, part, files, options, networks);
 }
 
 class QwenImage final : public parts::FlowModel {
  public:
-  QwenImage(ModelFiles& files, const Options& options, Networks& networks)
-      : FlowModel{parts::qwen_encoder(encoder_part(options), files, options, networks),
-                  parts::Autoencoder::of_qwen_image(files, options, networks),
+  QwenImage(Edit edit, ModelFiles& files, const Options& options, Networks& networks)
+      : FlowModel{encoder(edit, files, options, networks), parts::Autoencoder::of_qwen_image(files, options, networks),
                   files.config("scheduler/scheduler_config.json")},
+        edit_(edit),
+        inputs_{.most = edit == Edit::plus ? most_references : 1,
+                .reference_size = [](Extent image, Extent) { return with_area_of(reference_side, image); }},
         sizes_(files.config("transformer/config.json")),
         transformer_(networks.add(denoiser_spec()), sizes_) {
     const ConfigFile config = files.config("transformer/config.json");
@@ -32,13 +38,19 @@ class QwenImage final : public parts::FlowModel {
     config.require("joint_attention_dim", sizes_.text, parts::qwen_width(files), "the text encoder");
   }
 
+  const void* extension(std::string_view name) const override {
+    return name == ImageInputs::name && edit_ != Edit::none ? &inputs_ : FlowModel::extension(name);
+  }
+
   ModelInfo info() const override {
-    return completed({.name = "Qwen-Image",
+    using Names = std::vector<std::string>;
+    return completed({.name = release(),
                       .sampling_steps = 50,
                       .sampling_guidance = 4,
                       .default_negative_prompt = " ",
                       .target_presets = {{"default", {"*.attn.*", "*_mlp.*"}}, {"attention", {"*.attn.*"}}},
-                      .metadata = {{"modelspec.architecture", "Qwen-Image"},
+                      .single_file_markers = sizes_.references_at_zero ? Names{zero_time_marker} : Names(),
+                      .metadata = {{"modelspec.architecture", release()},
                                    {"modelspec.implementation", "https://github.com/QwenLM/Qwen-Image"},
                                    {"ss_base_model_version", "qwen_image"},
                                    {"ss_network_module", "networks.lora_qwen_image"}}});
@@ -46,10 +58,17 @@ class QwenImage final : public parts::FlowModel {
 
   Tensor predict(const Tensor& noisy, const Tensor& time, const Conditioning& given) const override {
     const Tensor text = given.at("text_encoder.hidden");
-    return parts::unfold_patches(transformer_(parts::fold_patches(noisy), time, text, text_mask(given))).to(at::kFloat);
+    Tensors images{parts::fold_patches(noisy)};
+    if (edit_ != Edit::none) std::ranges::transform(images_in(given), std::back_inserter(images), parts::fold_patches);
+    return parts::unfold_patches(transformer_(images, time, text, text_mask(given))).to(at::kFloat);
   }
 
  private:
+  std::string release() const {
+    if (edit_ == Edit::plus) return sizes_.references_at_zero ? "Qwen-Image-Edit-2511" : "Qwen-Image-Edit-2509";
+    return edit_ == Edit::first ? "Qwen-Image-Edit" : "Qwen-Image";
+  }
+
   /// CFG, after which each patch gets back the length that it has for the prompt alone.
   parts::Denoiser guide(const SampleRequest& request) const override {
     if (!request.negative || request.guidance <= 1) return FlowModel::guide(request);
@@ -62,27 +81,27 @@ class QwenImage final : public parts::FlowModel {
     };
   }
 
+  Edit edit_;
+  ImageInputs inputs_;
   Sizes sizes_;
   Transformer transformer_;
 };
 
 class QwenImageFamily final : public Family {
  public:
-  std::string summary() const override { return "Qwen-Image and Qwen-Image-2512"; }
+  std::string summary() const override { return "Qwen-Image, its 2512, and Qwen-Image-Edit"; }
   std::vector<std::string> wrap_classes() const override { return {block_class, modulation_class}; }
   std::vector<Exclusion> exclusions() const override { return {}; }
 
   std::vector<Option> options() const override {
-    return {parts::part_option("vae", "the VAE"), parts::part_option("llm", "the text encoder, Qwen2.5-VL-7B")};
+    return {parts::part_option("vae", "the VAE"), parts::part_option("llm", "the text encoder, Qwen2.5-VL-7B"),
+            edit_option()};
   }
 
-  bool recognises(const ModelFiles& files) const override {
-    return parts::pipeline_class(files) == "QwenImagePipeline" || is_single_file(files);
-  }
+  bool recognises(const ModelFiles& files) const override { return is_qwen_image(files); }
 
   std::unique_ptr<Model> open(ModelFiles& files, const Options& options, Networks& networks) const override {
-    describe_single_file(files);
-    return std::make_unique<QwenImage>(files, options, networks);
+    return std::make_unique<QwenImage>(describe(files, options), files, options, networks);
   }
 
   TextFiles miniature() const override {

@@ -16,7 +16,7 @@ struct Modulation {
   Modulation(const Scope& scope, int64_t width)
       : text(scope / "txt_mod.1", width, 6 * width), image(scope / "img_mod.1", width, 6 * width) {}
 
-  Tensors operator()(const Tensors& inputs) const { return {text(inputs[0]), image(inputs[0])}; }
+  Tensors operator()(const Tensors& inputs) const { return {text(inputs[0]), image(inputs.back())}; }
 
   Linear text, image;
 };
@@ -62,22 +62,29 @@ struct Stream {
   Linear out, mlp_in, mlp_out;
 };
 
-/// It gives the image, and then the text; but nothing reads the last block's text.
+/// It gives the image, and then the text; but nothing reads the last block's text. References with a modulation of
+/// their own are a third stream, which has the image's weights and ends as the text does.
 struct TransformerBlock {
   TransformerBlock(const Scope& scope, const Sizes& sizes, bool last)
       : last(last), text(scope, text_names, sizes, !last), image(scope, image_names, sizes, true) {}
 
   Tensors operator()(const Tensors& inputs) const {
     const auto [img, txt, txt_vec, img_vec, rotation, mask] = unpack<6>(inputs);
+    const Tensor ref = inputs.size() > 6 ? inputs[6] : Tensor();
     const Tensors txt_mod = ops::chunk(txt_vec, 6, -1);
     const Tensors img_mod = ops::chunk(img_vec, 6, -1);
-    const ops::JointAttention attention{
+    const Tensors ref_mod = ref.defined() ? ops::chunk(inputs[7], 6, -1) : Tensors();
+    ops::JointAttention attention{
         .streams = {text.before_attention(txt, txt_mod), image.before_attention(img, img_mod)},
         .rotation = rotation,
         .mask = mask};
-    const Tensors attended = ops::split(ops::run(attention), {txt.size(1), img.size(1)}, 1);
+    if (ref.defined()) attention.streams.push_back(image.before_attention(ref, ref_mod));
+    Shape lengths;
+    for (const auto& stream : attention.streams) lengths.push_back(stream.q.size(1));
+    const Tensors attended = ops::split(ops::run(attention), lengths, 1);
     Tensors results{image.after_attention(img, img_mod, attended[1])};
     if (!last) results.push_back(text.after_attention(txt, txt_mod, attended[0]));
+    if (!last && ref.defined()) results.push_back(image.after_attention(ref, ref_mod, attended[2]));
     return results;
   }
 
@@ -85,13 +92,26 @@ struct TransformerBlock {
   Stream text, image;
 };
 
-/// Text comes first. Patches are numbered from the image's centre, and words follow them along the diagonal.
-Tensors positions(int64_t words, const Tensor& patches) {
-  const auto [rows, columns] = parts::patch_positions(patches);
-  const int64_t first = std::max(patches.size(2), patches.size(3)) / 2;
-  const Tensor text = at::arange(first, first + words, rows.options());
-  return {at::cat({text, at::zeros_like(rows)}), at::cat({text, rows - (patches.size(2) + 1) / 2}),
-          at::cat({text, columns - (patches.size(3) + 1) / 2})};
+/// Text comes first. Patches are numbered from their image's centre, and words follow them all along the diagonal.
+Tensors positions(int64_t words, const Tensors& images) {
+  int64_t first = 0;
+  for (const Tensor& image : images) first = std::max({first, image.size(2) / 2, image.size(3) / 2});
+  const Tensor text = at::arange(first, first + words, images[0].options().dtype(at::kDouble));
+  std::array<Tensors, 3> axes{Tensors{text}, Tensors{text}, Tensors{text}};
+  for (int64_t index = 0; const Tensor& image : images) {
+    const auto [rows, columns] = parts::patch_positions(image);
+    axes[0].push_back(at::full_like(rows, index++));
+    axes[1].push_back(rows - (image.size(2) + 1) / 2);
+    axes[2].push_back(columns - (image.size(3) + 1) / 2);
+  }
+  return {at::cat(axes[0]), at::cat(axes[1]), at::cat(axes[2])};
+}
+
+/// [B, T, features]
+Tensor tokens_of(at::TensorList images) {
+  Tensors each;
+  for (const Tensor& image : images) each.push_back(image.flatten(2).mT());
+  return each.size() == 1 ? each[0] : at::cat(each, 1);
 }
 
 }  // namespace
@@ -103,11 +123,12 @@ Sizes::Sizes(const ConfigFile& config)
       layers(config.integer("num_layers", 60)),
       patch(config.size("in_channels", 64)),
       text(config.size("joint_attention_dim", 3584)),
-      rope_axes(parts::rotation_axes(config, "axes_dims_rope", {16, 56, 56}, head_width)) {
+      rope_axes(parts::rotation_axes(config, "axes_dims_rope", {16, 56, 56}, head_width)),
+      references_at_zero(config.flag("zero_cond_t", false)) {
   if (config.size("patch_size", 2) != 2) config.reject("patch_size", "2");
   if (4 * config.size("out_channels", 16) != patch) config.reject("out_channels", "a quarter of in_channels");
-  for (const char* key : {"guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope"}) {
-    if (config.flag(key, false)) config.reject(key, "false (the Edit and Layered models are not supported)");
+  for (const char* key : {"guidance_embeds", "use_additional_t_cond", "use_layer3d_rope"}) {
+    if (config.flag(key, false)) config.reject(key, "false (the Layered model is not supported)");
   }
 }
 
@@ -126,20 +147,30 @@ Transformer::Transformer(const Scope& scope, const Sizes& s)
   }
 }
 
-Tensor Transformer::operator()(const Tensor& patches, const Tensor& sigma, const Tensor& text,
+Tensor Transformer::operator()(const Tensors& images, const Tensor& sigma, const Tensor& text,
                                const Tensor& mask) const {
-  const Tensor vec = at::silu(time_in_(parts::sinusoids(1000 * sigma, time_features)));
-  const Tensor rotation = parts::rotation_table(positions(text.size(1), patches), sizes_.rope_axes, 10000);
-  const Tensor keys = parts::key_mask(mask, 0, patches.size(2) * patches.size(3));
+  const Tensor& target = images[0];
+  const bool apart = sizes_.references_at_zero && images.size() > 1;
+  const Tensor times = apart ? at::cat({sigma, at::zeros_like(sigma)}) : sigma;
+  const Tensor image_vec = at::silu(time_in_(parts::sinusoids(1000 * times, time_features)));
+  const Tensor vec = apart ? image_vec.chunk(2)[0] : image_vec;
+  const Tensor rotation = parts::rotation_table(positions(text.size(1), images), sizes_.rope_axes, 10000);
+  const Tensor keys = parts::key_mask(mask, 0, rotation.size(0) - text.size(1));
 
-  Tensors streams{image_in_(patches.flatten(2).mT()),
+  Tensors streams{image_in_(apart ? tokens_of(target) : tokens_of(images)),
                   text_in_(ops::run(ops::RmsNorm{text.to(text_norm_.type()), text_norm_}))};
+  if (apart) streams.push_back(image_in_(tokens_of(at::TensorList(images).slice(1))));
   for (const auto& [modulation, block] : layers_) {
-    const Tensors vecs = modulation({vec});
-    streams = block({streams[0], streams[1], vecs[0], vecs[1], rotation, keys});
+    const auto [text_mod, image_mod] = unpack<2>(modulation(apart ? Tensors{vec, image_vec} : Tensors{vec}));
+    const Tensors mods = apart ? image_mod.chunk(2) : Tensors{image_mod};
+    Tensors inputs{streams[0], streams[1], text_mod, mods[0], rotation, keys};
+    if (apart) inputs.insert(inputs.end(), {streams[2], mods[1]});
+    streams = block(inputs);
   }
+  const int64_t tokens = target.size(2) * target.size(3);
+  const Tensor own = streams[0].size(1) == tokens ? streams[0] : streams[0].narrow(1, 0, tokens);
   const auto [scale, shift] = unpack<2>(final_modulation_(vec).chunk(2, -1));
-  return image_out_(ops::norm_modulate(streams[0], shift, scale)).mT().reshape(patches.sizes());
+  return image_out_(ops::norm_modulate(own, shift, scale)).mT().reshape(target.sizes());
 }
 
 }  // namespace qwen_image

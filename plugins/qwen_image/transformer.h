@@ -6,6 +6,7 @@
 namespace qwen_image {
 
 using gesso::Tensor;
+using gesso::Tensors;
 
 inline constexpr const char* block_class = "QwenImageTransformerBlock";
 /// A layer's two modulations are a third of its weights, and read only the timestep. So they are a block of their own.
@@ -17,14 +18,16 @@ struct Sizes {
   int64_t heads, head_width, width, layers;
   int64_t patch, text;  ///< the features of each input
   gesso::Shape rope_axes;
+  bool references_at_zero;  ///< whether their tokens are modulated with the timestep 0
 };
 
 class Transformer {
  public:
   Transformer(const gesso::Scope& scope, const Sizes& sizes);
 
-  /// `patches` is [B, features, rows, columns], and so is the result. `text` has a `mask` [B, T], or none.
-  Tensor operator()(const Tensor& patches, const Tensor& sigma, const Tensor& text, const Tensor& mask) const;
+  /// `images` are the target and then its references, each [B, features, rows, columns]. The result is like the target.
+  /// `text` has a `mask` [B, T], or none.
+  Tensor operator()(const Tensors& images, const Tensor& sigma, const Tensor& text, const Tensor& mask) const;
 
  private:
   struct Layer {

@@ -1,1 +1,1 @@
-gesso_add_plugin(sd3 SOURCES files.cpp sd3.cpp transformer.cpp)
+gesso_add_plugin(sd3 SOURCES controlnet.cpp files.cpp sd3.cpp transformer.cpp)

@@ -1,12 +1,14 @@
 // SD3 and SD3.5: how the encoders, the VAE, the denoiser and the sampler fit together.
 
 #include <gesso/buffers.h>
+#include <gesso/image_inputs.h>
 #include <gesso/parts/autoencoder.h>
 #include <gesso/parts/flow.h>
 #include <gesso/parts/miniature.h>
 #include <gesso/parts/text_encoders.h>
 #include <gesso/plugin.h>
 
+#include "controlnet.h"
 #include "files.h"
 #include "transformer.h"
 
@@ -25,7 +27,7 @@ parts::ClipPart clip_part(const std::string& folder, const std::string& option, 
 
 class Sd3 final : public Model {
  public:
-  Sd3(ModelFiles& files, const Options& options, Networks& networks, bool with_t5)
+  Sd3(ModelFiles& files, const Options& options, Networks& networks, bool with_t5, const SideRequest* side)
       : sizes_(files.config("transformer/config.json")),
         t5_tokens_(parts::token_count(options, 256, 512)),
         shift_(parts::flow_shift(files.config("scheduler/scheduler_config.json"))),
@@ -46,6 +48,7 @@ class Sd3 final : public Model {
     if (t5_)
       config.require("joint_attention_dim", sizes_.text, files.config(t5_folder + "/config.json").size("d_model"),
                      "T5");
+    if (side != nullptr) controlnet_.emplace(*side, sizes_, files, networks);
   }
 
   ModelInfo info() const override {
@@ -68,7 +71,10 @@ class Sd3 final : public Model {
                      {"ss_network_module", "networks.lora_sd3"}}};
   }
 
-  const void* extension(std::string_view name) const override { return name == takes_row_gaps ? this : nullptr; }
+  const void* extension(std::string_view name) const override {
+    if (name == ImageInputs::name && controlnet_) return &control_image_;
+    return name == takes_row_gaps ? this : nullptr;
+  }
 
   std::vector<const TextEncoder*> text_encoders() const override {
     std::vector<const TextEncoder*> encoders{clip_l_.get(), clip_g_.get()};
@@ -93,7 +99,9 @@ class Sd3 final : public Model {
     const Tensor clip = both("hidden");
     const Tensor t5 = t5_ ? given.at(t5_folder + ".hidden") : clip.new_zeros({clip.size(0), t5_tokens_, sizes_.text});
     const Tensor text = at::cat({at::constant_pad_nd(clip, {0, sizes_.text - clip.size(2)}), t5}, 1);
-    return transformer_(noisy, time, text, both("pooled")).to(at::kFloat);
+    const Inputs inputs{.latents = noisy, .sigma = time, .text = text, .pooled = both("pooled")};
+    return transformer_(inputs, controlnet_ ? (*controlnet_)(inputs, given.at(image_name(0))) : Tensors())
+        .to(at::kFloat);
   }
 
   Tensor sample(const SampleRequest& request) const override {
@@ -114,9 +122,22 @@ class Sd3 final : public Model {
   std::unique_ptr<TextEncoder> clip_l_, clip_g_, t5_;
   parts::Autoencoder vae_;
   Transformer transformer_;
+  std::optional<ControlNet> controlnet_;
+  ImageInputs control_image_{.use = ImageInputs::Use::control_latents};
 };
 
-class Sd3Family final : public Family {
+std::unique_ptr<Model> open_sd3(ModelFiles& files, const Options& options, Networks& networks,
+                                const SideRequest* side) {
+  const bool* chosen = options.find<bool>("use_t5");
+  if (chosen != nullptr && !*chosen && options.find<std::string>("t5") != nullptr) {
+    fail("model.t5 names a file, but model.use_t5 is false. Keep one.");
+  }
+  const bool with_t5 = chosen != nullptr ? *chosen : parts::has_part(parts::t5_source(t5_folder), files, options);
+  describe_single_file(files, with_t5);
+  return std::make_unique<Sd3>(files, options, networks, with_t5, side);
+}
+
+class Sd3Family final : public Family, public SideNetworks {
  public:
   std::string summary() const override { return "SD3 medium, and SD3.5 medium and large"; }
   std::vector<std::string> wrap_classes() const override { return {joint_block_class}; }
@@ -141,13 +162,24 @@ class Sd3Family final : public Family {
   }
 
   std::unique_ptr<Model> open(ModelFiles& files, const Options& options, Networks& networks) const override {
-    const bool* chosen = options.find<bool>("use_t5");
-    if (chosen != nullptr && !*chosen && options.find<std::string>("t5") != nullptr) {
-      fail("model.t5 names a file, but model.use_t5 is false. Keep one.");
-    }
-    const bool with_t5 = chosen != nullptr ? *chosen : parts::has_part(parts::t5_source(t5_folder), files, options);
-    describe_single_file(files, with_t5);
-    return std::make_unique<Sd3>(files, options, networks, with_t5);
+    return open_sd3(files, options, networks, nullptr);
+  }
+
+  const void* extension(std::string_view wanted) const override {
+    return wanted == SideNetworks::name ? static_cast<const SideNetworks*>(this) : nullptr;
+  }
+
+  std::vector<std::string> kinds() const override { return {"controlnet"}; }
+  std::string kind_of(const StoredTensors& tensors) const override {
+    return ControlNet::is_in(tensors) ? kinds()[0] : "";
+  }
+  Start start(const std::string& /*kind*/, const std::string& tensor) const override {
+    return ControlNet::start(tensor);
+  }
+
+  std::unique_ptr<Model> open_with(const SideRequest& request, ModelFiles& files, const Options& options,
+                                   Networks& networks) const override {
+    return open_sd3(files, options, networks, &request);
   }
 
   TextFiles miniature() const override {

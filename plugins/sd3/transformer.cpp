@@ -16,7 +16,7 @@ constexpr int64_t time_features = 256;
 struct PatchEmbed {
   PatchEmbed(const Scope& scope, const Sizes& s)
       : side(s.table_side),
-        projection(scope / "proj", s.channels, s.width, {.size = 2, .stride = 2, .padding = 0}),
+        projection(scope / "proj", s.channels, s.width, patch_window),
         table(scope.buffer("pos_embed", {1, side * side, s.width})) {}
 
   Tensors operator()(const Tensors& inputs) const {
@@ -80,15 +80,23 @@ struct Tail {
 };
 
 /// A modulation is shift, scale and gate for attention, then for the MLP, then for any second attention.
-/// The last block gives no text: its text modulation is a scale and a shift.
+/// The last block gives no text. The denoiser's is `pre_only`: its text modulation is a scale and a shift. A
+/// ControlNet's is stored as the others are.
 struct JointBlock {
-  JointBlock(const Scope& scope, const Sizes& s, bool dual, bool last)
-      : image_modulation(scope / "norm1.linear", s.width, (dual ? 9 : 6) * s.width),
-        text_modulation(scope / "norm1_context.linear", s.width, (last ? 2 : 6) * s.width),
+  JointBlock(const Scope& scope, const Sizes& s, bool dual, bool last, Role role)
+      : pre_only(last && role == Role::denoiser),
+        image_modulation(scope / "norm1.linear", s.width, (dual ? 9 : 6) * s.width),
+        text_modulation(scope / "norm1_context.linear", s.width, (pre_only ? 2 : 6) * s.width),
         image_heads(scope / "attn", false, s),
         text_heads(scope / "attn", true, s),
         image_tail(scope / "attn.to_out.0", scope / "ff", s.width) {
-    if (!last) text_tail.emplace(scope / "attn.to_add_out", scope / "ff_context", s.width);
+    const Scope text_out = scope / "attn.to_add_out";
+    const Scope text_mlp = scope / "ff_context";
+    if (!last) {
+      text_tail.emplace(text_out, text_mlp, s.width);
+    } else if (!pre_only) {
+      const Tail only_declared(text_out.unused(), text_mlp.unused(), s.width);
+    }
     if (!dual) return;
     second_heads.emplace(scope / "attn2", false, s);
     second_out.emplace(scope / "attn2.to_out.0", s.width, s.width);
@@ -97,8 +105,8 @@ struct JointBlock {
   Tensors operator()(const Tensors& inputs) const {
     const auto [image, text, vec] = unpack<3>(inputs);
     const Tensors image_mod = ops::chunk(image_modulation(vec), second_heads ? 9 : 6, -1);
-    Tensors text_mod = ops::chunk(text_modulation(vec), text_tail ? 6 : 2, -1);
-    if (!text_tail) std::swap(text_mod[0], text_mod[1]);
+    Tensors text_mod = ops::chunk(text_modulation(vec), pre_only ? 2 : 6, -1);
+    if (pre_only) std::swap(text_mod[0], text_mod[1]);
 
     const ops::JointAttention joint{{image_heads(ops::norm_modulate(image, image_mod[0], image_mod[1])),
                                      text_heads(ops::norm_modulate(text, text_mod[0], text_mod[1]))}};
@@ -115,6 +123,7 @@ struct JointBlock {
     return outputs;
   }
 
+  bool pre_only;
   Linear image_modulation, text_modulation;
   Projections image_heads, text_heads;
   Tail image_tail;
@@ -140,27 +149,55 @@ Sizes::Sizes(const ConfigFile& config)
   for (const Shape& row : config.integer_rows("dual_attention_layers")) dual.insert(row.begin(), row.end());
 }
 
-Transformer::Transformer(const Scope& scope, const Sizes& s)
+Transformer::Transformer(const Scope& scope, const Sizes& s, Role role)
     : image_in_((scope / "pos_embed").block<PatchEmbed>(patch_embed_class, s)),
       text_in_(scope / "context_embedder", s.text, s.width),
       time_in_(parts::embedder(scope / "time_text_embed.timestep_embedder", time_features, s.width)),
-      pooled_in_(parts::embedder(scope / "time_text_embed.text_embedder", s.pooled, s.width)),
-      final_modulation_(scope / "norm_out.linear", s.width, 2 * s.width),
-      image_out_(scope / "proj_out", s.width, 4 * s.channels) {
+      pooled_in_(parts::embedder(scope / "time_text_embed.text_embedder", s.pooled, s.width)) {
+  if (role == Role::denoiser) {
+    final_modulation_ = Linear(scope / "norm_out.linear", s.width, 2 * s.width);
+    image_out_ = Linear(scope / "proj_out", s.width, 4 * s.channels);
+  }
   for (int64_t i = 0; i < s.depth; ++i) {
     blocks_.push_back((scope / "transformer_blocks" / i)
-                          .block<JointBlock>(joint_block_class, s, s.dual.contains(i), i + 1 == s.depth));
+                          .block<JointBlock>(joint_block_class, s, s.dual.contains(i), i + 1 == s.depth, role));
   }
 }
 
-Tensor Transformer::operator()(const Tensor& latents, const Tensor& sigma, const Tensor& text,
-                               const Tensor& pooled) const {
-  const Tensor vec = at::silu(time_in_(parts::sinusoids(1000 * sigma, time_features)) + pooled_in_(pooled));
-  Tensors streams{image_in_({latents})[0], text_in_(text)};
-  for (const Block& block : blocks_) streams = block({streams[0], streams[1], vec});
+Tensor Transformer::conditioning_vector(const Inputs& inputs) const {
+  return at::silu(time_in_(parts::sinusoids(1000 * inputs.sigma, time_features)) + pooled_in_(inputs.pooled));
+}
+
+Tensor Transformer::run_blocks(const Inputs& inputs, const Tensor& vec, const Tensor& control,
+                               const Visit& after) const {
+  Tensors streams{image_in_({inputs.latents})[0], text_in_(inputs.text)};
+  if (control.defined()) streams[0] = streams[0] + control;
+  for (size_t i = 0; i < blocks_.size(); ++i) {
+    streams = blocks_[i]({streams[0], streams[1], vec});
+    after(i, streams[0]);
+  }
+  return streams[0];
+}
+
+Tensors Transformer::states(const Inputs& inputs, const Tensor& control) const {
+  Tensors all;
+  run_blocks(inputs, conditioning_vector(inputs), control,
+             [&](size_t /*block*/, const Tensor& tokens) { all.push_back(tokens); });
+  return all;
+}
+
+Tensor Transformer::operator()(const Inputs& inputs, const Tensors& residuals) const {
+  const Tensor& latents = inputs.latents;
+  const Tensor vec = conditioning_vector(inputs);
+  const Tensor x = run_blocks(inputs, vec, {}, [&](size_t block, Tensor& tokens) {
+    if (residuals.empty() || block + 1 == blocks_.size()) return;
+    // In floating point, to round as diffusers does.
+    const double run = static_cast<double>(blocks_.size()) / static_cast<double>(residuals.size());
+    tokens = tokens + residuals[static_cast<size_t>(static_cast<double>(block) / run)];
+  });
 
   const auto [scale, shift] = unpack<2>(final_modulation_(vec).chunk(2, -1));
-  const Tensor tokens = image_out_(ops::norm_modulate(streams[0], shift, scale));
+  const Tensor tokens = image_out_(ops::norm_modulate(x, shift, scale));
   // Unlike FLUX's, a token is ordered by row, then column, then channel.
   return tokens.view({-1, latents.size(2) / 2, latents.size(3) / 2, 2, 2, latents.size(1)})
       .permute({0, 5, 1, 3, 2, 4})

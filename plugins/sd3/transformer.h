@@ -22,20 +22,40 @@ struct Sizes {
   std::set<int64_t> dual;  ///< the blocks with a second attention, over the image alone
 };
 
+/// What makes a token of each 2x2 patch of latents.
+inline constexpr gesso::Window patch_window{.size = 2, .stride = 2, .padding = 0};
+
+struct Inputs {
+  Tensor latents;  ///< [B, channels, height, width]
+  Tensor sigma;    ///< [B]
+  Tensor text, pooled;
+};
+
 /// The MMDiT.
 class Transformer {
  public:
-  Transformer(const gesso::Scope& scope, const Sizes& sizes);
+  /// That of a side network has no output layers, and gives only `states`.
+  Transformer(const gesso::Scope& scope, const Sizes& sizes, gesso::Role role = gesso::Role::denoiser);
 
-  /// `latents` is [B, channels, height, width], and so is the result. `sigma` is [B].
-  Tensor operator()(const Tensor& latents, const Tensor& sigma, const Tensor& text, const Tensor& pooled) const;
+  /// The result is like the latents. Each of a ControlNet's `residuals` is added after a run of blocks.
+  Tensor operator()(const Inputs& inputs, const gesso::Tensors& residuals = {}) const;
+
+  /// The image's tokens after each block, if `control` is added to them before the first.
+  gesso::Tensors states(const Inputs& inputs, const Tensor& control) const;
 
  private:
+  using Layer = std::function<Tensor(const Tensor&)>;
+  /// May replace the image's tokens that a block has given.
+  using Visit = std::function<void(size_t block, Tensor& tokens)>;
+
+  Tensor conditioning_vector(const Inputs& inputs) const;
+  Tensor run_blocks(const Inputs& inputs, const Tensor& vec, const Tensor& control, const Visit& after) const;
+
   gesso::Block image_in_;
   gesso::Linear text_in_;
-  std::function<Tensor(const Tensor&)> time_in_, pooled_in_;
+  Layer time_in_, pooled_in_;
   std::vector<gesso::Block> blocks_;
-  gesso::Linear final_modulation_, image_out_;
+  Layer final_modulation_, image_out_;
 };
 
 }  // namespace sd3

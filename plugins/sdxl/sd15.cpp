@@ -12,12 +12,10 @@ using namespace gesso;
 
 namespace {
 
-constexpr const char* pipeline = "StableDiffusionPipeline";
-
 class Sd15 final : public UnetModel {
  public:
-  Sd15(ModelFiles& files, const Options& options, Networks& networks)
-      : UnetModel(Generation::sd15, clip(files, options, networks), files, options, networks),
+  Sd15(ModelFiles& files, const Options& options, Networks& networks, const SideRequest* side)
+      : UnetModel(Generation::sd15, clip(files, options, networks), files, options, networks, side),
         clip_skip_(options.get<int64_t>("clip_skip")) {}
 
   ModelInfo info() const override {
@@ -32,11 +30,11 @@ class Sd15 final : public UnetModel {
                       .encoding_revision = concat("clip_skip ", clip_skip_)});
   }
 
-  Tensor predict(const Tensor& noisy, const Tensor& time, const Conditioning& given) const override {
-    return unet()(noisy, time, given.at("text_encoder.hidden")).to(at::kFloat);
+ private:
+  Context context(const Tensor& time, const Conditioning& given) const override {
+    return {.time = time, .text = given.at("text_encoder.hidden")};
   }
 
- private:
   static Encoders clip(ModelFiles& files, const Options& options, Networks& networks) {
     const std::string prefix = "cond_stage_model.transformer.";
     const parts::ClipPart part{.source = {"text_encoder", "clip_l", {prefix}},
@@ -53,6 +51,8 @@ class Sd15 final : public UnetModel {
 
 class Sd15Family final : public UnetFamily {
  public:
+  Sd15Family() : UnetFamily(Generation::sd15) {}
+
   std::string summary() const override { return "Stable Diffusion 1.5, and its fine-tunes"; }
 
   std::vector<Option> options() const override {
@@ -65,21 +65,8 @@ class Sd15Family final : public UnetFamily {
          .max = 12});
   }
 
-  bool recognises(const ModelFiles& files) const override {
-    return parts::pipeline_class(files) == pipeline || generation_of(files) == Generation::sd15;
-  }
-
-  std::unique_ptr<Model> open(ModelFiles& files, const Options& options, Networks& networks) const override {
-    describe_single_file(files, Generation::sd15);
-    // The pipeline corrects this in the oldest folders.
-    const std::string file = "scheduler/scheduler_config.json";
-    if (const ConfigFile scheduler = files.config(file); scheduler.integer("steps_offset", 0) != 1)
-      files.describe(file, scheduler.dump(R"({"steps_offset": 1})"));
-    return std::make_unique<Sd15>(files, options, networks);
-  }
-
   TextFiles miniature() const override {
-    return parts::Miniature(pipeline)
+    return parts::Miniature("StableDiffusionPipeline")
         .add("unet/config.json", R"({"block_out_channels": [8, 16], "layers_per_block": 1, "norm_num_groups": 4,
           "down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D"], "up_block_types": ["UpBlock2D", "CrossAttnUpBlock2D"],
           "attention_head_dim": 1, "cross_attention_dim": 16})")
@@ -87,6 +74,17 @@ class Sd15Family final : public UnetFamily {
         .add_clip("text_encoder", 16)
         .add_vae(4)
         .files();
+  }
+
+ private:
+  std::unique_ptr<Model> declare(ModelFiles& files, const Options& options, Networks& networks,
+                                 const SideRequest* side) const override {
+    describe_single_file(files, Generation::sd15);
+    // The pipeline corrects this in the oldest folders.
+    const std::string file = "scheduler/scheduler_config.json";
+    if (const ConfigFile scheduler = files.config(file); scheduler.integer("steps_offset", 0) != 1)
+      files.describe(file, scheduler.dump(R"({"steps_offset": 1})"));
+    return std::make_unique<Sd15>(files, options, networks, side);
   }
 };
 

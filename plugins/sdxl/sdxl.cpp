@@ -24,8 +24,8 @@ parts::ClipPart clip_part(bool large, const Options& options) {
 
 class Sdxl final : public UnetModel {
  public:
-  Sdxl(ModelFiles& files, const Options& options, Networks& networks)
-      : UnetModel(Generation::sdxl, both_clips(files, options, networks), files, options, networks),
+  Sdxl(ModelFiles& files, const Options& options, Networks& networks, const SideRequest* side)
+      : UnetModel(Generation::sdxl, both_clips(files, options, networks), files, options, networks, side),
         zeros_for_no_negative_(files.config("model_index.json").flag("force_zeros_for_empty_prompt", true)) {
     const int64_t pooled = files.config("text_encoder_2/config.json").size("projection_dim", 512);
     files.config("unet/config.json")
@@ -41,11 +41,6 @@ class Sdxl final : public UnetModel {
                                    {"ss_base_model_version", "sdxl_base_v1-0"}}});
   }
 
-  Tensor predict(const Tensor& noisy, const Tensor& time, const Conditioning& given) const override {
-    const Tensor text = at::cat({given.at("text_encoder.hidden"), given.at("text_encoder_2.hidden")}, -1);
-    return unet()(noisy, time, text, given.at("text_encoder_2.pooled"), given.at("geometry")).to(at::kFloat);
-  }
-
   Tensor sample(const SampleRequest& asked) const override {
     SampleRequest request = asked;
     if (!request.negative) {
@@ -57,6 +52,13 @@ class Sdxl final : public UnetModel {
   }
 
  private:
+  Context context(const Tensor& time, const Conditioning& given) const override {
+    return {.time = time,
+            .text = at::cat({given.at("text_encoder.hidden"), given.at("text_encoder_2.hidden")}, -1),
+            .pooled = given.at("text_encoder_2.pooled"),
+            .geometry = given.at("geometry")};
+  }
+
   static Encoders both_clips(ModelFiles& files, const Options& options, Networks& networks) {
     Encoders both;
     both.push_back(parts::clip_encoder_without_pooling(clip_part(true, options), files, options, networks));
@@ -69,17 +71,10 @@ class Sdxl final : public UnetModel {
 
 class SdxlFamily final : public UnetFamily {
  public:
+  SdxlFamily() : UnetFamily(Generation::sdxl) {}
+
   std::string summary() const override { return "SDXL, with epsilon or v-prediction"; }
   std::vector<Option> options() const override { return options_with(parts::part_option("clip_g", "CLIP-G")); }
-
-  bool recognises(const ModelFiles& files) const override {
-    return parts::pipeline_class(files) == "StableDiffusionXLPipeline" || generation_of(files) == Generation::sdxl;
-  }
-
-  std::unique_ptr<Model> open(ModelFiles& files, const Options& options, Networks& networks) const override {
-    describe_single_file(files, Generation::sdxl);
-    return std::make_unique<Sdxl>(files, options, networks);
-  }
 
   TextFiles miniature() const override {
     constexpr auto unet = R"({"block_out_channels": [8, 16], "layers_per_block": 1, "norm_num_groups": 4,
@@ -94,6 +89,13 @@ class SdxlFamily final : public UnetFamily {
         .add_clip("text_encoder_2", 16)
         .add_vae(4)
         .files();
+  }
+
+ private:
+  std::unique_ptr<Model> declare(ModelFiles& files, const Options& options, Networks& networks,
+                                 const SideRequest* side) const override {
+    describe_single_file(files, Generation::sdxl);
+    return std::make_unique<Sdxl>(files, options, networks, side);
   }
 };
 

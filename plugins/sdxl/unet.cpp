@@ -80,11 +80,12 @@ struct TransformerBlock {
   Linear mlp_in, mlp_out;
 };
 
-/// Resnet number `index` of a level, and the transformer after it if `depth` is not 0.
-auto stage(const Scope& scope, int64_t index, int64_t in, const Sizes::Level& level, int64_t depth, const Sizes& s) {
+/// Resnet number `index` of a level, and any transformer after it.
+Stage stage(const Scope& scope, int64_t index, int64_t in, const Sizes::Level& level, const Sizes& s) {
   const Block resnet = (scope / "resnets" / index).block<Resnet>(resnet_class, in, level.width, s);
   std::function<Tensor(const Tensor&, const Tensor&)> transformer;
-  if (depth > 0) {
+  if (level.attends) {
+    const int64_t depth = level.depths[index];
     const Scope inner = scope / "attentions" / index;
     const GroupNorm norm(inner / "norm", s.groups, level.width, 1e-6);
     const auto projection = [&](const Scope& own) {
@@ -110,6 +111,26 @@ auto stage(const Scope& scope, int64_t index, int64_t in, const Sizes::Level& le
   };
 }
 
+Stage alone(const Conv2d& conv) {
+  return [conv](const Tensor& x, const Tensor&, const Tensor&) { return conv(x); };
+}
+
+Stage middle(const Scope& scope, const Sizes& s) {
+  const int64_t width = s.middle.width;
+  Stage first = stage(scope, 0, width, s.middle, s);
+  if (!s.middle.attends) return first;
+  return
+      [first, second = stage(scope, 1, width, {.width = width}, s)](
+          const Tensor& x, const Tensor& time, const Tensor& text) { return second(first(x, time, text), time, text); };
+}
+
+/// Lets go of what it adds.
+Tensor steered(const Tensor& x, Tensors& added, size_t place) {
+  return place < added.size() && added[place].defined() ? x + std::exchange(added[place], {}) : x;
+}
+
+const std::string depths_key = "transformer_layers_per_block";
+
 /// A config gives one number for all levels or one for each, and a level may have one for each of its resnets.
 Shape spread(const ConfigFile& config, const std::string& key, size_t level, size_t levels, int64_t resnets) {
   const auto rows =
@@ -119,6 +140,20 @@ Shape spread(const ConfigFile& config, const std::string& key, size_t level, siz
   if (row.size() == 1) row.resize(resnets, row[0]);
   if (std::ssize(row) != resnets) config.reject(key, "a number for each level, or one for each of its layers");
   return row;
+}
+
+/// The one at `place` in the list `types`, which has the width of level `index` on the way down.
+Sizes::Level level_of(const ConfigFile& config, const char* types, size_t place, size_t index, Shape depths) {
+  const Shape widths = config.sizes("block_out_channels");
+  if (config.texts(types).size() != widths.size()) config.reject(types, "a type for each level");
+  // What the config calls attention_head_dim is the number of heads.
+  const char* key = config.has("num_attention_heads") ? "num_attention_heads" : "attention_head_dim";
+  const int64_t heads = spread(config, key, index, widths.size(), 1)[0];
+  if (heads == 0 || widths[index] % heads != 0) config.reject(key, "divisors of block_out_channels");
+  return {.width = widths[index],
+          .heads = heads,
+          .attends = config.texts(types)[place].starts_with("CrossAttn"),
+          .depths = std::move(depths)};
 }
 
 void require_usual(const ConfigFile& config, bool xl) {
@@ -140,93 +175,109 @@ void require_usual(const ConfigFile& config, bool xl) {
 
 Sizes::Sizes(const ConfigFile& config, Generation generation)
     : xl(generation == Generation::sdxl),
-      channels(config.size("in_channels", 4)),
+      in_channels(config.size("in_channels", 4)),
+      out_channels(config.size("out_channels", 4)),
       groups(config.size("norm_num_groups", 32)),
       text(config.size("cross_attention_dim")),
       size_features(xl ? config.size("addition_time_embed_dim") : 0),
       added(xl ? config.size("projection_class_embeddings_input_dim") : 0),
       epsilon(config.number("norm_eps", 1e-5)) {
   require_usual(config, xl);
-  const Shape widths = config.sizes("block_out_channels");
+  const size_t levels = config.sizes("block_out_channels").size();
   const int64_t resnets = config.size("layers_per_block", 2);
-  const std::string depths = "transformer_layers_per_block";
-  const std::string reversed = "reverse_" + depths;
-  const auto level = [&](size_t index, const char* types, size_t type_index, Shape level_depths) {
-    if (config.texts(types).size() != widths.size()) config.reject(types, "a type for each level");
-    if (!config.texts(types)[type_index].starts_with("CrossAttn")) std::ranges::fill(level_depths, 0);
-    // What the config calls attention_head_dim is the number of heads.
-    const int64_t heads = spread(config, "attention_head_dim", index, widths.size(), 1)[0];
-    if (heads == 0 || widths[index] % heads != 0) config.reject("attention_head_dim", "divisors of block_out_channels");
-    return Level{.width = widths[index], .heads = heads, .depths = std::move(level_depths)};
-  };
-  for (size_t i = 0, back = widths.size() - 1; i < widths.size(); ++i, --back) {
-    down.push_back(level(i, "down_block_types", i, spread(config, depths, i, widths.size(), resnets)));
-    up.push_back(level(back, "up_block_types", i,
-                       config.has(reversed) ? spread(config, reversed, i, widths.size(), resnets + 1)
-                                            : spread(config, depths, back, widths.size(), resnets + 1)));
-  }
-  const std::string middle = config.text("mid_block_type", "UNetMidBlock2DCrossAttn");
-  if (middle != "UNetMidBlock2D" && middle != "UNetMidBlock2DCrossAttn")
+  for (size_t i = 0; i < levels; ++i)
+    down.push_back(level_of(config, "down_block_types", i, i, spread(config, depths_key, i, levels, resnets)));
+  const std::string type = config.text("mid_block_type", "UNetMidBlock2DCrossAttn");
+  if (type != "UNetMidBlock2D" && type != "UNetMidBlock2DCrossAttn")
     config.reject("mid_block_type", "UNetMidBlock2DCrossAttn or UNetMidBlock2D");
-  if (middle != "UNetMidBlock2D") middle_depth = config.has(depths) ? config.integer_rows(depths).back().at(0) : 1;
+  middle = down.back();
+  middle.attends = type != "UNetMidBlock2D";
+  middle.depths.resize(1);
 }
 
-Unet::Unet(const Scope& scope, const Sizes& s)
-    : sizes_(s),
-      time_in_(parts::embedder(scope / "time_embedding", s.down[0].width, time_width(s))),
-      added_in_(s.xl ? parts::embedder(scope / "add_embedding", s.added, time_width(s)) : nullptr),
-      out_norm_(scope / "conv_norm_out", s.groups, s.down[0].width, s.epsilon),
-      out_(scope / "conv_out", s.down[0].width, s.channels) {
-  Shape skips;
-  const auto add_down = [&](const Stage& added, int64_t width) {
-    down_.push_back(added);
-    skips.push_back(width);
-  };
-  const auto alone = [](const Conv2d& conv) {
-    return [conv](const Tensor& x, const Tensor&, const Tensor&) { return conv(x); };
-  };
+Sizes Sizes::of_unet(const ConfigFile& config, Generation generation) {
+  Sizes sizes(config, generation);
+  const size_t levels = sizes.down.size();
+  const int64_t resnets = std::ssize(sizes.down[0].depths) + 1;
+  const std::string reversed = "reverse_" + depths_key;
+  for (size_t i = 0, back = levels - 1; i < levels; ++i, --back) {
+    sizes.up.push_back(level_of(config, "up_block_types", i, back,
+                                config.has(reversed) ? spread(config, reversed, i, levels, resnets)
+                                                     : spread(config, depths_key, back, levels, resnets)));
+  }
+  return sizes;
+}
 
-  add_down(alone(Conv2d(scope / "conv_in", s.channels, s.down[0].width)), s.down[0].width);
+TimeEmbedding::TimeEmbedding(const Scope& scope, const Sizes& s)
+    : time_features_(s.down[0].width),
+      size_features_(s.size_features),
+      time_in_(parts::embedder(scope / "time_embedding", time_features_, time_width(s))),
+      added_in_(s.xl ? parts::embedder(scope / "add_embedding", s.added, time_width(s)) : nullptr) {}
+
+Tensor TimeEmbedding::operator()(const Context& context) const {
+  Tensor embedding = time_in_(parts::sinusoids(context.time, time_features_));
+  if (added_in_) {
+    const Tensor& geometry = context.geometry;
+    const Tensor sizes = parts::sinusoids(geometry.flatten(), size_features_).view({geometry.size(0), -1});
+    embedding = embedding + added_in_(at::cat({context.pooled.to(at::kFloat), sizes}, 1));
+  }
+  return at::silu(embedding);
+}
+
+Encoder::Encoder(const Scope& scope, const Sizes& s) {
+  const auto add = [&](const Stage& added, int64_t width) {
+    stages_.push_back(added);
+    widths_.push_back(width);
+  };
+  const int64_t first = s.down[0].width;
+  add(alone(s.stored_in_channels == s.in_channels
+                ? Conv2d(scope / "conv_in", s.in_channels, first)
+                : Conv2d::widened(scope / "conv_in", s.stored_in_channels, s.in_channels, first)),
+      first);
   for (int64_t i = 0; i < std::ssize(s.down); ++i) {
     const Sizes::Level& level = s.down[i];
     const Scope inner = scope / "down_blocks" / i;
-    for (int64_t j = 0; j < std::ssize(level.depths); ++j)
-      add_down(stage(inner, j, skips.back(), level, level.depths[j], s), level.width);
+    for (int64_t j = 0; j < std::ssize(level.depths); ++j) add(stage(inner, j, widths_.back(), level, s), level.width);
     if (i + 1 < std::ssize(s.down))
-      add_down(alone(Conv2d(inner / "downsamplers.0.conv", level.width, level.width, {.stride = 2})), level.width);
+      add(alone(Conv2d(inner / "downsamplers.0.conv", level.width, level.width, {.stride = 2})), level.width);
   }
+  add(middle(scope / "mid_block", s), s.middle.width);
+}
 
-  int64_t width = skips.back();
-  middle_.emplace_back(stage(scope / "mid_block", 0, width, s.down.back(), s.middle_depth, s));
-  if (s.middle_depth > 0) middle_.emplace_back(stage(scope / "mid_block", 1, width, s.down.back(), 0, s));
+Tensors Encoder::operator()(Tensor x, const Tensor& embedding, const Tensor& text, Steering steering) const {
+  Tensors outputs;
+  for (size_t place = 0; place < stages_.size(); ++place) {
+    x = steered(stages_[place](x, embedding, text), steering.within, place);
+    outputs.push_back(steered(x, steering.after, place));
+  }
+  return outputs;
+}
 
+Unet::Unet(const Scope& scope, const Sizes& s)
+    : embedding_(scope, s),
+      out_norm_(scope / "conv_norm_out", s.groups, s.down[0].width, s.epsilon),
+      out_(scope / "conv_out", s.down[0].width, s.out_channels),
+      encoder_(scope, s) {
+  auto skip = encoder_.widths().rbegin();
+  int64_t width = *skip++;
   for (int64_t i = 0; i < std::ssize(s.up); ++i) {
     const Sizes::Level& level = s.up[i];
     const Scope inner = scope / "up_blocks" / i;
     UpLevel& added = up_.emplace_back();
-    for (int64_t j = 0; j < std::ssize(level.depths); ++j, skips.pop_back(), width = level.width) {
-      added.stages.emplace_back(stage(inner, j, width + skips.back(), level, level.depths[j], s));
-    }
+    for (int64_t j = 0; j < std::ssize(level.depths); ++j, width = level.width)
+      added.stages.push_back(stage(inner, j, width + *skip++, level, s));
     if (i + 1 < std::ssize(s.up)) added.after_upsampling = Conv2d(inner / "upsamplers.0.conv", width, width);
   }
 }
 
-Tensor Unet::operator()(const Tensor& latents, const Tensor& time, const Tensor& text, const Tensor& pooled,
-                        const Tensor& geometry) const {
-  Tensor embedding = time_in_(parts::sinusoids(time, sizes_.down[0].width));
-  if (added_in_) {
-    const Tensor sizes = parts::sinusoids(geometry.flatten(), sizes_.size_features).view({geometry.size(0), -1});
-    embedding = embedding + added_in_(at::cat({pooled.to(at::kFloat), sizes}, 1));
-  }
-  embedding = at::silu(embedding);
-
-  Tensor x = latents;
-  Tensors skips;
-  for (const Stage& down : down_) x = skips.emplace_back(down(x, embedding, text));
-  for (const Stage& middle : middle_) x = middle(x, embedding, text);
+Tensor Unet::operator()(const Tensor& input, const Context& context, Steering steering) const {
+  const Tensor embedding = embedding_(context);
+  Tensors skips = encoder_(input, embedding, context.text, std::move(steering));
+  Tensor x = std::move(skips.back());
+  skips.pop_back();
   for (const UpLevel& level : up_) {
     for (const Stage& up : level.stages) {
-      x = up(at::cat({x, skips.back()}, 1), embedding, text);
+      x = up(at::cat({x, skips.back()}, 1), embedding, context.text);
       skips.pop_back();
     }
     if (level.after_upsampling) x = level.after_upsampling(at::upsample_nearest2d(x, skips.back().sizes().slice(2)));

@@ -3,7 +3,8 @@
 #include <gesso/parts/autoencoder.h>
 #include <gesso/parts/ddpm.h>
 
-#include "unet.h"
+#include "side_network.h"
+#include "task.h"
 
 /// What SD 1.5 and SDXL share: all but their text encoders.
 namespace sdxl {
@@ -22,36 +23,60 @@ class UnetModel : public gesso::Model {
   Tensor decode(const Tensor& latents) const final { return vae_.decode(latents); }
   gesso::NoiseLevel noise_level(double position) const final { return process_.level(position); }
   double shift(int64_t /*width*/, int64_t /*height*/) const final { return 1; }
+  Tensor predict(const Tensor& noisy, const Tensor& time, const gesso::Conditioning& given) const final;
   Tensor sample(const gesso::SampleRequest& request) const override;
 
  protected:
   using Encoders = std::vector<std::unique_ptr<gesso::TextEncoder>>;
 
   UnetModel(Generation generation, Encoders encoders, gesso::ModelFiles& files, const gesso::Options& options,
-            gesso::Networks& networks);
+            gesso::Networks& networks, const gesso::SideRequest* side);
 
-  /// With what the two share filled in, and the prediction type after the name.
+  virtual Context context(const Tensor& time, const gesso::Conditioning& given) const = 0;
+
+  /// With what the two share filled in, and the task and the prediction type after the name.
   gesso::ModelInfo completed(gesso::ModelInfo info) const;
   const Sizes& sizes() const { return sizes_; }
-  const Unet& unet() const { return unet_; }
 
  private:
   Encoders encoders_;
-  Sizes sizes_;
   std::string prediction_origin_;
   gesso::parts::Ddpm process_;
   gesso::parts::Autoencoder vae_;
+  TaskInput input_;
+  Sizes sizes_;
+  std::optional<SideNetwork> side_;
   Unet unet_;
+  std::optional<gesso::ImageInputs> images_;
 };
 
-class UnetFamily : public gesso::Family {
+class UnetFamily : public gesso::Family, public gesso::SideNetworks {
  public:
+  explicit UnetFamily(Generation generation) : generation_(generation) {}
+
+  const void* extension(std::string_view wanted) const final;
   std::vector<std::string> wrap_classes() const final { return {transformer_block_class, resnet_class}; }
   std::vector<gesso::Exclusion> exclusions() const final { return {}; }
+  bool recognises(const gesso::ModelFiles& files) const final;
+  std::unique_ptr<gesso::Model> open(gesso::ModelFiles& files, const gesso::Options& options,
+                                     gesso::Networks& networks) const final;
+
+  std::vector<std::string> kinds() const final;
+  std::string kind_of(const gesso::StoredTensors& tensors) const final;
+  std::unique_ptr<gesso::Model> open_with(const gesso::SideRequest& request, gesso::ModelFiles& files,
+                                          const gesso::Options& options, gesso::Networks& networks) const final;
+  Start start(const std::string& kind, const std::string& tensor) const final;
 
  protected:
-  /// Those of the VAE, CLIP-L and the prediction type, with `own` before the last.
+  /// Those of the VAE, CLIP-L, the prediction type and editing, with `own` after the second.
   static std::vector<gesso::Option> options_with(const gesso::Option& own);
+
+ private:
+  /// `side` may be null.
+  virtual std::unique_ptr<gesso::Model> declare(gesso::ModelFiles& files, const gesso::Options& options,
+                                                gesso::Networks& networks, const gesso::SideRequest* side) const = 0;
+
+  Generation generation_;
 };
 
 }  // namespace sdxl

@@ -25,6 +25,8 @@ PARTS = {
     "plugins": [*PYTEST, "tests/test_conformance.py"],
     "distributed": [*PYTEST, "tests/test_distributed.py"],
     "demo": ["env", "GESSO_NO_FALLBACK=1", "{python}", "-m", "demo.run", "--device", "{device}"],
+    "tasks": [*PYTEST, "tests/test_editing.py", "tests/test_embeddings.py", "tests/test_task_objectives.py"],
+    "control": [*PYTEST, "tests/test_control_unet.py", "tests/test_control_transformers.py"],
     **{
         f"bench-{part}": [*BENCH, part]
         for part in (

@@ -6,6 +6,7 @@ from typing import Any
 import diffusers
 import torch
 from diffusers.modular_pipelines.anima.encoders import AnimaTextEncoderStep
+from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus as edit_plus
 from torch.nn.utils.rnn import pad_sequence
 
 from tools.reference.base import Reference
@@ -123,6 +124,36 @@ class QwenImage(WithQwenImageVae):
     def draw(self, prompt: str, tokens: int, **options: Any) -> Any:
         options["true_cfg_scale"] = options.pop("guidance_scale")
         return super().draw(prompt, tokens, **{"negative_prompt": " "} | options)
+
+
+class QwenImageEdit(QwenImage):
+    """With the argument that the pipelines leave out. Without it, transformers 5 numbers images as if text."""
+
+    def __init__(self, pipeline: Any) -> None:
+        super().__init__(pipeline)
+
+        def mark_images(encoder: Any, given: Any, named: Tensors) -> tuple[Any, Tensors]:
+            return given, named | {"mm_token_type_ids": (named["input_ids"] == encoder.config.image_token_id).int()}
+
+        pipeline.text_encoder.register_forward_pre_hook(mark_images, with_kwargs=True)
+
+    def text_with(self, caption: str, pixels: Sequence[Any]) -> Any:
+        """The rows of one caption, whose references are each [3, height, width]."""
+        plus = isinstance(self.pipeline, diffusers.QwenImageEditPlusPipeline)
+        area = edit_plus.CONDITION_IMAGE_SIZE if plus else edit_plus.VAE_IMAGE_SIZE
+        images = []
+        for own in pixels:
+            [image] = self.pipeline.image_processor.postprocess(own[None])
+            width, height = edit_plus.calculate_dimensions(area, image.width / image.height)
+            images.append(self.pipeline.image_processor.resize(image, height, width))
+        return self.pipeline.encode_prompt(caption, images)[0][0]
+
+    def denoise(self, noisy: Any, batch: Tensors, text: Any, pooled: Any) -> Any:
+        images = [noisy, *(batch[name] for name in sorted(batch) if name.startswith("image."))]
+        shapes = [[(1, image.shape[2] // 2, image.shape[3] // 2) for image in images]] * len(noisy)
+        tokens = [self.packed(image) for image in images]
+        result = self.denoiser(torch.cat(tokens, 1), text, pooled.bool(), batch["time"], shapes).sample
+        return self.unpacked(result[:, : tokens[0].shape[1]].contiguous(), noisy)
 
 
 class Anima(WithQwenImageVae):

@@ -12,6 +12,16 @@ from tools.standin.folder import Folder
 
 Flow = diffusers.FlowMatchEulerDiscreteScheduler
 
+# With the first few tokens, these give the Edit pipelines' template as many tokens as the real vocabulary does.
+EDIT_TOKENS = ["'s", " (", "),", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+EDIT_WORDS = [
+    "Picture",
+    "Describe the key features of the input image color, shape, size, texture, objects, background, then explain how "
+    "the user text instruction should alter or modify the image. Generate a new image that meets the user requirements "
+    "while maintaining consistency with the original input where appropriate",
+    "color",
+]
+
 
 def write_z_image(folder: Folder, release: str) -> None:
     text = folder.sizes["llm"] | {"num_hidden_layers": 3, "rope_theta": 1e6}
@@ -58,17 +68,51 @@ def write_qwen_image(folder: Folder, _release: str) -> None:
         text | {"num_hidden_layers": 2, "rope_parameters": rotation, "rms_norm_eps": 1e-6},
         {"fullatt_block_indexes": [0]},
     )
+    add_qwen_image_denoiser(folder)
+    folder.finish("QwenImagePipeline")
+
+
+def write_qwen_image_edit(folder: Folder, release: str) -> None:
+    """`release` is qwen-image-edit, or that with -2509 or -2511. The sizes need a "qwen_tower"."""
+    path = folder.tokenizer_of("text_encoder", "Qwen2Tokenizer")
+    vocabularies.write_qwen(path, [*folder.sentences, vocabularies.QWEN_TEMPLATE, *EDIT_WORDS])
+    tokenizer = transformers.Qwen2Tokenizer.from_pretrained(path)
+    tokenizer.add_tokens([*EDIT_TOKENS])
+    tokenizer.save_pretrained(path)
+    images = transformers.Qwen2VLImageProcessor(min_pixels=3136, max_pixels=12845056)
+    for part in (tokenizer, images):
+        part.save_pretrained(folder.path / "processor")
+    folder.index["processor"] = ["transformers", "Qwen2VLProcessor"]
+
+    text = folder.sizes["qwen2_vl"]
+    width = text["hidden_size"]
+    sections = [share * width // text["num_attention_heads"] // 16 for share in (2, 3, 3)]
+    rotation = {"rope_type": "default", "rope_theta": text.get("rope_theta", 1e6), "mrope_section": sections}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=text
+        | {"vocab_size": len(tokenizer), "initializer_range": width**-0.5, "num_hidden_layers": 2}
+        | {"rope_parameters": rotation, "rms_norm_eps": 1e-6},
+        vision_config=folder.sizes["qwen_tower"] | {"out_hidden_size": width, "initializer_range": 0.2},
+        image_token_id=tokenizer.convert_tokens_to_ids("<|image_pad|>"),
+    )
+    folder.add("text_encoder", transformers.Qwen2_5_VLForConditionalGeneration(config))
+    add_qwen_image_denoiser(folder, zero_cond_t=release.endswith("2511"))
+    folder.finish("QwenImageEditPipeline" if release.endswith("edit") else "QwenImageEditPlusPipeline")
+
+
+def add_qwen_image_denoiser(folder: Folder, **config: Any) -> None:
+    """With its VAE and its scheduler."""
     channels = folder.add_qwen_image_vae()
     transformer = functools.partial(
         diffusers.QwenImageTransformer2DModel,
         in_channels=4 * channels,
         out_channels=channels,
-        joint_attention_dim=text["hidden_size"],
+        joint_attention_dim=folder.sizes["qwen2_vl"]["hidden_size"],
         **folder.sizes["qwen_image"],
+        **config,
     )
     folder.add_denoiser("transformer", transformer)
     folder.add("scheduler", Flow(use_dynamic_shifting=True, max_image_seq_len=8192, max_shift=0.9, shift_terminal=0.02))
-    folder.finish("QwenImagePipeline")
 
 
 def write_anima(folder: Folder, _release: str) -> None:

@@ -100,9 +100,10 @@ class CopiedLoras final : public Loras {
     };
     for (int64_t first = 0; const auto& [down, up, scale, first_row] : copies_.of) {
       const int64_t rank = down.size(0);
-      add({low_gradient.narrow(1, first, rank), x, down.grad(), 1});
-      add({low.narrow(1, first, rank), gradient.narrow(1, first_row, up.size(0)), up.grad().t(), scale});
-      first += at::round_up(rank, LoraCopies::rank_step);
+      const int64_t column = std::exchange(first, first + at::round_up(rank, LoraCopies::rank_step));
+      if (!down.requires_grad()) continue;
+      add({low_gradient.narrow(1, column, rank), x, down.grad(), 1});
+      add({low.narrow(1, column, rank), gradient.narrow(1, first_row, up.size(0)), up.grad().t(), scale});
     }
     if (kernel.count > 0) launch(kernel, x);
   }

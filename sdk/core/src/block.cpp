@@ -29,9 +29,9 @@ Tensors trainable_tensors(const BlockState& block) {
     if (tensor.defined() && tensor.requires_grad()) found.push_back(tensor);
   };
   for (const auto& weight : block.weights) consider(weight->leaf);
-  for (const auto& linear : block.linears) {
-    if (!linear->adapter) continue;
-    for (const auto& [name, tensor] : linear->adapter->tensors()) consider(tensor);
+  for (const auto& layer : block.layers) {
+    if (!layer->adapter) continue;
+    for (const auto& [name, tensor] : layer->adapter->tensors()) consider(tensor);
   }
   return found;
 }

@@ -1,6 +1,18 @@
 #include <gesso/runtime/network.h>
 
 namespace gesso {
+namespace {
+
+std::vector<const Adapter*> adapters_in_use(const LinearSite& layer) {
+  std::vector<const Adapter*> all;
+  for (const auto& adapter : layer.frozen) {
+    if (adapter->is_on()) all.push_back(adapter.get());
+  }
+  if (layer.adapter && layer.adapter->is_on()) all.push_back(layer.adapter.get());
+  return all;
+}
+
+}  // namespace
 
 Linear::Linear(const Scope& scope, int64_t in, int64_t out, Bias bias)
     : Linear(scope, in, std::vector<Part>{{.name = "", .features = out}}, bias) {}
@@ -30,7 +42,7 @@ Linear::Linear(const Scope& scope, int64_t in, const std::vector<Part>& parts, B
     site_->bias_state = place.network->weights.back();
   }
   place.network->linears.push_back(site_);
-  for (const auto& block : place.enclosing) block->linears.push_back(site_);
+  for (const auto& block : place.enclosing) block->layers.push_back(site_);
 }
 
 Linear Linear::pointwise(const Scope& scope, int64_t in, int64_t out) {
@@ -39,9 +51,18 @@ Linear Linear::pointwise(const Scope& scope, int64_t in, int64_t out) {
   return layer;
 }
 
+// Updates of low rank join the layer's product. Each other adapter adds the change that it makes to that.
 Tensor Linear::operator()(const Tensor& x) const {
-  const ops::Linear base{.x = x.to(site_->weight.type()), .weight = site_->weight, .bias = site_->bias};
-  return site_->adapter ? site_->adapter->apply(base) : ops::run(base);
+  ops::Linear base{.x = x.to(site_->weight.type()), .weight = site_->weight, .bias = site_->bias};
+  std::vector<const Adapter*> others;
+  for (const Adapter* adapter : adapters_in_use(*site_)) {
+    const std::optional<ops::Lora> lora = adapter->low_rank();
+    lora ? base.loras.push_back(*lora) : others.push_back(adapter);
+  }
+  if (others.empty()) return ops::run(base);
+  Tensor y = others[0]->apply(base);
+  for (size_t i = 1; i < others.size(); ++i) y = y + (others[i]->apply(base) - ops::run(base));
+  return y;
 }
 
 Tensors Linear::parts(const Tensor& x) const {
@@ -53,8 +74,8 @@ Tensors Linear::parts(const Tensor& x) const {
 std::optional<std::vector<ops::Lora>> stacked_loras(const std::vector<std::shared_ptr<LinearSite>>& layers) {
   std::vector<ops::Lora> loras;
   for (int64_t row = 0; const auto& layer : layers) {
-    if (layer->adapter) {
-      const std::optional<ops::Lora> lora = layer->adapter->low_rank();
+    for (const Adapter* adapter : adapters_in_use(*layer)) {
+      const std::optional<ops::Lora> lora = adapter->low_rank();
       if (!lora) return std::nullopt;
       loras.emplace_back(*lora).first_row += row;
     }
@@ -111,16 +132,43 @@ Tensor run_on(const Tensor& x, Op op) {
 }  // namespace
 
 struct Conv2d::State {
-  ops::Convolution op;
+  std::shared_ptr<LinearSite> site;
+  Window window;
 };
 
-Conv2d::Conv2d(const Scope& scope, int64_t in, int64_t out, Window window)
-    : state_(holding<State>(ops::Convolution{.weight = scope.weight("weight", {out, in, window.size, window.size}),
-                                             .bias = scope.weight("bias", {out}),
-                                             .stride = window.stride,
-                                             .padding = window.padding})) {}
+Conv2d::Conv2d(const Scope& scope, int64_t in, int64_t out, Window window) {
+  const ScopeState& place = *scope.state_;
+  const auto site = std::make_shared<LinearSite>(LinearSite{.parts = {{place.path, out}},
+                                                            .in = in * window.size * window.size,
+                                                            .out = out,
+                                                            .window = window,
+                                                            .in_block = !place.enclosing.empty(),
+                                                            .unused = place.unused});
+  site->weight = scope.weight("weight", {out, in, window.size, window.size});
+  site->weight_state = place.network->weights.back();
+  site->bias = scope.weight("bias", {out});
+  place.network->convolutions.push_back(site);
+  for (const auto& block : place.enclosing) block->layers.push_back(site);
+  state_ = std::make_shared<const State>(State{site, window});
+}
 
-Tensor Conv2d::operator()(const Tensor& x) const { return run_on(x.to(state_->op.weight.type()), state_->op); }
+Conv2d Conv2d::widened(const Scope& scope, int64_t stored_in, int64_t in, int64_t out) {
+  Conv2d layer(scope, in, out);
+  layer.state_->site->weight_state->stored[0].stored_in = stored_in;
+  return layer;
+}
+
+Tensor Conv2d::operator()(const Tensor& x) const {
+  const auto& [site, window] = *state_;
+  const ops::Convolution base{.x = x.to(site->weight.type()),
+                              .weight = site->weight,
+                              .bias = site->bias,
+                              .stride = window.stride,
+                              .padding = window.padding};
+  Tensor y = ops::run(base);
+  for (const Adapter* adapter : adapters_in_use(*site)) y = y + adapter->added_to(base);
+  return y;
+}
 
 struct LayerNorm::State {
   ops::LayerNorm op;
@@ -160,15 +208,26 @@ Tensor GroupNorm::then_silu(const Tensor& x) const {
 }
 
 struct Embedding::State {
-  Weight table;
+  std::shared_ptr<WeightState> table;
 };
 
-Embedding::Embedding(const Scope& scope, int64_t entries, int64_t width)
-    : state_(holding<State>(scope.weight("weight", {entries, width}))) {}
+Embedding::Embedding(const Scope& scope, int64_t entries, int64_t width) {
+  scope.weight("weight", {entries, width});
+  state_ = holding<State>(scope.state_->network->weights.back());
+}
 
 Tensor Embedding::operator()(const Tensor& ids) const {
-  const Tensor table = state_->table.get();
-  return at::embedding(table, ids.to(table.device()));
+  const Tensor table = Weight(state_->table).get();
+  const Tensor own = ids.to(table.device());
+  if (state_->table->new_rows.empty()) return at::embedding(table, own);
+  // As a product, the new rows' gradients are summed in one order on every device.
+  const Tensor rows = at::cat(state_->table->new_rows);
+  const int64_t entries = table.size(0);
+  const Tensor chosen = own.unsqueeze(-1).eq(at::arange(entries, entries + rows.size(0), own.options()));
+  return at::where(own.ge(entries).unsqueeze(-1), chosen.to(at::kFloat).matmul(rows).to(table.scalar_type()),
+                   at::embedding(table, own.clamp_max(entries - 1)));
 }
+
+WeightState& EmbeddingTable::of(const Embedding& embedding) { return *embedding.state_->table; }
 
 }  // namespace gesso

@@ -1,3 +1,4 @@
+#include <gesso/family_extensions.h>
 #include <gesso/layers.h>
 #include <gesso/ops.h>
 #include <gesso/parts/layout.h>
@@ -138,10 +139,12 @@ class Clip final : public TextEncoder {
         sizes_(config),
         positions_count_(config.size("max_position_embeddings", 77)),
         end_token_(config.integer("eos_token_id", 49407)),
-        tokens_(root / "text_model.embeddings.token_embedding", config.size("vocab_size", 49408), sizes_.width),
+        vocabulary_(config.size("vocab_size", 49408)),
+        tokens_(root / "text_model.embeddings.token_embedding", vocabulary_, sizes_.width),
         positions_(root / "text_model.embeddings.position_embedding", positions_count_, sizes_.width),
         final_norm_(used_if(reading.pools || reading.normed, root / "text_model.final_layer_norm"), sizes_.width,
-                    sizes_.epsilon) {
+                    sizes_.epsilon),
+        new_tokens_{part_.source.option, tokenizer_, tokens_} {
     const Scope layers = root / "text_model.encoder.layers";
     const int64_t depth = config.size("num_hidden_layers", 12);
     const int64_t run = depth - reading.skipped;
@@ -156,6 +159,9 @@ class Clip final : public TextEncoder {
     }
   }
 
+  const void* extension(std::string_view name) const override {
+    return name == NewTokens::name ? &new_tokens_ : nullptr;
+  }
   std::string folder() const override { return part_.source.folder; }
   bool trainable() const override { return true; }
   int64_t length() const override { return part_.chunks * positions_count_; }
@@ -171,8 +177,9 @@ class Clip final : public TextEncoder {
     }
     if (reading_.normed) x = final_norm_(x);
     if (!reading_.pools) return {{folder() + ".hidden", x.view({-1, length(), sizes_.width})}};
-    // The published configs give the end token as 2, which is wrong. transformers then takes the first largest id.
-    const Tensor end = (end_token_ == 2 ? ids : ids.eq(end_token_).to(at::kInt)).argmax(1);
+    // The published configs give the end token as 2, which is wrong. transformers then takes the first largest id,
+    // even if that is a new token's. ComfyUI does not, and neither does this.
+    const Tensor end = (end_token_ == 2 ? ids * ids.lt(vocabulary_) : ids.eq(end_token_).to(at::kInt)).argmax(1);
     const Tensor end_rows = x.gather(1, end.view({-1, 1, 1}).expand({-1, 1, sizes_.width}));
     const Tensor pooled = final_norm_(end_rows.view({-1, part_.chunks, sizes_.width}).select(1, 0));
     return {{folder() + ".hidden", penultimate.view({-1, length(), sizes_.width})},
@@ -186,9 +193,10 @@ class Clip final : public TextEncoder {
   Reading reading_;
   Tokenizer tokenizer_;
   Sizes sizes_;
-  int64_t positions_count_, end_token_;
+  int64_t positions_count_, end_token_, vocabulary_;
   Embedding tokens_, positions_;
   LayerNorm final_norm_;
+  NewTokens new_tokens_;
   std::vector<Block> blocks_;
   std::optional<Linear> projection_;
 };

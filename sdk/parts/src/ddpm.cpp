@@ -32,7 +32,8 @@ const std::vector<std::pair<std::string, std::string>> sampler_names{{"EulerDisc
                                                                      {"EulerAncestralDiscreteScheduler", "euler_a"},
                                                                      {"DPMSolverMultistepScheduler", "dpmpp_2m"},
                                                                      {"DDIMScheduler", "ddim"},
-                                                                     {"PNDMScheduler", "pndm"}};
+                                                                     {"PNDMScheduler", "pndm"},
+                                                                     {"LCMScheduler", "lcm"}};
 
 /// Adams and Bashforth's extrapolation from up to four outputs, of which the newest is last.
 Tensor extrapolated(const Tensors& outputs) {
@@ -41,6 +42,10 @@ Tensor extrapolated(const Tensors& outputs) {
   Tensor sum = at::zeros_like(outputs[0]);
   for (size_t i = 0; i < own.size(); ++i) sum.add_(outputs[i], own[i] / std::reduce(own.begin(), own.end()));
   return sum;
+}
+
+Tensor output_at(const Denoiser& denoiser, const Tensor& x, int64_t time) {
+  return denoiser(x, at::full({x.size(0)}, time, x.options()));
 }
 
 struct Step {
@@ -55,6 +60,8 @@ struct Ddpm::Process {
   int64_t offset;
   bool predicts_v, zero_terminal_snr, karras;
   std::optional<bool> ends_clean;  ///< whether DDIM and PNDM end without noise, and not at timestep 0
+  int64_t distilled_steps;         ///< of the solver that a consistency model learned from
+  double time_scaling;             ///< of its boundary condition
   std::vector<double> shares;
 
   /// Noise over signal. Where no signal is left, diffusers samples with the smallest fp16 number in its place.
@@ -130,18 +137,34 @@ struct Ddpm::Process {
     const auto time_at = [&](int64_t step) {
       return std::llrint(spaced_time(step, request.steps, false, /*leads=*/true));
     };
-    const auto output_at = [&](const Tensor& at, int64_t time) {
-      return denoiser(at, at::full({at.size(0)}, time, at.options()));
-    };
     Tensors outputs;
     for (int64_t step = 0; step < request.steps; ++step, request.step_done()) {
       const int64_t time = time_at(step);
       if (std::ssize(outputs) == (pndm ? 4 : 1)) outputs.erase(outputs.begin());
-      outputs.push_back(output_at(x, time));
+      outputs.push_back(output_at(denoiser, x, time));
       const Tensor next = moved(x, extrapolated(outputs), time, time - length, to_clean);
       const bool again = pndm && step == 0 && request.steps > 1;
-      x = again ? moved(x, (outputs[0] + output_at(next, time_at(1))) / 2, time_at(1) + length, time_at(1), to_clean)
+      x = again ? moved(x, (outputs[0] + output_at(denoiser, next, time_at(1))) / 2, time_at(1) + length, time_at(1),
+                        to_clean)
                 : next;
+    }
+    return x;
+  }
+
+  /// A consistency model goes to the clean latent in each step, and fresh noise brings that to the next timestep.
+  Tensor leap(Tensor x, const SampleRequest& request, const Denoiser& denoiser) const {
+    constexpr double data_deviation = 0.5;
+    const int64_t most = std::min<int64_t>(distilled_steps, std::ssize(shares));
+    if (request.steps > most) fail("lcm takes at most ", most, " steps, and is made for 4 to 8. Lower sample.steps.");
+    const double spread = static_cast<double>(most) / static_cast<double>(request.steps);
+    for (int64_t step = 0; step < request.steps; ++step, request.step_done()) {
+      const auto skipped = static_cast<int64_t>(static_cast<double>(step) * spread);
+      const int64_t time = (most - skipped) * (std::ssize(shares) / most) - 1;
+      if (step > 0) x = std::sqrt(shares[time]) * x + std::sqrt(1 - shares[time]) * request.noise(x.sizes().vec());
+      const Tensor clean = moved(x, output_at(denoiser, x, time), time, -1, /*to_clean=*/true);
+      const double scaled = time_scaling * static_cast<double>(time);
+      const double length = std::hypot(scaled, data_deviation);
+      x = std::pow(data_deviation / length, 2) * x + (scaled / length) * clean;
     }
     return x;
   }
@@ -164,6 +187,8 @@ Ddpm::Ddpm(const ConfigFile& scheduler) {
               .zero_terminal_snr = zero_terminal_snr,
               .karras = scheduler.flag("use_karras_sigmas", false),
               .ends_clean = scheduler.has(ending) ? std::optional(scheduler.flag(ending, false)) : std::nullopt,
+              .distilled_steps = scheduler.size("original_inference_steps", 50),
+              .time_scaling = scheduler.number("timestep_scaling", 10),
               .shares = signal_shares(scheduler, zero_terminal_snr)});
 }
 
@@ -198,6 +223,7 @@ std::vector<std::string> Ddpm::samplers() const {
 // DPM-Solver++ first extrapolates from the step before. The ancestral sampler goes further, and adds fresh noise.
 Tensor Ddpm::sample(const Tensor& noise, const SampleRequest& request, const Denoiser& denoiser) const {
   if (request.sampler == "ddim" || request.sampler == "pndm") return process_->stride(noise, request, denoiser);
+  if (request.sampler == "lcm") return process_->leap(noise, request, denoiser);
   const bool multistep = request.sampler == "dpmpp_2m";
   const bool ancestral = request.sampler == "euler_a";
   const std::vector<Step> steps = process_->steps(request.steps, request.sampler);

@@ -84,7 +84,8 @@ std::string_view without_prefix(std::string_view name) {
 }
 
 std::optional<std::string> known_name(const std::string& stored, const LanguageLayers::Reading& reading) {
-  const std::string name(without_prefix(stored));
+  std::string name(without_prefix(stored));
+  if (reading.with_tower && name.starts_with("visual.")) return name;
   for (const char* unused : {"lm_head.", "visual.", "vision_tower.", "multi_modal_projector.", "tekken_model"}) {
     if (name.starts_with(unused)) return std::nullopt;
   }
@@ -134,7 +135,11 @@ void warn_of_the_other_qwen3(const StoredTensors& stored, Decoder kind, const st
 }  // namespace
 
 ConfigFile locate_decoder(Decoder kind, const PartSource& source, ModelFiles& files, const Options& options) {
-  std::optional<StoredTensors> tensors = part_tensors(source, files, options);
+  return locate_decoder(kind, part_tensors(source, files, options), source, files, options);
+}
+
+ConfigFile locate_decoder(Decoder kind, std::optional<StoredTensors> tensors, const PartSource& source,
+                          ModelFiles& files, const Options& options) {
   if (tensors) warn_of_the_other_qwen3(*tensors, kind, source.option);
   const ConfigFile config = locate_tensors(std::move(tensors), source, files, options,
                                            [&](const StoredTensors& stored) { return infer_config(stored, kind); });
@@ -150,11 +155,11 @@ LanguageLayers::LanguageLayers(const Reading& reading, const ConfigFile& config,
   const int64_t depth = taps_.empty() ? all : taps_.back();
   if (all < depth) config.reject("num_hidden_layers", concat("at least ", depth));
 
-  const Scope root =
+  const Scope& root = root_.emplace(
       networks.add({.role = Role::text_encoder,
                     .folder = reading.folder,
                     .adapter_prefix = reading.adapter_prefix,
-                    .known_name = [reading](const std::string& stored) { return known_name(stored, reading); }});
+                    .known_name = [reading](const std::string& stored) { return known_name(stored, reading); }}));
   tokens_.emplace(root / (reading.prefix + "embed_tokens"), config.size("vocab_size"), sizes.width);
   const char* name = reading.kind == Decoder::mistral ? "MistralDecoderLayer" : "Qwen3DecoderLayer";
   for (int64_t i = 0; i < depth; ++i)
@@ -163,14 +168,21 @@ LanguageLayers::LanguageLayers(const Reading& reading, const ConfigFile& config,
 }
 
 Tensor LanguageLayers::operator()(const Tensor& ids, const Tensor& mask, const Tensor& attends) const {
-  const Tensor rotation = halves_table({at::arange(ids.size(1), ids.options())}, {head_width_}, rope_base_);
-  Tensor x = (*tokens_)(ids);
-  Tensors read;
+  const Tensor table = rotation(at::arange(ids.size(1), ids.options()));
+  return read(embed(ids), table, mask, attends);
+}
+
+Tensor LanguageLayers::rotation(const Tensor& positions) const {
+  return halves_table({positions}, {head_width_}, rope_base_);
+}
+
+Tensor LanguageLayers::read(Tensor x, const Tensor& rotation, const Tensor& mask, const Tensor& attends) const {
+  Tensors tapped;
   for (int64_t i = 0; i < std::ssize(blocks_); ++i) {
     x = blocks_[i]({x, rotation, mask, attends})[0];
-    if (std::ranges::count(taps_, i + 1) > 0) read.push_back(x);
+    if (std::ranges::count(taps_, i + 1) > 0) tapped.push_back(x);
   }
-  return final_norm_ ? (*final_norm_)(x) : at::cat(read, -1);
+  return final_norm_ ? (*final_norm_)(x) : at::cat(tapped, -1);
 }
 
 }  // namespace gesso::parts

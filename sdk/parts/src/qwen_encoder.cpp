@@ -1,8 +1,12 @@
 // Qwen models as text encoders that pad nothing. They are causal, so the ids after a text do not change its rows.
 
 #include <gesso/family_extensions.h>
+#include <gesso/parts/qwen_vl.h>
+
+#include <numeric>
 
 #include "language_layers.h"
+#include "part_tensors.h"
 
 namespace gesso::parts {
 namespace {
@@ -45,6 +49,22 @@ class QwenEncoder final : public TextEncoder, Unpadded {
   LanguageLayers layers_;
 };
 
+PartSource qwen_source() {
+  PartSource source{"text_encoder", "llm"};
+  for (const char* name : {"qwen3_06b", "qwen3_4b", "qwen3vl_4b", "qwen25_7b"})
+    source.prefixes.push_back(concat("text_encoders.", name, ".transformer."));
+  return source;
+}
+
+/// How many of a head's angles follow the time, the row and the column.
+Shape rotation_sections(const ConfigFile& config, int64_t head_width) {
+  const ConfigFile rope = config.section(config.has("rope_parameters") ? "rope_parameters" : "rope_scaling");
+  Shape sections = rope.sizes("mrope_section", {16, 24, 24});
+  if (sections.size() != 3 || 2 * std::reduce(sections.begin(), sections.end()) != head_width)
+    rope.reject("mrope_section", concat("3 numbers that add up to half of a head's width, ", head_width / 2));
+  return sections;
+}
+
 }  // namespace
 
 QwenPart with_describing_template(QwenPart part) {
@@ -58,9 +78,7 @@ QwenPart with_describing_template(QwenPart part) {
 
 std::unique_ptr<TextEncoder> qwen_encoder(const QwenPart& part, ModelFiles& files, const Options& options,
                                           Networks& networks) {
-  PartSource source{"text_encoder", "llm"};
-  for (const char* name : {"qwen3_06b", "qwen3_4b", "qwen3vl_4b", "qwen25_7b"})
-    source.prefixes.push_back(concat("text_encoders.", name, ".transformer."));
+  const PartSource source = qwen_source();
   const Decoder kind =
       std::array{Decoder::qwen3, Decoder::qwen3_vl, Decoder::qwen2_vl}.at(static_cast<size_t>(part.kind));
   const ConfigFile config = locate_decoder(kind, source, files, options);
@@ -70,6 +88,25 @@ std::unique_ptr<TextEncoder> qwen_encoder(const QwenPart& part, ModelFiles& file
   const LanguageLayers layers({kind, source.folder, part.prefix, taps, part.adapter_prefix}, config, networks);
   return std::make_unique<QwenEncoder>(
       part, Tokenizer::byte_level(files.tokenizer("tokenizer", {part.tokenizer_on_hub})), layers);
+}
+
+QwenVl qwen_vl(ModelFiles& files, const Options& options, Networks& networks) {
+  const PartSource source = qwen_source();
+  std::optional<StoredTensors> stored = part_tensors(source, files, options);
+  const ConfigFile config = locate_decoder(Decoder::qwen2_vl, stored, source, files, options);
+  const LanguageLayers layers(
+      {.kind = Decoder::qwen2_vl, .folder = source.folder, .prefix = "model.", .with_tower = true}, config, networks);
+  const Shape sections = rotation_sections(config, layers.head_width());
+  const auto read = [=](const Tensor& rows, const Tensor& positions) {
+    Tensors runs = layers.rotation(positions).unflatten(-1, {2, -1}).split_with_sizes(sections, -1);
+    for (int64_t axis = 0; axis < 3; ++axis) runs[axis] = runs[axis][axis];
+    return layers.read(rows, at::cat(runs, -1).flatten(-2));
+  };
+  if (stored) stored = stored->under(stored->has_under("visual.") ? "visual." : "model.visual.");
+  return {.tower = layers.root() / "visual",
+          .tower_tensors = std::move(stored),
+          .embed = [=](const Tensor& ids) { return layers.embed(ids); },
+          .read = read};
 }
 
 int64_t qwen_width(const ModelFiles& files) {

@@ -1,3 +1,4 @@
+#include <gesso/family_extensions.h>
 #include <gesso/layers.h>
 #include <gesso/ops.h>
 #include <gesso/parts/single_file.h>
@@ -104,12 +105,16 @@ class T5 final : public TextEncoder {
         sizes_(config),
         tokens_(scope / "shared", config.size("vocab_size"), sizes_.width),
         bias_(scope / bias_table, sizes_.buckets, sizes_.heads),
-        final_norm_(scope / "encoder.final_layer_norm", sizes_.width, sizes_.epsilon) {
+        final_norm_(scope / "encoder.final_layer_norm", sizes_.width, sizes_.epsilon),
+        new_tokens_{"t5xxl", tokenizer_, tokens_} {
     for (int64_t i = 0; i < config.size("num_layers"); ++i) {
       blocks_.push_back((scope / "encoder.block" / i).block<EncoderBlock>("T5Block", sizes_));
     }
   }
 
+  const void* extension(std::string_view name) const override {
+    return name == NewTokens::name ? &new_tokens_ : nullptr;
+  }
   std::string folder() const override { return part_.folder; }
   bool trainable() const override { return false; }
   int64_t length() const override { return part_.length; }
@@ -135,6 +140,7 @@ class T5 final : public TextEncoder {
   Sizes sizes_;
   Embedding tokens_, bias_;
   RmsNorm final_norm_;
+  NewTokens new_tokens_;
   std::vector<Block> blocks_;
 };
 

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <gesso/component.h>
+#include <gesso/layers.h>
 #include <gesso/ops.h>
 
 #include <functional>
 #include <memory>
 #include <optional>
 
-/// Adapters: small trained changes to the linear layers of a frozen model. Since SDK 1.1.
+/// Adapters: small trained changes to the layers of a frozen model. Since SDK 1.1.
 namespace gesso {
 
 /// What the host must know of a kind of adapter, and which of its own keys under [adapter] apply to it.
@@ -19,6 +20,16 @@ struct AdapterTraits {
   /// Whether every layer has `low_rank`. That gives an export in diffusers' form and `max_norm`, and with
   /// `takes_dropout` also `rank_dropout` and `module_dropout`.
   bool is_low_rank = false;
+  /// Whether it is offered convolutions too. Its default layers then include the family's preset "convolutions".
+  bool takes_convolutions = false;
+  /// Whether it changes no layer, and stands for the family's side network of its name; see `SideNetworks`.
+  bool is_side_network = false;
+  /// In place of the family's default layers, if there are any.
+  std::vector<std::string> default_targets;
+  /// Whether the layers have `to_diffusers`, for a kind that is not of low rank.
+  bool has_diffusers_form = false;
+  /// The share of an optimizer's default learning rate that suits it.
+  double default_rate_share = 1;
   /// For the header of exported files. These win over the family's.
   std::map<std::string, std::string> metadata;
 };
@@ -39,14 +50,20 @@ struct RowSpan {
 
 /// A layer that an adapter is for.
 struct AdapterSite {
-  Weight weight;  ///< [out, in]
-  int64_t in = 0, out = 0;
+  Weight weight;                 ///< [out, in], or a convolution's
+  int64_t in = 0, out = 0;       ///< a convolution counts as a matrix, with a column for each place in a filter
   RowSpan rows;                  ///< all of them, as an export has them
   at::Device device = at::kCPU;  ///< where the adapter's tensors belong; meta for a plan
-  bool pointwise = false;        ///< whether files hold it as a 1x1 convolution
+  bool pointwise = false;        ///< whether files hold it as a convolution
+  std::optional<Window> window;  ///< set if it is run as one
+  std::string path;              ///< as declared; of its first part
 
   /// A matrix in the shape that such a file gives it.
   Tensor as_stored(const Tensor& matrix) const { return pointwise ? matrix.unsqueeze(2).unsqueeze(3) : matrix; }
+  /// The same for a matrix with the layer's own columns.
+  Tensor as_filters(const Tensor& matrix) const {
+    return window ? matrix.reshape({matrix.size(0), -1, window->size, window->size}) : as_stored(matrix);
+  }
 };
 
 /// What a file has under one layer's name.
@@ -92,6 +109,11 @@ class GESSO_API LayerAdapter : public Extensible {
   /// multiplied by `strength`. As a block's body, it has no side effects, draws nothing and reads no value.
   virtual Tensor apply(ops::Linear layer, double strength, const Dropout& dropout) const = 0;
 
+  /// On a convolution, in place of `apply`: what it adds to the output. `dropout` takes the features as the last axis.
+  virtual Tensor added_to(const ops::Convolution& /*layer*/, const Dropout& /*dropout*/) const {
+    fail("An adapter that takes convolutions has no `added_to`. Tell its author.");
+  }
+
   /// If all that it does is to add this update, of its own tensors. The host then fuses that into the layer's product,
   /// and calls `apply` only for dropout.
   virtual std::optional<ops::Lora> low_rank() const { return std::nullopt; }
@@ -104,6 +126,9 @@ class GESSO_API LayerAdapter : public Extensible {
 
   /// What `AdapterKind::read` takes back: by `RowSpan::part`, and then by suffix. The weight has its values.
   virtual std::map<std::string, TensorMap> to_kohya(const AdapterSite& site) const = 0;
+
+  /// By whole keys.
+  virtual TensorMap to_diffusers(const AdapterSite& /*site*/) const { return {}; }
 };
 
 /// The host chooses the layers, names them in files, and draws the dropout. Autograd is off in every call.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <gesso/layers.h>
 #include <gesso/tokenizer.h>
 
 #include <string_view>
@@ -27,6 +28,16 @@ class GESSO_API Unpadded {
 
 /// Of a frozen `TextEncoder`: a `const char*`, the folder of a second network that `encode` uses.
 inline constexpr std::string_view second_network = "gesso.second-network/1";
+
+/// Of a `TextEncoder` that can be taught words. The host adds them to the tokenizer, with ids past the table's end, and
+/// gives the table their rows. It trains those only if the encoder is `trainable`.
+struct NewTokens {
+  static constexpr std::string_view name = "gesso.new-tokens/1";
+
+  std::string key;  ///< of the rows in an embedding's file, such as "clip_l"
+  Tokenizer tokenizer;
+  Embedding table;
+};
 
 /// How an exported adapter names the denoiser's layers.
 enum class AdapterPaths : uint8_t {

@@ -57,9 +57,14 @@ struct Window {
   int64_t padding = size / 2;
 };
 
+/// The host may attach an adapter to it.
 class GESSO_API Conv2d {
  public:
   Conv2d(const Scope& scope, int64_t in, int64_t out, Window window = {});
+
+  /// One whose files have only the first `stored_in` input channels. The others start as zeros. Since SDK 1.1.
+  static Conv2d widened(const Scope& scope, int64_t stored_in, int64_t in, int64_t out);
+
   Tensor operator()(const Tensor& x) const;
 
  private:
@@ -106,6 +111,7 @@ class GESSO_API Embedding {
   Tensor operator()(const Tensor& ids) const;
 
  private:
+  friend struct EmbeddingTable;
   struct State;
   std::shared_ptr<const State> state_;
 };

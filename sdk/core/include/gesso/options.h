@@ -26,6 +26,7 @@ enum class OptionType : uint8_t {
   interval,  ///< a number of steps, or text such as "2 epochs", checked and given as it was written
   bytes,     ///< text such as "12GiB", likewise
   size,      ///< text such as "1024x768", likewise
+  paths,     ///< a list of any length, each as for `path`; since SDK 1.1
 };
 
 /// Declares one key of a config table. The host checks the user's value against it.

@@ -13,7 +13,13 @@ namespace gesso {
 struct ScopeState;
 
 /// When a network is needed. The host loads it only for that phase.
-enum class Role : uint8_t { denoiser, text_encoder, picture_encoder, picture_decoder };
+enum class Role : uint8_t {
+  denoiser,
+  text_encoder,
+  picture_encoder,
+  picture_decoder,
+  side_network,  ///< needed whenever the denoiser is; since SDK 1.1
+};
 
 /// Where a tensor lies in the original layout, which single files and kohya's adapters have. Tensors that share a
 /// name there are stacked by rows, in the order in which they were declared.
@@ -72,6 +78,8 @@ class GESSO_API Scope {
   }
 
  private:
+  friend class Conv2d;
+  friend class Embedding;
   friend class Linear;
   friend class Linears;
 

@@ -43,6 +43,11 @@ class GESSO_API Tokenizer {
 
   int64_t pad() const;
 
+  /// From now on `word` gives these ids, in any letter case if the tokenizer ignores that. Since SDK 1.1.
+  void add_word(const std::string& word, const std::vector<int64_t>& ids) const;
+  /// Without a start or an end token. Since SDK 1.1.
+  std::vector<int64_t> bare_ids(const std::string& text) const;
+
  private:
   struct State;
   explicit Tokenizer(std::shared_ptr<State> state) : state_(std::move(state)) {}

@@ -24,6 +24,7 @@ struct WeightState {
     std::string name;
     Shape shape;
     bool pointwise = false;  ///< whether the files have this matrix as a 1x1 convolution
+    int64_t stored_in = 0;   ///< if not 0, the files have only so many of its input channels
 
     Shape shape_in_files() const { return pointwise ? Shape{shape[0], shape[1], 1, 1} : shape; }
   };
@@ -46,6 +47,12 @@ struct WeightState {
   /// What an adapter's file adds to a bias, a norm or an embedding, in fp32 on the device. It is never trained.
   Tensor offset;
   std::optional<LoraCopies> lora_copies;
+  /// Of an embedding: the rows of new tokens, which follow its own. They are in fp32 on the device.
+  Tensors new_rows;
+};
+
+struct EmbeddingTable {
+  GESSO_API static WeightState& of(const Embedding& embedding);
 };
 
 struct LinearSite;
@@ -57,25 +64,31 @@ struct Joined {
   std::vector<std::shared_ptr<LinearSite>> layers;
 };
 
-/// Changes what a linear layer computes.
+/// Changes what a linear layer or a convolution computes.
 class GESSO_API Adapter {
  public:
   virtual ~Adapter() = default;
-  /// `base` is the layer as it is without an adapter.
+  /// Whether it changes anything at present. The next three are asked only if it does.
+  virtual bool is_on() const { return true; }
+  /// `base` is the layer as it is without this adapter.
   virtual Tensor apply(ops::Linear base) const = 0;
+  virtual Tensor added_to(const ops::Convolution& /*base*/) const { return {}; }
   /// The update, if adding that is all it does at present.
   virtual std::optional<ops::Lora> low_rank() const { return std::nullopt; }
   /// All its values, in fp32.
   virtual TensorMap tensors() const = 0;
 };
 
+/// A linear layer, or a convolution as the matrix of its filters.
 struct LinearSite {
   std::vector<Linear::Part> parts;  ///< named by their whole paths
   int64_t in = 0, out = 0;
+  std::optional<Window> window;
   bool in_block = false, unused = false;
   Weight weight, bias;
   std::shared_ptr<WeightState> weight_state, bias_state;
-  std::shared_ptr<Adapter> adapter;
+  std::shared_ptr<Adapter> adapter;              ///< the one that is trained and exported
+  std::vector<std::shared_ptr<Adapter>> frozen;  ///< beside it
 };
 
 /// The updates of layers that are rows of one matrix. Nothing if an adapter does more than to add one.
@@ -91,7 +104,7 @@ struct BlockState {
   std::string path, class_name;
   BlockBody body;
   std::vector<std::shared_ptr<WeightState>> weights;
-  std::vector<std::shared_ptr<LinearSite>> linears;
+  std::vector<std::shared_ptr<LinearSite>> layers;
   /// Keep only the inputs, and run the body again in backward.
   bool checkpointed = false;
   /// Also keep what its kernels find `worth_keeping`, and not only the smallest of that.
@@ -105,12 +118,19 @@ struct BlockState {
 struct Network {
   NetworkSpec spec;
   std::vector<std::shared_ptr<WeightState>> weights;
-  std::vector<std::shared_ptr<LinearSite>> linears;
+  std::vector<std::shared_ptr<LinearSite>> linears, convolutions;
   std::vector<std::shared_ptr<BlockState>> blocks;
   std::vector<Joined> joined;
   AdapterPaths adapter_paths = AdapterPaths::by_form;
   std::vector<std::string> unused;  ///< the paths below which nothing is run
   TensorMap offset_sources;         ///< the tensors that its weights' offsets came from, by their keys in the file
+
+  /// All that can take an adapter: the linear ones, and then the convolutions.
+  std::vector<std::shared_ptr<LinearSite>> layers() const {
+    std::vector all = linears;
+    all.insert(all.end(), convolutions.begin(), convolutions.end());
+    return all;
+  }
 };
 
 struct ScopeState {

@@ -15,7 +15,7 @@ class Ddpm {
   bool zero_terminal_snr() const;
   NoiseLevel level(double position) const;
 
-  /// "euler", "euler_a", "dpmpp_2m" (DPM-Solver++), "ddim" and "pndm", with the config's own first.
+  /// "euler", "euler_a", "dpmpp_2m" (DPM-Solver++), "ddim", "pndm" and "lcm", with the config's own first.
   std::vector<std::string> samplers() const;
   Tensor sample(const Tensor& noise, const SampleRequest& request, const Denoiser& denoiser) const;
 
