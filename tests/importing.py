@@ -10,7 +10,7 @@ SECRET = "made-up-secret"
 
 
 def flat(value, key=""):
-    if isinstance(value, dict) or key == "data":
+    if isinstance(value, dict) or key in ("data", "embeddings"):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return {name: leaf for inner, one in items for name, leaf in flat(one, f"{key}.{inner}".strip(".")).items()}
     return {key: value}

@@ -156,7 +156,7 @@ JOBS = {
         ),
         {"adapter.targets": ["layers.*"], "objective.timesteps": "uniform", "objective.shift": 1}
         | {"memory.quantize": "fp8", "sample.guidance": 1, "model.distilled": None},
-        "model.assistant_lora_path train.timestep_type",
+        "train.timestep_type",
     ),
     "toolkit-krea2": (
         "krea2-raw",
@@ -204,7 +204,7 @@ JOBS = {
         "z-image-turbo",
         simpletuner("z_image", model_flavour="turbo", validation_guidance=1, flow_schedule_auto_shift=True),
         {"model.path": "Tongyi-MAI/Z-Image-Turbo", "sample.guidance": 1, "objective.shift": "resolution"},
-        "model_flavour",
+        "",
     ),
     "simpletuner-krea2": (
         "krea2-raw",
@@ -319,7 +319,8 @@ def test_a_job_keeps_its_trainers_meaning_and_plans(standin, project, name):
     result.values["guidances"] = [prompt.get("guidance") for prompt in result.values.get("sample.prompts", [])]
     result.has(expected)
     assert result.unsupported() == set(unsupported.split())
-    unset = [word for key in ("model.vae", "model.llm") if key in result.values for word in ("--unset", key)]
+    absent = [key for key in ("model.vae", "model.llm", "adapter.helper") if key in result.values]
+    unset = [word for key in absent for word in ("--unset", key)]
     small = {"model.path": standin(release), "data.0.resolution": 64}
     if "data.0.captions.column" in result.values:  # the photographs have no table
         small["data.0.captions.missing"] = "empty"

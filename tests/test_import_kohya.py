@@ -19,7 +19,7 @@ def imported(project, source):
 def test_kohya_toml_with_its_datasets_and_prompts(project):
     result = own(project, "kohya/config.toml")
     result.has({"model.path": "D:/models/base model.safetensors", "model.max_tokens": 225, "train.precision": "fp32"})
-    result.has({"adapter.rank": 8, "adapter.alpha": 1, "adapter.text_encoders": True})
+    result.has({"adapter.name": "locon", "adapter.rank": 8, "adapter.alpha": 1, "adapter.text_encoders": True})
     result.has({"train.epochs": 3, "train.steps": None, "train.batch_size": 2, "output.keep_exports": 3})
     result.has({"optimizer.name": "prodigy", "optimizer.lr": 2e-4, "optimizer.text_encoder_lr": 3e-4})
     result.has({"optimizer.betas": [0.9, 0.95], "optimizer.d_coef": 2, "optimizer.safeguard_warmup": True})
@@ -39,7 +39,7 @@ def test_kohya_toml_with_its_datasets_and_prompts(project):
         },
         {"prompt": "a café", "size": "512x512", "steps": 30, "guidance": 7.5},
     ]
-    assert result.unsupported() == {"network_args.conv_dim", "optimizer_args.slice_p", "datasets.0.subsets.0.color_aug"}
+    assert result.unsupported() == {"optimizer_args.slice_p", "datasets.0.subsets.0.color_aug"}
     assert [line.split()[0] for line in result.report["to_check"]] == ["model.path", "data.1.path"]
 
 
@@ -175,7 +175,7 @@ def test_regularisers_saves_and_the_hub(project):
     other = {"network_module": "lycoris.kohya", "network_args": ["algo=lokr"], "huggingface_repo_visibility": "public"}
     result = imported(project, LORA | settings | other)
     result.has({"adapter.max_norm": None, "output.hub.private": False})
-    assert result.unsupported() == {"scale_weight_norms"}
+    assert result.unsupported() == {"scale_weight_norms", "network_module"}  # LyCORIS takes the convolutions too
 
 
 def test_repeats_come_from_the_folders_names_or_else_from_dataset_repeats(project):

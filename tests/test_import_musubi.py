@@ -44,12 +44,11 @@ def test_a_command_over_its_config_with_datasets_and_prompts(project):
             "seed": 3,
             "negative": "blurry, dark",
         },
-        {"prompt": "a kite", "size": "256x256", "steps": 20},
+        {"prompt": "a kite", "size": "256x256", "steps": 20, "images": ["other.png"]},
     ]
     assert result.unsupported() == {
         "network_args.loraplus_lr_ratio",
         "prompts.1.guidance_scale",
-        "prompts.1.control_image_path",
     }
 
 
@@ -126,13 +125,12 @@ def test_a_jsonl_list_gives_its_pictures_and_no_others(project, absolute):
     ("script", "flags", "dataset", "words"),
     [
         ("wan_train_network", "--task t2v-14B", FOLDER, "Wan, a video model. Of musubi-tuner's models, Gesso trains"),
-        ("qwen_image_train_network", "--model_version edit-2511", FOLDER, "Edit"),
-        ("qwen_image_train", "--edit_plus", FOLDER, "Edit"),
+        ("qwen_image_train_network", "--model_version layered", FOLDER, "Layered"),
         ("next_train_network", "", FOLDER, "next_train_network.py"),
         ("flux_2_train_network_self_flow", "--self_flow", FOLDER, "Self-Flow"),
-        ("flux_2_train_network", "--network_module networks.loha", FOLDER, "loha"),
-        ("flux_2_train_network", "", FOLDER + 'control_directory = "before"', "control images"),
-        ("flux_2_train_network", "", '[[datasets]]\nimage_jsonl_file = "pairs.jsonl"', "control images"),
+        ("flux_2_train_network", "--network_module networks.oft", FOLDER, "networks.oft"),
+        ("qwen_image_train_network", "", FOLDER + 'control_directory = "before"', "control images"),
+        ("zimage_train_network", "", '[[datasets]]\nimage_jsonl_file = "pairs.jsonl"', "control images"),
     ],
 )
 def test_a_refusal_gives_the_true_reason(project, script, flags, dataset, words):
@@ -144,7 +142,7 @@ def test_a_refusal_gives_the_true_reason(project, script, flags, dataset, words)
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ('dit = "a.safetensors"\nnetwork_module = "networks.lora_flux"', "Kontext"),
+        ('dit = "a.safetensors"\nnetwork_module = "networks.lora_wan"', "Wan"),
         ('dit = "a.safetensors"\nnetwork_module = "networks.lokr"', "which model"),
         ('[[datasets]]\nvideo_jsonl_file = "clips.jsonl"', "video"),
     ],

@@ -195,14 +195,13 @@ UNSUPPORTED = [
         ({"normalize_masked_area_loss": True}, "normalize_masked_area_loss"),
         ({"custom_conditioning_image": True}, "custom_conditioning_image"),
         ({"resolution": "512,768"}, "resolution"),
-        ({"layer_filter": "attn,resnets"}, "layer_filter"),
+        ({"layer_filter": "attn,resnets"}, "layer_filter"),  # with the DoRA below
         ({"lora_decompose": True, "lora_decompose_output_axis": False}, "lora_decompose_output_axis"),
         ({"text_encoder_2": {"train": True}}, "text_encoder.train"),
         ({"unet": NEVER | {"stop_training_after": 5}}, "unet.stop_training_after"),
         ({"ema": "GPU", "ema_update_step_interval": 5}, "ema_update_step_interval"),
         ({"timestep_shift": 3, "min_noising_strength": 0.2}, "min_noising_strength"),
         ({"optimizer": {"optimizer": "ADAMW_8BIT", "percentile_clipping": 5}}, "optimizer.percentile_clipping"),
-        ({"additional_embeddings": [{"placeholder": "<fox>"}]}, "additional_embeddings"),
         ({"continue_last_backup": True}, "continue_last_backup"),
     ],
     [
@@ -216,12 +215,12 @@ UNSUPPORTED = [
     [({"training_method": "FINE_TUNE"}, "layer_filter")],
 ]
 REFUSED = [
-    ({"model_type": "STABLE_DIFFUSION_15_INPAINTING"}, "SD 1.5 inpainting"),
+    ({"model_type": "STABLE_DIFFUSION_20_INPAINTING"}, "SD 2"),
     ({"model_type": "QWEN", "base_model_name": "Qwen/Qwen-Image-Edit-2511"}, "Edit"),
-    ({"training_method": "EMBEDDING"}, "textual inversion"),
+    ({"model_type": "FLUX_2", "training_method": "EMBEDDING"}, "only to CLIP"),
     ({"training_method": "FINE_TUNE_VAE"}, "trains the VAE"),
     ({"peft_type": "OFT_2"}, "OFT"),
-    ({"unet": FROZEN, "additional_embeddings": [{"train": True}]}, "but embeddings"),
+    ({"unet": FROZEN, "additional_embeddings": [FROZEN]}, "nor an embedding"),
     (TRAINED | {"unet": FROZEN, "optimizer": {"optimizer": "ADAFACTOR", "relative_step": True}}, "relative_step"),
     ({"__version": 12}, "Upgrade Gesso"),
     ({"concepts": [{"balancing_strategy": "REPEAT"}]}, "REPEATS or SAMPLES"),

@@ -185,13 +185,11 @@ def test_the_web_page_s_wrapping_and_a_list_of_datasets_alone(project):
     ("settings", "datasets", "words"),
     [
         ({"model_family": "sd2x"}, (), "SD 2"),
-        ({"model_family": "qwen_image", "model_flavour": "edit-v3"}, (), "Edit"),
         ({"model_family": "krea2", "krea2_reference_latents": True}, (), "reference images"),
         ({"model_family": None}, (), "no model_family"),
-        ({"controlnet": 1}, (), "ControlNet"),
+        ({"model_family": "z_image", "controlnet": 1}, (), "ControlNet for Z-Image"),
         ({"distillation_method": "lcm"}, (), "distillation"),
         ({"diffusion_blocks_config": {"layers_per_block": 4}}, (), "DiffusionBlocks"),
-        ({"model_flavour": "kontext"}, (), "Kontext"),
         ({"pretrained_model_name_or_path": "black-forest-labs/FLUX.1-Fill-dev"}, (), "Fill"),
         ({"model_family": "sdxl", "model_flavour": "refiner-1.0"}, (), "refiner"),
         ({"model_family": "sdxl", "prediction_type": "flow_matching"}, (), "prediction_type"),
@@ -199,12 +197,8 @@ def test_the_web_page_s_wrapping_and_a_list_of_datasets_alone(project):
         ({}, ({"slider_strength": -1},), "slider"),
         ({}, ({"dataset_type": "video"},), "video"),
         ({}, ({"conditioning_data": "m"},), "conditioning_data"),
-        ({"model_family": "flux2"}, ({"conditioning": {"type": "canny"}},), "editing"),
-        (
-            {"model_family": "flux2"},
-            ({"conditioning_data": "m"}, MASKS | {"conditioning_type": "reference_loose"}),
-            "editing",
-        ),
+        ({}, ({"conditioning": {"type": "canny"}},), "control or reference images"),
+        ({}, ({"conditioning_data": "m"}, MASKS | {"conditioning_type": "reference_loose"}), "reference images"),
     ],
 )
 def test_another_model_or_method_is_refused_by_name(project, settings, datasets, words):

@@ -6,6 +6,7 @@
 
 #include "hub/repository.h"
 #include "import/reading.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -93,6 +94,7 @@ void import_quantizing(Import& out, const Keys& args) {
 
 void import_model(Import& out, const Keys& args) {
   out.copy_path("model.path", args["model.name_or_path"]);
+  copy_fixed(out, args["model.arch"]);
   out.copy("model.max_tokens", args[out.model().value("tokens", "max_length")]);
   if (const Setting vae = args["model.vae_path"]; is_hub_id(vae.text()) && !out.find(vae.text())) {
     vae.unsupported("Gesso uses the model's own VAE; for another, download it and set model.vae");
@@ -109,6 +111,15 @@ void import_model(Import& out, const Keys& args) {
   if (scheduler.word() == "flowmatch")
     fail("train.noise_scheduler is flowmatch, which retrains ", name, " as a flow. Gesso does not. Set it to ddpm.");
   if (v.has_value()) out.set("model.prediction", v.flag() ? "v" : "epsilon", v);
+}
+
+void import_embedding(Import& out, const Keys& args) {
+  const Setting token = args["embedding.trigger"];
+  const Setting init = args["embedding.init_words"];
+  const std::string table = add_embedding(out, token.text(), token, init);
+  out.copy(table + "vectors", args["embedding.tokens"]);
+  if (const Setting word = args["trigger_word"]; word.has_value())
+    word.text() == token.text() ? word.not_needed("it is the embedding's") : word.unsupported(one_trigger);
 }
 
 void import_hub(Import& out, const Keys& args) {
@@ -153,7 +164,7 @@ void import_saves(Import& out, const Keys& args) {
 void refuse_for_ai_toolkit(const Import& out, const Json& facts, const std::string& scope) {
   for (const Json& rule : out.rules()[scope.empty() ? "refusals" : "dataset_refusals"]) {
     for (const auto& [name, value] : facts.items()) {
-      if (!matches(rule["keys"], name)) continue;
+      if (!matches(rule["keys"], name) || out.model().contains(rule.value("unless", ""))) continue;
       for (const Json& entry : value.is_array() ? value : Json::array({value}))
         apply_refusal(out, rule, {.scope = scope, .name = name, .value = entry});
     }
@@ -173,6 +184,10 @@ void settle_ai_toolkit(const Import& out, const Keys& keys) {
     if (key.fate == Fate::carried && to_text(key.value).find("${") != std::string::npos)
       setting.unsupported("Gesso takes nothing from the environment; write the variable's value in its place");
   }
+}
+
+Setting common_trigger(const Import& out, const Keys& args) {
+  return args[out.count_of("embeddings") > 0 ? "embedding.trigger" : "trigger_word"];
 }
 
 std::string with_trigger_word(const Setting& text, const Setting& trigger) {
@@ -218,7 +233,10 @@ void import_ai_toolkit(Import& out, const Input& input) {
 
   const Keys args = out.defaults_for_model(facts).with("", stated);
   import_model(out, args);
+  if (facts.value("embedding", Json()) == true) import_embedding(out, args);
   import_ai_toolkit_network(out, args, facts);
+  if (const Setting helper = args["model.assistant_lora_path"]; helper.has_value())
+    copy_helper(out, helper, helper.text());
   import_quantizing(out, args);
   import_ai_toolkit_training(out, args, optimizer_params);
   import_ai_toolkit_datasets(out, args, datasets);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "import/ai_toolkit.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -19,17 +20,20 @@ struct Shared {
 
 void import_trigger(Import& out, const std::string& data, const Keys& keys, const Setting& common) {
   const Setting own = keys["trigger_word"];
-  const Setting trigger = own.has_value() ? own : common;
+  const bool is_new = out.count_of("embeddings") > 0;
+  const Setting trigger = own.has_value() && !is_new ? own : common;
   if (!trigger.has_value()) return;
   if (keys["is_reg"].flag()) return trigger.not_needed("prior preservation images do not get it");
   out.set(data + "trigger", trigger.text(), trigger, "Gesso puts a comma after it");
   out.set(data + "captions.trigger_anywhere", true, trigger);
-  if (own.has_value() && common.has_value() && own.text() != common.text())
-    common.unsupported("a dataset with a trigger_word of its own gets only that, where ai-toolkit adds both");
+  if (!own.has_value() || !common.has_value()) return;
+  if (own.text() == common.text()) return own.not_needed("it is the same for all datasets");
+  is_new ? own.unsupported(one_trigger)
+         : common.unsupported("a dataset with a trigger_word of its own gets only that, where ai-toolkit adds both");
 }
 
 void import_captions(Import& out, const std::string& data, const Keys& keys, const Shared& shared) {
-  const Setting common = shared.args["trigger_word"];
+  const Setting common = common_trigger(out, shared.args);
   const Setting extension = keys["caption_type caption_ext"];
   out.set(data + "captions.table", "none", extension);
   if (const Setting unload = shared.args["train.unload_text_encoder"]; unload.flag() && !shared.caches_captions) {
@@ -75,6 +79,12 @@ void import_masks(Import& out, const std::string& data, const Keys& keys) {
   out.value("objective.unmasked_weight") == least.number()
       ? Import::credit("objective.unmasked_weight", least)
       : least.unsupported("Gesso has one such weight, and takes that of the first dataset with masks");
+}
+
+void import_inputs(Import& out, const std::string& data, const Keys& keys) {
+  for (const char* name : {"control_path_1", "control_path_2", "control_path_3"}) add_inputs(out, data, keys[name]);
+  out.value(data + "inputs").is_null() ? add_inputs(out, data, keys["control_path"])
+                                       : keys["control_path"].not_needed("the numbered ones take its place");
 }
 
 void import_images(Import& out, const std::string& data, const Keys& keys, const Shared& shared) {
@@ -125,6 +135,7 @@ void import_ai_toolkit_datasets(Import& out, const Keys& args, const Json& datas
       import_images(out, data, keys, shared);
       import_captions(out, data, keys, shared);
       import_masks(out, data, keys);
+      import_inputs(out, data, keys);
     }
     settle_ai_toolkit(out, keys);
   }

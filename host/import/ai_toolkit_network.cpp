@@ -3,6 +3,7 @@
 #include <set>
 
 #include "import/ai_toolkit.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -120,7 +121,8 @@ void import_size(Import& out, const Keys& args, bool lokr) {
   constexpr int64_t highest_rank = 4096;
   if (const Setting full = args["network.lokr_full_rank"]; lokr && full.flag()) {
     out.set("adapter.rank", highest_rank, full, "at this rank both factors are whole");
-    if (!out.model().value("flows", true)) full.unsupported("it adapts the convolutions too, which Gesso does not");
+    if (!out.model().value("flows", true))
+      full.unsupported("it adapts the convolutions too, which Gesso's LoKr does not");
     return args.dismiss("network.rank network.linear network.*alpha network.conv", "lokr_full_rank takes its place");
   }
   if (lokr) args.dismiss("network.lokr_full_rank", "both factors have the stated rank");
@@ -134,12 +136,27 @@ void import_size(Import& out, const Keys& args, bool lokr) {
           is_overruled ? "for this model ai-toolkit trains with the rank as alpha, whatever is stated" : "");
 }
 
+/// With them, ai-toolkit takes every layer of the UNet.
+void import_convolutions(Import& out, const Keys& args) {
+  const Setting rank = args["network.conv"];
+  if (!rank.is_on() || out.model().value("flows", true) || rank.key().fate != Fate::open) return;
+  if (out.value("adapter.targets") != Json::array({"default"}))
+    return rank.unsupported("with a list of layers, Gesso adapts only those of the transformer blocks");
+  copy_convolutions(out, true, rank, rank, args["network.conv_alpha"]);
+  if (out.value("adapter.name") == "locon") out.set("adapter.targets", Json::array({"all"}), rank);
+}
+
 }  // namespace
 
 void import_ai_toolkit_network(Import& out, const Keys& args, const Json& facts) {
   const Setting encoders = args["train.train_text_encoder"];
+  const bool has_network = !facts.value("network", Json()).is_null();
+  if (out.count_of("embeddings") > 0 && (!has_network || (!encoders.flag() && !args["train.train_unet"].flag()))) {
+    out.set("adapter.name", "frozen", args["embedding.trigger"]);
+    return args.dismiss("network.* train.train_unet train.train_text_encoder", "only the embedding is trained");
+  }
   out.set("adapter.text_encoders", trains_clip(out, encoders), encoders);
-  if (facts.value("network", Json()).is_null()) {
+  if (!has_network) {
     out.set("adapter.name", "none", args["network"], "without a network, ai-toolkit trains all weights");
     if (matches("bf16 bfloat16", args["train.dtype"].word())) out.set("train.weights", "bf16", args["train.dtype"]);
     return;
@@ -148,7 +165,6 @@ void import_ai_toolkit_network(Import& out, const Keys& args, const Json& facts)
   const Setting type = args["network.type"];
   const std::string name = matches("dora lokr", type.word()) ? type.word() : "lora";
   out.set("adapter.name", name, type);
-  if (matches("locon lycoris", type.word())) type.unsupported("Gesso trains a LoRA, on linear layers alone");
   out.copy_path("adapter.init_from", args["network.pretrained_lora_path"]);
   import_size(out, args, name == "lokr");
   if (name == "lokr" && args["network.lokr_factor"].number() > 0)
@@ -162,6 +178,7 @@ void import_ai_toolkit_network(Import& out, const Keys& args, const Json& facts)
   }
   args.dismiss("model.*_if_contains", "ai-toolkit reads it only without a network");
   import_targets(out, args, facts);
+  import_convolutions(out, args);
 }
 
 }  // namespace gesso::import

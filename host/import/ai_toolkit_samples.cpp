@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "import/ai_toolkit.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -62,7 +63,7 @@ class Samples {
       source.unsupported("a prompt that is no text is left out; put it in quotes");
       return keys.dismiss_own("*", "this prompt is left out");
     }
-    const Setting trigger = args_["trigger_word"];
+    const Setting trigger = common_trigger(out_, args_);
     std::string words = with_trigger_word(text, trigger);
     if (words != text.text()) {
       trigger.has_value() ? Import::credit("sample.prompts", trigger)
@@ -78,12 +79,19 @@ class Samples {
       prompt["negative"] = negative.text();
       Import::credit("sample.prompts", negative);
     }
+    if (out_.model().contains("inputs")) add_images(prompt, all);
     out_.add_prompt(prompt, {source});
     settle_ai_toolkit(out_, all);
   }
 
  private:
   static bool is_text(const Setting& setting) { return setting.key().value.is_string() && setting.has_value(); }
+
+  void add_images(Json& prompt, const Keys& keys) {
+    for (const char* names : {"ctrl_img_1 --ctrl_img ctrl_img", "ctrl_img_2", "ctrl_img_3"}) {
+      if (const Setting image = keys[names]; is_text(image)) add_sample_images(out_, prompt, image);
+    }
+  }
 
   /// A stated value that cannot be used gives way to Gesso's default.
   void share(const std::string& key, const std::string& name, double least, double most) {

@@ -1,6 +1,7 @@
 // ai-toolkit's train table: length, rates, timesteps and loss.
 
 #include "import/ai_toolkit.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -55,6 +56,10 @@ void import_rates(Import& out, const Keys& args, const Json& params) {
     if (common != rate.number()) return own.not_needed("the optimizer sets its own rate");
     out.set(key, own.number(), own, "ai-toolkit trains at train.lr whatever this says, and Gesso follows it");
   };
+  const Setting words = args["train.embedding_lr"].has_value() ? args["train.embedding_lr"] : rate;
+  if (common == rate.number() && (words.number() != rate.number() || trains_encoders))
+    set_embedding_rates(out, words.number(), words);
+  if (out.value("adapter.name") == "frozen") return;
   const Setting denoiser = args["train.train_unet"];
   if (!denoiser.flag() && !trains_encoders)
     fail("train.train_unet is off, and no text encoder is trained. Turn it on.");
@@ -117,10 +122,6 @@ void import_timesteps(Import& out, const Keys& args) {
     const Setting scheduler = args["train.noise_scheduler"];
     out.set("objective.timesteps", "uniform", scheduler);
     if (!matches("ddpm ddim", scheduler.word())) scheduler.unsupported("Gesso adds noise as ddpm does");
-    const Setting gamma = args["train.min_snr_gamma"];
-    out.copy_if_on("objective.min_snr", gamma);
-    if (gamma.is_on() && out.value("model.prediction") == "v")
-      gamma.unsupported("Gesso divides by SNR + 1 for v-prediction, where ai-toolkit divides by SNR");
   }
   // They are places in a list that starts at noise.
   const Setting first = args["train.min_denoising_steps"];
@@ -145,8 +146,21 @@ void import_loss(Import& out, const Keys& args) {
     out.set("objective.huber_c", 0.01, type);
   }
   if (!matches("mse mae pseudo_huber", type.word())) type.unsupported("Gesso has no such loss, and uses l2");
-  out.copy_if_on("objective.noise_offset", args["train.noise_offset"]);
-  if (args["train.reg_weight"].stated()) out.copy("objective.prior_weight", args["train.reg_weight"]);
+  if (out.model().value("flows", true)) return;
+  const Setting gamma = args["train.min_snr_gamma"];
+  out.copy_if_on("objective.min_snr", gamma);
+  if (gamma.is_on() && out.value("model.prediction") == "v")
+    gamma.unsupported("Gesso divides by SNR + 1 for v-prediction, where ai-toolkit divides by SNR");
+}
+
+void import_slider(Import& out, const Keys& args) {
+  out.set("objective.name", "slider", args["type"]);
+  for (const auto& [option, name] : out.rules()["slider"].items()) out.copy("objective." + option, args[name]);
+  for (const char* end : {"positive", "negative"}) {
+    const Setting prompt = args[out.rules()["slider"][end]];
+    if (!prompt.has_value()) out.set(concat("objective.", end), "", prompt);
+  }
+  args.dismiss("train.loss_type train.min_snr_gamma", "a slider has its own loss");
 }
 
 }  // namespace
@@ -161,7 +175,9 @@ void import_ai_toolkit_training(Import& out, const Keys& args, const Json& optim
   import_rates(out, args, optimizer_params);
   import_schedule(out, args);
   import_timesteps(out, args);
-  import_loss(out, args);
+  args["type"].word() == "concept_slider" ? import_slider(out, args) : import_loss(out, args);
+  out.copy_if_on("objective.noise_offset", args["train.noise_offset"]);
+  if (args["train.reg_weight"].stated()) out.copy("objective.prior_weight", args["train.reg_weight"]);
 }
 
 }  // namespace gesso::import

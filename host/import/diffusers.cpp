@@ -1,17 +1,15 @@
-// diffusers' example scripts: the model, the adapter, the length, the rates, the samples and the output.
+// diffusers' example scripts: the model, the length, the rates and the output.
 
 #include "import/diffusers.h"
 
 #include "hub/repository.h"
 #include "import/command.h"
 #include "import/reading.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
 namespace {
-
-constexpr size_t most_targets = 10'000;
-constexpr int64_t most_samples = 64;
 
 void import_quantization(Import& out, const Keys& args) {
   if (const Setting fp8 = args["do_fp8_training"]; fp8.flag()) {
@@ -29,7 +27,7 @@ void import_quantization(Import& out, const Keys& args) {
 }
 
 void import_model(Import& out, const Keys& args) {
-  out.copy_path("model.path", args["pretrained_model_name_or_path"]);
+  out.copy_path("model.path", args["pretrained_model_name_or_path pretrained_teacher_model"]);
   if (const Setting vae = args["pretrained_vae_model_name_or_path"];
       matches(out.rules()["stock_vaes"], vae.text()) && !out.find(vae.text())) {
     vae.unsupported("Gesso uses the model's own VAE, in a type in which it cannot overflow; model.vae names a file");
@@ -44,45 +42,6 @@ void import_model(Import& out, const Keys& args) {
         : layers.unsupported("Gesso reads the layers of the text encoder that the model's pipeline reads");
   }
   import_quantization(out, args);
-}
-
-void import_targets(Import& out, const Keys& args) {
-  const Setting layers = args["lora_layers"];
-  const Setting blora = args["use_blora"];
-  const Setting blocks = blora.flag() ? blora : args["lora_blocks lora_unet_blocks"];
-  std::vector<std::string> targets = split(layers.text(), ",");
-  if (blocks.has_value()) {
-    const std::string form = out.model().value("block_form", "");
-    if (form.empty()) blocks.reject("left out, since this script does not take it");
-    const std::vector<std::string> names =
-        split(blora.flag() ? out.rules()["blora_blocks"].get<std::string>() : blocks.text(), ", ");
-    if (names.size() * targets.size() > most_targets) blocks.reject(concat("for ", most_targets, " layers at most"));
-    std::vector<std::string> within;
-    for (const std::string& name : names) {
-      // The script drops the first word of a path, which is the network's name.
-      std::string block = form;
-      block.replace(block.find("{}"), 2, name.substr(name.find('.') + 1));
-      for (const std::string& target : targets) within.push_back(block + target);
-    }
-    targets = std::move(within);
-    Import::credit("adapter.targets", blocks);
-    if (blora.flag()) args["lora_unet_blocks"].not_needed("use_blora takes its place");
-  }
-  out.set("adapter.targets", targets, layers, out.model().value("fused", ""));
-}
-
-void import_adapter(Import& out, const Keys& args) {
-  const Setting rank = args["rank"];
-  if (!out.model()["defaults"].contains("rank")) {
-    if (rank.has_value()) rank.reject("left out, since this script trains the whole model");
-    return out.set("adapter.name", "none", rank);
-  }
-  const Setting dora = args["use_dora"];
-  out.set("adapter.name", dora.flag() ? "dora" : "lora", dora.flag() ? dora : rank);
-  out.copy("adapter.rank", rank);
-  out.copy("adapter.alpha", args["lora_alpha"].has_value() ? args["lora_alpha"] : rank);
-  out.copy_if_on("adapter.dropout", args["lora_dropout"]);
-  import_targets(out, args);
 }
 
 void import_run(Import& out, const Keys& args) {
@@ -107,20 +66,27 @@ void import_run(Import& out, const Keys& args) {
   out.copy("train.seed", args["seed"]);
   const Setting clip = args["max_grad_norm"];
   out.copy("train.max_grad_norm", clip);
-  if (!clip.is_on()) clip.settle(Fate::carried, "that turns clipping off, where the script would learn nothing");
+  if (clip.stated() && !clip.is_on())
+    clip.settle(Fate::carried, "that turns clipping off, where the script would learn nothing");
   if (const Setting ema = args["use_ema"]; ema.flag())
     out.set("train.ema.decay", out.rules()["ema_decay"], ema,
             "the script's result is the export with -ema in its name");
 }
 
 void import_optimizer(Import& out, const Keys& args) {
-  const Setting rate = args["learning_rate"];
-  out.set_optimizer(args["optimizer"], rate, std::identity());
+  const Setting adafactor = args["use_adafactor"];
+  const bool is_adafactor = adafactor.flag();
+  if (is_adafactor) adafactor.key().value = adafactor.key().name;
+  out.set_optimizer(is_adafactor ? adafactor : args["optimizer"], args["learning_rate"], std::identity());
   const Json rule = out.rules()["options"].at(out.value("optimizer.name").get<std::string>());
   if (const Setting small = args["use_8bit_adam"]; small.flag() && rule.contains("in_8_bits"))
     out.set("optimizer.name", rule["in_8_bits"], small);
-  out.set("optimizer.betas", {args["adam_beta1"].number(), args["adam_beta2"].number()}, args["adam_beta1"]);
-  Import::credit("optimizer.betas", args["adam_beta2"]);
+  if (is_adafactor) {
+    args.dismiss("adam_beta? adam_epsilon", "the chosen optimizer does not read it");
+  } else {
+    out.set("optimizer.betas", {args["adam_beta1"].number(), args["adam_beta2"].number()}, args["adam_beta1"]);
+    Import::credit("optimizer.betas", args["adam_beta2"]);
+  }
   for (const auto& [option, name] : rule["numbers"].items()) {
     if (const Setting value = args[name]; value.has_value()) out.set("optimizer." + option, value.number(), value);
   }
@@ -129,12 +95,33 @@ void import_optimizer(Import& out, const Keys& args) {
     out.set("optimizer." + option, value.flag(), value,
             value.flag() ? "" : "the script takes any text for true, and Gesso follows the setting");
   }
-  if (const Setting scale = args["scale_lr"]; scale.flag()) {
-    const Json ranks = out.value("distributed.nproc");
-    const double images = args["train_batch_size"].number() * args["gradient_accumulation_steps"].number() *
-                          (ranks.is_null() ? 1 : ranks.get<double>());
-    out.set("optimizer.lr", rate.number() * images, rate);
-    Import::credit("optimizer.lr", scale);
+}
+
+void import_rate_scale(Import& out, const Keys& args) {
+  const Setting scale = args["scale_lr"];
+  if (!scale.flag()) return;
+  const Json ranks = out.value("distributed.nproc");
+  const bool doubles = out.model().value("scales_by_class_images", false) && args["with_prior_preservation"].flag();
+  const double images = args["train_batch_size"].number() * args["gradient_accumulation_steps"].number() *
+                        (ranks.is_null() ? 1 : ranks.get<double>()) * (doubles ? 2 : 1);
+  out.set("optimizer.lr", args["learning_rate"].number() * images, args["learning_rate"]);
+  Import::credit("optimizer.lr", scale);
+}
+
+/// For the text encoders, or for the tokens of pivotal tuning.
+void import_second_rate(Import& out, const Keys& args) {
+  const Setting rate = args["text_encoder_lr"];
+  if (!rate.is_on() || matches(out.rules()["one_rate"], args["optimizer"].word())) {
+    rate.not_needed("the script takes learning_rate then");
+  } else if (out.count_of("embeddings") > 0) {
+    set_embedding_rates(out, rate.number(), rate);
+  } else {
+    out.copy("optimizer.text_encoder_lr", rate);
+  }
+  if (const Setting decay = args["adam_weight_decay_text_encoder"]; decay.has_value()) {
+    decay.number() == args["adam_weight_decay"].number()
+        ? Import::credit("optimizer.weight_decay", decay)
+        : decay.unsupported("Gesso has one weight decay, and takes adam_weight_decay");
   }
 }
 
@@ -145,6 +132,10 @@ void import_text_encoders(Import& out, const Keys& args) {
   const bool can = out.model().value("trains_encoders", true);
   const bool stopped = (share.has_value() && !share.is_on()) ||
                        (out.model().value("zero_rate_freezes", false) && rate.has_value() && !rate.is_on());
+  if (args["train_text_encoder_ti"].flag()) {
+    if (trains.flag()) trains.reject("left out beside train_text_encoder_ti, as the script demands");
+    import_second_rate(out, args);
+  }
   if (!trains.flag() || !can || stopped) {
     out.set("adapter.text_encoders", false, trains, trains.flag() && stopped ? "their rate or their share is 0" : "");
     if (trains.flag() && !can) trains.unsupported("neither Gesso nor this script trains that text encoder");
@@ -154,16 +145,7 @@ void import_text_encoders(Import& out, const Keys& args) {
   const bool adapts = out.value("adapter.name") != "none";
   out.set("adapter.text_encoders", true, trains, adapts ? "Gesso adapts their MLPs too, beside their attention" : "");
   if (out.model().contains("encoders_differ")) trains.unsupported(out.model()["encoders_differ"]);
-  if (!rate.is_on() || matches(out.rules()["one_rate"], args["optimizer"].word())) {
-    rate.not_needed("the script trains text encoders at learning_rate then");
-  } else {
-    out.copy("optimizer.text_encoder_lr", rate);
-  }
-  if (const Setting decay = args["adam_weight_decay_text_encoder"]; decay.has_value()) {
-    decay.number() == args["adam_weight_decay"].number()
-        ? Import::credit("optimizer.weight_decay", decay)
-        : decay.unsupported("Gesso has one weight decay, and takes adam_weight_decay");
-  }
+  import_second_rate(out, args);
 }
 
 void import_schedule(Import& out, const Keys& args) {
@@ -180,35 +162,11 @@ void import_schedule(Import& out, const Keys& args) {
   out.set("scheduler.final_lr", std::min(out.rules()["polynomial_end"], out.value("optimizer.lr")), name);
 }
 
-void import_samples(Import& out, const Keys& args) {
-  const Setting prompt = args["validation_prompt validation_prompts final_validation_prompt"];
-  const Setting count = args["num_validation_images"];
-  const Setting every = args[out.model().value("sample_interval", "validation_epochs")];
-  if (!prompt.has_value() || count.integer() < 1) return args.dismiss("*validation_*", "no samples are drawn");
-  if (prompt.key().name != "final_validation_prompt" && every.integer() > 0) {
-    out.set("sample.every", every.key().name == "validation_epochs" ? Json(in_epochs(every)) : Json(every.integer()),
-            every);
-  } else {
-    every.not_needed("samples are drawn only at the end");
-    const Json steps = out.value("train.steps");
-    out.set("sample.every", steps.is_null() ? Json(in_epochs(args["num_train_epochs"])) : steps, prompt);
-  }
-  prompt.settle(Fate::carried, "drawn at the training resolution, where the script takes the model's");
-  const int64_t seed = std::clamp<int64_t>(args["seed"].integer(), 0, int64_t{1} << 62);
-  const bool is_list = prompt.key().name == "validation_prompts" && prompt.key().value.is_array();
-  const int64_t images = is_list ? std::ssize(prompt.key().value) : count.integer();
-  for (int64_t i = 0; i < std::min(images, most_samples); ++i) {
-    const Json text = is_list ? prompt.key().value[static_cast<size_t>(i)] : Json(prompt.text());
-    out.add_prompt({{"prompt", text}, {"seed", seed + i}}, {prompt, count});
-  }
-  if (images > most_samples) (is_list ? prompt : count).unsupported(concat("the import stops at ", most_samples));
-  const Json fixed = out.model().value("sample", Json::object());
-  for (const auto& [key, value] : fixed.items()) out.set("sample." + key, value, prompt);
-}
-
 void import_output(Import& out, const Keys& args) {
   out.copy_path("output.dir", args["output_dir"]);
   out.copy("output.save_every", args["checkpointing_steps"]);
+  out.copy("output.export_every", args["save_steps"]);
+  copy_float_type(out, "output.dtype", args["save_weight_dtype"]);
   out.copy_if_on("output.keep", args["checkpoints_total_limit"]);
   out.copy_if_on("output.keep_exports", args["checkpoints_total_limit"]);
   if (const Setting upcast = args["upcast_before_saving"]; upcast.flag()) out.set("output.dtype", "fp32", upcast);
@@ -228,8 +186,9 @@ void import_output(Import& out, const Keys& args) {
 
 bool is_diffusers(const Input& input) {
   if (input.script.empty()) return false;
-  return has_any(input.flags, "instance_prompt instance_data_dir") ||
-         !model_of_script(Import::rules_of("diffusers"), input.script).is_null();
+  if (has_any(input.flags, "instance_prompt instance_data_dir")) return true;
+  const Json script = model_of_script(Import::rules_of("diffusers"), input.script);
+  return !script.is_null() && !has_any(input.flags, script.value("foreign_flags", ""));
 }
 
 void import_diffusers(Import& out, const Input& input) {
@@ -246,15 +205,17 @@ void import_diffusers(Import& out, const Input& input) {
   stated["script"] = input.script;
   const Keys args = out.defaults_for_model(stated).with("", flags);
   import_model(out, args);
-  import_adapter(out, args);
+  import_diffusers_embeddings(out, args);
+  import_diffusers_adapter(out, args);
   import_launch(out, args, input.launcher);
   import_run(out, args);
   import_optimizer(out, args);
+  import_rate_scale(out, args);
   import_text_encoders(out, args);
   import_schedule(out, args);
   import_diffusers_datasets(out, args);
   import_diffusers_objective(out, args);
-  import_samples(out, args);
+  import_diffusers_samples(out, args);
   import_output(out, args);
 }
 

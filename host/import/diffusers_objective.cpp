@@ -36,9 +36,31 @@ void import_prediction(Import& out, const Setting& type) {
   out.set("model.prediction", type.word() == "epsilon" ? "epsilon" : "v", type);
 }
 
+void import_lcm(Import& out, const Keys& args) {
+  out.set("objective.cfg_range", {args["w_min"].number() + 1, args["w_max"].number() + 1}, args["w_min"],
+          "the usual CFG scale is one more");
+  Import::credit("objective.cfg_range", args["w_max"]);
+  out.copy("objective.ddim_steps", args["num_ddim_timesteps"]);
+  out.copy("objective.loss", args["loss_type"]);
+  args["loss_type"].word() == "huber" ? out.copy("objective.huber_c", args["huber_c"])
+                                      : args.dismiss("huber_c", "the loss is l2");
+}
+
+void import_preferences(Import& out, const Keys& args) {
+  const Setting beta = args["beta_dpo beta_orpo"];
+  const bool doubles = out.model().value("whole_beta", false);
+  out.set("objective.beta", beta.number() * (doubles ? 2 : 1), beta,
+          doubles ? "doubled, since Gesso's formula has half of beta, and this script's all of it" : "");
+  const Setting loss = args["loss_type"];
+  if (loss.has_value() && loss.word() != "sigmoid") loss.reject("sigmoid, which is Gesso's only loss for DPO");
+  loss.not_needed("that is Gesso's");
+}
+
 }  // namespace
 
 void import_diffusers_objective(Import& out, const Keys& args) {
+  if (const Json name = out.value("objective.name"); !name.is_null())
+    return name == "lcm" ? import_lcm(out, args) : import_preferences(out, args);
   if (out.model().contains("shift")) import_flow(out, args);
   import_prediction(out, args["prediction_type"]);
   if (!matches(out.model().value("ignores", ""), "guidance_scale"))

@@ -17,7 +17,7 @@ namespace {
 /// The host's, or else that of any plugin for the key's table.
 OptionType type_of(const std::string& key, Catalog& catalog) {
   const std::vector<std::string> parts = split(key, ".");
-  const std::string name = join({parts.begin() + (parts[0] == "data" ? 2 : 1), parts.end()}, ".");
+  const std::string name = join({parts.begin() + (matches("data embeddings", parts[0]) ? 2 : 1), parts.end()}, ".");
   std::vector<Option> options = host_options(parts[0]);
   if (std::ranges::count(options, name, &Option::name) == 0) {
     for (const auto& entry : catalog.usable(parts[0]))
@@ -46,6 +46,16 @@ bool shows(const Json& stated, const std::string& signs) {
   });
 }
 
+/// A model has the keys of the one whose `id` it is `like`, but for those that it states.
+Json with_inherited(const Json& models, const Json& model) {
+  if (!model.contains("like")) return model;
+  const auto is_base = [&](const Json& one) { return one.value("id", "") == model.value("like", ""); };
+  Json merged = with_inherited(models, *std::ranges::find_if(models, is_base));
+  merged.erase("hints");
+  merged.merge_patch(model);
+  return merged;
+}
+
 }  // namespace
 
 Import::Import(const std::string& trainer, const Places& places, Catalog& catalog)
@@ -56,7 +66,10 @@ Import::Import(const std::string& trainer, const Places& places, Catalog& catalo
       catalog_(catalog) {}
 
 Json Import::rules_of(const std::string& trainer) {
-  return parse_settings(std::string(embedded_file("import/" + trainer + ".toml").value()), trainer);
+  Json rules = parse_settings(std::string(embedded_file("import/" + trainer + ".toml").value()), trainer);
+  const Json models = rules["models"];
+  for (Json& model : rules["models"]) model = with_inherited(models, model);
+  return rules;
 }
 
 Keys Import::defaults(const std::string& table, const std::string& scope) {
@@ -70,11 +83,13 @@ Json Import::model_shown(const Json& stated, const std::string& evidence) const 
   return nullptr;
 }
 
-bool Import::model_shows(const std::string& evidence) const {
+bool Import::model_shows(const std::string& evidence) const { return job_shows(model_.value(evidence, "")); }
+
+bool Import::job_shows(const std::string& signs) const {
   Json facts = stated_;
   if (const Json path = value("model.path"); path.is_string())
     facts["file"] = fs::path(path.get<std::string>()).filename().string();
-  return shows(facts, model_.value(evidence, ""));
+  return shows(facts, signs);
 }
 
 Keys Import::defaults_for_model(const Json& stated) {
@@ -144,14 +159,22 @@ std::string Import::written_form(const fs::path& path) const {
   return *relative.begin() == ".." ? path.string() : (is_hub_id(relative) ? "./" : "") + relative.string();
 }
 
+void Import::point_out(const std::string& line) {
+  if (std::ranges::count(to_check_, line) == 0) to_check_.push_back(line);
+}
+
+std::string Import::path_for(const std::string& key, const std::string& written) {
+  std::string path = portable_path(written);
+  if (const auto found = find(path)) return written_form(*found);
+  if (key == "model.path" && is_hub_id(path)) return path;
+  const bool is_foreign = is_windows_path(path);
+  if (!is_foreign) path = written_form(resolve(file_.parent_path(), path));
+  if (key != "output.dir" || is_foreign) point_out(concat(key, " is ", path, ", which does not exist here"));
+  return path;
+}
+
 void Import::copy_path(const std::string& key, const Setting& from) {
-  if (!from.has_value()) return;
-  const std::string path = portable_path(from.text());
-  if (const auto found = find(path)) return set(key, written_form(*found), from);
-  if (key == "model.path" && is_hub_id(path)) return set(key, path, from);
-  set(key, is_windows_path(path) ? path : written_form(resolve(file_.parent_path(), path)), from);
-  if (key != "output.dir" || is_windows_path(path))
-    to_check_.push_back(concat(key, " is ", value(key).get<std::string>(), ", which does not exist here"));
+  if (from.has_value()) set(key, path_for(key, from.text()), from);
 }
 
 std::optional<fs::path> Import::side_file(const Setting& from, const std::string& target) {
@@ -171,6 +194,12 @@ std::optional<fs::path> Import::side_file(const Setting& from, const std::string
 }
 
 void Import::add_prompt(Json prompt, const std::vector<Setting>& from) {
+  const bool needs_images = model_.value("inputs", "") == "required" || model_.value("inpaints", false);
+  if (needs_images && !prompt.contains("images")) {
+    for (const Setting& setting : from) setting.not_needed("this prompt is left out");
+    return from[0].unsupported(concat("a prompt without an input image is left out; give it images",
+                                      model_.value("inpaints", false) ? " and a mask" : "", " in sample.prompts"));
+  }
   Json prompts = value("sample.prompts");
   prompts.push_back(std::move(prompt));
   set("sample.prompts", prompts, from[0]);

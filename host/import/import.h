@@ -2,6 +2,8 @@
 
 #include <gesso/options.h>
 
+#include <map>
+
 #include "files/paths.h"
 #include "import/source.h"
 
@@ -37,9 +39,13 @@ class Import {
   /// For a trainer that chooses by itself: the first of the models whose key `evidence` has a sign that holds, or null.
   Json model_shown(const Json& stated, const std::string& evidence) const;
   void set_model(Json model) { model_ = std::move(model); }
+  /// For what a job's method adds to its model's rules.
+  void amend_model(const std::string& key, Json value) { model_[key] = std::move(value); }
   /// Whether one of the signs under a key of the chosen model's holds. They may test `file`, the last part of
   /// model.path.
   bool model_shows(const std::string& evidence) const;
+  /// The same for any signs.
+  bool job_shows(const std::string& signs) const;
   /// The family of the model at a path, or the message that says why it has none. Empty if it is not on this machine.
   std::string family_in_files(const std::string& written) const;
 
@@ -54,17 +60,24 @@ class Import {
   Json value(const std::string& key) const;
 
   /// Adds a line to those that the user should check.
-  void point_out(std::string_view line) { to_check_.emplace_back(line); }
+  void point_out(const std::string& line);
+  /// Unless the key is set, gives it a stand-in that the user must replace.
+  void require(const std::string& key, Json stand_in);
 
   /// A path that is not there is kept, and pointed out.
   void copy_path(const std::string& key, const Setting& from);
+  /// What that would write for a key.
+  std::string path_for(const std::string& key, const std::string& written);
   /// Where a path leads, or nothing if that is not there.
   std::optional<fs::path> find(const std::string& written) const;
   /// A file with more settings for `target`. Failing its path, one of that name beside the imported file serves.
   std::optional<fs::path> side_file(const Setting& from, const std::string& target);
 
-  /// The next dataset's key, with a final dot.
-  std::string add_dataset() { return concat("data.", datasets_++, "."); }
+  /// The key of the next of such tables as [[data]], with a final dot.
+  std::string add_table(const std::string& name) { return concat(name, ".", counts_[name]++, "."); }
+  int64_t count_of(const std::string& name) const { return counts_.contains(name) ? counts_.at(name) : 0; }
+  std::string add_dataset() { return add_table("data"); }
+  /// It is left out, and the first of `from` reported, if it lacks the images that the model draws from.
   void add_prompt(Json prompt, const std::vector<Setting>& from);
 
   /// Sets the optimizer that the rules give for `name`, and its options. `arguments` lays the stated ones over
@@ -95,7 +108,7 @@ class Import {
   Catalog& catalog_;
   SourceKeys keys_;
   std::vector<std::pair<std::string, Entry>> entries_;
-  int64_t datasets_ = 0;
+  std::map<std::string, int64_t> counts_;
   std::vector<std::string> to_check_;
 };
 

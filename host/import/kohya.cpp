@@ -59,7 +59,8 @@ void import_run(Import& out, const KohyaJob& job, const Keys& launcher) {
   if (!job.from_gui || args["multi_gpu"].flag()) out.copy_if_on("distributed.nproc", ranks);
   ranks.not_needed("multi_gpu is off");
   for (const Setting& fp8 : {args["fp8_base"], args["fp8_base_unet"]}) {
-    if (fp8.flag() && job.adapts && kohya_reads(out, "fp8_base")) out.set("memory.quantize", "fp8", fp8);
+    if (fp8.flag() && job.method == KohyaJob::adapter && kohya_reads(out, "fp8_base"))
+      out.set("memory.quantize", "fp8", fp8);
   }
 }
 
@@ -75,7 +76,8 @@ void import_output(Import& out, const KohyaJob& job) {
       out.set("output.dir", (parent / name.text()).string(), folder, "each job has a folder of its own there");
   }
   copy_float_type(out, "output.dtype", job.args["save_precision"]);
-  if (const Setting form = job.args["save_model_as"]; !job.adapts && matches("safetensors ckpt", form.word()))
+  if (const Setting form = job.args["save_model_as"];
+      job.method == KohyaJob::whole_model && matches("safetensors ckpt", form.word()))
     out.set("output.single_file", true, form);
 }
 
@@ -179,6 +181,29 @@ void drop_unpassed_fields(Import& out, Json& fields) {
   out.defaults("").with("", unpassed).dismiss_own("*", "the GUI does not pass it on for this model");
 }
 
+KohyaJob::Method method_of(const Import& out, const Keys& args, const std::string& script) {
+  if (out.job_shows(out.rules()["methods"]["inversion"])) return KohyaJob::inversion;
+  if (out.job_shows(out.rules()["methods"]["controlnet"])) return KohyaJob::controlnet;
+  const bool adapts = script.empty()
+                          ? args["network_module LoRA_type"].has_value() || args["network_dim"].stated() ||
+                                args["network_alpha"].stated() || args["network_weights network_args"].has_value()
+                          : matches("*network*", script);
+  return adapts ? KohyaJob::adapter : KohyaJob::whole_model;
+}
+
+void import_inpainting(Import& out, const Keys& args) {
+  const Setting choice = args["train_inpainting"];
+  if (out.job_shows(out.rules()["methods"]["inpainting_model"])) {
+    out.amend_model("inpaints", true);
+    if (!choice.flag()) return;
+    Import::credit("model.path", choice);
+    choice.settle(Fate::carried, "Gesso draws random masks of its own shapes");
+  } else if (kohya_reads(out, "train_inpainting") && choice.flag()) {
+    out.amend_model("inpaints", true);
+    choice.unsupported("Gesso inpaints only if model.path is an inpainting model, and widens no other for it");
+  }
+}
+
 }  // namespace
 
 bool kohya_reads(const Import& out, const std::string& name) { return !matches(out.model()["ignores"], name); }
@@ -216,16 +241,13 @@ void import_kohya(Import& out, const Input& input) {
   const Keys args = out.defaults_for_model(stated).with("", config).with(scope, command);
   if (from_gui && args["additional_parameters"].has_value())
     Import::credit("all tables", args["additional_parameters"]);
-  const bool adapts = input.script.empty()
-                          ? args["network_module LoRA_type"].has_value() || args["network_dim"].stated() ||
-                                args["network_alpha"].stated() || args["network_weights network_args"].has_value()
-                          : matches("*network*", input.script);
-  const KohyaJob job{.args = args, .from_gui = from_gui, .adapts = adapts};
+  const KohyaJob job{.args = args, .from_gui = from_gui, .method = method_of(out, args, input.script)};
   import_length(out, args);
   if (is_partial) {
     out.point_out("This file has no training settings, so the adapter and its rate are Gesso's defaults");
   } else {
     import_parts(out, args, is_sure);
+    import_inpainting(out, args);
     import_kohya_adapter(out, job);
     import_run(out, job, out.defaults("").with("accelerate.", input.launcher));
     import_kohya_rates(out, job);

@@ -6,16 +6,18 @@
 namespace gesso::import {
 
 struct KohyaJob {
+  enum Method : uint8_t { adapter, whole_model, inversion, controlnet };
+
   Keys args;
   bool from_gui = false;
-  bool adapts = false;  ///< or else the whole model is trained
+  Method method = adapter;
 };
 
 /// Whether sd-scripts has a training script of that name.
 bool is_kohya_script(const std::string& script);
-/// Chooses among the rules' models, or refuses. `stated` has the arguments, and "script" if that is known. False if the
-/// choice is a guess.
-bool identify_kohya_model(Import& out, Json stated, const fs::path& file);
+/// Chooses among the rules' models, or refuses. `stated` has the arguments, and "script" if that is known, and gains
+/// what else signs may test. False if the choice is a guess.
+bool identify_kohya_model(Import& out, Json& stated, const fs::path& file);
 
 /// Whether the model's scripts read an argument.
 bool kohya_reads(const Import& out, const std::string& name);

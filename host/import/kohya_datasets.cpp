@@ -2,6 +2,7 @@
 
 #include "import/kohya.h"
 #include "import/reading.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -24,6 +25,15 @@ void import_captions(Import& out, const std::string& data, const Keys& keys) {
   out.copy_if_on(data + "captions.tag_dropout", keys["caption_tag_dropout_rate"]);
   out.copy(data + "trigger", keys["caption_prefix"]);
   out.copy(data + "captions.fallback", keys["class_tokens"]);
+}
+
+/// The GUI has a choice in place of the two flags.
+void import_templates(Import& out, const std::string& data, const Keys& keys) {
+  for (const Setting& choice : {keys["use_style_template"], keys["use_object_template"], keys["template"]}) {
+    const std::string kind = choice.key().name == "template" ? choice.word() : choice.key().name;
+    if (choice.is_on() && matches("*object* *style*", kind))
+      caption_by_templates(out, data, matches("*style*", kind), choice);
+  }
 }
 
 /// The limits on the sides count only where they cut into Gesso's buckets, which run from half to twice the resolution.
@@ -65,8 +75,9 @@ std::string add_subset(Import& out, const Keys& keys) {
   if (keys["random_crop"].flag()) out.set(data + "crop", "random", keys["random_crop"]);
   out.copy_if_on(data + "flip", keys["flip_aug"]);
   out.copy_if_on(data + "holdout", keys["validation_split"]);
-  import_masks(out, data, keys);
+  out.model().contains("inputs") ? add_inputs(out, data, keys["conditioning_data_dir"]) : import_masks(out, data, keys);
   import_captions(out, data, keys);
+  if (out.count_of("embeddings") > 0) import_templates(out, data, keys);
   return data;
 }
 
@@ -148,7 +159,8 @@ void import_kohya_datasets(Import& out, const KohyaJob& job, Json datasets) {
   if (!datasets.is_null()) {
     args.dismiss("train_data_dir image_folder reg_data_dir in_json", "dataset_config takes its place");
     import_subsets(out, args, datasets);
-  } else if (!folder.has_value() || folder.key().name == "image_folder" || args["in_json"].has_value()) {
+  } else if (!folder.has_value() || folder.key().name == "image_folder" || args["in_json"].has_value() ||
+             job.method == KohyaJob::controlnet) {
     import_listed(out, args, folder);
     if (folder.has_value()) args["reg_data_dir"].not_needed("kohya's fine-tuning method does not read it");
     if (!folder.has_value()) import_numbered(out, args, args["reg_data_dir"], true);

@@ -37,7 +37,7 @@ Json reconciled(Import& out, const Json& stated, const Json& model) {
 
 bool is_kohya_script(const std::string& script) { return matches(Import::rules_of("kohya")["scripts"], script); }
 
-bool identify_kohya_model(Import& out, Json stated, const fs::path& file) {
+bool identify_kohya_model(Import& out, Json& stated, const fs::path& file) {
   SourceKey written{.name = "pretrained_model_name_or_path",
                     .value = stated.value("pretrained_model_name_or_path", Json())};
   const std::string path = Setting(written).has_value() ? Setting(written).text() : "";

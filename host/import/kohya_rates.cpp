@@ -124,6 +124,14 @@ Groups groups_of_whole_model(const Import& out, const KohyaJob& job) {
   return {at_rate(general, general), both};
 }
 
+Groups groups_of(Import& out, const KohyaJob& job) {
+  if (job.method == KohyaJob::adapter) return groups_of_adapter(out, job);
+  if (job.method == KohyaJob::whole_model) return groups_of_whole_model(out, job);
+  const Setting rate = job.args["learning_rate"];
+  job.args.dismiss("learning_rate_te* train_text_encoder stop_text_encoder_training*", "text encoders are not trained");
+  return {at_rate(rate, rate), {.trained = false, .choice = out.defaults("")["train_text_encoder"], .rate = rate}};
+}
+
 void import_optimizer(Import& out, const Keys& args, const Groups& groups) {
   const auto& [denoiser, encoders] = groups;
   if (!denoiser.trained && !encoders.trained) {
@@ -201,7 +209,7 @@ void import_schedule(Import& out, const KohyaJob& job) {
 }  // namespace
 
 void import_kohya_rates(Import& out, const KohyaJob& job) {
-  import_optimizer(out, job.args, job.adapts ? groups_of_adapter(out, job) : groups_of_whole_model(out, job));
+  import_optimizer(out, job.args, groups_of(out, job));
   import_schedule(out, job);
 }
 

@@ -3,6 +3,7 @@
 #include "files/text_file.h"
 #include "import/kohya.h"
 #include "import/reading.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -96,6 +97,7 @@ void add_prompt(Import& out, const Keys& keys) {
   }
   if (const Setting sampler = keys["sample_sampler"]; sampler.has_value())
     prompt["sampler"] = sampler_for(out, used.emplace_back(sampler));
+  if (out.model().contains("inputs")) add_sample_images(out, prompt, keys["controlnet_image"]);
   keys.dismiss_own("--*", "sd-scripts passes over this option, or this value of it");
   out.add_prompt(prompt, used);
 }

@@ -4,6 +4,7 @@
 
 #include "import/command.h"
 #include "import/reading.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -29,6 +30,7 @@ void import_model(Import& out, const Keys& args) {
   out.copy("model.max_tokens",
            out.defaults("").with_defaults("", out.model().value("fixed", Json()))["tokenizer_max_length"]);
   if (out.model().contains("versions")) import_version(out, args["model_version"]);
+  copy_fixed(out, args["model_version"].stated() ? args["model_version"] : args["edit_plus edit"]);
   if (const Setting fp8 = args["fp8_base"]; fp8.flag() && !out.model_shows("whole")) {
     out.set("memory.quantize", "fp8", fp8);
     if (args["fp8_scaled"].flag()) Import::credit("memory.quantize", args["fp8_scaled"]);
@@ -44,8 +46,9 @@ Keys with_assignments(const Keys& outer, const Setting& list, const std::string&
 
 std::string adapter_kind(Import& out, const Setting& module, const Keys& network) {
   const Setting choice = matches("lycoris*", module.word()) && network["algo"].has_value() ? network["algo"] : module;
-  for (const auto& [kind, spellings] : out.model()["adapters"].items()) {
-    if (!matches(spellings, choice.word())) continue;
+  for (const auto& [kind, spellings] : out.rules()["adapters"].items()) {
+    const bool is_own = kind == "lora" && matches(out.model()["lora"], choice.word());
+    if (!is_own && !matches(spellings, choice.word())) continue;
     const bool dora = kind == "lora" && matches("lycoris*", module.word()) && network["dora_wd"].flag();
     out.set("adapter.name", dora ? "dora" : kind, module);
     Import::credit("adapter.name", dora ? network["dora_wd"] : module);
@@ -53,7 +56,17 @@ std::string adapter_kind(Import& out, const Setting& module, const Keys& network
     return out.value("adapter.name");
   }
   fail("It trains ", choice.text().substr(0, 200), " (", choice.key().label(), "), and for ",
-       out.model()["name"].get<std::string>(), " Gesso has LoRA, DoRA and LoKr. Choose one of those.");
+       out.model()["name"].get<std::string>(), " Gesso has LoRA, DoRA, LoHa and LoKr. Choose one of those.");
+}
+
+void import_helper(Import& out, const Keys& args) {
+  const Setting file = args["base_weights"];
+  const Setting strength = args["base_weights_multiplier"];
+  if (texts_of(file).size() != 1 || (strength.has_value() && strength.numbers()[0] != 1)) return;
+  if (!out.model_shows("turbo") && !matches(out.rules()["helpers"], file.text())) return;
+  out.copy_path("adapter.helper", file);
+  file.settle(Fate::carried, "it is off in Gesso's samples, where the script leaves it on");
+  strength.not_needed("at a value that changes nothing");
 }
 
 void import_adapter(Import& out, const Keys& args) {
@@ -66,9 +79,10 @@ void import_adapter(Import& out, const Keys& args) {
   out.set("adapter.rank", kind == "lokr" && rank.integer() > 4096 ? 4096 : rank.integer(), rank);
   alpha.is_on() ? out.copy("adapter.alpha", alpha) : out.set("adapter.alpha", "auto", alpha);
   out.copy_path("adapter.init_from", args["network_weights"]);
+  import_helper(out, args);
   kind == "lokr" && network["factor"].number() > 0 ? out.copy("adapter.factor", network["factor"])
                                                    : network["factor"].not_needed("only a LoKr's, above 0, counts");
-  if (kind != "lokr") out.copy_if_on("adapter.dropout", args["network_dropout"]);
+  if (!matches("lokr loha", kind)) out.copy_if_on("adapter.dropout", args["network_dropout"]);
   if (kind != "lora") return;
   out.copy_if_on("adapter.max_norm", args["scale_weight_norms"]);
   for (const std::string name : {"rank_dropout", "module_dropout"}) out.copy_if_on("adapter." + name, network[name]);

@@ -1,24 +1,42 @@
 // musubi-tuner's dataset file, and the JSONL lists that it names.
 
-#include "files/text_file.h"
+#include "import/image_lists.h"
 #include "import/musubi.h"
 #include "import/reading.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
 namespace {
 
 constexpr size_t most_datasets = 1000;
-constexpr int64_t largest_list = 256;  // MiB, as for any table of captions
 
 void refuse_other_tasks(const Import& out, const Json& entry, const std::string& where) {
   for (const auto& [task, patterns] : out.rules()["other_tasks"].items()) {
     for (const auto& key : entry.items()) {
       SourceKey value{.value = key.value()};
       if (!matches(patterns, key.key()) || !Setting(value).is_on()) continue;
-      fail("It is for ", task, " (", where, key.key(), "), and Gesso trains text-to-image only.");
+      fail("It is for ", task, " (", where, key.key(), "), which Gesso does not train.");
     }
   }
+}
+
+void require_editing(const Import& out, const std::string& key) {
+  if (out.model().contains("inputs")) return;
+  fail("It has control images (", key, "), but ", out.model()["name"].get<std::string>(),
+       " takes none. Choose a model that edits, with its script or model_version.");
+}
+
+/// control_path, or control_path_0 and so on.
+std::vector<fs::path> controls_of(const Json& row) {
+  std::map<std::pair<size_t, std::string>, fs::path> in_order;
+  for (const auto& [key, value] : row.items()) {
+    if (key.starts_with("control_path") && value.is_string()) in_order[{key.size(), key}] = portable_path(value);
+  }
+  std::vector<fs::path> controls;
+  controls.reserve(in_order.size());
+  for (const auto& entry : in_order) controls.push_back(entry.second);
+  return controls;
 }
 
 fs::path common_folder(const fs::path& one, const fs::path& other) {
@@ -29,20 +47,17 @@ fs::path common_folder(const fs::path& one, const fs::path& other) {
 }
 
 /// The folder under which Gesso finds all the images of a list by their paths there.
-fs::path folder_of_list(const Import& out, const fs::path& list) {
+fs::path folder_of_list(const Import& out, const fs::path& list, PairedFolders& pairs) {
   std::optional<fs::path> common;
-  std::istringstream lines(read_text(list, {.most_mebibytes = largest_list}));
-  int64_t number = 0;
-  for (std::string line; std::getline(lines, line);) {
-    const std::string where = concat(list.string(), ":", ++number, ": ");
-    if (trim(line).empty()) continue;
-    const Json row = parse_json(line, list.string(), {.discard_invalid = true});
+  for_each_row(list, [&](const Json& row, const std::string& where) {
     if (row.is_object()) refuse_other_tasks(out, row, where);
     if (!row.is_object() || !row.value("image_path", Json()).is_string())
       fail(where, R"(it should be one JSON object, as in {"image_path": "cats/1.jpg", "caption": "a cat"}.)");
-    const fs::path folder = fs::path(portable_path(row["image_path"])).lexically_normal().parent_path();
-    common = common_folder(common.value_or(folder), folder);
-  }
+    const fs::path image = fs::path(portable_path(row["image_path"])).lexically_normal();
+    common = common_folder(common.value_or(image.parent_path()), image.parent_path());
+    pairs.add(image, controls_of(row));
+    if (pairs.has_inputs()) require_editing(out, where + "control_path");
+  });
   if (!common) fail(list.string(), " lists no image. Add a line for each.");
   if (common->is_absolute() ? common->has_relative_path() : is_windows_path(*common)) return *common;
   if (common->is_absolute() || (!common->empty() && *common->begin() == ".."))
@@ -56,7 +71,16 @@ void import_list(Import& out, const std::string& data, const Setting& list) {
   if (!file) return;
   list.key().value = file->string();
   out.copy_path(data + "captions.table", list);
-  list.key().value = folder_of_list(out, *file).string();
+  PairedFolders pairs;
+  const fs::path folder = folder_of_list(out, *file, pairs);
+  if (pairs.match() && pairs.images() == folder) {
+    list.key().value = pairs.inputs();
+    add_inputs(out, data, list);
+  } else if (pairs.has_inputs()) {
+    list.unsupported(matched_by_name);
+    out.require(data + "inputs", Json::array({"INPUTS"}));
+  }
+  list.key().value = folder.string();
   out.copy_path(data + "path", list);
   out.set(data + "captions.column", "caption", list);
   out.set(data + "captions.extension", "none", list);
@@ -71,10 +95,15 @@ void import_dataset(Import& out, const Keys& keys) {
     out.set(data + "subfolders", false, source);
     out.set(data + "captions.table", "none", source);
     out.copy(data + "captions.extension", keys["caption_extension"]);
+    const Setting controls = keys["control_directory"];
+    if (controls.has_value()) require_editing(out, controls.key().label());
+    add_inputs(out, data, controls);
   } else {
     import_list(out, data, source);
     keys["caption_extension"].not_needed("the list has the captions");
   }
+  if (out.value(data + "inputs").is_null())
+    keys.dismiss_own("*no_resize_control *control_resolution", "read only with control images");
   out.set(data + "captions.missing", "exclude", source);
   out.copy(data + "repeats", keys["num_repeats"]);
   out.set(data + "resolution", side_of_area(keys["resolution"]), keys["resolution"]);

@@ -5,6 +5,7 @@
 #include "files/text_file.h"
 #include "import/musubi.h"
 #include "import/reading.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -27,7 +28,11 @@ Json read_line(const Json& rules, const std::string& line) {
       name = rules[table][letters];
       value.resize(std::min(value.find_first_not_of(digits), value.size()));
     }
-    keys[start == 0 ? "prompt" : name] = start == 0 ? part : value;
+    if (start > 0 && name == "control_image_path") {
+      keys[name].push_back(value);
+    } else {
+      keys[start == 0 ? "prompt" : name] = start == 0 ? part : value;
+    }
   }
   return keys;
 }
@@ -60,6 +65,7 @@ void import_prompt(Import& out, const Keys& keys, const Setting& source) {
   }
   if (const auto seed = number_within(keys["seed"], 0, 9e15)) prompt["seed"] = whole(*seed);
   if (keys["negative_prompt"].has_value()) prompt["negative"] = keys["negative_prompt"].text();
+  if (out.model().contains("inputs")) add_sample_images(out, prompt, keys["control_image_path"]);
   out.add_prompt(prompt, {source, keys["prompt"], keys["negative_prompt"]});
   keys.dismiss_own("--*", "the script passes over it too");
   if (const Setting shift = keys["discrete_flow_shift"]; shift.has_value())

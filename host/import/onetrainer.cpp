@@ -6,6 +6,7 @@
 
 #include "import/onetrainer_versions.h"
 #include "import/reading.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -119,6 +120,12 @@ void add_sample(Import& out, const Keys& keys) {
     prompt["negative"] = used.emplace_back(negative).text();
   if (const Setting sampler = keys["noise_scheduler"]; sampler.has_value() && sampler_for(out, sampler) != "auto")
     prompt["sampler"] = sampler_for(out, used.emplace_back(sampler));
+  const Setting image = keys["base_image_path"], mask = keys["mask_image_path"];
+  if (out.model().contains("inpaints") && keys["sample_inpainting"].flag() && image.has_value() && mask.has_value()) {
+    add_sample_images(out, prompt, image);
+    prompt["mask"] = sample_image(out, used.emplace_back(mask).text());
+    used.push_back(keys["sample_inpainting"]);
+  }
   out.add_prompt(prompt, used);
   keys.dismiss_own("text_encoder_* *_attention_mask force_last_timestep", "OneTrainer takes it from the config");
 }
@@ -159,7 +166,9 @@ void import_onetrainer(Import& out, const Input& input) {
   const std::string name = input.file.filename();
   Json migrated = onetrainer::migrate_config(input.settings, name.starts_with('#') && name != "#.json");
   Json& stated = migrated["values"];
-  if (stated.value("clip_grad_norm", Json(1)).is_null()) stated["clip_grad_norm"] = 0;
+  for (const char* key : {"clip_grad_norm", "embedding.token_count"}) {
+    if (stated.value(key, Json(1)).is_null()) stated[key] = 0;
+  }
   onetrainer::refuse_others(out, stated);
 
   Settings args(out.defaults_for_model(stated), "", migrated);

@@ -27,10 +27,12 @@ class Settings {
 
 /// The rates that the source trains at, before scaling. Nothing for what stays as it is.
 struct Rates {
-  std::optional<Setting> denoiser, encoders;
+  std::optional<Setting> denoiser, encoders, embeddings;
 };
 
 void refuse_others(const Import& out, const Json& stated);
+/// Their rate, if any is trained.
+std::optional<Setting> import_embeddings(Import& out, const Settings& args);
 Rates import_model(Import& out, const Settings& args);
 void import_rates(Import& out, Settings& args, const Rates& rates);
 void import_objective(Import& out, const Settings& args);

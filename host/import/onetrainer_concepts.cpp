@@ -81,6 +81,19 @@ void import_repeats(Import& out, const std::string& data, const Settings& keys) 
   }
 }
 
+/// They lie beside the images, as NAME-masklabel.png.
+void import_masks(Import& out, const std::string& data, const Setting& masked) {
+  const bool inpaints = out.model().contains("inpaints");
+  const Json folder = out.value(data + "path");
+  if (!masked.flag()) {
+    if (inpaints) masked.unsupported("without it OneTrainer masks whole images, and Gesso draws random masks");
+    return;
+  }
+  if (folder.is_null()) return masked.unsupported("no folder of images is known; set data.masks to data.path");
+  out.set(data + "masks", folder, masked);
+  if (inpaints) out.set(data + "inpaint_masks", folder, masked);
+}
+
 void add_concept(Import& out, const Settings& args, const Settings& keys) {
   const std::string data = out.add_dataset();
   out.copy_path(data + "path", keys["path"]);
@@ -95,10 +108,7 @@ void add_concept(Import& out, const Settings& args, const Settings& keys) {
   out.set(data + "crop", keys["image.enable_crop_jitter"].flag() ? "random" : "center",
           keys["image.enable_crop_jitter"]);
   out.copy_if_on(data + "flip", keys["image.enable_random_flip"]);
-  if (const Setting masked = args["masked_training"]; masked.flag()) {
-    keys["path"].has_value() ? out.set(data + "masks", out.value(data + "path"), masked)
-                             : masked.unsupported("no folder of images is known; set data.masks to data.path");
-  }
+  import_masks(out, data, args["masked_training"]);
   import_captions(out, data, keys);
   import_caption_dropout(out, data, args);
 }

@@ -6,6 +6,7 @@
 
 #include "hub/repository.h"
 #include "import/onetrainer.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import::onetrainer {
@@ -52,20 +53,21 @@ Layers chosen_layers(const Import& out, const Settings& args) {
 void import_targets(Import& out, const Settings& args) {
   const auto [from, patterns] = chosen_layers(out, args);
   const std::vector<std::string> targets = patterns.empty() ? std::vector<std::string>{"all"} : patterns;
-  out.set("adapter.targets", targets, from, "linear layers only");
-  const std::string linear = out.model().value("linear_layers", "*");
-  if (!std::ranges::all_of(targets, [&](const std::string& target) { return matches(linear, target); }))
-    from.unsupported("OneTrainer adapts the convolutions among these layers too, and Gesso only the linear ones");
+  out.set("adapter.targets", targets, from);
+  if (!out.model().contains("linear_layers")) return;
+  const auto is_linear = [&](const std::string& target) { return matches(out.model()["linear_layers"], target); };
+  copy_convolutions(out, !std::ranges::all_of(targets, is_linear), from, args["conv_rank"], args["conv_alpha"]);
 }
 
 void import_lora(Import& out, const Settings& args) {
   const Setting type = args["peft_type"];
   const bool lokr = type.word() == "lokr";
   const bool dora = type.word() == "lora" && args["lora_decompose"].flag();
-  out.set("adapter.name", lokr ? "lokr" : (dora ? "dora" : "lora"), args["training_method"]);
+  const bool is_product = matches("lokr loha", type.word());
+  out.set("adapter.name", is_product ? type.word() : (dora ? "dora" : "lora"), args["training_method"]);
   Import::credit("adapter.name", type);
-  if (!matches("lora lokr", type.word()))
-    type.unsupported("Gesso has LoRA, DoRA and LoKr, and trains a LoRA in its place");
+  if (!is_product && type.word() != "lora")
+    type.unsupported("Gesso has LoRA, DoRA, LoHa and LoKr, and trains a LoRA in its place");
   if (dora) {
     Import::credit("adapter.name", args["lora_decompose"]);
     const Setting axis = args["lora_decompose_output_axis"];
@@ -78,15 +80,16 @@ void import_lora(Import& out, const Settings& args) {
   for (const char* name : {"lokr_decompose_both", "lokr_weight_decompose", "lokr_full_matrix"}) {
     if (lokr && args[name].flag()) args[name].unsupported("Gesso trains the plain LoKr, at adapter.rank");
   }
-  if (!lokr) out.copy_if_on("adapter.dropout", args["dropout_probability"]);
+  if (!is_product) out.copy_if_on("adapter.dropout", args["dropout_probability"]);
   out.copy_path("adapter.init_from", args["lora_model_name"]);
   import_targets(out, args);
 }
 
-void import_method(Import& out, const Settings& args) {
+void import_method(Import& out, const Settings& args, bool trains_networks) {
   const Setting method = args["training_method"];
   const Setting stored = args[denoiser_key(out, "weight_dtype")];
-  if (method.word() == "fine_tune") {
+  if (!matches("lora fine_tune embedding", method.word())) method.reject("LORA, FINE_TUNE or EMBEDDING");
+  if (trains_networks && method.word() == "fine_tune") {
     out.set("adapter.name", "none", method);
     if (stored.word() == "bfloat_16" && args["train_dtype"].word() != "float_16")
       out.set("train.weights", "bf16", stored);
@@ -94,8 +97,13 @@ void import_method(Import& out, const Settings& args) {
       layers.from.unsupported("OneTrainer fine-tunes only these layers, and Gesso the whole denoiser");
     return args.dismiss("lora_* layer_filter peft_type dropout_probability", "all weights are trained");
   }
-  if (method.word() != "lora") method.reject("LORA or FINE_TUNE");
-  import_lora(out, args);
+  if (trains_networks) {
+    import_lora(out, args);
+  } else {
+    out.set("adapter.name", "frozen", method);
+    args.dismiss("lora_* layer_filter* peft_type dropout_probability *.train *.learning_rate",
+                 "only embeddings are trained");
+  }
   if (!matches("*_8 *w8a8* nfloat_4", stored.word())) return;
   const std::string format = stored.word() == "nfloat_4" ? "nf4" : (stored.word().starts_with("int") ? "int8" : "fp8");
   out.set("memory.quantize", format, stored);
@@ -199,14 +207,16 @@ Rates import_model(Import& out, const Settings& args) {
   if (const Setting skip = args["text_encoder_layer_skip"]; out.model().value("skips_layers", false) && skip.is_on())
     out.set("model.clip_skip", std::min<int64_t>(skip.integer(), 1000) + 1, skip, "OneTrainer counts from 0");
   if (out.model().value("guided", false)) out.copy("objective.guidance", args[denoiser_key(out, "guidance_scale")]);
-  import_method(out, args);
-  const Rates rates{.denoiser = rate_of(args, out.model()["denoiser"]), .encoders = import_text_encoders(out, args)};
-  if (!rates.denoiser && !rates.encoders) {
-    fail("It trains neither the denoiser nor a CLIP encoder",
-         args["additional_embeddings"].has_value() ? ", but embeddings (textual inversion)" : "",
-         ", and Gesso trains only those parts. Check ", args[denoiser_key(out, "train")].key().label(),
-         " and that part's rate.");
+  Rates rates{.embeddings = import_embeddings(out, args)};
+  if (args["training_method"].word() != "embedding") {
+    rates.denoiser = rate_of(args, out.model()["denoiser"]);
+    rates.encoders = import_text_encoders(out, args);
   }
+  if (!rates.denoiser && !rates.encoders && !rates.embeddings) {
+    fail("It trains neither the denoiser, a CLIP encoder nor an embedding, and Gesso trains only those. Check ",
+         args[denoiser_key(out, "train")].key().label(), " and that part's rate.");
+  }
+  import_method(out, args, rates.denoiser || rates.encoders);
   args[denoiser_key(out, "train")].not_needed("Gesso trains the denoiser unless its rate is 0");
   return rates;
 }

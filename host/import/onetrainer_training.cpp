@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "import/onetrainer.h"
+#include "import/tasks.h"
 
 namespace gesso::import::onetrainer {
 namespace {
@@ -112,6 +113,9 @@ void import_loss(Import& out, const Settings& args) {
   }
   if (!args["mse_strength"].is_on() && args["mae_strength"].number() == 1)
     out.set("objective.loss", "l1", args["mae_strength"]);
+  if (const Setting share = args["unmasked_probability"];
+      out.model().contains("inpaints") && args["masked_training"].flag() && share.is_on())
+    share.unsupported("Gesso gives an image its mask at every use");
   if (!args["masked_training"].flag()) return args.dismiss("*masked_*", "masked_training is off");
   out.copy("objective.unmasked_weight", args["unmasked_weight"]);
 }
@@ -119,7 +123,9 @@ void import_loss(Import& out, const Settings& args) {
 }  // namespace
 
 void import_rates(Import& out, Settings& args, const Rates& rates) {
-  const Setting rate = rates.denoiser ? *rates.denoiser : *rates.encoders;
+  // With embeddings alone, their rate is the optimizer's.
+  const std::optional<Setting> main = rates.denoiser || rates.encoders ? rates.denoiser : rates.embeddings;
+  const Setting rate = main ? *main : rates.encoders.value_or(args["learning_rate"]);
   args["learning_rate"].not_needed("every part has a rate of its own");
   out.set_optimizer(args["optimizer.optimizer"], rate, [&](const Keys& defaults) {
     Keys options = args.with_options(defaults);
@@ -128,18 +134,20 @@ void import_rates(Import& out, Settings& args, const Rates& rates) {
   });
   const Setting trained = args[out.model()["denoiser"].get<std::string>() + ".train"];
   if (out.value("optimizer.lr").is_null()) {
-    if (!rates.denoiser) {
+    if (!main) {
       fail("It trains only text encoders, with relative_step. Gesso holds a denoiser still by a rate of 0, and ",
            "relative_step takes no rates. Turn that off.");
     }
-    args.dismiss("*.learning_rate learning_rate_scaler", "with relative_step the optimizer sets its own rate");
+    args.dismiss("*?learning_rate learning_rate_scaler", "with relative_step the optimizer sets its own rate");
   } else {
     const double scale = rate_scale(out, args);
-    if (!rates.denoiser) std::erase(rate.key().targets, "optimizer.lr");
-    rates.denoiser ? out.set("optimizer.lr", scale * rate.number(), rate) : out.set("optimizer.lr", 0.0, trained);
+    if (!main) std::erase(rate.key().targets, "optimizer.lr");
+    main ? out.set("optimizer.lr", scale * rate.number(), rate) : out.set("optimizer.lr", 0.0, trained);
     if (rates.encoders) out.set("optimizer.text_encoder_lr", scale * rates.encoders->number(), *rates.encoders);
+    if (rates.embeddings && (rates.denoiser || rates.encoders))
+      set_embedding_rates(out, scale * rates.embeddings->number(), *rates.embeddings);
     if (const Setting scaler = args["learning_rate_scaler"]; scaler.is_on())
-      Import::credit(rates.denoiser ? "optimizer.lr" : "optimizer.text_encoder_lr", scaler);
+      Import::credit(main ? "optimizer.lr" : "optimizer.text_encoder_lr", scaler);
   }
   import_schedule(out, args);
 }

@@ -54,15 +54,19 @@ void Import::settle(SourceKey& key) const {
   setting.unsupported(why.empty() ? "Gesso has no such setting, and trains without it" : why);
 }
 
+void Import::require(const std::string& key, Json stand_in) {
+  if (!value(key).is_null()) return;
+  entries_.emplace_back(key, Entry{.value = std::move(stand_in), .comment = "not in the source"});
+  to_check_.push_back(key + " is not in the source. Fill it in");
+}
+
 void Import::add_missing_parts() {
-  if (datasets_ == 0) add_dataset();
-  const auto require = [&](const std::string& key, const char* stand_in) {
-    if (!value(key).is_null()) return;
-    entries_.emplace_back(key, Entry{.value = stand_in, .comment = "not in the source"});
-    to_check_.push_back(key + " is not in the source. Fill it in");
-  };
+  if (count_of("data") == 0) add_dataset();
   require("model.path", "MODEL");
-  for (int64_t i = 0; i < datasets_; ++i) require(concat("data.", i, ".path"), "PICTURES");
+  for (int64_t i = 0; i < count_of("data"); ++i) {
+    require(concat("data.", i, ".path"), "PICTURES");
+    if (model_.value("inputs", "") == "required") require(concat("data.", i, ".inputs"), Json::array({"INPUTS"}));
+  }
 }
 
 /// A denoiser's own file holds neither the other parts, nor a mark of distillation.
@@ -106,7 +110,7 @@ void Import::write_table(std::ostream& out, const std::string& name, const std::
   const auto& options = host_options(name);
   std::ranges::stable_sort(own, {},
                            [&](const auto& one) { return std::ranges::find(options, one.first, &Option::name); });
-  if (!own.empty()) out << (name == "data" ? "\n[[data]]\n" : "\n[" + name + "]\n");
+  if (!own.empty()) out << (counts_.contains(name) ? "\n[[" + name + "]]\n" : "\n[" + name + "]\n");
   for (const auto& [key, entry] : own) {
     out << key << " = " << toml_value(entry.value) << (entry.comment.empty() ? "" : "  # ") << one_line(entry.comment)
         << '\n';
@@ -124,8 +128,8 @@ std::string Import::toml() const {
   }
   out << "version = " << config_version << '\n';
   for (const TableSchema& table : host_schema()) {
-    if (table.name != "data") write_table(out, table.name, table.name + ".");
-    for (int64_t i = 0; table.name == "data" && i < datasets_; ++i) write_table(out, "data", concat("data.", i, "."));
+    if (!table.repeats) write_table(out, table.name, table.name + ".");
+    for (int64_t i = 0; i < count_of(table.name); ++i) write_table(out, table.name, concat(table.name, ".", i, "."));
   }
   return out.str();
 }

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "import/reading.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -17,6 +18,7 @@ void import_model(Import& out, const Keys& args) {
   out.copy_path("model.path", path);
   if (path.has_value()) flavour.not_needed("pretrained_model_name_or_path names the model");
   if (!path.has_value() && !release.is_null()) out.set("model.path", release, flavour);
+  copy_fixed(out, flavour);
   const std::string differs = out.model().value("differences", Json::object()).value(flavour.word(), "");
   if (!differs.empty()) flavour.unsupported(differs);
   if (!path.has_value() && release.is_null())

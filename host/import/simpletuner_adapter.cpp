@@ -4,6 +4,7 @@
 
 #include "import/reading.h"
 #include "import/simpletuner.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -53,6 +54,19 @@ void import_factor(Import& out, const Keys& keys) {
   }
 }
 
+/// Without target_module, LyCORIS takes them too.
+void import_convolutions(Import& out, const Keys& keys) {
+  if (out.model().value("flows", true)) return keys.dismiss_own("conv_*", "this model has no convolutions");
+  const Setting modules = keys["apply_preset.target_module"];
+  const bool adapted = !modules.key().stated || std::ranges::any_of(texts_of(modules), [](const std::string& name) {
+    return matches("ResnetBlock2D *sample2D", name);
+  });
+  const Setting alpha =
+      keys["conv_alpha"].is_on() || !keys["conv_dim"].is_on() ? keys["conv_alpha"] : keys["linear_alpha"];
+  copy_convolutions(out, adapted, modules.key().stated ? modules : keys["algo"], keys["conv_dim"], alpha);
+  keys.dismiss_own("conv_*", "no convolution is adapted");
+}
+
 void import_lycoris(Import& out, const Keys& args) {
   out.set("adapter.name", "lokr", args["lora_type"]);
   args.dismiss("lora_rank lora_alpha lora_dropout *_lora_target peft_lora_* use_dora", "LyCORIS reads its own file");
@@ -61,9 +75,9 @@ void import_lycoris(Import& out, const Keys& args) {
   const Json settings = read_settings(*file);
   const Keys keys = out.defaults("lycoris_defaults", "lycoris.").with("lycoris.", dotted(settings));
   const bool lokr = keys["algo"].word() == "lokr";
-  out.set("adapter.name", lokr ? "lokr" : "lora", keys["algo"]);
-  if (!matches("lokr lora locon", keys["algo"].word()))
-    keys["algo"].unsupported("Gesso has LoRA, DoRA and LoKr, and trains a LoRA in its place");
+  out.set("adapter.name", matches("lokr loha", keys["algo"].word()) ? keys["algo"].word() : "lora", keys["algo"]);
+  if (!matches("lokr loha lora locon", keys["algo"].word()))
+    keys["algo"].unsupported("Gesso has LoRA, LoCon, DoRA, LoHa and LoKr, and trains a LoRA in its place");
   if (const Setting full = keys["full_matrix"]; lokr && full.flag()) {
     out.set("adapter.rank", highest_rank, full, "at this rank the second matrix is whole");
     keys.dismiss_own("linear_dim linear_alpha", "with full_matrix there is no rank, and no scale");
@@ -75,6 +89,7 @@ void import_lycoris(Import& out, const Keys& args) {
   }
   lokr ? import_factor(out, keys) : keys.dismiss_own("*factor full_matrix", "only LoKr reads it");
   import_classes(out, keys, settings.value("apply_preset", Json()));
+  import_convolutions(out, keys);
 }
 
 /// A list, that list as JSON text, or a file with it.
@@ -99,13 +114,42 @@ void import_targets(Import& out, const Keys& args) {
     preset.unsupported("Gesso does not know these layers; set adapter.targets");
 }
 
+/// Some flavours have one unasked.
+void import_assistant(Import& out, const Keys& args) {
+  const Setting off = args["disable_assistant_lora"];
+  const Setting flavour = args["model_flavour"];
+  const Setting path = args["assistant_lora_path"];
+  const Setting file = args["assistant_lora_weight_name"];
+  const fs::path usual = out.model().value("assistants", Json::object()).value(flavour.word(), "");
+  if (off.flag() || (!path.has_value() && usual.empty()))
+    return args.dismiss("*assistant_lora*", "there is no assistant LoRA");
+  copy_helper(out, path.has_value() ? path : flavour, path.has_value() ? path.text() : usual.parent_path().string(),
+              file.has_value() ? file.text() : usual.filename().string());
+  if (file.has_value()) Import::credit("adapter.helper", file);
+}
+
+void import_controlnet(Import& out, const Keys& args) {
+  const Setting choice = args["controlnet"];
+  if (!out.model().contains("controlnet")) {
+    fail("It trains a ControlNet for ", out.model()["name"].get<std::string>(),
+         ". Gesso has them for SD 1.5, SDXL, SD3 and FLUX.1.");
+  }
+  train_side_network(out, "controlnet", choice, args["controlnet_model_name_or_path"]);
+  const Setting type = args["model_type"];
+  type.word() == "full"
+      ? Import::credit("adapter.name", type)
+      : type.unsupported("SimpleTuner trains a LoRA on the ControlNet, and Gesso all of it; check the rate");
+  args.dismiss("lora_* peft_lora_* lycoris_config use_dora *_lora_target", "all of the ControlNet is trained");
+}
+
 }  // namespace
 
 void import_simpletuner_adapter(Import& out, const Keys& args) {
-  if (const Setting encoders = args["train_text_encoder"]; encoders.has_value())
-    out.set("adapter.text_encoders", trains_clip(out, encoders), encoders);
   const Setting type = args["model_type"];
   if (!matches("full lora", type.word())) type.reject("full or lora");
+  if (args["controlnet"].flag()) return import_controlnet(out, args);
+  if (const Setting encoders = args["train_text_encoder"]; encoders.has_value())
+    out.set("adapter.text_encoders", trains_clip(out, encoders), encoders);
   if (type.word() == "full") {
     out.set("adapter.name", "none", type);
     if (args["mixed_precision"].word() == "bf16") out.set("train.weights", "bf16", args["mixed_precision"]);
@@ -113,6 +157,7 @@ void import_simpletuner_adapter(Import& out, const Keys& args) {
   }
   Import::credit("adapter.name", type);
   out.copy_path("adapter.init_from", args["init_lora"]);
+  import_assistant(out, args);
   const Setting kind = args["lora_type"];
   if (!matches("standard lycoris", kind.word())) kind.reject("standard or lycoris");
   if (kind.word() == "lycoris") return import_lycoris(out, args);

@@ -4,6 +4,7 @@
 
 #include "import/reading.h"
 #include "import/simpletuner.h"
+#include "import/tasks.h"
 #include "util/text.h"
 
 namespace gesso::import {
@@ -140,6 +141,23 @@ void import_mask(Import& out, const std::string& data, const Keys& keys, const K
   masks.dismiss_own("*", "masks are cut as their images are");
 }
 
+void import_inputs(Import& out, const std::string& data, const Keys& keys, const Keys& inputs) {
+  const Setting link = keys["conditioning_data"];
+  const Setting folder = inputs["instance_data_dir instance_data_root"];
+  const Setting sampling = keys["conditioning_multidataset_sampling"];
+  if (!out.model().contains("inputs")) refuse_if_listed(out, "control_pictures", link);
+  if (!out.value(data + "inputs").is_null() && sampling.word() != "combined")
+    return sampling.unsupported("SimpleTuner draws one conditioning dataset for each use, and Gesso takes the first");
+  if (inputs["type"].word() != "local" || !folder.has_value()) {
+    out.require(data + "inputs", Json::array({"INPUTS"}));
+    return link.unsupported("Gesso reads input images from folders; download them, and set " + data + "inputs");
+  }
+  add_inputs(out, data, folder);
+  for (const Setting& setting : {link, inputs["conditioning_type"], inputs["dataset_type"]})
+    Import::credit(data + "inputs", setting);
+  inputs.dismiss_own("*", "an input is cut as its image is, or at another shape has a bucket of its own");
+}
+
 /// Other datasets that conditioning_data names, and images that SimpleTuner generates.
 void import_conditioning(Import& out, const std::string& data, const Keys& keys, const std::vector<Keys>& all) {
   const auto as_list = [](const Setting& one) {
@@ -150,15 +168,17 @@ void import_conditioning(Import& out, const std::string& data, const Keys& keys,
       const auto found = std::ranges::find_if(
           all, [&](const Keys& other) { return other["id"].key().value == id && kind_of(other) == "conditioning"; });
       if (found == all.end()) link.reject("the id of a conditioning dataset that is not disabled");
-      if (!matches(mask_types, (*found)["conditioning_type"].word())) refuse_if_listed(out, "control_pictures", link);
-      import_mask(out, data, keys, *found);
+      matches(mask_types, (*found)["conditioning_type"].word()) ? import_mask(out, data, keys, *found)
+                                                                : import_inputs(out, data, keys, *found);
     }
   }
   for (const Setting& generated : keys.own()) {
     if (generated.key().name != "conditioning" || !generated.has_value()) continue;
     for (const Json& one : as_list(generated)) {
-      if (!matches(mask_types, one.value("conditioning_type", "")))
-        refuse_if_listed(out, "control_pictures", generated);
+      if (matches(mask_types, one.value("conditioning_type", ""))) continue;
+      if (!out.model().contains("inputs")) refuse_if_listed(out, "control_pictures", generated);
+      generated.unsupported("Gesso makes no input images; set " + data + "inputs to those that SimpleTuner made");
+      out.require(data + "inputs", Json::array({"INPUTS"}));
     }
     generated.unsupported("no image is masked, since Gesso makes no masks; set " + data + "masks");
   }
@@ -198,7 +218,8 @@ void leave_out(const Import& out, const Keys& keys) {
   } else if (kind == "eval") {
     type.unsupported("it is left out, and never trained on; data.holdout measures some of a dataset's own images");
   } else if (kind == "conditioning") {
-    if (type.key().fate == Fate::open) type.unsupported("these images are left out, and mask nothing");
+    if (type.key().fate == Fate::open)
+      type.unsupported("these images are left out, since no dataset that is trained takes them");
   } else {
     refuse_if_listed(out, kind, type);
     type.reject("a dataset_type of SimpleTuner's, such as image");
