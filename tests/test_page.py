@@ -5,6 +5,7 @@ import json
 import pytest
 from safetensors.numpy import load_file
 from support import column
+from tasks import add_partners
 
 from tools.page import find_chromium, open_browser
 from tools.programs import ROOT, read_metrics
@@ -121,6 +122,25 @@ def test_objectives_and_adapter_kinds_bring_their_options_and_take_them_away(pag
     written = page.find("dialog pre", 'name = "careless"').text
     assert 'name = "shifting"' in written
     assert "factor" not in written
+
+
+def test_pairs_are_shown_side_by_side_and_an_embedding_can_be_added(project, page):
+    add_partners(project, "before")
+    (add_partners(project, "worse") / "rocket.png").unlink()
+    page.fill(CHOSEN | {"data.0.inputs": "before", "data.0.rejected": "worse", "objective.name": "orpo"})
+    page.find(".refusal, .error:not(:empty)", "rocket.jpg: it has no rejected image")
+    page.press("Dataset")
+    page.find(".excluded", "it has no rejected image")
+    roles = page.all(".paired:first-child .beside")[0].find_elements("css selector", ".role")
+    assert [role.text for role in roles] == ["input", "liked", "rejected"]
+    assert roles[0].rect["y"] == roles[2].rect["y"]
+    assert len(page.all(".frame img")) == 15
+    page.press("New run")
+    page.fill({"adapter.rank": 4, "adapter.helper": ""})
+    page.press("Add an embedding")
+    page.fill({"embeddings.0.token": "<mochi>", "data.0.damaged": "exclude", "data.0.trigger": "<mochi>"})
+    page.press("See the TOML")
+    page.find("dialog pre", '[[embeddings]]\ntoken = "<mochi>"')
 
 
 def test_dropped_files_become_the_dataset(project, page):

@@ -110,6 +110,13 @@ def test_paths_stay_within_the_roots(project, server, tmp_path_factory):
     assert server.request("/api/run/file", run="run", name="../gesso.toml")[0] == 403
     for tables in (
         {"data": [{"path": outside}]},
+        {"data": [{"path": "photos", "inputs": ["photos", outside]}]},
+        {"data": [{"path": "photos", "inputs": "link"}]},
+        {"data": [{"path": "photos", "rejected": outside}]},
+        {"data": [{"path": "photos", "inpaint_masks": outside}]},
+        {"adapter": {"helper": outside / "coffee.txt"}},
+        {"sample": {"prompts": [{"prompt": "a", "images": [outside / "coffee.png"]}]}},
+        {"sample": {"mask": outside / "coffee.png"}},
         {"data": [{"path": "photos", "captions": {"table": outside / "x.csv"}}]},
         {"model": {"path": "model", "flux1": {"vae": outside}}},
         {"output": {"dir": "link/run"}},

@@ -1,5 +1,5 @@
 #include "data/image_codec.h"
-#include "data/manifest.h"
+#include "data/input_rules.h"
 #include "data/variants.h"
 #include "files/mapped_file.h"
 #include "trainables/trainables.h"
@@ -7,35 +7,48 @@
 #include "web/form.h"
 
 namespace gesso::web {
+namespace {
+
+Json framed(const Partner& file) {
+  const auto pair = [](Size size) { return Json{size.width, size.height}; };
+  return {{"path", file.path.string()},
+          {"digest", file.digest.substr(0, 8)},
+          {"size", pair(file.original)},
+          {"bucket", pair(file.bucket)},
+          {"scaled", pair(frame(file.original, file.bucket).scaled)}};
+}
+
+Json partners_of(const Image& image) {
+  Json all = Json::array();
+  for (const Partner& input : image.inputs) all.emplace_back(framed(input))["role"] = "input";
+  if (image.inpaint_mask) all.emplace_back(framed(*image.inpaint_mask))["role"] = "mask";
+  if (image.rejected) all.emplace_back(framed(*image.rejected))["role"] = "rejected";
+  return all;
+}
+
+}  // namespace
 
 // What would stop a run is shown as excluded, so that the rest can be seen.
 Json Form::dataset(const Checked& checked) const {
   std::unique_lock lock(using_catalog_);
   Config config = load_config(Document(checked.folder / "gesso.toml", checked.toml), catalog_, Need::model);
-  const ModelInfo info = open_model(config).info();
+  const ScanSettings settings = scan_settings(config, open_model(config));
   lock.unlock();
   for (Dataset& dataset : config.data) {
     dataset.excludes_damaged = true;
     if (dataset.caption_files.missing.empty() || dataset.caption_files.missing == "stop")
       dataset.caption_files.missing = "empty";
   }
-  const Manifest manifest = scan_datasets(
-      config.data,
-      {.default_resolution = info.resolution, .size_multiple = info.size_multiple, .cache_folder = config.cache_dir});
+  const Manifest manifest = scan_datasets(config.data, settings);
 
   Json images = Json::array();
   for (const Image& image : manifest.images) {
-    const Framing framing = frame(image.original, image.bucket);
-    const auto pair = [](Size size) { return Json{size.width, size.height}; };
-    images.push_back({{"path", image.path.string()},
-                      {"digest", image.digest.substr(0, 8)},
-                      {"caption", join(whole_captions(image), "\n")},
-                      {"has_caption", image.has_caption},
-                      {"repeats", image.repeats},
-                      {"moves", image.dataset->random_crop},
-                      {"size", pair(image.original)},
-                      {"bucket", pair(image.bucket)},
-                      {"scaled", pair(framing.scaled)}});
+    Json& own = images.emplace_back(framed({image.path, image.digest, image.original, image.bucket}));
+    own.update({{"caption", join(whole_captions(image), "\n")},
+                {"has_caption", image.has_caption},
+                {"repeats", image.repeats},
+                {"moves", image.dataset->random_crop},
+                {"partners", partners_of(image)}});
   }
   Json excluded = Json::array();
   for (const auto& [path, reason] : manifest.excluded)

@@ -21,8 +21,8 @@ namespace gesso::web {
 namespace {
 
 Json options_json(const std::vector<Option>& options) {
-  constexpr std::array types{"boolean", "integer", "number",   "text",  "path",
-                             "numbers", "texts",   "interval", "bytes", "size"};
+  constexpr std::array types{"boolean", "integer",  "number", "text", "path", "numbers",
+                             "texts",   "interval", "bytes",  "size", "paths"};
   Json list = Json::array();
   for (const Option& option : options) {
     list.push_back({{"name", option.name},
@@ -37,7 +37,8 @@ Json options_json(const std::vector<Option>& options) {
 Json make_schema(Catalog& catalog) {
   Json tables;
   for (const TableSchema& table : host_schema())
-    tables[table.name] = {{"options", options_json(table.options)}, {"plugins", Json::object()}};
+    tables[table.name] = {
+        {"options", options_json(table.options)}, {"plugins", Json::object()}, {"repeats", table.repeats}};
   for (const std::string& kind : kind::all) {
     Json& table = tables[kind::table_of(kind)];
     table["selector"] = kind == kind::family ? "family" : "name";
@@ -45,6 +46,7 @@ Json make_schema(Catalog& catalog) {
       table["plugins"][name] = {{"summary", component->summary()}, {"options", options_json(component->options())}};
   }
   tables["adapter"]["plugins"][no_adapter] = {{"summary", "Trains all weights"}, {"options", Json::array()}};
+  tables["adapter"]["plugins"][frozen_denoiser] = {{"summary", "Trains only embeddings"}, {"options", Json::array()}};
   return tables;
 }
 
@@ -52,7 +54,8 @@ Json make_schema(Catalog& catalog) {
 bool is_path(const Json& table, const std::string& name) {
   const auto declares = [&](const Json& owner) {
     return std::ranges::any_of(owner["options"], [&](const Json& option) {
-      return option["type"] == "path" && split(option["name"].get<std::string>(), ".").back() == name;
+      return (option["type"] == "path" || option["type"] == "paths") &&
+             split(option["name"].get<std::string>(), ".").back() == name;
     });
   };
   return declares(table) || std::any_of(table["plugins"].begin(), table["plugins"].end(), declares);
@@ -101,7 +104,8 @@ void Form::change_paths(Json& value, const std::string& key, const fs::path& bas
     }
     return;
   }
-  const std::vector<std::string> names = split(key, ".");
+  std::vector<std::string> names = split(key, ".");
+  while (names.size() > 1 && names.back().find_first_not_of("0123456789") == std::string::npos) names.pop_back();
   if (!value.is_string() || !schema_.contains(names[0]) || !is_path(schema_[names[0]], names.back())) return;
   const std::string written = value;
   if (written.empty() || (names.back() == "table" && (written == "auto" || written == "none"))) return;
@@ -119,7 +123,12 @@ Form::Checked Form::check(Json settings) const {
     return roots_.confined(import::is_windows_path(path) ? import::portable_path(path) : path.string());
   });
   for (const Json& entry : settings.value("data", Json::array())) {
-    if (entry.contains("path") && entry["path"].is_string()) roots_.confine_files(entry["path"].get<std::string>());
+    for (const char* key : {"path", "masks", "inputs", "inpaint_masks", "rejected"}) {
+      if (!entry.contains(key)) continue;
+      for (const Json& folder : entry[key]) {  // a text is a list of itself
+        if (folder.is_string() && !folder.get<std::string>().empty()) roots_.confine_files(folder.get<std::string>());
+      }
+    }
   }
   const Json dataset = settings.value(Json::json_pointer("/data/0/path"), Json("run"));
   Json& output = settings["output"];

@@ -7,17 +7,26 @@ import { baseName, counted } from "./format.js";
 
 const AT_A_TIME = 24;
 
-function card({ path, digest, caption, has_caption, repeats, moves, size, bucket, scaled }) {
+function framed({ path, digest, size, bucket, scaled, role }) {
   const [width, height] = bucket.map((side, axis) => `${(100 * side) / scaled[axis]}%`);
   const shape = { aspectRatio: size.join(" / "), [size[0] >= size[1] ? "width" : "height"]: "100%" };
+  return h("div", { class: "square", title: path },
+    h("div", { class: "frame", style: shape },
+      h("img", { src: address("thumbnail", { path, digest }), alt: "", loading: "lazy" }),
+      h("div", { class: "crop", style: { width, height } })),
+    role && h("span", { class: "tag role" }, role));
+}
+
+/** What the model is given comes before the image, and the rejected image after it. */
+function card(picture) {
+  const { path, caption, has_caption, repeats, moves, size, scaled, partners } = picture;
   const notes = [size.join(" × "), repeats === 0 && "validation", repeats > 1 && `${repeats} repeats`, scaled[0] > size[0] && "enlarged", moves && "random crop"];
+  const rejected = partners.filter(({ role }) => role === "rejected");
+  const own = { ...picture, role: partners.length > 0 && (rejected.length ? "liked" : "target") };
   return h(
     "li",
-    { class: "picture" },
-    h("div", { class: "square" },
-      h("div", { class: "frame", style: shape },
-        h("img", { src: address("thumbnail", { path, digest }), alt: "", loading: "lazy" }),
-        h("div", { class: "crop", style: { width, height } }))),
+    { class: partners.length ? "picture paired" : "picture" },
+    h("div", { class: "beside" }, [...partners.filter((one) => !rejected.includes(one)), own, ...rejected].map(framed)),
     h("p", { class: "name", title: path }, baseName(path)),
     h("p", { class: "help" }, notes.filter(Boolean).join(" · ")),
     caption ? h("p", { class: "caption" }, caption) : h("p", { class: "error" }, has_caption ? "Empty caption" : "No caption"),

@@ -26,17 +26,22 @@ export function write(key, value) {
   return other;
 }
 
-export const datasetCount = () => Math.max(1, ...keys().map((key) => Number(key.match(/^data\.(\d+)\./)?.[1] ?? 0) + 1));
+// The tables that repeat, each with how many a config has at least.
+export const LEAST = { data: 1, embeddings: 0 };
 
-export function removeDataset(index) {
+export const countOf = (name) =>
+  Math.max(LEAST[name], ...keys().filter((key) => key.startsWith(`${name}.`)).map((key) => Number(key.split(".")[1]) + 1));
+
+export function remove(name, index) {
   const all = settings();
-  all.data.splice(index, 1);
+  all[name].splice(index, 1);
   replace(all);
 }
 
 /** As the tables of a config. */
 export function settings() {
-  const root = { model: {}, data: Array.from({ length: datasetCount() }, () => ({})) };
+  const root = { model: {} };
+  for (const name of Object.keys(LEAST).filter(countOf)) root[name] = Array.from({ length: countOf(name) }, () => ({}));
   for (const [key, value] of Object.entries(values)) {
     const names = key.split(".");
     const last = names.pop();
@@ -48,7 +53,7 @@ export function settings() {
 /** From the tables of a config, or back to the start. */
 export function replace(tables) {
   const flatten = (value, key) =>
-    typeof value === "object" && (!Array.isArray(value) || key === "data")
+    typeof value === "object" && (!Array.isArray(value) || key in LEAST)
       ? Object.entries(value).flatMap(([name, inner]) => flatten(inner, key ? `${key}.${name}` : name))
       : [[key, value]];
   values = tables ? Object.fromEntries(flatten(tables, "")) : { ...START };

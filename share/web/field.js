@@ -13,7 +13,7 @@ function parse(text, { type }) {
   if (text === "") return undefined;
   if (type === "boolean") return text === "auto" ? text : text === "true";
   if (type === "numbers") return parts().map(numeric);
-  if (type === "texts") return parts();
+  if (type === "texts" || type === "paths") return parts();
   return ["integer", "number", "interval"].includes(type) ? numeric(text) : text;
 }
 
@@ -66,15 +66,15 @@ export function field(key, option, changed, label) {
   input.id = key;
   input.setAttribute("aria-describedby", `${key}-error ${key}-help`);
   const browse = () =>
-    pickPath(input.value, (path) => {
-      input.value = path;
-      set(path);
+    pickPath(option.type === "paths" ? "" : input.value, (path) => {
+      input.value = option.type === "paths" && input.value ? `${input.value}, ${path}` : path;
+      set(option.type === "paths" ? [...[draft.read(key) ?? []].flat(), path] : path);
     });
   return h(
     "div",
     { class: `field ${option.type}` },
     h("label", { for: key, title: key }, label ?? h("code", {}, option.name)),
-    h("div", { class: "row" }, input, option.type === "path" && button("Browse", browse, { "aria-label": `Browse for ${key}` })),
+    h("div", { class: "row" }, input, option.type.startsWith("path") && button("Browse", browse, { "aria-label": `Browse for ${key}` })),
     h("p", { id: `${key}-error`, class: "error", role: "alert" }),
     h("p", { id: `${key}-help`, class: "help" }, option.help),
   );

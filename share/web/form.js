@@ -34,14 +34,14 @@ function optionsOf(name, table) {
 /** Tables and datasets, each with its options by dotted keys. */
 function sections(tables) {
   return Object.entries(tables).flatMap(([name, table]) => {
-    const prefixes = name === "data" ? Array.from({ length: draft.datasetCount() }, (_, index) => `data.${index}`) : [name];
+    const prefixes = table.repeats ? Array.from({ length: draft.countOf(name) }, (_, index) => `${name}.${index}`) : [name];
     return prefixes.map((prefix) => [prefix, new Map(optionsOf(name, table).map((option) => [`${prefix}.${option.name}`, option]))]);
   });
 }
 
 function titleOf(prefix) {
   const [name, index] = prefix.split(".");
-  return index ? `Dataset ${Number(index) + 1}` : name[0].toUpperCase() + name.slice(1);
+  return index ? `${name === "data" ? "Dataset" : "Embedding"} ${Number(index) + 1}` : name[0].toUpperCase() + name.slice(1);
 }
 
 export class Form {
@@ -67,31 +67,33 @@ export class Form {
     this.#changed();
   };
 
-  #changeDatasets(change) {
+  #changeTables(change) {
     change();
     this.render();
     this.#changed();
   }
 
+  #adding(label, name, firstKey) {
+    return button(label, () => this.#changeTables(() => draft.write(`${name}.${draft.countOf(name)}.${firstKey}`, "")));
+  }
+
   #more(prefix, options, open) {
     const rest = [...options].filter(([key]) => !Object.values(FIRST).some((group) => key in group));
     const count = rest.filter(([key]) => draft.read(key) !== undefined).length;
-    const index = Number(prefix.match(/^data\.(\d+)/)?.[1] ?? -1);
-    const add = () => {
-      draft.write(`data.${draft.datasetCount()}.path`, "");
-    };
+    const [name, index] = prefix.split(".");
     return h(
       "details",
       { id: `more-${prefix}`, open: open.has(`more-${prefix}`) },
       h("summary", {}, titleOf(prefix), count > 0 && h("span", { class: "tag" }, `${count} set`)),
       h("div", { class: "fields" }, rest.map(([key, option]) => field(key, option, this.#edited))),
-      index >= 0 &&
+      index &&
         h(
           "div",
           { class: "row actions" },
-          button("Add a dataset", () => this.#changeDatasets(add)),
-          draft.datasetCount() > 1 && button("Remove this one", () => this.#changeDatasets(() => draft.removeDataset(index))),
+          name === "data" && this.#adding("Add a dataset", name, "path"),
+          draft.countOf(name) > draft.LEAST[name] && button("Remove this one", () => this.#changeTables(() => draft.remove(name, Number(index)))),
         ),
+      name === "adapter" && h("div", { class: "row actions" }, this.#adding("Add an embedding", "embeddings", "token")),
     );
   }
 
