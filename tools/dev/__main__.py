@@ -16,6 +16,10 @@ ON_LOOPBACK = 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && exec "$
 # These hand the rest of the command line on.
 PROGRAMS: dict[str, tuple[str, list[str | Path]]] = {
     "demo": ("fine-tune the miniature model, and draw it before and after", [PYTHON, "-m", "demo.run"]),
+    "tasks": (
+        "teach it an edit, a ControlNet, a preference and a slider, and draw those",
+        [PYTHON, "-m", "demo.tasks"],
+    ),
     "test": (
         "run the tests; -k WORD picks among the Python ones",
         ["ctest", "--test-dir", BUILD, "--verbose", "--no-tests=error"],
