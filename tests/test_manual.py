@@ -5,10 +5,12 @@ import re
 import shutil
 
 import pytest
-from support import MINIATURE, call
+from support import MINIATURE, Project, call
+from tasks import add_copies, add_partners
 
 from tools.photographs import write_photographs
 from tools.programs import BUILD, GESSO, ROOT
+from tools.standin.fill import write_fill
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -43,6 +45,35 @@ def test_every_command_and_flag_that_is_named_exists():
     assert {command for command, _ in named} - {"--version"} == flags.keys()
     for command, rest in named:
         assert set(re.findall(r"--[a-z-]+", rest)) <= set(flags.get(command, [])), rest
+
+
+STAND_INS = {
+    "black-forest-labs/FLUX.2-klein-base-4B": "flux2-klein-base-4b",
+    "Tongyi-MAI/Z-Image-Turbo": "z-image-turbo",
+    "Tongyi-MAI/Z-Image": "z-image",
+    "stabilityai/stable-diffusion-xl-base-1.0": "sdxl-base",
+    "stable-diffusion-v1-5/stable-diffusion-v1-5": "sd1.5",
+}
+
+
+@pytest.mark.parametrize("number", range(len(blocks("tasks.md", "toml"))))
+def test_each_tasks_example_trains(standin, tmp_path, number):
+    """With a stand-in for the model, for two steps."""
+    config = blocks("tasks.md", "toml")[number]
+    name = re.search('path = "(.*)"', config)[1]
+    model = standin(STAND_INS[name]) if name in STAND_INS else write_fill(standin("flux1-dev"), tmp_path / "fill")
+    project = Project(tmp_path, model).with_one_picture()
+    if "helper" in config:
+        project.train()
+        shutil.copy(project.run / "exports/cat-000004.safetensors", tmp_path / "helper.safetensors")
+    for folder in ("after", "before", "cats", "edges", "masks", "liked"):
+        add_copies(project, folder)
+    add_partners(project, "worse")
+    for picture in ("street.png", "door.png"):
+        shutil.copy(project.photos / "coffee.png", tmp_path / picture)
+    project.config.write_text(config.replace(name, str(model)))
+    small = {f"data.{index}.resolution": 64 for index in range(config.count("[[data]]"))}
+    assert len(project.train(small | {"train.steps": 2, "sample.steps": 2, "output.dir": "example"})) == 2
 
 
 def test_the_first_fine_tune(tmp_path):
