@@ -78,6 +78,32 @@ def test_all_missing_and_unfit_partners_are_listed_before_the_start(project):
     assert {"path": str(before / "stray.png"), "reason": "no image of data.0 has its name"} in plan["excluded"]
 
 
+@pytest.mark.parametrize(
+    ("images", "partners", "lacking"),
+    [
+        (["a/cat", "cat"], ["cat"], ["a/cat"]),
+        (["cat", "z/cat"], ["cat"], ["z/cat"]),
+        (["a/cat", "b/cat"], ["cat"], ["a/cat", "b/cat"]),
+        (["cat", "cat_1"], ["cat_1"], ["cat"]),
+        (["cat", "z/cat_1"], ["cat_1"], ["cat"]),
+        (["a/cat", "a/cat_1"], ["a/cat_1"], ["a/cat"]),
+        (["a/cat", "b/dog", "dog"], ["cat_0", "cat_1", "b/dog", "dog"], []),
+    ],
+)
+def test_no_image_takes_the_partner_of_another(project, images, partners, lacking):
+    project.with_one_picture()
+    before = add_partners(project, "before")
+    for shade, name in enumerate(images):
+        project.add_picture(f"{name}.png", Image.new("RGB", (64, 64), (shade, 0, 0)))
+    for name in partners:
+        (before / name).parent.mkdir(exist_ok=True)
+        Image.new("RGB", (64, 64), "blue").save(before / f"{name}.png")
+    plan = project.plan(EDIT | {"data.0.damaged": "exclude"})
+    left_out = [file["path"] for file in plan["excluded"] if "no input image" in file["reason"]]
+    assert left_out == [str(project.photos / f"{name}.png") for name in lacking]
+    assert plan["with_inputs"] == 1 + len(images) - len(lacking)
+
+
 def test_a_changed_input_is_encoded_again_and_noticed(project):
     before = add_partners(project, "before")
     project.train(EDIT)

@@ -85,7 +85,7 @@ class Scanner {
     if (missing_.empty()) missing_ = !dataset_->captions.trigger.empty() && files.captions.empty() ? "empty" : "stop";
 
     Masks masks(*dataset_, std::move(files.masks), settings_.cache_folder, manifest_.excluded);
-    Partners partners(*dataset_, settings_, manifest_.excluded);
+    Partners partners(*dataset_, files.images, settings_, manifest_.excluded);
     const size_t first = manifest_.images.size();
     for (size_t i = 0; i < found.size(); ++i) add(files.images[i], found[i], captions.by_image[i], masks, partners);
     std::ranges::move(captions.unused, std::back_inserter(manifest_.excluded));

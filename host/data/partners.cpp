@@ -11,11 +11,18 @@
 
 namespace gesso {
 
-Partners::Partners(const Dataset& dataset, const ScanSettings& settings, std::vector<ExcludedFile>& excluded)
+Partners::Partners(const Dataset& dataset, const std::vector<ListedFile>& images, const ScanSettings& settings,
+                   std::vector<ExcludedFile>& excluded)
     : dataset_(dataset), settings_(settings) {
   for (const fs::path& path : dataset.inputs) add_folder(Folder::inputs, "inputs", path, excluded);
   if (!dataset.inpaint_masks.empty()) add_folder(Folder::masks, "inpaint_masks", dataset.inpaint_masks, excluded);
   if (!dataset.rejected.empty()) add_folder(Folder::rejected, "rejected", dataset.rejected, excluded);
+  if (folders_.empty()) return;
+  for (const ListedFile& image : images) {
+    const std::string stem = image.stem();
+    stems_by_name_[stem].insert(stem);
+    stems_by_name_[fs::path(stem).filename()].insert(stem);
+  }
 }
 
 void Partners::add_folder(Folder::Holds holds, const char* key, const fs::path& path,
@@ -46,8 +53,8 @@ std::vector<const Partners::File*> Partners::take(Folder& folder, const std::str
     for (auto entry = folder.by_stem.lower_bound(start + '0'), end = folder.by_stem.lower_bound(start + ':');
          entry != end; ++entry) {
       const std::string number = entry->first.substr(start.size());
-      if (number.size() <= 4 && number.find_first_not_of("0123456789") == std::string::npos)
-        found.emplace(std::stoll(number), &entry->second);
+      const bool is_number = number.size() <= 4 && number.find_first_not_of("0123456789") == std::string::npos;
+      if (is_number && !stems_by_name_.contains(entry->first)) found.emplace(std::stoll(number), &entry->second);
     }
   }
   for (const auto& [number, file] : found) file->used = true;
@@ -64,8 +71,7 @@ void Partners::attach_from(Folder& folder, Image& image, const std::string& stem
   std::vector<const File*> files = take(folder, stem);
   // kohya's control images lie in one folder, whichever their targets are in.
   const std::string name = fs::path(stem).filename();
-  if (const auto flat = folder.by_stem.find(name); files.empty() && flat != folder.by_stem.end() && !flat->second.used)
-    files = take(folder, name);
+  if (files.empty() && stems_by_name_.at(name).size() == 1) files = take(folder, name);
   if (files.empty() && (!folder.is_own || folder.holds != Folder::masks)) {
     constexpr std::array names{"input image", "inpainting mask", "rejected image"};
     fail(image.path.string(), ": it has no ", names.at(folder.holds), ". Save one as ", (folder.path / stem).string(),
