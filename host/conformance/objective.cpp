@@ -1,3 +1,4 @@
+#include "config/check.h"
 #include "config/components.h"
 #include "conformance/checks.h"
 #include "conformance/gradients.h"
@@ -24,11 +25,12 @@ void require_pure_draws(const Config& config) {
 void check_objective(Suite& suite, const std::string& name) {
   const auto& objective = dynamic_cast<const Objective&>(suite.catalog().get(kind::objective, name));
   Json settings{{"objective.name", name}};
-  for (const Option& option : objective.options()) {  // a text without a default is taken for a prompt
-    if (option.type == OptionType::text && option.fallback == Value())
-      settings["objective." + option.name] = option.name;
+  Options options = default_options(objective, "objective");
+  for (const auto& [key, value] : objective.for_checks()) {
+    options.set(key, value);
+    settings["objective." + key] = to_json(value);
   }
-  if (objective.traits(default_options(objective, "objective")).takes_pairs) settings["data.0.rejected"] = "rejected";
+  if (objective.traits(options).takes_pairs) settings["data.0.rejected"] = "rejected";
   const auto checks = [&](Miniature& miniature) {
     suite.check("its draws are finite, and a pure function", [&] { require_pure_draws(miniature.config(settings)); });
     if (check_gradients(suite, miniature, settings, "its")) check_two_ranks(suite, miniature, settings);

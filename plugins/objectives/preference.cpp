@@ -67,6 +67,9 @@ class Dpo final : public Preference {
     return with_pairs({.evaluations = 1, .needs_base = true});
   }
 
+  // The default multiplies the margin's rounding by 2,500, and a tiny latent has too few elements to average that out.
+  std::map<std::string, Value> for_checks() const override { return {{"beta", 10.0}}; }
+
   Tensor loss(ObjectivePass& pass, const Options& options) const override {
     const Pairs pairs(pass);
     const Tensors base = pairs.base_losses();

@@ -47,6 +47,10 @@ class Slider final : public Objective {
     return has_ends ? "" : "it needs two prompts that differ. Set objective.positive and objective.negative";
   }
 
+  std::map<std::string, Value> for_checks() const override {
+    return {{"positive", "a smile"}, {"negative", "a frown"}, {"target", "a cat"}, {"anchor", "two old trees"}};
+  }
+
   std::map<std::string, double> draw(const Model& model, double position, uint64_t /*seed*/,
                                      const Options& /*options*/) const override {
     return numbers_of(model.noise_level(position));

@@ -84,6 +84,9 @@ class GESSO_API Objective : public Component {
 
   /// The options under which the validation loss is measured. Reset those that would make runs hard to compare.
   virtual Options for_validation(const Options& options) const { return options; }
+
+  /// The options that `gesso check-plugin` sets: those without a default, and those whose default suits no tiny model.
+  virtual std::map<std::string, Value> for_checks() const { return {}; }
 };
 
 }  // namespace gesso
