@@ -1,6 +1,7 @@
 """A task with extra forwards, one with a side network and one with new tokens, on two ranks and on the mock GPU."""
 
 import json
+import math
 
 import pytest
 from on_mock import assert_trains_as, needs_mock, on_mock
@@ -71,6 +72,16 @@ def test_the_mock_gpu_gives_the_cpus_run_with_no_fallback(standin, tmp_path, tas
     assert_trains_as(result.metrics, expected)
     assert_same_sample(project.run, tmp_path / "cpu")
     assert margins(result.metrics) == pytest.approx(margins(expected), abs=1e-6)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("mock", marks=needs_mock)])
+def test_dpo_starts_at_ln_2_in_bf16(standin, tmp_path, device):
+    """Its default beta multiplies by 2,500 whatever the model and its reference round differently."""
+    project, settings = prepared(standin, tmp_path, "dpo")
+    del settings["objective.beta"]
+    settings |= {"train.precision": "bf16", "train.steps": 1, "sample.prompts": []}
+    [line] = on_mock(project, settings).metrics if device == "mock" else project.train(settings)
+    assert line["loss"] == pytest.approx(math.log(2), rel=1e-5)
 
 
 @needs_mock
