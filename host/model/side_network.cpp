@@ -40,7 +40,7 @@ SideRequest request_for(const SideChoice& choice, const Family& family, ModelSou
   files.locate(side_folder, stored);
   const bool is_in_folder = choice.path.filename().string().starts_with("diffusion_pytorch_model");
   const fs::path config = (is_in_folder ? choice.path.parent_path() : choice.path) / "config.json";
-  if (fs::is_regular_file(config)) files.describe(side_folder + "/config.json", read_text(config));
+  if (fs::is_regular_file(config)) files.describe(side_config, read_text(config));
   return request;
 }
 

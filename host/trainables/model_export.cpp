@@ -82,7 +82,7 @@ void write_side_network(const fs::path& folder, const OpenedModel& opened, at::S
   write_folder(folder, [&](const fs::path& temporary) {
     write_safetensors(temporary / "diffusion_pytorch_model.safetensors",
                       current_weights(opened, *opened.side_network(), type), {{"format", "pt"}});
-    write_file(temporary / "config.json", opened.source().configs().at(side_folder + "/config.json"));
+    write_file(temporary / "config.json", opened.source().configs().at(side_config));
   });
 }
 

@@ -52,11 +52,10 @@ std::string config_for(const SideRequest& request, const Sizes& s) {
 
 Sizes sizes_for(const SideRequest& request, const Sizes& denoiser, ModelFiles& files) {
   if (request.stored) refuse_variants(*request.stored);
-  const std::string name = side_folder + "/config.json";
   const std::string inferred = config_for(request, denoiser);
-  if (!files.has(name)) files.describe(name, inferred);
+  if (!files.has(side_config)) files.describe(side_config, inferred);
 
-  const ConfigFile config = files.config(name);
+  const ConfigFile config = files.config(side_config);
   Sizes sizes(config, Generation::flux1);
   config.require("attention_head_dim", sizes.head_width, denoiser.head_width, "the model");
   config.require("num_attention_heads", sizes.heads, denoiser.heads, "the model");

@@ -13,8 +13,6 @@ namespace {
 constexpr int64_t usual_blocks = 12;
 const std::string control_matrix = "pos_embed_input.proj.weight";
 
-std::string config_name() { return side_folder + "/config.json"; }
-
 void refuse_variants(const StoredTensors& stored) {
   const auto refuse = [&](const char* variant) {
     fail(stored.files[0].string(), " is ", variant,
@@ -72,9 +70,9 @@ Sizes sizes_for(const SideRequest& request, const Sizes& denoiser, ModelFiles& f
   const auto* blocks = request.options.find<int64_t>("blocks");
   const Sizes inferred =
       request.stored ? sizes_of_stored(*request.stored, blocks, denoiser) : sizes_of_new(blocks, denoiser);
-  if (!files.has(config_name())) files.describe(config_name(), config_of(inferred));
+  if (!files.has(side_config)) files.describe(side_config, config_of(inferred));
 
-  const ConfigFile config = files.config(config_name());
+  const ConfigFile config = files.config(side_config);
   Sizes sizes(config);
   config.require("attention_head_dim", sizes.head_width, denoiser.head_width, "the model");
   config.require("num_attention_heads", sizes.heads, denoiser.heads, "the model");
@@ -97,7 +95,7 @@ ControlNet::ControlNet(const SideRequest& request, const Sizes& denoiser, ModelF
 ControlNet::ControlNet(const Scope& scope, const Sizes& s, const ModelFiles& files, double scale)
     : transformer_(scope, s, Role::side_network),
       control_in_(scope / "pos_embed_input.proj", s.channels, s.width, patch_window),
-      zeroes_pooled_(files.config(config_name()).flag("force_zeros_for_pooled_projection", true)),
+      zeroes_pooled_(files.config(side_config).flag("force_zeros_for_pooled_projection", true)),
       latent_shift_(latent_shift(files.config("vae/config.json"))),
       scale_(scale) {
   for (int64_t i = 0; i < s.depth; ++i) out_.emplace_back(scope / "controlnet_blocks" / i, s.width, s.width);

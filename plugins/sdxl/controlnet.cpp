@@ -212,11 +212,11 @@ SideNetwork open_controlnet(const SideRequest& request, const Steered& unet, Mod
     files.locate(side_folder, own_tensors(*request.stored));
   }
   const Shape usual = usual_hint_widths(unet.reduction);
-  if (!files.has(side_config())) {
-    files.describe(side_config(),
+  if (!files.has(side_config)) {
+    files.describe(side_config,
                    request.stored ? config_of(own_tensors(*request.stored), unet) : config_of(unet.sizes, usual));
   }
-  const ConfigFile config = files.config(side_config());
+  const ConfigFile config = files.config(side_config);
   const Sizes sizes = fitting_sizes(config, unet.sizes);
   const Shape hint_widths = config.sizes(hint_key, usual);
   if (hint_widths.size() != usual.size()) config.reject(hint_key, concat(usual.size(), " numbers to match the VAE"));

@@ -10,8 +10,6 @@ namespace sdxl {
 inline constexpr const char* controlnet_kind = "controlnet";
 inline constexpr const char* t2i_adapter_kind = "t2i_adapter";
 
-inline std::string side_config() { return gesso::side_folder + "/config.json"; }
-
 /// The UNet that a side network must fit.
 struct Steered {
   const Sizes& sizes;

@@ -119,9 +119,9 @@ SideNetwork open_t2i_adapter(const SideRequest& request, const Steered& unet, Mo
   const int64_t factor = 2 * unet.reduction;
   Shape widths;
   std::ranges::transform(joints, std::back_inserter(widths), &Joint::width);
-  if (!files.has(side_config())) files.describe(side_config(), config_of(request.stored, widths, factor));
+  if (!files.has(side_config)) files.describe(side_config, config_of(request.stored, widths, factor));
 
-  const ConfigFile config = files.config(side_config());
+  const ConfigFile config = files.config(side_config);
   if (config.text("adapter_type", "") != type)
     config.reject("adapter_type", concat(type, " (the others are for SD 1.5)"));
   if (config.sizes("channels") != widths)

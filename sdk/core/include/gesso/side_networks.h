@@ -5,8 +5,10 @@
 /// Networks that steer a frozen denoiser by a control image, such as ControlNets. Since SDK 1.1.
 namespace gesso {
 
-/// The `NetworkSpec::folder` of a side network, whose role is `Role::side_network`. Its config.json is exported.
+/// The `NetworkSpec::folder` of a side network, whose role is `Role::side_network`.
 inline const std::string side_folder = "side_network";
+/// Its config among the `ModelFiles`, which is exported with it.
+inline const std::string side_config = side_folder + "/config.json";
 
 struct SideRequest {
   std::string kind;  ///< as in `adapter.name`
