@@ -170,10 +170,12 @@ TensorMap BatchBuilder::encoded_prompts(const std::vector<Use>& uses) const {
   const auto& prompts = data_.objective_prompts;
   const bool any_is_zeros = std::ranges::any_of(prompts, [](const auto& entry) { return !entry.second; });
   std::map<std::string, Tensors> parts;
+  std::map<Text, TensorMap> read;  // the images share a prompt's, unless the encoder sees their inputs
   for (const auto& [prompt, words] : prompts) {
     for (const Use& use : uses) {
-      for (const auto& [name, tensor] : source_.text(data_.text(words.value_or(""), use.inputs)))
-        parts[name].push_back(tensor);
+      const auto [entry, is_new] = read.try_emplace(data_.text(words.value_or(""), use.inputs));
+      if (is_new) entry->second = source_.text(entry->first);
+      for (const auto& [name, tensor] : entry->second) parts[name].push_back(tensor);
       if (any_is_zeros) parts[text_weight].push_back(at::full({1}, words ? 1.0 : 0.0));
     }
   }
