@@ -19,12 +19,10 @@ Masks::Masks(const Dataset& dataset, std::vector<ListedFile> beside, const fs::p
   const std::vector<ListedFile> files = beside_ ? std::move(beside) : list_files(dataset.masks, {}, excluded);
   for (size_t i = 0; Inspection & one : inspect_files(dataset.masks, files, cache_folder, Layer::mask)) {
     const ListedFile& file = files[i++];
-    std::string stem = file.stem();
-    if (is_named_as_mask(file)) stem.resize(stem.size() - mask_suffix.size());
     if (one.verdict == Inspection::unusable) {
       if (beside_) excluded.push_back({dataset.masks / file.name, one.reason});
     } else {  // a plain name sorts after the one with the suffix, and so wins
-      files_[stem] = {.path = dataset.masks / file.name, .found = std::move(one)};
+      files_[masked_stem(file)] = {.path = dataset.masks / file.name, .found = std::move(one)};
     }
   }
 }

@@ -38,8 +38,7 @@ void Partners::add_folder(Folder::Holds holds, const char* key, const fs::path& 
   if (folder.is_own && holds == Folder::masks) std::erase_if(files, std::not_fn(is_named_as_mask));
   for (size_t i = 0; Inspection & found : inspect_files(path, files, settings_.cache_folder, std::nullopt)) {
     const ListedFile& file = files[i++];
-    std::string stem = file.stem();
-    if (holds == Folder::masks && is_named_as_mask(file)) stem.resize(stem.size() - mask_suffix.size());
+    const std::string stem = holds == Folder::masks ? masked_stem(file) : file.stem();
     if (found.verdict != Inspection::unusable) folder.by_stem.emplace(stem, File{path / file.name, std::move(found)});
   }
 }

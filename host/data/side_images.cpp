@@ -31,6 +31,12 @@ bool names_a_side(const std::string& word) {
 
 bool is_named_as_mask(const ListedFile& file) { return ascii_lowercase(file.stem()).ends_with(mask_suffix); }
 
+std::string masked_stem(const ListedFile& mask) {
+  std::string stem = mask.stem();
+  if (is_named_as_mask(mask)) stem.resize(stem.size() - mask_suffix.size());
+  return stem;
+}
+
 bool is_own_folder(const Dataset& dataset, const fs::path& folder) {
   std::error_code absent;
   return !folder.empty() && fs::equivalent(folder, dataset.path, absent);

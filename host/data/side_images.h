@@ -12,6 +12,8 @@ namespace gesso {
 constexpr std::string_view mask_suffix = "-masklabel";
 
 bool is_named_as_mask(const ListedFile& file);
+/// The stem of the image that a mask is for: its own, without any such suffix.
+std::string masked_stem(const ListedFile& mask);
 
 /// Whether it is the folder of the dataset's images.
 bool is_own_folder(const Dataset& dataset, const fs::path& folder);

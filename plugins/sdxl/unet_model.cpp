@@ -44,21 +44,20 @@ UnetModel::UnetModel(Generation generation, Encoders encoders, ModelFiles& files
       vae_({.scaling = generation == Generation::sdxl ? 0.13025 : 0.18215, .single_file_prefix = "first_stage_model."},
            files, options, networks),
       input_(generation, vae_.channels(), files, options),
-      sizes_(input_.sizes()),
-      side_(side_network(side, input_.task(), {.sizes = sizes_, .reduction = vae_.reduction()}, files, networks)),
-      unet_(networks.add(denoiser_spec(sizes_)), sizes_),
+      side_(side_network(side, input_.task(), {.sizes = sizes(), .reduction = vae_.reduction()}, files, networks)),
+      unet_(networks.add(denoiser_spec(sizes())), sizes()),
       images_(side_ ? ImageInputs{.use = ImageInputs::Use::control_pixels} : input_.images()) {
   const ConfigFile config = files.config("unet/config.json");
   int64_t text = 0;
   for (const auto& encoder : encoders_)
     text += files.config(encoder->folder() + "/config.json").size("hidden_size", 512);
-  config.require("out_channels", sizes_.out_channels, vae_.channels(), "the VAE");
-  config.require("cross_attention_dim", sizes_.text, text, encoders_.size() == 1 ? "CLIP-L" : "the two CLIPs");
+  config.require("out_channels", sizes().out_channels, vae_.channels(), "the VAE");
+  config.require("cross_attention_dim", sizes().text, text, encoders_.size() == 1 ? "CLIP-L" : "the two CLIPs");
 }
 
 const void* UnetModel::extension(std::string_view name) const {
   static constexpr AdapterPaths of_sd15 = AdapterPaths::declared;  // as sd-scripts has always written them
-  if (name == adapter_paths && !sizes_.xl) return &of_sd15;
+  if (name == adapter_paths && !sizes().xl) return &of_sd15;
   if (name == ImageInputs::name && images_) return &*images_;
   if (name == takes_row_gaps) return this;
   return name == prediction_origin ? prediction_origin_.c_str() : nullptr;

@@ -36,7 +36,7 @@ class UnetModel : public gesso::Model {
 
   /// With what the two share filled in, and the task and the prediction type after the name.
   gesso::ModelInfo completed(gesso::ModelInfo info) const;
-  const Sizes& sizes() const { return sizes_; }
+  const Sizes& sizes() const { return input_.sizes(); }
 
  private:
   Encoders encoders_;
@@ -44,7 +44,6 @@ class UnetModel : public gesso::Model {
   gesso::parts::Ddpm process_;
   gesso::parts::Autoencoder vae_;
   TaskInput input_;
-  Sizes sizes_;
   std::optional<SideNetwork> side_;
   Unet unet_;
   std::optional<gesso::ImageInputs> images_;

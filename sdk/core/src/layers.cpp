@@ -133,7 +133,6 @@ Tensor run_on(const Tensor& x, Op op) {
 
 struct Conv2d::State {
   std::shared_ptr<LinearSite> site;
-  Window window;
 };
 
 Conv2d::Conv2d(const Scope& scope, int64_t in, int64_t out, Window window) {
@@ -149,7 +148,7 @@ Conv2d::Conv2d(const Scope& scope, int64_t in, int64_t out, Window window) {
   site->bias = scope.weight("bias", {out});
   place.network->convolutions.push_back(site);
   for (const auto& block : place.enclosing) block->layers.push_back(site);
-  state_ = std::make_shared<const State>(State{site, window});
+  state_ = holding<State>(site);
 }
 
 Conv2d Conv2d::widened(const Scope& scope, int64_t stored_in, int64_t in, int64_t out) {
@@ -159,12 +158,12 @@ Conv2d Conv2d::widened(const Scope& scope, int64_t stored_in, int64_t in, int64_
 }
 
 Tensor Conv2d::operator()(const Tensor& x) const {
-  const auto& [site, window] = *state_;
+  const auto& site = state_->site;
   const ops::Convolution base{.x = x.to(site->weight.type()),
                               .weight = site->weight,
                               .bias = site->bias,
-                              .stride = window.stride,
-                              .padding = window.padding};
+                              .stride = site->window->stride,
+                              .padding = site->window->padding};
   Tensor y = ops::run(base);
   for (const Adapter* adapter : adapters_in_use(*site)) y = y + adapter->added_to(base);
   return y;
