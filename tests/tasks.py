@@ -5,13 +5,15 @@ import shutil
 
 import pytest
 import torch
-from parity import LIMIT, TOKENS
+from parity import LIMIT, TOKENS, UPDATE
 from PIL import Image, ImageOps
 from safetensors.torch import load_file
 from support import column, relative_error, results
 
 from tools.reference import trained
 from tools.reference.dumps import read_updates
+
+ONE_STEP = {key: value for key, value in UPDATE.items() if not key.startswith("adapter.")}
 
 
 def add_partners(project, folder, size=None, change=ImageOps.invert):

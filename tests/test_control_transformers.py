@@ -7,7 +7,6 @@ import pytest
 import torch
 from parity import (
     TOKENS,
-    UPDATE,
     assert_same,
     check_gradients,
     difference,
@@ -17,7 +16,7 @@ from parity import (
 from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 from support import Project
-from tasks import add_partners, check_run
+from tasks import ONE_STEP, add_partners, check_run
 
 from tools.reference.dumps import under
 from tools.reference.families import load_reference
@@ -29,7 +28,7 @@ from tools.standin.releases import write_standin
 FLUX, SD3 = "flux1-dev", "sd3.5-medium"
 CLASSES = {FLUX: diffusers.FluxControlNetModel, SD3: diffusers.SD3ControlNetModel}
 CONTROL = {"adapter.name": "controlnet", "data.0.inputs": ["edges"], "model.max_tokens": TOKENS}
-ONE_UPDATE = {key: value for key, value in UPDATE.items() if not key.startswith("adapter.")} | CONTROL
+ONE_UPDATE = ONE_STEP | CONTROL
 # Deep enough that blocks share residuals, in runs of unequal length.
 DEEP = sizes.changed(sizes.TINY, flux1={"num_layers": 4, "num_single_layers": 5}, sd3={"num_layers": 5})
 

@@ -11,8 +11,8 @@ from diffusers.loaders.single_file_utils import convert_controlnet_checkpoint
 from parity import assert_same, difference, gesso_sample, our_picture, their_picture
 from safetensors.torch import save_file
 from support import PROBE, Project, call, read_tensors, refusal, release_data
-from tasks import add_partners, check_run
-from unet_tasks import ONE_STEP, UNETS, WEIGHTS, WITH_INPUTS, change_json, check_step, input_image, reference_of
+from tasks import ONE_STEP, add_partners, check_run
+from unet_tasks import UNETS, WEIGHTS, WITH_INPUTS, change_json, check_step, input_image, reference_of
 
 from tools.programs import set_flags
 from tools.standin.folder import randomise_constants

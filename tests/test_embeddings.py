@@ -9,7 +9,7 @@ from parity import IN_ORDER, PICTURE, TOKENS, UPDATE, assert_same, difference, t
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from support import DEVICE, Project, call, read_tensors, refusal
-from tasks import check_losses, check_run, usual_losses
+from tasks import ONE_STEP, check_losses, check_run, usual_losses
 
 from tools.programs import GESSO, set_flags
 from tools.reference import trained
@@ -56,7 +56,7 @@ def pictures(reference, model, folder, *words):
 
 @pytest.mark.parametrize("release", ["sdxl-base", "flux1-dev"])
 def test_textual_inversion_trains_only_the_new_rows(standin, tmp_path, release):
-    settings = {key: value for key, value in UPDATE.items() if not key.startswith("adapter.")} | ALONE
+    settings = ONE_STEP | ALONE
     dump = Project(tmp_path, standin(release)).probe("gradients", settings | {"memory.recompute": "all"})
     reference = load_reference(standin(release))
     trained.freeze(reference)
@@ -144,8 +144,7 @@ def test_an_embedding_that_does_not_fit_is_refused(project, tensors, words):
 
 
 def test_custom_diffusion_trains_as_its_attention_processor(standin, tmp_path):
-    settings = {key: value for key, value in UPDATE.items() if not key.startswith("adapter.")}
-    settings |= TAUGHT | {"adapter.name": "custom_diffusion"}
+    settings = ONE_STEP | TAUGHT | {"adapter.name": "custom_diffusion"}
     dump = Project(tmp_path, standin("sd1.5")).probe("gradients", settings)
     reference, weights = load_reference(standin("sd1.5")), under(load_file(dump), "weights")
     trained.freeze(reference)

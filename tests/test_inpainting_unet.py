@@ -9,8 +9,8 @@ from parity import ALPHA, RANK, UPDATE, assert_same, difference, our_picture, th
 from PIL import Image, ImageDraw
 from safetensors.torch import save_file
 from support import PROBE, Project, call, read_tensors, release_data
-from tasks import add_partners, check_run
-from unet_tasks import ONE_STEP, UNETS, WEIGHTS, WITH_INPUTS, change_json, check_step, input_image, reference_of
+from tasks import ONE_STEP, add_partners, check_run
+from unet_tasks import UNETS, WEIGHTS, WITH_INPUTS, change_json, check_step, input_image, reference_of
 
 from tools.reference import trained
 from tools.reference.dumps import read_updates

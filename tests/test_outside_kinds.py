@@ -78,5 +78,6 @@ def test_a_kind_that_takes_no_layer_is_refused(project):
 
 def test_the_form_has_their_options(server):
     tables = server.request("/api/schema")[1]["tables"]
-    assert {"lora", "dora", "lokr", "shifting", "none", "frozen"} <= tables["adapter"]["plugins"].keys()
+    bundled = {"lora", "dora", "lokr", "locon", "loha", "custom_diffusion", "controlnet", "t2i_adapter"}
+    assert bundled | {"shifting", "none", "frozen"} == tables["adapter"]["plugins"].keys()
     assert "mistake" in [option["name"] for option in tables["objective"]["plugins"]["careless"]["options"]]

@@ -3,7 +3,7 @@
 import json
 
 import diffusers
-from parity import TOKENS, UPDATE
+from parity import TOKENS
 from PIL import Image
 from support import read_tensors
 from tasks import check_losses
@@ -16,7 +16,6 @@ from tools.reference.families import Sd15, Sdxl
 UNETS = ["sd1.5", "sdxl-base"]
 WITH_INPUTS = {"data.0.inputs": ["before"]}
 WEIGHTS = "diffusion_pytorch_model.safetensors"
-ONE_STEP = {key: value for key, value in UPDATE.items() if not key.startswith("adapter.")}
 
 
 def change_json(file, **changes):
