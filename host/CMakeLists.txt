@@ -4,10 +4,10 @@ target_link_libraries(gesso_host_headers INTERFACE gesso_runtime_headers nlohman
 
 gesso_embed("${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")
 
-file(GLOB importers CONFIGURE_DEPENDS import/*.cpp)
+file(GLOB importers CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" import/*.cpp)
 
-# The files that need no LibTorch.
-add_library(gesso_host_basics OBJECT
+# The files that need no LibTorch, and so compile and lint much faster.
+set(basics
   checkpoint/ledger.cpp checkpoint/moved_run.cpp checkpoint/run_folder.cpp checkpoint/run_status.cpp
   checkpoint/state_file.cpp checkpoint/suspects.cpp
   cli/arguments.cpp cli/config_from.cpp cli/import.cpp cli/serve.cpp
@@ -29,7 +29,12 @@ add_library(gesso_host_basics OBJECT
   run/time_limit.cpp
   util/place.cpp util/progress.cpp util/signals.cpp util/system.cpp util/text.cpp util/watchdog.cpp
   web/api.cpp web/form.cpp web/listener.cpp web/roots.cpp web/run_view.cpp web/runs.cpp web/server.cpp
-  ${importers} "${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")
+  ${importers})
+set(decoders data/bitmaps.cpp data/exif_chunk.cpp data/vips_codec.cpp data/vips_image.cpp data/vips_masks.cpp)
+file(GLOB others CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" */*.cpp)
+list(REMOVE_ITEM others ${basics} ${decoders})
+
+add_library(gesso_host_basics OBJECT ${basics} "${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")
 target_link_libraries(gesso_host_basics
   PRIVATE gesso_host_headers Boost::filesystem OpenSSL::Crypto PkgConfig::curl PkgConfig::utf8proc PkgConfig::xxhash
   PkgConfig::yaml ZLIB::ZLIB ${CMAKE_DL_LIBS})
@@ -37,38 +42,7 @@ target_precompile_headers(gesso_host_basics
   PRIVATE <algorithm> <cmath> <deque> <filesystem> <functional> <optional> <set> <sstream> <variant> <nlohmann/json.hpp>)
 target_include_directories(gesso_host_basics SYSTEM PRIVATE "${GESSO_TOML_INCLUDE}")
 
-add_library(gesso_host STATIC
-  cache/demand.cpp cache/encode_one.cpp cache/encoder_cache.cpp cache/encoding.cpp
-  checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/export.cpp checkpoint/job.cpp
-  checkpoint/resume.cpp
-  cli/check_plugin.cpp cli/doctor.cpp cli/init.cpp cli/plugins.cpp cli/ranks.cpp cli/sample.cpp cli/train.cpp
-  config/components.cpp config/config.cpp config/trainables.cpp
-  conformance/adapter.cpp conformance/component.cpp conformance/family.cpp conformance/gradients.cpp
-  conformance/miniature.cpp conformance/objective.cpp conformance/optimizer.cpp conformance/rehearsal.cpp
-  conformance/scheduler.cpp conformance/strategy.cpp conformance/suite.cpp
-  data/input_rules.cpp data/pixels.cpp
-  doctor/doctor.cpp doctor/kernels.cpp
-  files/safetensors.cpp
-  memory/activation_offload.cpp memory/block_swapper.cpp memory/device.cpp memory/gpu_allocator.cpp memory/loaded.cpp
-  memory/pool.cpp memory/quantized_file.cpp memory/side_copy.cpp memory/tiles.cpp memory/transfer.cpp memory/units.cpp
-  model/comfy_layers.cpp model/comfy_packings.cpp model/disk_cache.cpp model/file_tensor.cpp model/gguf_blocks.cpp
-  model/gguf_file.cpp model/layouts.cpp model/model_source.cpp model/opened_model.cpp model/side_network.cpp
-  model/unpadded_text.cpp model/weight_files.cpp
-  parallel/backends.cpp parallel/group.cpp parallel/heartbeat.cpp parallel/nccl.cpp parallel/sharder.cpp
-  parallel/sharding.cpp parallel/unit_traffic.cpp parallel/world.cpp
-  plan/choice.cpp plan/chooser.cpp plan/conflicts.cpp plan/cost.cpp plan/disk.cpp plan/forecast.cpp plan/plan.cpp
-  plan/text_rows.cpp plan/tracer.cpp plan/work.cpp
-  plugins/loader.cpp
-  report/fast_paths.cpp report/plan_json.cpp
-  run/recovery.cpp run/trainer.cpp
-  step/batch.cpp step/conditioning.cpp step/gradient_reducer.cpp step/kernels.cpp step/lora_copier.cpp
-  step/objective_pass.cpp step/optimizer_gradients.cpp step/optimizer_state.cpp step/optimizer_step.cpp step/pieces.cpp
-  step/sampling.cpp step/train_step.cpp step/training_model.cpp
-  trainables/adapter.cpp trainables/adapter_keys.cpp trainables/adapter_reader.cpp trainables/attach.cpp
-  trainables/embedding_files.cpp trainables/embeddings.cpp trainables/exports.cpp trainables/model_export.cpp
-  trainables/peft_config.cpp trainables/trainables.cpp
-  util/outcome.cpp
-  web/dataset_view.cpp)
+add_library(gesso_host STATIC ${others})
 target_link_libraries(gesso_host PUBLIC gesso_host_headers Gesso::core Torch::cuda PRIVATE gesso_host_basics)
 gesso_use_torch(gesso_host)
 
@@ -85,8 +59,7 @@ if(GESSO_CUDA_HEADERS AND GESSO_NCCL_INCLUDE)
 endif()
 
 find_library(GESSO_STB stb REQUIRED)
-add_library(pictures MODULE
-  data/bitmaps.cpp data/exif_chunk.cpp data/vips_codec.cpp data/vips_image.cpp data/vips_masks.cpp)
+add_library(pictures MODULE ${decoders})
 target_link_libraries(pictures PRIVATE gesso_host_headers Boost::headers PkgConfig::exif PkgConfig::vips "${GESSO_STB}")
 set_target_properties(pictures PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gesso")
 

@@ -10,11 +10,12 @@ using namespace gesso;
 
 void run(const Arguments& arguments) {
   const std::map<std::string, void (*)(const Arguments&, Catalog&)> commands{
-      {"init", init_command},       {"plan", plan_command},
-      {"cache", cache_command},     {"train", train_command},
-      {"sample", sample_command},   {"import", import_command},
-      {"plugins", plugins_command}, {"doctor", doctor_command},
-      {"serve", serve_command},     {"check-plugin", check_plugin_command}};
+      {"init", init_command},       {"plan", plan_command},         {"cache", cache_command},
+      {"train", train_command},     {"sample", sample_command},     {"import", import_command},
+      {"plugins", plugins_command}, {"doctor", doctor_command},     {"dataset", dataset_command},
+      {"caption", caption_command}, {"settings", settings_command}, {"sweep", sweep_command},
+      {"grid", grid_command},       {"compare", compare_command},   {"export", export_command},
+      {"adapter", adapter_command}, {"serve", serve_command},       {"check-plugin", check_plugin_command}};
   Catalog catalog(arguments.plugins, arguments.plugin_folders, host_options);
   commands.at(arguments.command)(arguments, catalog);
 }

@@ -13,7 +13,7 @@ namespace {
 /// What ComfyUI's and Forge's browsers show. No caption and no path of the user's goes into it.
 Metadata metadata_for(const Plan& plan, const ModelInfo& info, int64_t step) {
   const Config& config = plan.config;
-  const int64_t resolution = config.data[0].resolution.value_or(info.resolution);
+  const int64_t resolution = config.data[0].largest_resolution(info.resolution);
   Metadata metadata{{"format", "pt"},
                     {"software", "Gesso " GESSO_VERSION},
                     {"modelspec.sai_model_spec", "1.0.1"},

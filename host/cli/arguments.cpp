@@ -29,13 +29,27 @@ class Parser {
     add_path(init, "--model", result_.model, "A diffusers folder, a single file or a hub id")->required();
     add_path(init, "--data", result_.data, "A folder of images, each with a .txt caption")->required();
 
-    add_json(run_command("plan", "Show what a run would do: data, steps, rates, memory and disk"));
+    add_json(run_command("dataset", "List the images that have a problem, such as no caption, or a duplicate"));
+    add_caption();
+    command("settings", "Find a setting, also by another trainer's name for it")
+        ->add_option("WORD", result_.word, "Such as rank, network_dim or blocks_to_swap")
+        ->required();
+    CLI::App* plan = run_command("plan", "Show what a run would do: data, steps, rates, time, memory and disk");
+    plan->add_option("--gpu", result_.gpu, "Plan for this card, such as rtx4090; list shows them")->type_name("NAME");
+    add_json(plan);
     CLI::App* train = run_command("train", "Train, continuing from the newest good checkpoint");
     train->add_flag("--new", result_.fresh, "Start again in a numbered folder");
     add_path(train, "--from", result_.from, "Continue from this checkpoint");
     run_command("cache", "Only encode images and captions")
         ->add_flag("--prune", result_.prune, "First delete the entries that this config does not use");
+    run_command("sweep", "Train each combination of some settings in a folder of its own")
+        ->add_option("--vary", result_.varied, "A setting and its values; repeat it for several")
+        ->type_name("KEY=A,B")
+        ->allow_extra_args(false)
+        ->required();
     add_sample();
+    add_commands_on_runs();
+    add_adapter_tools();
     add_json(command("plugins", "List the plugins, their options, and each family's wrap classes and exclusions"));
     CLI::App* import =
         command("import",
@@ -54,8 +68,15 @@ class Parser {
     std::map<std::string, std::vector<std::string>> found;
     for (const CLI::App* app : app_.get_subcommands({})) {
       std::vector<std::string>& own = found[app->get_name()] = {"--plugin", "--plugin-dir"};
-      for (const CLI::Option* option : app->get_options()) {
-        for (const std::string& name : option->get_lnames()) own.push_back("--" + name);
+      std::vector<const CLI::App*> parts = app->get_subcommands({});
+      for (const CLI::App* action : parts) own.push_back(action->get_name());
+      parts.push_back(app);
+      for (const CLI::App* part : parts) {
+        for (const CLI::Option* option : part->get_options()) {
+          for (const std::string& name : option->get_lnames()) {
+            if (std::ranges::count(own, "--" + name) == 0) own.push_back("--" + name);
+          }
+        }
       }
     }
     return found;
@@ -75,6 +96,7 @@ class Parser {
     result_.words.assign(words, words + count);
     result_.command = app_.get_subcommands()[0]->get_name();
     if (result_.config.empty() && result_.model.empty()) result_.config = "gesso.toml";
+    result_.runs.assign(runs_.begin(), runs_.end());
     result_.plugins.assign(plugins_.begin(), plugins_.end());
     if (result_.command == "check-plugin") result_.plugins.insert(result_.plugins.begin(), result_.input);
     result_.plugin_folders.assign(plugin_folders_.begin(), plugin_folders_.end());
@@ -184,6 +206,79 @@ class Parser {
             "The length that the prompt is cut and padded to");
   }
 
+  void add_caption() {
+    CLI::App* app = command("caption", "Fill missing captions from a vision server, or replace text in all of them");
+    add_path(app, "DIR", result_.folder, "A folder of images")->required();
+    CLI::Option* endpoint =
+        app->add_option("--endpoint", result_.endpoint, "An OpenAI-style server, such as http://localhost:11434/v1")
+            ->type_name("URL");
+    endpoint->needs(
+        app->add_option("--model", result_.vision_model, "Its vision model")->type_name("NAME")->needs(endpoint));
+    app->add_option("--prompt", result_.prompt, "What to ask about each image")->needs(endpoint);
+    CLI::Option* replace =
+        app->add_option("--replace", result_.replace, "Text to replace in every caption")->excludes(endpoint);
+    replace->needs(app->add_option("--with", result_.replacement, "What takes its place")->needs(replace));
+    app->add_flag("--undo", result_.undo, "Take back the last change to the captions")->excludes(endpoint, replace);
+  }
+
+  void add_dtype(CLI::App* app) {
+    app->add_option("--dtype", result_.dtype, "The type of the written weights")
+        ->check(CLI::IsMember({"fp32", "fp16", "bf16"}));
+  }
+
+  void add_commands_on_runs() {
+    const auto on_run = [this](const char* name, const char* help) {
+      CLI::App* app = command(name, help);
+      app->add_option("RUN", runs_, "A run's folder")
+          ->type_name("PATH")
+          ->expected(1)
+          ->allow_extra_args(false)
+          ->required();
+      return app;
+    };
+    CLI::App* grid = on_run("grid", "Draw a labelled sheet of the base model and each of a run's exports");
+    add_path(grid, "--out", result_.out, "The PNG file to write")->required();
+    grid->add_option("--strengths", result_.strengths, "The adapter's strengths, such as 0.6,1; 1 by default")
+        ->delimiter(',')
+        ->allow_extra_args(false);
+    grid->add_option("--prompt", result_.prompts, "In place of the run's prompts; repeat it for several")
+        ->allow_extra_args(false);
+    add_changes(grid);
+
+    CLI::App* compare = command("compare", "Show the settings in which runs differ, beside losses, time and memory");
+    compare->add_option("RUN", runs_, "The runs' folders")->type_name("PATH")->required();
+    add_json(compare);
+
+    CLI::App* exporting = on_run("export", "Write a run's exports from one of its checkpoints");
+    exporting->add_option("--step", result_.step, "The checkpoint's step; the newest by default");
+    add_dtype(exporting);
+  }
+
+  void add_adapter_tools() {
+    CLI::App* app = command("adapter", "Inspect, convert, resize, merge or bake adapter files, other trainers' too");
+    app->require_subcommand(1);
+    const auto action = [&](const std::string& name, const char* help, bool takes_several) {
+      CLI::App* own = app->add_subcommand(name, help)->callback([this, name] { result_.action = name; });
+      CLI::Option* files = own->add_option("FILE", result_.adapters, "An adapter's file")->required();
+      takes_several ? files->type_name("FILE[:WEIGHT]") : files->expected(1)->allow_extra_args(false);
+      if (name != "info") add_path(own, "--out", result_.out, "What to write")->required();
+      return own;
+    };
+    const auto add_rank = [this](CLI::App* own, const char* help) {
+      return own->add_option("--rank", result_.rank, help)->check(CLI::Range(1, 65536));
+    };
+    add_json(action("info", "Show its kind, family, ranks, layers, trigger and training metadata", false));
+    action("convert", "Write it in another form", false)
+        ->add_option("--to", result_.form, "The form to write")
+        ->check(CLI::IsMember({"kohya", "diffusers"}))
+        ->required();
+    add_rank(action("resize", "Lower its rank by SVD", false), "The highest rank of a layer")->required();
+    add_rank(action("merge", "Add adapters up exactly, by joining their ranks", true),
+             "Resize the result to this rank");
+    CLI::App* bake = action("bake", "Add adapters to a model's weights", true);
+    add_path(bake, "--model", result_.model, "A diffusers folder, a single file or a hub id")->required();
+  }
+
   /// They are from the working folder, and not from the config's.
   void add_images() {
     for (std::string& image : images_) image = resolve(fs::current_path(), image);
@@ -194,7 +289,7 @@ class Parser {
 
   CLI::App app_{"Gesso fine-tunes text-to-image diffusion models.", "gesso"};
   Arguments result_;
-  std::vector<std::string> plugins_, plugin_folders_, images_;
+  std::vector<std::string> plugins_, plugin_folders_, images_, runs_;
   fs::path mask_;
 };
 

@@ -38,6 +38,26 @@ struct Arguments {
 
   fs::path input;  // import, with `out`; check-plugin
 
+  std::string gpu;  // plan
+
+  std::vector<fs::path> runs;   // export, grid and compare
+  std::optional<int64_t> step;  // export
+  std::string dtype;            // export, adapter; empty for the default
+
+  std::vector<double> strengths;  // grid, with `out`
+  std::vector<std::string> prompts;
+
+  std::vector<std::string> varied;  // sweep: each is KEY=A,B
+
+  std::string action, form;  // adapter, with `adapters`, `model` and `out`
+  std::optional<int64_t> rank;
+
+  std::string endpoint, vision_model;  // caption, with `folder` and `prompt`
+  std::optional<std::string> replace, replacement;
+  bool undo = false;
+
+  std::string word;  // settings
+
   int port = 7878;  // serve
   std::string host = "127.0.0.1";
   std::vector<std::string> roots, allowed_hosts;

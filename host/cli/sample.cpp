@@ -166,8 +166,9 @@ void sample_command(const Arguments& arguments, Catalog& catalog) {
   const OpenedModel opened = open_for_sampling(config, side_choice(arguments, config));
   Prompt prompt = config.sample.defaults;
   prompt.text = arguments.prompt;
-  const auto resolution = config.data.empty() ? std::nullopt : config.data[0].resolution;
-  const SampleJob job = settle(prompt, opened, resolution.value_or(opened.info().resolution));
+  const auto resolution =
+      (config.data.empty() ? Dataset() : config.data[0]).largest_resolution(opened.info().resolution);
+  const SampleJob job = settle(prompt, opened, resolution);
   opened.check_files();
 
   const Device device(config.train.device);

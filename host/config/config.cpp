@@ -281,6 +281,8 @@ class Reader {
                       .vae_tile = count("vae_tile"),
                       .selective = given<std::string>(memory, "recompute") == "selective"};
 
+    config_.wandb_project = given<std::string>(keep("trackers", check("trackers")), "wandb").value_or("");
+
     Options cache = check("cache");
     config_.cache_dir = given<std::string>(cache, "dir").value_or(user_cache_folder() / "encoded");
     cache.set("dir", config_.cache_dir.string());

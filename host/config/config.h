@@ -45,6 +45,7 @@ struct AdapterSettings {
   Chosen<AdapterKind> kind;  ///< without a component, if no adapter is trained
   double dropout = 0, rank_dropout = 0, module_dropout = 0;
   double max_norm = 0;
+  double lr_ratio = 1;  ///< LoRA+: the up matrices' rate over the down matrices'
   fs::path init_from, helper;
   AdapterKinds readers;             ///< of those files
   std::vector<std::string> stated;  ///< the keys that the config sets itself
@@ -105,6 +106,7 @@ struct Config {
     double ema_decay = 0;
     bool ema_on_host = false;
     bool deterministic = false;
+    std::string card;  ///< the GPU that `gesso plan --gpu` names; empty for this machine's own device
   } train;
 
   ObjectiveSettings objective;
@@ -158,6 +160,8 @@ struct Config {
       bool is_private = true;
     } hub;
   } output;
+
+  std::string wandb_project;  ///< empty if the run is not reported there
 
   /// Every setting, defaults included, in the form of a config file.
   Json settings;

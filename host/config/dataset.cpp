@@ -57,7 +57,9 @@ Dataset dataset_from(const Table& table, const Options& options) {
   Dataset dataset{
       .key = table.key,
       .path = options.get<std::string>("path"),
-      .resolution = number(options, "resolution"),
+      .resolutions =
+          number(options, "resolution") ? std::vector{*number(options, "resolution")} : std::vector<int64_t>(),
+      .buckets = options.get<bool>("buckets"),
       .repeats = number(options, "repeats"),
       .subfolders = !word(options, "subfolders").empty() || options.get<bool>("subfolders"),
       .numbered_folders = options.get<bool>("numbered_folders"),

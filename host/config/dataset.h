@@ -28,7 +28,9 @@ struct CaptionFiles {
 struct Dataset {
   std::string key;  ///< as "data.0", for messages
   fs::path path;
-  std::optional<int64_t> resolution, repeats;
+  std::vector<int64_t> resolutions;  ///< rising; none is the model's
+  bool buckets = true;               ///< if not, every image is cropped to a square
+  std::optional<int64_t> repeats;
   bool subfolders = true, numbered_folders = true;
   bool only_numbered = false;  ///< whether the images are those directly in its numbered subfolders, as for kohya
   double min_resolution = 0;
@@ -45,6 +47,8 @@ struct Dataset {
   double holdout = 0;
   CaptionRules captions;
   CaptionFiles caption_files;
+
+  int64_t largest_resolution(int64_t of_model) const { return resolutions.empty() ? of_model : resolutions.back(); }
 
   /// Those of `masks`, `inputs`, `inpaint_masks` and `rejected` that are set, each with that key.
   std::vector<std::pair<std::string, fs::path>> side_folders() const;

@@ -53,6 +53,7 @@ std::vector<Option> data_options() {
   return {
       plain("path", path, unset, "A folder of images, each with a .txt caption"),
       automatic("resolution", integer, "The side of a square of the buckets' area; auto is the model's", 8, 8192),
+      plain("buckets", boolean, true, "Aspect ratio bucketing; false crops every image to a square"),
       automatic("repeats", integer, "How often each image appears in an epoch; auto is 1, or the 10 of 10_name", 1,
                 100000),
       or_word("numbered", plain("subfolders", boolean, true,
@@ -212,6 +213,7 @@ const std::vector<TableSchema>& host_schema() {
                "The share of the layers whose adapter is left out for an image"),
         ranged("max_norm", number, 0.0, 0, unbounded,
                "Each layer's update is scaled down to this norm after a step; 0 turns that off"),
+        ranged("lr_ratio", number, 1.0, 1e-3, 1e4, "LoRA+: the up matrices' learning rate over the down matrices'"),
         plain("targets", texts, std::vector<std::string>{"default"}, "Presets and patterns for the denoiser's layers"),
         plain("text_encoders", boolean, false, "Whether CLIP encoders are trained too"),
         plain("init_from", path, unset, "An adapter file, or a ControlNet's folder or file, to start from"),
@@ -274,6 +276,7 @@ const std::vector<TableSchema>& host_schema() {
         plain("hub.repo", text, unset, "A Hugging Face repository, as owner/name, that each export is pushed to"),
         plain("hub.folder", text, unset, "The folder for them in that repository; its top by default"),
         plain("hub.private", boolean, true, "Whether the repository must be private")}},
+      {"trackers", {plain("wandb", text, unset, "A Weights & Biases project to report to; the key is WANDB_API_KEY")}},
   };
   return tables;
 }

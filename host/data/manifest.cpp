@@ -62,7 +62,7 @@ class Scanner {
           Problems& problems)
       : dataset_(std::make_shared<Dataset>(as_laid_out(dataset))),
         settings_(settings),
-        resolution_(dataset.resolution.value_or(settings.default_resolution)),
+        resolution_(dataset.largest_resolution(settings.default_resolution)),
         manifest_(manifest),
         problems_(problems),
         sides_(dataset, all) {

@@ -85,7 +85,7 @@ void Partners::attach_from(Folder& folder, Image& image, const std::string& stem
            "). Crop or scale one of them");
     }
     if (!partner.aligned) {
-      const int64_t resolution = dataset_.resolution.value_or(settings_.default_resolution);
+      const int64_t resolution = dataset_.largest_resolution(settings_.default_resolution);
       partner.bucket = choose_bucket(found.size, resolution, settings_.size_multiple, true).value_or(image.bucket);
     }
     if (folder.holds == Folder::inputs) {

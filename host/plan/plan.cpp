@@ -138,7 +138,7 @@ DataPlan plan_data(const Config& config, const OpenedModel& opened, World& world
   const std::string& trigger = config.data[0].captions.trigger;
   for (Prompt prompt : config.sample.prompts) {
     if (!trigger.empty()) prompt.text = with_markers_filled(prompt.text, trigger);
-    data.prompts.push_back(settle(prompt, opened, config.data[0].resolution.value_or(info.resolution)));
+    data.prompts.push_back(settle(prompt, opened, config.data[0].largest_resolution(info.resolution)));
   }
   data.text_rows = count_text_rows(data, opened.model());
   if (global_batch > data.order.samples()) {
