@@ -12,6 +12,17 @@ namespace gesso {
 /// Starts this same program, without a shell and in a session of its own, so that it outlives this process.
 pid_t start_gesso(std::vector<std::string> words, const Descriptor& output, const Descriptor& errors);
 
+struct Printed {
+  int status = 0;  ///< as a shell gives it
+  std::string output, errors;
+};
+
+/// Runs it to its end, which a stop signal to this process brings on.
+Printed run_gesso(std::vector<std::string> words);
+
+/// The same, but it writes to this process's standard error as it goes, and only its output is kept.
+Printed run_gesso_aloud(std::vector<std::string> words);
+
 /// As a shell gives it.
 int exit_status(int wait_status);
 
