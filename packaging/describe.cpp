@@ -58,13 +58,13 @@ complete -o default -F _gesso gesso
 )sh");
 }
 
-std::string table_of(const std::vector<Option>& options) {
+std::string table_of(const std::vector<Option>& options, const std::string& table = "") {
   if (options.empty()) return "";
   std::string text = "\n| Key | Default | Takes | Meaning |\n|---|---|---|---|\n";
   for (const Option& option : options) {
     const Json fallback = to_json(option.fallback);
     text += concat("| `", option.name, "` | ", fallback.is_null() ? "" : "`" + toml_value(fallback) + "`", " | ",
-                   boost::replace_all_copy(describe(option), " in quotes", ""), " | ", option.help, " |\n");
+                   boost::replace_all_copy(describe(option, table), " in quotes", ""), " | ", option.help, " |\n");
   }
   return text;
 }
@@ -94,7 +94,7 @@ for all of them. `./dev lint --fix` writes this page from the declarations in th
     if (table.name == "embeddings") text += "\nRepeat `[[embeddings]]` for each word.\n";
     if (table.name == "sample")
       text += "\n`prompts` is a list of texts, or of tables with a `prompt` and any of these keys but `every`.\n";
-    text += table_of(table.options);
+    text += table_of(table.options, table.name);
     for (const std::string& kind : kind::all) {
       if (kind::table_of(kind) == table.name) text += components_of(kind, catalog);
     }

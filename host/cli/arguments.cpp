@@ -28,12 +28,13 @@ class Parser {
     add_path(init, "DIR", result_.folder, "Where to write it");
     add_path(init, "--model", result_.model, "A diffusers folder, a single file or a hub id")->required();
     add_path(init, "--data", result_.data, "A folder of images, each with a .txt caption")->required();
+    add_changes(init);
 
     add_json(run_command("dataset", "List the images that have a problem, such as no caption, or a duplicate"));
     add_caption();
-    command("settings", "Find a setting, also by another trainer's name for it")
-        ->add_option("WORD", result_.word, "Such as rank, network_dim or blocks_to_swap")
-        ->required();
+    CLI::App* settings = command("settings", "Find a setting, also by another trainer's name for it");
+    settings->add_option("WORD", result_.word, "Such as rank, network_dim or blocks_to_swap")->required();
+    add_json(settings);
     CLI::App* plan = run_command("plan", "Show what a run would do: data, steps, rates, time, memory and disk");
     plan->add_option("--gpu", result_.gpu, "Plan for this card, such as rtx4090; list shows them")->type_name("NAME");
     add_json(plan);
@@ -208,7 +209,7 @@ class Parser {
 
   void add_caption() {
     CLI::App* app = command("caption", "Fill missing captions from a vision server, or replace text in all of them");
-    add_path(app, "DIR", result_.folder, "A folder of images")->required();
+    add_path(app, "DIR", result_.folder, "A folder of images, or a config")->required();
     CLI::Option* endpoint =
         app->add_option("--endpoint", result_.endpoint, "An OpenAI-style server, such as http://localhost:11434/v1")
             ->type_name("URL");
@@ -252,6 +253,7 @@ class Parser {
     CLI::App* exporting = on_run("export", "Write a run's exports from one of its checkpoints");
     exporting->add_option("--step", result_.step, "The checkpoint's step; the newest by default");
     add_dtype(exporting);
+    add_changes(exporting);
   }
 
   void add_adapter_tools() {
@@ -268,13 +270,17 @@ class Parser {
       return own->add_option("--rank", result_.rank, help)->check(CLI::Range(1, 65536));
     };
     add_json(action("info", "Show its kind, family, ranks, layers, trigger and training metadata", false));
-    action("convert", "Write it in another form", false)
-        ->add_option("--to", result_.form, "The form to write")
+    CLI::App* convert = action("convert", "Write it in another form", false);
+    convert->add_option("--to", result_.form, "The form to write")
         ->check(CLI::IsMember({"kohya", "diffusers"}))
         ->required();
-    add_rank(action("resize", "Lower its rank by SVD", false), "The highest rank of a layer")->required();
-    add_rank(action("merge", "Add adapters up exactly, by joining their ranks", true),
-             "Resize the result to this rank");
+    CLI::App* resize = action("resize", "Lower its rank by SVD", false);
+    add_rank(resize, "The highest rank of a layer")->required();
+    CLI::App* merge = action("merge", "Add adapters up exactly, by joining their ranks", true);
+    add_rank(merge, "Resize the result to this rank");
+    for (CLI::App* own : {convert, resize, merge}) add_dtype(own);
+    for (CLI::App* own : {convert, merge})
+      add_path(own, "--model", result_.model, "The model that it is for, where the file cannot tell");
     CLI::App* bake = action("bake", "Add adapters to a model's weights", true);
     add_path(bake, "--model", result_.model, "A diffusers folder, a single file or a hub id")->required();
   }

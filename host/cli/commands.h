@@ -28,5 +28,7 @@ void serve_command(const Arguments& arguments, Catalog& catalog);
 
 /// The config that the arguments name, with their changes.
 Config config_from(const Arguments& arguments, Catalog& catalog, Need need);
+/// The same for settings that are not in the arguments' file.
+Config config_from(Document document, const Arguments& arguments, Catalog& catalog, Need need);
 
 }  // namespace gesso

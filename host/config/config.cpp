@@ -186,6 +186,8 @@ class Reader {
                          " to ", traits.highest_rate, ". Its default is ", traits.default_rate, "."));
       }
     }
+    if (config_.adapter.lr_ratio != 1 && !traits.follows_rate)
+      table.reject("name", "adapter.lr_ratio is set, but with these options ", name, " sets its own rate. Keep one.");
     for (const Trainable& one : config_.trainables) {
       if (!one.own_rate || traits.follows_rate) continue;
       table.reject("name", config_.words[one.word].key, ".lr is set, but with these options ", name,

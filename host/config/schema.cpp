@@ -52,7 +52,9 @@ Option selector(const char* table, std::string help) {
 std::vector<Option> data_options() {
   return {
       plain("path", path, unset, "A folder of images, each with a .txt caption"),
-      automatic("resolution", integer, "The side of a square of the buckets' area; auto is the model's", 8, 8192),
+      automatic("resolution", integer,
+                "The side of a square of the buckets' area, or a list to train each image at each; auto is the model's",
+                8, 8192),
       plain("buckets", boolean, true, "Aspect ratio bucketing; false crops every image to a square"),
       automatic("repeats", integer, "How often each image appears in an epoch; auto is 1, or the 10 of 10_name", 1,
                 100000),
@@ -168,18 +170,18 @@ std::vector<Option> distributed_options() {
 
 /// What `[sample]` sets for all prompts and each prompt may set for itself.
 std::vector<Option> image_options() {
-  return {
-      plain("negative", text, unset, "What to steer away from, for models that take a negative prompt"),
-      automatic("size", size,
-                "Width and height; auto is the first dataset's resolution, square or in the first input image's shape"),
-      plain("images", paths, unset, "The reference, source or control images"),
-      plain("mask", path, unset, "For an inpainting model: white is painted anew"),
-      ranged("seed", integer, 0, 0, unbounded, "The seed of the starting noise"),
-      automatic("steps", integer, "Sampler steps; auto is what the release recommends", 1, 1000),
-      automatic("guidance", number,
-                "CFG scale, or distilled guidance for a model that takes it; auto is what the release recommends", 0,
-                100),
-      plain("sampler", text, "auto", "auto is the model folder's sampler")};
+  return {plain("negative", text, unset, "What to steer away from, for models that take a negative prompt"),
+          automatic("size", size,
+                    "Width and height; auto is the first dataset's highest resolution, square or in the first input "
+                    "image's shape"),
+          plain("images", paths, unset, "The reference, source or control images"),
+          plain("mask", path, unset, "For an inpainting model: white is painted anew"),
+          ranged("seed", integer, 0, 0, unbounded, "The seed of the starting noise"),
+          automatic("steps", integer, "Sampler steps; auto is what the release recommends", 1, 1000),
+          automatic("guidance", number,
+                    "CFG scale, or distilled guidance for a model that takes it; auto is what the release recommends",
+                    0, 100),
+          plain("sampler", text, "auto", "auto is the model folder's sampler")};
 }
 
 std::vector<Option> sample_options() {
@@ -213,7 +215,6 @@ const std::vector<TableSchema>& host_schema() {
                "The share of the layers whose adapter is left out for an image"),
         ranged("max_norm", number, 0.0, 0, unbounded,
                "Each layer's update is scaled down to this norm after a step; 0 turns that off"),
-        ranged("lr_ratio", number, 1.0, 1e-3, 1e4, "LoRA+: the up matrices' learning rate over the down matrices'"),
         plain("targets", texts, std::vector<std::string>{"default"}, "Presets and patterns for the denoiser's layers"),
         plain("text_encoders", boolean, false, "Whether CLIP encoders are trained too"),
         plain("init_from", path, unset, "An adapter file, or a ControlNet's folder or file, to start from"),
