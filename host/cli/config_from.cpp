@@ -8,6 +8,10 @@ namespace gesso {
 Config config_from(const Arguments& arguments, Catalog& catalog, Need need) {
   Document document = arguments.config.empty() ? Document() : Document(arguments.config);
   if (!arguments.config.empty()) follow_moved_run(document);
+  return config_from(std::move(document), arguments, catalog, need);
+}
+
+Config config_from(Document document, const Arguments& arguments, Catalog& catalog, Need need) {
   if (!arguments.model.empty()) document.set("model.path", to_text(arguments.model.string()), "--model");
 
   // One way of stating a thing, given on the command line, replaces the file's other way.
@@ -28,6 +32,7 @@ Config config_from(const Arguments& arguments, Catalog& catalog, Need need) {
     }
   }
   Config config = load_config(document, catalog, need);
+  config.train.card = arguments.gpu;
   catalog.warn_about_unfit();
   return config;
 }

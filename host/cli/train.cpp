@@ -10,11 +10,13 @@
 #include "checkpoint/resume.h"
 #include "checkpoint/suspects.h"
 #include "cli/ranks.h"
+#include "memory/cards.h"
 #include "memory/driver.h"
 #include "plan/cost.h"
 #include "plan/disk.h"
 #include "report/plan_json.h"
 #include "report/plan_text.h"
+#include "report/time_text.h"
 #include "run/recovery.h"
 #include "step/kernels.h"
 #include "util/text.h"
@@ -131,6 +133,11 @@ void prune(const Plan& plan, const OpenedModel& opened, const EncoderCache& enco
 }  // namespace
 
 void plan_command(const Arguments& arguments, Catalog& catalog) {
+  if (arguments.gpu == "list") {
+    std::cout << (arguments.json ? to_text(cards_json(), 2) + "\n" : cards_text());
+    return;
+  }
+  if (!arguments.gpu.empty()) card_named(arguments.gpu);  // before a model is downloaded or a dataset is scanned
   const Config config = config_from(arguments, catalog, Need::training);
   World alone{Place()};
   const auto checkpoint = Checkpoint::newest(config.output.dir, alone);
@@ -157,7 +164,7 @@ void cache_command(const Arguments& arguments, Catalog& catalog) {
     const int64_t own = fill_cache(plan.execution, *world, opened, encoded, demand, Verify::all);
     const int64_t made = std::llround(world->sum(static_cast<double>(own)));
     if (!world->leads()) return;
-    std::cout << counted(std::ssize(plan.data.manifest.images), "image") << " and their captions are cached in "
+    std::cout << counted(std::ssize(plan.data.manifest.images_once()), "image") << " and their captions are cached in "
               << config.cache_dir.string() << " (" << counted(made, "new file") << ").\n";
   });
 }

@@ -9,6 +9,7 @@
 
 #include <fstream>
 
+#include "memory/cards.h"
 #include "memory/driver.h"
 #include "memory/gpu_allocator.h"
 #include "memory/pool.h"
@@ -37,6 +38,8 @@ std::string processor_name() {
 
 /// Room for the libraries' own memory, which no allocator counts.
 constexpr int64_t margin = int64_t{512} << 20;
+/// What CUDA's context is taken to need on a card that is not here.
+constexpr int64_t context_bytes = int64_t{400} << 20;
 
 }  // namespace
 
@@ -77,25 +80,36 @@ std::string Device::doubtful_uuid() const {
   return device_.is_cuda() && may_see_only_its_own() ? driver::uuid(device_.index()) : "";
 }
 
-bool Device::present() const { return device_.is_cpu() || device_.index() < gpu_count(); }
+bool Device::present() const { return device_.is_cpu() || (named_ == nullptr && device_.index() < gpu_count()); }
+
+const Card* Device::card() const { return device_.is_cuda() && present() ? find_card(name()) : named_; }
+
+std::string Device::name() const {
+  if (!present()) return named_ != nullptr ? named_->title : "";
+  return device_.is_cpu() ? processor_name() : driver::describe(device_.index()).name;
+}
+
+int Device::capability() const {
+  if (named_ != nullptr) return named_->capability;
+  return device_.is_cuda() && present() ? driver::describe(device_.index()).capability : 0;
+}
 
 at::ScalarType Device::compute_type(const std::optional<std::string>& precision) const {
   if (device_.is_cpu()) return type_named(precision.value_or("fp32"));
-  const bool capable = !present() || driver::describe(device_.index()).capability >= 80;
+  const bool capable = capability() == 0 || capability() >= 80;
   if (precision == "bf16" && !capable) {
-    fail("train.precision is bf16, but ", device_, " is older than Ampere and has no bf16. Use \"fp16\".");
+    fail("train.precision is bf16, but ", named_ != nullptr ? "the " + name() : device_.str(), " is older than Ampere and has no bf16. Use \"fp16\".");
   }
   return type_named(precision.value_or(capable ? "bf16" : "fp16"));
 }
 
 Platform Device::platform(at::ScalarType type, const fs::path& cache_folder) const {
   Platform platform{
-      .device = device_, .type = type, .description = "LibTorch " GESSO_LIBTORCH_VERSION, .cache_folder = cache_folder};
+      .device = device_, .type = type, .capability = capability(), .description = "LibTorch " GESSO_LIBTORCH_VERSION, .cache_folder = cache_folder};
   if (device_.is_cpu()) {
     platform.description += concat(" ", processor_name(), " ", at::get_num_threads(), " threads");
   } else if (present()) {
     const driver::Gpu gpu = driver::describe(device_.index());
-    platform.capability = gpu.capability;
     platform.description += concat(" ", gpu.name, " driver ", gpu.driver_version, " CUDA " GESSO_CUDA_MAJOR " cuDNN ",
                                    at::detail::getCUDAHooks().versionRuntimeCuDNN());
   }
@@ -103,6 +117,7 @@ Platform Device::platform(at::ScalarType type, const fs::path& cache_folder) con
 }
 
 std::optional<int64_t> Device::usable_bytes() const {
+  if (named_ != nullptr) return named_->vram - context_bytes - margin;
   if (!present()) return std::nullopt;
   if (device_.is_cpu()) return usable_host_bytes() / place_.local_ranks;
   return driver::memory(device_.index()).free - margin;

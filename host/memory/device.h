@@ -7,13 +7,23 @@
 
 namespace gesso {
 
+struct Card;
+
 /// The device that a config names. It may be one that this machine lacks, to plan for another machine.
 class Device {
  public:
   /// "auto", "cpu", "cuda" or "cuda:N". Each rank of a machine gets a GPU of its own.
   explicit Device(const std::string& name = "cpu", const Place& place = {});
+  /// A GPU of that model in another machine, whatever this one has.
+  Device(const Card& card, const Place& place) : device_(at::kCUDA, 0), place_(place), named_(&card) {}
 
   at::Device get() const { return device_; }
+  /// The card that was named in place of this machine's device, or null.
+  const Card* named_card() const { return named_; }
+  /// That one, or the table's row for a GPU that is present. Null if there is none.
+  const Card* card() const;
+  /// Its model. Empty for a GPU that is neither present nor named.
+  std::string name() const;
   bool present() const;
   void require_present() const;
   /// The GPU's UUID, if its machine has more ranks than this one sees GPUs, so that another rank may have it too.
@@ -24,7 +34,7 @@ class Device {
 
   Platform platform(at::ScalarType type, const fs::path& cache_folder) const;
 
-  /// The free memory less a margin. Nothing for a device that is not present.
+  /// The free memory less a margin. Nothing for a GPU that is neither present nor named.
   std::optional<int64_t> usable_bytes() const;
 
   /// Makes it the device that work goes to. Past the budget, allocating throws c10::OutOfMemoryError, so that a driver
@@ -43,9 +53,12 @@ class Device {
 
  private:
   bool may_see_only_its_own() const;
+  /// 0 if it is not known.
+  int capability() const;
 
   at::Device device_ = at::kCPU;
   Place place_;
+  const Card* named_ = nullptr;
 };
 
 /// Those that LibTorch can use.

@@ -123,9 +123,13 @@ bool fit_on_ranks(Plan& plan, Chooser& chooser) {
 Budgets find_budgets(const Plan& plan, const World& world) {
   const Config::Memory& memory = plan.config.memory;
   Budgets budgets{.device = memory.budget, .host = memory.host_budget};
-  if (!plan.execution.device.present()) return budgets;
   const bool nccl_to_come = plan.execution.on_gpu() && !world.alone() && !world.has_connected_gpus();
   const int64_t for_nccl = nccl_to_come ? int64_t{1} << 30 : 0;
+  if (plan.execution.device.named_card() != nullptr) {
+    const int64_t usable = plan.execution.device.usable_bytes().value() - for_nccl;
+    budgets.device = std::min(usable, memory.budget.value_or(usable));
+  }
+  if (!plan.execution.device.present()) return budgets;
   budgets = {.device = world.least(memory.budget ? *memory.budget : *plan.execution.device.usable_bytes() - for_nccl),
              .host = world.least(memory.host_budget.value_or(usable_host_bytes() / world.place().local_ranks))};
   if (plan.execution.device.get().is_cpu() && !memory.budget && !memory.host_budget) budgets.both = budgets.host;
@@ -135,19 +139,17 @@ Budgets find_budgets(const Plan& plan, const World& world) {
 /// A GPU's own rates, where memory settings are needed. They are rounded to half powers of two, so that noise seldom
 /// changes a plan, and the slowest rank's count.
 Speeds speeds_for_ranking(const Plan& plan, const World& world) {
-  Speeds speeds = nominal_speeds(plan.execution.device.get());
-  if (plan.execution.device.get().is_cpu() || !plan.execution.device.present() || !is_worth_timing(plan) ||
-      plan.forecast.plain_peak <= plan.execution.budgets.device)
-    return speeds;
-  try {
-    plan.execution.device.activate(plan.execution.budgets.device);
-    speeds = measure_speeds(plan);
-    plan.execution.device.release_unused();
-  } catch (const std::exception& error) {
-    if (!is_out_of_memory(error)) throw;  // a GPU that another run fills can still be planned for
-  }
+  const Execution& execution = plan.execution;
+  if (const Card* card = execution.device.named_card())
+    return card_speeds(*card, execution.type, execution.traits.frozen_format);
+  const Speeds nominal = nominal_speeds(execution.device.get());
+  if (!execution.on_gpu() || !execution.device.present() || !is_worth_timing(plan) ||
+      plan.forecast.plain_peak <= execution.budgets.device)
+    return nominal;
+  Speeds speeds = try_measuring_gpu(plan).value_or(nominal);
   for (double* rate : {&speeds.flops, &speeds.eight_bit_flops, &speeds.memory_bytes, &speeds.bus_bytes})
     *rate = std::exp2(static_cast<double>(world.least(std::llround(2 * std::log2(*rate)))) / 2);
+  speeds.peer_bytes = speeds.bus_bytes;
   return speeds;
 }
 
@@ -179,7 +181,7 @@ void choose_memory(Plan& plan, const OpenedModel& opened, const World& world,
   if (!fit_on_ranks(plan, chooser)) {
     plan.forecast.refusal = chooser.explain_misfit();
   } else {
-    plan.forecast.advice = chooser.price_of_swapping();
+    plan.forecast.quantized = chooser.quantized_alternative();
     if (plan.execution.strategy.name != strategies[0].name && against_fixed_addresses(plan).empty())
       upgrade_strategy(plan, chooser, strategies, plan.execution.budgets);
     if (plan.execution.on_gpu() && plan.execution.budgets.device) spend_spare_memory(plan, chooser);

@@ -70,7 +70,7 @@ MemoryChoices Chooser::space() const {
                       .optimizer_on_host = either(memory_.offload_optimizer, may_move && steps_separately),
                       .swap_needs_optimizer_on_host = !plan_.config.is_frozen(Role::denoiser)};
   if (memory_.selective) space.selective = MemoryChoices::Selective::always;
-  if (!memory_.checkpointed && plan_.forecast.work.selective_flops < plan_.forecast.work.forward_flops)
+  if (!memory_.checkpointed && plan_.forecast.work.selective_flops < plan_.forecast.work.forward.flops())
     space.selective = MemoryChoices::Selective::first;
   if (plan_.execution.sharded()) space.mapped = {false};
   if (memory_.quantize == "auto") space.quantize = {"none", "int8", "nf4"};
@@ -122,23 +122,29 @@ std::optional<MemorySettings> Chooser::fit(const MemoryChoices& within, const Bu
   return found;
 }
 
-std::string Chooser::price_of_swapping() {
+std::optional<MemorySettings> Chooser::quantized_alternative() {
   constexpr double worth_saying = 1.1;
   const MemorySettings chosen = plan_.execution.memory;
-  if (chosen.swapped == 0 || chosen.quantize != "none" || memory_.swapped || !plan_.execution.on_gpu() ||
-      !plan_.config.is_frozen(Role::denoiser) || plan_.forecast.work.packed_values > 0)
-    return "";
-  MemoryChoices narrower = space();
-  narrower.quantize = {"int8"};
-  const auto found = fit(narrower, plan_.execution.budgets);
-  needs(chosen);
+  if (chosen.swapped == 0 || memory_.swapped || !plan_.config.is_frozen(Role::denoiser) ||
+      plan_.forecast.work.packed_values > 0 || !plan_.execution.traits.frozen_format.empty() ||
+      !(plan_.execution.on_gpu() || is_worth_timing(plan_)))
+    return std::nullopt;
   const auto seconds = [&](const MemorySettings& of) {
     return step_seconds(plan_, denoiser_, of, plan_.forecast.speeds);
   };
-  if (!found || seconds(chosen) < worth_saying * seconds(*found)) return "";
-  return concat("by calculation a step takes ", with_digits(seconds(chosen), 2),
-                " s. With memory.quantize = \"int8\", which ", "rounds the frozen weights, it takes ",
-                with_digits(seconds(*found), 2), " s and swaps ", counted(found->swapped, "block"));
+  MemorySettings best = chosen;
+  const auto consider = [&](const char* format) {
+    MemoryChoices narrower = space();
+    narrower.quantize = {format};
+    const auto found = fit(narrower, plan_.execution.budgets);
+    if (found && (seconds(best) >= worth_saying * seconds(*found) ||
+                  (streams_from_disk(plan_, best) && !streams_from_disk(plan_, *found))))
+      best = *found;
+  };
+  if (chosen.quantize == "none") consider("int8");
+  if (chosen.quantize != "nf4" && streams_from_disk(plan_, best)) consider("nf4");
+  needs(chosen);
+  return best != chosen ? std::optional(best) : std::nullopt;
 }
 
 std::string Chooser::explain_misfit() {

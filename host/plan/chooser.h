@@ -29,8 +29,8 @@ class Chooser {
   /// Leaves the plan with the result, if there is one.
   std::optional<MemorySettings> fit(const MemoryChoices& within, const Budgets& budgets);
 
-  /// What the plan's block swap costs beside holding the weights in 8 bits. Empty if that is little.
-  std::string price_of_swapping();
+  /// Settings with narrower weights, if the plan's block swap costs much beside them.
+  std::optional<MemorySettings> quantized_alternative();
 
   /// Leaves the plan at its leanest.
   std::string explain_misfit();

@@ -14,22 +14,9 @@
 namespace gesso {
 namespace {
 
-int64_t times(const Plan& plan, const Interval& every) {
-  return every.times(plan.schedule.steps - 1, plan.schedule.steps_per_epoch) + 1;
-}
-
 /// A new one is whole before an old one is deleted.
 int64_t held(const Plan& plan, const Interval& every, int64_t kept) {
-  return std::min(times(plan, every) - 1, kept) + 1;
-}
-
-/// A full export also copies the model's other parts.
-int64_t export_bytes(const Plan& plan) {
-  const Work& work = plan.forecast.work;
-  const int64_t one_form = work.parameters * static_cast<int64_t>(at::elementSize(plan.export_type()));
-  const int64_t others = plan.config.is_frozen(Role::denoiser) ? 0 : work.encoder_bytes;
-  const int64_t forms = std::max<int64_t>(1, std::ssize(export_forms(plan.config)) - std::ssize(plan.config.words));
-  return std::ssize(exported_weights(plan.config)) * (forms * one_form + others);
+  return std::min(times_due(plan, every) - 1, kept) + 1;
 }
 
 DiskUse run_folder_use(const Plan& plan) {
@@ -38,27 +25,14 @@ DiskUse run_folder_use(const Plan& plan) {
   for (const SampleJob& job : plan.data.prompts) drawn += 4 * job.size.area();  // TensorBoard has a copy
   return {.checkpoints = held(plan, output.save_every, output.keep) * checkpoint_bytes(plan),
           .exports = held(plan, output.export_every, output.keep_exports) * export_bytes(plan),
-          .samples = times(plan, plan.config.sample.every) * drawn};
+          .samples = sample_rounds(plan) * drawn};
 }
 
 int64_t cache_bytes(const Plan& plan, const OpenedModel& opened) {
-  const int64_t variants = plan.config.cache_variants;
-  int64_t total = 0;
-  int64_t texts = 0;
-  std::unordered_set<std::string_view> seen;
-  for (const Image& image : plan.data.manifest.images) {
-    const EncodedShapes& shapes = plan.forecast.work.shapes;
-    const int64_t framings = std::ssize(framings_of(image, variants));
-    total += shapes.latent_bytes(image.bucket) * framings * (image.rejected ? 2 : 1);
-    for (const View& view : plan.data.views(image)) {
-      for (const InputImage& input : view.inputs) total += shapes.input_bytes(input);
-    }
-    if (seen.insert(image.caption).second || plan.data.text_sees_images)
-      texts += most_captions_of(image, variants) * (plan.data.text_sees_images ? framings : 1);
-  }
+  const CacheEntries entries = cache_entries(plan);
   std::map<std::string, double> mean_rows;
   for (const auto& [folder, rows] : plan.data.text_rows) mean_rows[folder] = rows.mean;
-  total += texts * plan.forecast.work.shapes.text_bytes(mean_rows);
+  int64_t total = entries.image_bytes + entries.texts * plan.forecast.work.shapes.text_bytes(mean_rows);
   const Format format = format_named(plan.execution.memory.quantize);
   for (const auto& weight : opened.network(Role::denoiser).weights) {
     if (!is_quantized_in(*weight, format)) continue;
@@ -82,6 +56,45 @@ int64_t checkpoints_to_come(const Plan& plan) {
 }
 
 }  // namespace
+
+CacheEntries cache_entries(const Plan& plan) {
+  const int64_t variants = plan.config.cache_variants;
+  const EncodedShapes& shapes = plan.forecast.work.shapes;
+  CacheEntries entries;
+  std::unordered_set<std::string_view> captions;
+  std::set<std::pair<std::string_view, Size>> images;  // a small one may have one bucket at several resolutions
+  for (const Image& image : plan.data.manifest.images) {
+    const int64_t framings = std::ssize(framings_of(image, variants));
+    if (captions.insert(image.caption).second || plan.data.text_sees_images)
+      entries.texts += most_captions_of(image, variants) * (plan.data.text_sees_images ? framings : 1);
+    if (!images.emplace(image.digest, image.bucket).second && image.inputs.empty()) continue;
+    const auto add = [&](int64_t count, Size bucket, int64_t bytes) {
+      entries.images += count;
+      entries.pixels += count * bucket.area();
+      entries.original_pixels += count * image.original.area();
+      entries.image_bytes += count * bytes;
+    };
+    add(framings * (image.rejected ? 2 : 1), image.bucket, shapes.latent_bytes(image.bucket));
+    for (const View& view : plan.data.views(image)) {
+      for (const InputImage& input : view.inputs)
+        add(1, input.as_pixels ? Size() : input.framing.bucket, shapes.input_bytes(input));
+    }
+  }
+  return entries;
+}
+
+int64_t times_due(const Plan& plan, const Interval& every) {
+  return every.times(plan.schedule.steps - 1, plan.schedule.steps_per_epoch) + 1;
+}
+
+// A full export also copies the model's other parts.
+int64_t export_bytes(const Plan& plan) {
+  const Work& work = plan.forecast.work;
+  const int64_t one_form = work.parameters * static_cast<int64_t>(at::elementSize(plan.export_type()));
+  const int64_t others = plan.config.is_frozen(Role::denoiser) ? 0 : work.encoder_bytes;
+  const int64_t forms = std::max<int64_t>(1, std::ssize(export_forms(plan.config)) - std::ssize(plan.config.words));
+  return std::ssize(exported_weights(plan.config)) * (forms * one_form + others);
+}
 
 int64_t checkpoint_bytes(const Plan& plan) {
   return std::llround(plan.forecast.work.trained_bytes + plan.forecast.work.optimizer_bytes);

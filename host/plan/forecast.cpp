@@ -78,7 +78,7 @@ class TrainingTracer : public Tracer {
     training.with_weights(plan_.config.train.ema_decay > 0 ? Weights::ema : Weights::plain, [] {});
     result.saving = peak(resident);
     result.saving.host.activations += 2 * largest_trained_;
-    if (!plan_.data.prompts.empty()) result.sampling = trace_sampling(training, resident);
+    if (!plan_.data.prompts.empty()) trace_sampling(training, resident, result);
     if (plan_.execution.traits.fixes_addresses) add_pool(result);
     return result;
   }
@@ -168,6 +168,7 @@ class TrainingTracer : public Tracer {
     std::optional<AllocatorModel> reserving = allocator_ ? std::optional(*allocator_) : std::nullopt;
     Counters counters;
     training.optimizer().step(1, std::vector<double>(plan_.config.trainables.size(), 1), counters);
+    result.optimizer = traced_load();
     result.optimizer_bytes = trace_.peak_bytes() - before_step;
     Split stepping = peak(resident).device;
     if (reserving && result.optimizer_bytes > 0) {  // a run first takes the step's memory in one piece
@@ -180,29 +181,35 @@ class TrainingTracer : public Tracer {
     most.overhead += total - most.total();
   }
 
-  Phase trace_sampling(const TrainingModel& training, const Phase& resident) {
-    SampleJob job = std::ranges::max(plan_.data.prompts, {}, [](const SampleJob& candidate) {
-      int64_t pixels = candidate.size.area();
-      for (const Size size : sizes_of(candidate.images)) pixels += size.area();
-      return pixels;
-    });
+  void trace_sampling(const TrainingModel& training, const Phase& resident, Peaks& result) {
+    SampleJob job = std::ranges::max(plan_.data.prompts, {}, pixels_of);
+    result.sample_pixels = pixels_of(job);
     job.steps = 1;
     const EncodedShapes shapes = with_text_rows(plan_.forecast.work.shapes, &TextRows::longest_prompt);
     restart();
     training.with_weights(Weights::plain, [&] {
       const Tensor latents = sample_latents(model_, job, ShapeSource(shapes), at::kMeta, [] {});
+      result.sampler_step = traced_load();
       training.release_weights();
       const Loaded loaded(opened_, opened_.network(Role::picture_decoder),
                           encoder_placement(plan_.execution, Role::picture_decoder, at::kMeta));
+      const Load before = traced_load();
       decode_in_tiles(model_, latents, job.size.width, plan_.execution.decode_tile);
+      result.decoding = traced_load() - before;
     });
-    return peak(resident);
+    result.sampling = peak(resident);
   }
 
   int64_t largest_trained_ = 0, batch_bytes_ = 0;
 };
 
 }  // namespace
+
+int64_t pixels_of(const SampleJob& job) {
+  int64_t pixels = job.size.area();
+  for (const Size size : sizes_of(job.images)) pixels += size.area();
+  return pixels;
+}
 
 Phase trace_encoding(const Plan& plan, const OpenedModel& opened) { return EncodingTracer(plan, opened).encoding(); }
 Peaks trace_training(const Plan& plan, const OpenedModel& opened) {

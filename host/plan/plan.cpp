@@ -5,7 +5,10 @@
 #include "data/input_rules.h"
 #include "data/markers.h"
 #include "data/variants.h"
+#include "memory/cards.h"
+#include "plan/cautions.h"
 #include "plan/choice.h"
+#include "plan/device_pace.h"
 #include "plan/text_rows.h"
 #include "step/objective_pass.h"
 #include "step/sampling.h"
@@ -166,7 +169,9 @@ Plan make_plan(Config config, const OpenedModel& opened, World& world, const Inh
   require_trainable_encoders(config, opened);
   require_suited_objective(config.objective.kind, opened);
   require_suited_data(config, opened);
-  const Device device(config.train.device, world.place());
+  warn_of_poor_choices(config, opened.info());
+  const Device device = config.train.card.empty() ? Device(config.train.device, world.place())
+                                                  : Device(card_named(config.train.card), world.place());
   const Execution execution{.device = device,
                             .place = world.place(),
                             .type = device.compute_type(config.train.precision),
@@ -176,6 +181,7 @@ Plan make_plan(Config config, const OpenedModel& opened, World& world, const Inh
   const RunSchedule schedule = plan_schedule(config, data.order);
   Plan plan{.config = std::move(config), .data = std::move(data), .schedule = schedule, .execution = execution};
   choose_memory(plan, opened, world, inherited.quantize);
+  plan.forecast.pace = find_pace(plan, opened);
   point_out_other_ranks(plan.config.adapter, plan.forecast.work.ranks);
   return plan;
 }

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <gesso/runtime/traced_load.h>
+
 #include "cache/encoder_cache.h"
 #include "memory/execution.h"
 #include "parallel/world.h"
+#include "plan/pace_record.h"
 #include "step/run_schedule.h"
 #include "trainables/attach.h"
 
@@ -27,14 +30,21 @@ struct Peaks {
   int64_t optimizer_bytes = 0;  ///< what the optimizer needs on the device beyond what is there before it runs
   double flops = 0;             ///< of a step in the largest bucket
   bool frees_pool = false;      ///< whether the strategy's pool must make way for samples and validation
+  Load optimizer;               ///< of its step
+  Load sampler_step, decoding;  ///< for the largest sample
+  int64_t sample_pixels = 0;    ///< of that one, with its inputs'
 };
 
 /// What does not depend on the memory settings.
 struct Work {
-  EncodedShapes shapes;                                  ///< in the bucket with the fullest micro-batch
-  double flops = 0, forward_flops = 0, input_bytes = 0;  ///< for one image; the last is of all blocks' inputs
-  double selective_flops = 0;                            ///< what selective blocks repeat of `forward_flops`
-  double attention_share = 0;                            ///< of `flops`
+  EncodedShapes shapes;  ///< in the bucket with the fullest micro-batch
+  int64_t pixels = 0;    ///< of an image there, with its inputs'
+  Load pass, forward;    ///< of that image: all of it without checkpointing, and one run of the denoiser
+  Load image_encoding, text_encoding;
+  double input_bytes = 0;      ///< of all blocks, for that image
+  double selective_flops = 0;  ///< what selective blocks repeat of `forward`
+  /// What the text, and not the pixels, makes up of the products, and of the tokens that attend. 0 if it is not traced.
+  double text_share = 0, text_share_in_attention = 0;
   double block_values = 0, trained_bytes = 0, optimizer_bytes = 0;
   double packed_values = 0, packed_bytes = 0;  ///< of the block values, those that can stay as their file has them
   int64_t trained_tensors = 0;
@@ -43,20 +53,15 @@ struct Work {
   int64_t encoder_bytes = 0;     ///< the weights of the networks that are not in training
 };
 
-/// What a device gets done in a second.
-struct Speeds {
-  double flops = 0, eight_bit_flops = 0;
-  double memory_bytes = 0, bus_bytes = 0, disk_bytes = 0;
-  double blocks = 0;  ///< whose kernels the host can launch
-};
-
 /// What a run needs, from running it on meta tensors.
 struct Forecast {
   Work work;
   Peaks peaks;
   Speeds speeds;           ///< by which the memory settings were ranked
   int64_t plain_peak = 0;  ///< of a step without any of them
-  std::string advice;      ///< on settings that would be faster, but change the numbers
+  /// Those with quantised weights that would be faster, or would keep the model off the disk.
+  std::optional<MemorySettings> quantized;
+  PaceRecord pace;         ///< for the run's time. No choice depends on it
   std::string refusal;     ///< why it does not fit; empty if it does
 };
 

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "cache/encoding.h"
+#include "plan/cost.h"
 #include "plan/forecast.h"
 #include "plan/tracer.h"
 #include "step/training_model.h"
@@ -12,7 +13,7 @@ namespace gesso {
 namespace {
 
 /// In `pass` every block is checkpointed, so those that backward reaches run again there.
-double find_forward_only_blocks(const Network& network, const std::function<double()>& pass) {
+Load find_forward_only_blocks(const Network& network, const std::function<Load()>& pass) {
   std::vector<BlockBody> bodies;
   for (const auto& block : network.blocks) {
     block->forward_only = true;
@@ -34,14 +35,17 @@ class WorkTracer : public Tracer {
   Work work() {
     Work work;
     for (const TextEncoder* encoder : model_.text_encoders()) {
-      const TensorMap outputs = is_trained(*encoder, plan_.config) ? TensorMap{{ids_name(*encoder), ids(*encoder, 1)}}
-                                                                   : encode_text(*encoder, 1);
+      const bool trained = is_trained(*encoder, plan_.config);
+      const TensorMap outputs = trained ? TensorMap{{ids_name(*encoder), ids(*encoder, 1)}} : encode_text(*encoder, 1);
+      if (!trained) work.text_encoding = work.text_encoding + encoding_load();
       for (const auto& [name, tensor] : outputs) work.shapes.text[name] = {tensor.sizes().vec(), tensor.scalar_type()};
     }
     work.shapes = with_text_rows(work.shapes, &TextRows::longest);
     const Image& image = *fullest_micro_batch(plan_.config.train.batch_size).first;
     work.shapes.bucket = image.bucket;
     work.shapes.latents = encode_image(image.bucket).sizes().vec();
+    work.image_encoding = encoding_load();
+    work.pixels = image.pixels();
 
     TrainingModel training(plan_.config, plan_.execution, opened_, world_, at::kMeta);
     note_sizes(training, work);
@@ -59,18 +63,56 @@ class WorkTracer : public Tracer {
       }
       trace_.restart();
       const Tensor loss = training.forward(batch, plan_.config.objective.kind.options).sum;
-      work.forward_flops = trace_.flops() / static_cast<double>(1 + evaluations_of(plan_.config));
+      work.forward = one_evaluation();
       loss.backward();
-      return trace_.flops() - work.forward_flops;
+      return traced_load() - work.forward;
     };
-    work.flops =
+    work.pass =
         find_forward_only_blocks(opened_.network(Role::denoiser), [&] { return trace_pass(/*selective=*/false); });
-    work.attention_share = trace_.attention_flops() / trace_.flops();
-    work.selective_flops = work.forward_flops - (work.flops - trace_pass(/*selective=*/true));
+    const double selective = trace_pass(/*selective=*/true).flops();
+    work.selective_flops = work.forward.flops() - (work.pass.flops() - selective);
+    note_text_share(training, image, work);
     return work;
   }
 
  private:
+  Load one_evaluation() const { return 1 / static_cast<double>(1 + evaluations_of(plan_.config)) * traced_load(); }
+
+  /// Without the weights, which are allocated but not computed.
+  Load encoding_load() const { return traced_load() - Load{.bytes = static_cast<double>(weight_bytes_)}; }
+
+  /// From one more forward, on a much smaller image: one of the dataset's, or for a large model a made-up one.
+  void note_text_share(TrainingModel& training, const Image& image, Work& work) {
+    const Image* least = &image;
+    for (const Image& one : plan_.data.manifest.images) {
+      if (one.repeats > 0 && one.pixels() < least->pixels()) least = &one;
+    }
+    EncodedShapes shapes = work.shapes;
+    shapes.bucket = least->bucket;
+    int64_t pixels = least->pixels();
+    const auto is_much_smaller = [&] { return 3 * pixels < 2 * work.pixels; };
+    const bool stands_alone = least->inputs.empty() && !least->rejected && plan_.data.input_use != InputRules::inpainting;
+    if (!is_much_smaller() && stands_alone && is_worth_timing(work)) {
+      const int64_t multiple = model_.info().size_multiple;
+      shapes.bucket.height = std::max(multiple, shapes.bucket.height / 2 / multiple * multiple);
+      pixels = shapes.bucket.area();
+    }
+    if (!is_much_smaller()) return;
+    shapes.latents[2] = shapes.latents[2] * shapes.bucket.height / image.bucket.height;
+    shapes.latents[3] = shapes.latents[3] * shapes.bucket.width / image.bucket.width;
+
+    const at::NoGradGuard no_grad;
+    const Batch batch = batch_of(*least, shapes, 1);
+    trace_.restart();
+    training.forward(batch, plan_.config.objective.kind.options);
+    const Load small = one_evaluation();
+    const double ratio = static_cast<double>(pixels) / static_cast<double>(work.pixels);
+    const auto share = [&](double left) { return std::clamp((left - ratio) / (1 - ratio), 0.0, 1.0); };
+    work.text_share = share((small.flops() - small.attention) / (work.forward.flops() - work.forward.attention));
+    if (work.forward.attention > 0)
+      work.text_share_in_attention = share(std::sqrt(small.attention / work.forward.attention));
+  }
+
   void note_sizes(const TrainingModel& training, Work& work) const {
     work.trained_bytes = static_cast<double>(bytes_of_all(training.optimizer().values()));
     work.optimizer_bytes = static_cast<double>(bytes_of_all(training.optimizer().state()));

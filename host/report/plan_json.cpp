@@ -4,6 +4,7 @@
 #include <gesso/version.h>
 
 #include "cache/demand.h"
+#include "plan/advice.h"
 #include "plan/disk.h"
 #include "plugins/catalog.h"
 #include "report/plan_text.h"
@@ -35,6 +36,7 @@ Json adapter_json(const Plan& plan) {
     for (const RankCount& one : counts)
       adapter["ranks"].push_back({{"rank", one.rank}, {"alpha", one.alpha}, {"layers", one.layers}});
   }
+  if (config.adapter.lr_ratio != 1) adapter["lr_ratio"] = config.adapter.lr_ratio;
   if (config.trains(Trainable::Kind::adapter)) adapter["targets"] = config.trainables[0].targets;
   if (config.trainable(Role::denoiser) == nullptr) adapter["frozen_denoiser"] = true;
   if (config.trainable(Role::side_network) != nullptr) adapter["side_network"] = true;
@@ -86,20 +88,27 @@ std::vector<double> rate_curve(const Plan& plan) {
   return rates;
 }
 
-Json data_json(const Plan& plan) {
+Json data_json(const Plan& plan, const ModelInfo& info) {
   Json buckets = Json::array();
   for (const auto& [size, samples] : plan.data.buckets()) {
     buckets.push_back({{"width", size.width}, {"height", size.height}, {"samples", samples}});
   }
+  std::set<int64_t> resolutions;
+  for (const Dataset& dataset : plan.config.data) {
+    for (const int64_t side : dataset.resolutions) resolutions.insert(side);
+    if (dataset.resolutions.empty()) resolutions.insert(info.resolution);
+  }
   Json excluded = Json::array();
   for (const auto& [path, reason] : plan.data.manifest.excluded)
     excluded.push_back({{"path", path.string()}, {"reason", reason}});
-  const auto count = [&](const auto& condition) { return std::ranges::count_if(plan.data.manifest.images, condition); };
+  const auto images = plan.data.manifest.images_once();
+  const auto count = [&](const auto& condition) { return std::ranges::count_if(images, condition); };
   const auto with_lines = [&](CaptionRules::Lines rule) {
     return count(
         [&](const Image& p) { return p.dataset->captions.lines == rule && p.caption.find('\n') != std::string::npos; });
   };
-  return {{"pictures", plan.data.manifest.images.size()},
+  return {{"pictures", images.size()},
+          {"resolutions", resolutions},
           {"samples", plan.data.order.samples()},
           {"held_out", plan.data.validation_images()},
           {"regularization", count([](const Image& p) { return p.dataset->regularize; })},
@@ -178,7 +187,6 @@ Json memory_json(const Plan& plan, const OpenedModel& opened) {
           {"host_budget_bytes", or_null(plan.execution.budgets.host)},
           {"fits", plan.forecast.refusal.empty()},
           {"plain_peak_bytes", plan.forecast.plain_peak},
-          {"advice", plan.forecast.advice},
           {"phases", phases},
           {"levers",
            {{"quantize", settings.quantize},
@@ -202,6 +210,24 @@ Json memory_json(const Plan& plan, const OpenedModel& opened) {
           {"disk_bytes", disk.checkpoints + disk.exports + disk.samples + disk.cache}};
 }
 
+Json time_json(const Plan& plan, const OpenedModel& opened, int64_t resumes_at) {
+  const RunTime time = run_time(plan, opened);
+  const double done = static_cast<double>(resumes_at) / static_cast<double>(plan.schedule.steps);
+  return {{"seconds_per_update", time.step},
+          {"seconds", time.total()},
+          {"seconds_left", resumes_at == 0 ? time.total() : (done >= 1 ? 0 : time.left_after(done))},
+          {"seconds_in",
+           {{"starting", time.starting},
+            {"encoding", time.encoding},
+            {"updates", time.steps},
+            {"validation", time.validation},
+            {"sampling", time.sampling},
+            {"saving", time.saving}}},
+          {"timing", time.measured ? "measured" : "calculated"},
+          {"advice", join(faster_settings(plan, opened, time), "\n")},
+          {"disk_streaming", disk_streaming(plan, opened)}};
+}
+
 }  // namespace
 
 Json sharding_json(const Family& family) {
@@ -218,18 +244,20 @@ Json plan_json(const Plan& plan, const OpenedModel& opened, Catalog& catalog, in
     blocks[block->class_name] = blocks.value(block->class_name, 0) + 1;
   Json tokens = Json::object();
   for (const TextEncoder* encoder : opened.model().text_encoders()) tokens[encoder->folder()] = encoder->length();
+  const std::string device_name = plan.execution.device.name();
 
   Json report{{"family", config.family.name},
               {"model", opened.info().name},
               {"quantised_parts", quantised_json(plan, opened)},
               {"device", plan.execution.device.get().str()},
+              {"device_name", device_name.empty() ? Json() : Json(device_name)},
               {"precision", name_of(plan.execution.type)},
               {"compile", plan.execution.strategy.name},
               {"adapter", adapter_json(plan)},
               {"prediction", prediction_json(opened.model())},
               {"trained_parameters", plan.forecast.work.parameters},
               {"tokens", tokens}};
-  report.update(data_json(plan));
+  report.update(data_json(plan, opened.info()));
   report.update({{"updates", plan.schedule.steps},
                  {"updates_per_epoch", plan.schedule.steps_per_epoch},
                  {"resumes_at", resumes_at},
@@ -251,6 +279,7 @@ Json plan_json(const Plan& plan, const OpenedModel& opened, Catalog& catalog, in
                  {"output", config.output.dir.string()},
                  {"exports", describe_exports(config)}});
   report.update(memory_json(plan, opened));
+  report.update(time_json(plan, opened, resumes_at));
   report.update(ranks_json(plan));
   report["levers_text"] = memory_settings_text(report);
   report["versions"] = versions(catalog);

@@ -153,7 +153,10 @@ const AttentionBackend chunked{
     [](const Heads& h, const Tensors&, const Tensor& gradient) { return Chunks(h).backward(gradient); }};
 
 /// PyTorch's rule: up to 9.15.0, cuDNN can give NaN gradients for lengths that 128 does not divide.
-bool has_sound_cudnn() { return at::detail::getCUDAHooks().versionRuntimeCuDNN() > 91500; }
+bool has_sound_cudnn() {
+  const auto& hooks = at::detail::getCUDAHooks();
+  return hooks.hasCuDNN() && hooks.versionRuntimeCuDNN() > 91500;  // a build for the CPU can plan for a named card
+}
 
 /// Why cuDNN is not worth trying unless it is asked for.
 std::string against_cudnn(const Platform& platform) {

@@ -2,6 +2,7 @@
 #include <c10/core/Allocator.h>
 #include <gesso/runtime/meta_trace.h>
 #include <gesso/runtime/on_host.h>
+#include <gesso/runtime/traced_load.h>
 
 #include <limits>
 
@@ -16,7 +17,7 @@ struct Bytes {
 
 struct Counters {
   Bytes device, host;
-  double flops = 0, attention_flops = 0;
+  Load load;
 };
 
 Counters counters;
@@ -30,7 +31,11 @@ class CountingAllocator final : public c10::Allocator {
         Held{.place = OnHost::active() ? &counters.host : &counters.device, .bytes = static_cast<int64_t>(bytes)});
     held->place->live += held->bytes;
     held->place->peak = std::max(held->place->peak, held->place->live);
-    if (traced_gpu.allocate && !OnHost::active() && bytes > 0) held->block = traced_gpu.allocate(held->bytes);
+    if (!OnHost::active() && bytes > 0) {
+      counters.load.bytes += static_cast<double>(bytes);
+      ++counters.load.tensors;
+      if (traced_gpu.allocate) held->block = traced_gpu.allocate(held->bytes);
+    }
     return {nullptr, held.release(), &release, at::kMeta};
   }
 
@@ -55,18 +60,15 @@ std::unique_ptr<at::ObserverContext> count_matrix_product(const at::RecordFuncti
   if (!adds && name != "aten::mm" && name != "aten::bmm") return nullptr;
   const Tensor& left = call.inputs()[adds ? 1 : 0].toTensor();
   const Tensor& right = call.inputs()[adds ? 2 : 1].toTensor();
-  if (left.is_meta()) meta::count_flops(2.0 * static_cast<double>(left.numel() * right.size(-1)));
+  if (left.is_meta()) counters.load.products += 2.0 * static_cast<double>(left.numel() * right.size(-1));
   return nullptr;
 }
 
 }  // namespace
 
-void meta::count_flops(double flops) { counters.flops += flops; }
+void meta::count_flops(double flops) { counters.load.convolutions += flops; }
 
-void meta::count_attention(double flops) {
-  count_flops(flops);
-  counters.attention_flops += flops;
-}
+void meta::count_attention(double flops) { counters.load.attention += flops; }
 
 const TracedGpu& meta::gpu() { return traced_gpu; }
 
@@ -88,14 +90,16 @@ MetaTrace::~MetaTrace() {
 void MetaTrace::restart() {
   counters.device.peak = counters.device.live;
   counters.host.peak = counters.host.live;
-  counters.flops = counters.attention_flops = 0;
+  counters.load = {};
 }
 
 int64_t MetaTrace::live_bytes() const { return counters.device.live - bytes_before_; }
 int64_t MetaTrace::peak_bytes() const { return counters.device.peak - bytes_before_; }
 int64_t MetaTrace::live_host_bytes() const { return counters.host.live - host_bytes_before_; }
 int64_t MetaTrace::peak_host_bytes() const { return counters.host.peak - host_bytes_before_; }
-double MetaTrace::flops() const { return counters.flops; }
-double MetaTrace::attention_flops() const { return counters.attention_flops; }
+double MetaTrace::flops() const { return counters.load.flops(); }
+double MetaTrace::attention_flops() const { return counters.load.attention; }
+
+Load traced_load() { return counters.load; }
 
 }  // namespace gesso

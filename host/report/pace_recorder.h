@@ -1,0 +1,22 @@
+#pragma once
+
+#include "plan/plan.h"
+
+namespace gesso {
+
+/// Keeps a run's pace in the user's cache folder, so that later plans for the model and the device are measured.
+class PaceRecorder {
+ public:
+  PaceRecorder(const Plan& plan, const OpenedModel& opened) : plan_(plan), opened_(opened) {}
+
+  /// After each step. `typical` is whether it met no new shape. It writes ever less often, and after the last step.
+  void add(int64_t step, double seconds, bool typical);
+
+ private:
+  const Plan& plan_;
+  const OpenedModel& opened_;
+  int64_t steps_ = 0;
+  std::vector<double> typical_, others_;  ///< measured over calculated seconds
+};
+
+}  // namespace gesso
