@@ -21,6 +21,7 @@ def no_user_plugins(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "xdg-data"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg-cache"))
     monkeypatch.delenv("GESSO_PLUGIN_PATH", raising=False)
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)  # an imported config may name a project
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@
 #include "checkpoint/run_status.h"
 #include "doctor/doctor.h"
 #include "files/changes.h"
+#include "hub/wandb.h"
 #include "memory/device.h"
 #include "parallel/launcher.h"
 #include "util/signals.h"
@@ -55,10 +56,13 @@ void require_equal_groups(const Config& config, const World& world) {
 Trackers trackers_for(const Config& config, Catalog& catalog) {
   std::vector<fs::path> folders{config.output.dir, config.cache_dir};
   for (const Dataset& dataset : config.data) folders.push_back(dataset.path);
-  return {config.output.dir, config.output.name, [folders, plugins = doctor::plugins(catalog)] {
-            return doctor::text({doctor::libraries(), doctor::gpus(), plugins, doctor::machine(folders)}) +
-                   "`gesso doctor` also tries the kernels.\n";
-          }};
+  Trackers trackers(config.output.dir, config.output.name, [folders, plugins = doctor::plugins(catalog)] {
+    return doctor::text({doctor::libraries(), doctor::gpus(), plugins, doctor::machine(folders)}) +
+           "`gesso doctor` also tries the kernels.\n";
+  });
+  if (!config.wandb_project.empty() && wandb::obstacle(config.wandb_project).empty())
+    trackers.report_to_wandb(config.wandb_project, config.settings);
+  return trackers;
 }
 
 void on_all_ranks(const Arguments& arguments, Catalog& catalog, const RankWork& work) {

@@ -13,6 +13,7 @@
 #include "files/disk_space.h"
 #include "files/mapped_file.h"
 #include "report/tensorboard.h"
+#include "report/wandb_reporter.h"
 #include "report/webhook.h"
 #include "util/outcome.h"
 #include "util/progress.h"
@@ -45,12 +46,14 @@ struct Trackers::State {
   std::string name;
   std::function<std::string()> diagnose;
   std::optional<Webhook> webhook;
+  std::optional<WandbReporter::Subject> wandb_subject;
+  std::optional<WandbReporter> wandb;
   std::optional<Descriptor> alive;
   std::optional<Tensorboard> board;
   std::optional<Stopwatch> since_progress;
   std::vector<std::string> exports;
   std::atomic<int64_t> step = 0, steps = 0;
-  bool board_failed = false;
+  bool board_failed = false, has_begun = false;
 
   /// Slack shows "text", and Discord "content".
   void post(const char* event, const std::string& words, const Json& more = Json::object()) const {
@@ -88,6 +91,7 @@ struct Trackers::State {
       });
     }
     if (webhook) webhook->finish();
+    if (wandb) wandb->finish(outcome.status);
   }
 };
 
@@ -98,6 +102,10 @@ Trackers::Trackers(const fs::path& folder, const std::string& name, std::functio
   state_->diagnose = std::move(diagnose);
   if (const std::string url = variable("GESSO_WEBHOOK"); !url.empty()) state_->webhook.emplace(url);
   before_exit([state = state_](const Outcome& outcome) { state->end(outcome); });
+}
+
+void Trackers::report_to_wandb(const std::string& project, const Json& settings) const {
+  if (state_) state_->wandb_subject = {.project = project, .name = state_->name, .settings = settings};
 }
 
 void Trackers::open(int64_t steps, const std::vector<fs::path>& exports) const {
@@ -120,18 +128,18 @@ void Trackers::moved(const fs::path& folder) const {
 void Trackers::resumed(int64_t step) const {
   if (!state_) return;
   state_->step = step;
-  state_->to_board([&](const Tensorboard& board) { board.restart_at(step + 1); });
+  const bool is_first = !std::exchange(state_->has_begun, true);
+  // A new run draws its samples of step 0 anew.
+  state_->to_board([&](const Tensorboard& board) { board.restart_at(is_first && step == 0 ? 0 : step + 1); });
+  if (is_first && state_->wandb_subject)
+    attempt("wandb.json", [&] { state_->wandb.emplace(state_->folder, *state_->wandb_subject, step); });
 }
 
 void Trackers::updated(const Json& metrics) const {
   if (!state_) return;
   state_->step = metrics["step"].get<int64_t>();
-  std::map<std::string, double> values;
-  for (const auto& [name, value] : metrics.items()) {
-    if (value.is_number() && name != "step") values[name] = value;
-    if (!value.is_object()) continue;
-    for (const auto& inner : value.items()) values[name + "/" + inner.key()] = inner.value();
-  }
+  const std::map<std::string, double> values = scalars_of(metrics);
+  if (state_->wandb) state_->wandb->add_scalars(state_->step, values);
   state_->to_board([&](const Tensorboard& board) { board.add_scalars(state_->step, values); });
   if (state_->since_progress && state_->since_progress->seconds() < seconds_between_progress) return;
   state_->since_progress.emplace();
@@ -153,9 +161,10 @@ void Trackers::exported(int64_t step, const std::vector<fs::path>& names) const 
 
 void Trackers::sampled(int64_t step, size_t prompt, const fs::path& name) const {
   if (!state_ || !fs::exists(state_->folder / name)) return;
-  state_->to_board([&](const Tensorboard& board) {
-    board.add_png(step, concat("samples/", prompt + 1), MappedFile(state_->folder / name).bytes());
-  });
+  const std::string key = concat("samples/", prompt + 1);
+  const fs::path file = state_->folder / name;
+  state_->to_board([&](const Tensorboard& board) { board.add_png(step, key, MappedFile(file).bytes()); });
+  if (state_->wandb) state_->wandb->add_png(step, key, file);
 }
 
 }  // namespace gesso

@@ -10,14 +10,17 @@
 
 namespace gesso {
 
-/// Tells the world how a run goes: status.json, TensorBoard, the webhook, and doctor.txt after a failure. It hears of
-/// the end from `exit_with`. None of that can fail the run.
+/// Tells the world how a run goes: status.json, TensorBoard, W&B, the webhook, and doctor.txt after a failure. It hears
+/// of the end from `exit_with`. None of that can fail the run.
 class Trackers {
  public:
   /// One that does nothing, for the ranks after the first.
   Trackers() = default;
   /// `diagnose` gives the report on this machine.
   Trackers(const fs::path& folder, const std::string& name, std::function<std::string()> diagnose);
+
+  /// It begins when the steps do. `settings` are the config's.
+  void report_to_wandb(const std::string& project, const Json& settings) const;
 
   /// Until the folder is this run's own, only the webhook hears of anything. `exports` are those that mean success.
   void open(int64_t steps, const std::vector<fs::path>& exports) const;
