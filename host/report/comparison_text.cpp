@@ -8,9 +8,9 @@
 namespace gesso {
 namespace {
 
-using Row = std::vector<std::string>;
+using Cells = std::vector<std::string>;
 
-constexpr size_t gap = 2;
+constexpr size_t column_gap = 2;
 constexpr size_t usual_terminal = 120;
 
 /// In characters of UTF-8.
@@ -18,32 +18,32 @@ size_t width_of(const std::string& text) {
   return std::ranges::count_if(text, [](char byte) { return (static_cast<unsigned char>(byte) & 0xc0) != 0x80; });
 }
 
-std::vector<size_t> column_widths(const std::vector<Row>& rows) {
+std::vector<size_t> column_widths(const std::vector<Cells>& rows) {
   std::vector<size_t> widths(rows[0].size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]) + gap);
+  for (const Cells& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]) + column_gap);
   }
   return widths;
 }
 
-size_t table_width(const std::vector<Row>& rows) {
+size_t table_width(const std::vector<Cells>& rows) {
   size_t total = 0;
   for (const size_t width : column_widths(rows)) total += width;
   return total;
 }
 
-std::vector<Row> transposed(const std::vector<Row>& rows) {
-  std::vector<Row> columns(rows[0].size());
-  for (const Row& row : rows) {
+std::vector<Cells> transposed(const std::vector<Cells>& rows) {
+  std::vector<Cells> columns(rows[0].size());
+  for (const Cells& row : rows) {
     for (size_t i = 0; i < row.size(); ++i) columns[i].push_back(row[i]);
   }
   return columns;
 }
 
-std::string aligned(const std::vector<Row>& rows) {
+std::string aligned(const std::vector<Cells>& rows) {
   const std::vector<size_t> widths = column_widths(rows);
   std::string text;
-  for (const Row& row : rows) {
+  for (const Cells& row : rows) {
     for (size_t i = 0; i + 1 < row.size(); ++i) text.append(row[i]).append(widths[i] - width_of(row[i]), ' ');
     text.append(row.back()).append("\n");
   }
@@ -51,17 +51,17 @@ std::string aligned(const std::vector<Row>& rows) {
 }
 
 /// Each has a label, and then a cell for each run.
-std::vector<Row> rows_of(const Json& comparison) {
+std::vector<Cells> rows_of(const Json& comparison) {
   const Json& runs = comparison["runs"];
-  std::vector<Row> rows;
+  std::vector<Cells> rows;
   const auto add = [&](const char* label, const char* needed, const std::function<std::string(const Json&)>& cell) {
     if (std::all_of(runs.begin(), runs.end(), [&](const Json& run) { return run[needed].is_null(); })) return;
-    Row& row = rows.emplace_back(Row{label});
+    Cells& row = rows.emplace_back(Cells{label});
     for (const Json& run : runs) row.push_back(run[needed].is_null() ? "-" : cell(run));
   };
   add("Run", "name", [](const Json& run) { return run["name"].get<std::string>(); });
   for (const auto& [key, values] : comparison["settings"].items()) {
-    Row& row = rows.emplace_back(Row{key});
+    Cells& row = rows.emplace_back(Cells{key});
     for (const Json& value : values) row.push_back(value.is_null() ? "-" : toml_value(value));
   }
   add("State", "state", [](const Json& run) { return run["state"].get<std::string>(); });
@@ -101,8 +101,8 @@ std::string remarks(const Json& comparison) {
 
 // A few runs read best as columns, and the many of a sweep as rows.
 std::string comparison_text(const Json& comparison) {
-  const std::vector<Row> rows = rows_of(comparison);
-  const std::vector<Row> by_run = transposed(rows);
+  const std::vector<Cells> rows = rows_of(comparison);
+  const std::vector<Cells> by_run = transposed(rows);
   const bool turns = table_width(rows) > std::max(usual_terminal, table_width(by_run));
   const std::string said = remarks(comparison);
   return aligned(turns ? by_run : rows) + (said.empty() ? "" : "\n" + said);
