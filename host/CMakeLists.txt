@@ -10,25 +10,33 @@ file(GLOB importers CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" imp
 set(basics
   checkpoint/ledger.cpp checkpoint/moved_run.cpp checkpoint/run_folder.cpp checkpoint/run_status.cpp
   checkpoint/state_file.cpp checkpoint/suspects.cpp
-  cli/arguments.cpp cli/config_from.cpp cli/import.cpp cli/serve.cpp
-  config/check.cpp config/dataset.cpp config/document.cpp config/migration.cpp config/quantities.cpp config/schema.cpp
-  data/buckets.cpp data/caption_sources.cpp data/caption_table.cpp data/caption_warnings.cpp data/image_codec.cpp
-  data/inspection.cpp data/listing.cpp data/manifest.cpp data/markers.cpp data/masks.cpp data/numbered_folders.cpp
-  data/order.cpp data/partners.cpp data/side_images.cpp data/validation.cpp data/variants.cpp data/views.cpp
+  cli/arguments.cpp cli/caption.cpp cli/combinations.cpp cli/compare.cpp cli/config_from.cpp cli/import.cpp
+  cli/serve.cpp cli/settings.cpp cli/sweep.cpp
+  config/check.cpp config/dataset.cpp config/document.cpp config/dotted.cpp config/migration.cpp config/other_names.cpp
+  config/quantities.cpp config/schema.cpp
+  data/buckets.cpp data/caption_edits.cpp data/caption_fill.cpp data/caption_history.cpp data/caption_record.cpp
+  data/caption_set.cpp data/caption_sources.cpp data/caption_table.cpp data/caption_warnings.cpp data/caption_writes.cpp
+  data/duplicates.cpp data/fingerprint.cpp data/image_codec.cpp data/in_parallel.cpp data/inspection.cpp
+  data/listing.cpp data/manifest.cpp data/markers.cpp data/masks.cpp data/numbered_folders.cpp data/order.cpp
+  data/partners.cpp data/png_metadata.cpp data/preview.cpp data/reach.cpp data/resolutions.cpp data/sheet.cpp
+  data/side_images.cpp data/validation.cpp data/variants.cpp data/views.cpp
   files/atomic_write.cpp files/changes.cpp files/child.cpp files/descriptor.cpp files/digest.cpp files/disk_space.cpp
   files/gguf_header.cpp files/mapped_file.cpp files/paths.cpp files/safetensors_header.cpp files/shared_library.cpp
   files/text_file.cpp
   hub/account.cpp hub/blob.cpp hub/destination.cpp hub/exchange.cpp hub/hash.cpp hub/http.cpp hub/lfs.cpp
-  hub/outgoing.cpp hub/repository.cpp hub/retry.cpp
-  memory/arena.cpp memory/driver.cpp memory/memory_settings.cpp
+  hub/outgoing.cpp hub/repository.cpp hub/retry.cpp hub/vision.cpp hub/vision_answer.cpp hub/wandb.cpp
+  memory/arena.cpp memory/cards.cpp memory/driver.cpp memory/memory_settings.cpp
   model/tekken.cpp
   parallel/launcher.cpp
-  plan/allocator_model.cpp
+  plan/allocator_model.cpp plan/pace_record.cpp
   plugins/catalog.cpp plugins/note.cpp
-  report/pace.cpp report/plan_text.cpp report/pusher.cpp report/tensorboard.cpp report/trackers.cpp report/webhook.cpp
+  report/comparison.cpp report/comparison_text.cpp report/pace.cpp report/plan_text.cpp report/pusher.cpp
+  report/run_reader.cpp report/tensorboard.cpp report/time_text.cpp report/trackers.cpp report/wandb_reporter.cpp
+  report/webhook.cpp
   run/time_limit.cpp
   util/place.cpp util/progress.cpp util/signals.cpp util/system.cpp util/text.cpp util/watchdog.cpp
-  web/api.cpp web/form.cpp web/listener.cpp web/roots.cpp web/run_view.cpp web/runs.cpp web/server.cpp
+  web/api.cpp web/bin.cpp web/clone.cpp web/form.cpp web/jobs.cpp web/listener.cpp web/roots.cpp web/run_files.cpp
+  web/run_view.cpp web/runs.cpp web/server.cpp
   ${importers})
 set(decoders data/bitmaps.cpp data/exif_chunk.cpp data/vips_codec.cpp data/vips_image.cpp data/vips_masks.cpp)
 file(GLOB others CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" */*.cpp)
