@@ -9,7 +9,6 @@
 #include <unordered_map>
 
 #include "data/caption_table.h"
-#include "files/text_file.h"
 #include "util/text.h"
 #include "util/watchdog.h"
 
@@ -24,15 +23,6 @@ bool is_caption(const Dataset& dataset, const ListedFile& file) {
   return chosen.empty() ? extension == ".txt" || extension == ".caption" : extension == chosen;
 }
 
-bool is_table(const Dataset& dataset, const ListedFile& file) {
-  const std::string extension = file.extension();
-  const std::string& chosen = dataset.caption_files.table;
-  if (!chosen.empty()) return chosen.ends_with(file.name) && dataset.path / file.name == chosen;
-  if (extension != ".jsonl" && extension != ".csv" && extension != ".tsv") return false;
-  const std::string stem = ascii_lowercase(fs::path(file.name).stem());
-  return stem == "metadata" || stem == "captions";
-}
-
 std::string folded(const std::string& name) {
   utf8proc_uint8_t* result = nullptr;
   const auto options =
@@ -43,23 +33,23 @@ std::string folded(const std::string& name) {
 }
 
 struct Source {
-  std::string key;     ///< an image's name, or its stem
-  std::string origin;  ///< a file; for a row, with its line
+  std::string key;  ///< an image's name, or its stem
+  std::string file;
+  int64_t line = 0;
   std::optional<std::string> row;
   bool used = false;
+
+  std::string origin() const { return row ? concat(file, ":", line) : file; }
 };
 
 class Finder {
  public:
   Finder(const Dataset& dataset, const std::vector<ListedFile>& images)
-      : dataset_(dataset),
-        images_(images),
-        rules_{.encoding = dataset.caption_files.encoding,
-               .advice = concat("Save it as UTF-8, or set ", dataset.key, ".captions.encoding, as to \"cp1252\".")} {}
+      : dataset_(dataset), images_(images), rules_(text_rules(dataset, /*of_table=*/false)) {}
 
   FoundCaptions find(const std::vector<ListedFile>& files) && {
     for (const ListedFile& file : files) {
-      if (is_caption(dataset_, file)) sources_.push_back({.key = file.stem(), .origin = dataset_.path / file.name});
+      if (is_caption(dataset_, file)) sources_.push_back({.key = file.stem(), .file = dataset_.path / file.name});
       if (dataset_.caption_files.table.empty() && is_table(dataset_, file)) add_table(dataset_.path / file.name);
     }
     if (dataset_.caption_files.table.starts_with('/')) add_table(dataset_.caption_files.table);
@@ -69,7 +59,7 @@ class Finder {
     match(matches, folded);
     for (const std::vector<Source*>& own : matches) {
       try {
-        result_.by_image.push_back({.text = choose(own)});
+        result_.by_image.push_back(choose(own));
       } catch (const Error& error) {
         result_.by_image.push_back({.fault = error.what()});
       }
@@ -77,9 +67,9 @@ class Finder {
     }
     for (const Source& source : sources_) {
       if (source.used) continue;
-      if (!source.row) add_unread(source.origin);
+      if (!source.row) add_unread(source.file);
       result_.unused.push_back(
-          {source.origin, source.row ? "a row that no image uses: " + source.key : "a caption that no image uses"});
+          {source.origin(), source.row ? "a row that no image uses: " + source.key : "a caption that no image uses"});
     }
     if (std::ranges::none_of(sources_, &Source::used)) {
       for (const fs::path& table : tables_) add_unread(table);
@@ -91,10 +81,8 @@ class Finder {
   void add_unread(const fs::path& file) { result_.unread.push_back({.name = file.lexically_relative(dataset_.path)}); }
 
   void add_table(const fs::path& file) {
-    TextRules rules = rules_;
-    rules.most_mebibytes = largest_table;
-    const auto parse =
-        ascii_lowercase(file.extension()).starts_with(".json") ? parse_jsonl_captions : parse_csv_captions;
+    const TextRules rules = text_rules(dataset_, /*of_table=*/true);
+    const auto parse = is_json_table(file) ? parse_jsonl_captions : parse_csv_captions;
     try {
       CaptionTable table = parse(read_text(file, rules), file, dataset_.caption_files.column);
       std::ranges::move(table.problems, std::back_inserter(result_.problems));
@@ -102,7 +90,8 @@ class Finder {
       const fs::path inside = file.parent_path().lexically_relative(dataset_.path);
       for (CaptionTable::Row& row : table.rows) {
         sources_.push_back({.key = name_within(*inside.begin() == ".." ? "." : inside, row.file),
-                            .origin = concat(file.string(), ":", row.line),
+                            .file = file,
+                            .line = row.line,
                             .row = std::move(row.caption)});
       }
     } catch (const Error& error) {
@@ -148,37 +137,39 @@ class Finder {
     }
   }
 
-  std::string text_of(const Source& source) const {
-    std::string text = join(split(source.row ? *source.row : read_text(source.origin, rules_), "\r\n"), "\n");
-    if (text.size() > longest_caption)
-      fail(source.origin, ": the caption is longer than ", longest_caption >> 10, " KiB. Shorten it.");
-    return text;
-  }
-
   /// A .txt file wins over a .caption, and a table that the config names over both.
-  std::optional<std::string> choose(std::vector<Source*> own) const {
+  FoundCaption choose(std::vector<Source*> own) const {
     const auto keep_only = [&](const auto& preferred) {
       if (std::ranges::none_of(own, preferred)) return;
       std::erase_if(own, [&](Source* source) { return !(source->used = preferred(source)); });
     };
     const auto is_row = [](const Source* source) { return source->row.has_value(); };
     if (own.size() > 1 && !dataset_.caption_files.table.empty()) keep_only(is_row);
-    const auto is_txt = [](const Source* source) { return ascii_lowercase(source->origin).ends_with(".txt"); };
+    const auto is_txt = [](const Source* source) {
+      return !source->row && ascii_lowercase(source->file).ends_with(".txt");
+    };
     if (own.size() > 1 && std::ranges::any_of(own, is_txt))
       keep_only([&](const Source* source) { return is_row(source) || is_txt(source); });
 
+    FoundCaption found;
     std::vector<std::string> texts;
     for (const Source* source : own) {
-      std::string text = text_of(*source);
+      found.places.push_back({.file = source->file,
+                              .line = source->line,
+                              .text = source->row ? *source->row : read_text(source->file, rules_)});
+      std::string text = tidy_caption(found.places.back().text);
+      if (text.size() > longest_caption)
+        fail(source->origin(), ": the caption is longer than ", longest_caption >> 10, " KiB. Shorten it.");
       if (std::ranges::count(texts, text) > 0) continue;
       if (!texts.empty() && dataset_.captions.lines != CaptionRules::alternatives) {
-        fail(source->origin, " and ", own[0]->origin, " give one image different captions. Remove one, set ",
+        fail(source->origin(), " and ", own[0]->origin(), " give one image different captions. Remove one, set ",
              dataset_.key, ".captions.table to a table or to \"none\", or set captions.lines = \"alternatives\".");
       }
       texts.push_back(std::move(text));
     }
     std::erase(texts, "");
-    return own.empty() ? std::nullopt : std::optional(join(texts, "\n"));
+    if (!own.empty()) found.text = join(texts, "\n");
+    return found;
   }
 
   const Dataset& dataset_;
@@ -191,9 +182,26 @@ class Finder {
 
 }  // namespace
 
+bool is_table(const Dataset& dataset, const ListedFile& file) {
+  const std::string extension = file.extension();
+  const std::string& chosen = dataset.caption_files.table;
+  if (!chosen.empty()) return chosen.ends_with(file.name) && dataset.path / file.name == chosen;
+  if (extension != ".jsonl" && extension != ".csv" && extension != ".tsv") return false;
+  const std::string stem = ascii_lowercase(fs::path(file.name).stem());
+  return stem == "metadata" || stem == "captions";
+}
+
 bool holds_captions(const Dataset& dataset, const ListedFile& file) {
   return is_caption(dataset, file) || is_table(dataset, file);
 }
+
+TextRules text_rules(const Dataset& dataset, bool of_table) {
+  return {.most_mebibytes = of_table ? largest_table : 1,
+          .encoding = dataset.caption_files.encoding,
+          .advice = concat("Save it as UTF-8, or set ", dataset.key, ".captions.encoding, as to \"cp1252\".")};
+}
+
+std::string tidy_caption(std::string_view text) { return join(split(text, "\r\n"), "\n"); }
 
 FoundCaptions find_captions(const Dataset& dataset, const std::vector<ListedFile>& images,
                             const std::vector<ListedFile>& files) {

@@ -1,5 +1,6 @@
 #include "data/caption_table.h"
 
+#include <boost/algorithm/string/replace.hpp>
 #include <gesso/error.h>
 
 #include <optional>
@@ -54,13 +55,19 @@ class CsvReader {
   bool done() const { return text_.empty(); }
   /// On which the next record starts.
   int64_t line() const { return line_; }
+  char separator() const { return ends_[0]; }
+  /// All fields of the last record, as they are written.
+  const std::vector<std::string_view>& written() const { return written_; }
 
   /// Without its last empty fields. Nothing can be read after an `Error`.
   Fields record() {
     Fields fields;
+    written_.clear();
     for (bool more = true; more;) {
       text_.remove_prefix(std::min(text_.find_first_not_of(' '), text_.size()));
+      const char* start = text_.data();
       fields.push_back(text_.starts_with('"') ? quoted() : std::string(trim(take(text_.find_first_of(ends_)))));
+      written_.emplace_back(start, text_.data());
       if (fields.size() > most_columns) fail("it has more than ", most_columns, " columns");
       more = take(1) == ends_.substr(0, 1);
     }
@@ -93,6 +100,7 @@ class CsvReader {
   std::string_view text_;
   std::string ends_;
   int64_t line_ = 1;
+  std::vector<std::string_view> written_;
 };
 
 struct Header {
@@ -127,12 +135,17 @@ std::string caption_text(const Json& value) {
   return join(value, "\n");
 }
 
+Fields keys_of(const Json& object) {
+  Fields keys;
+  for (const auto& entry : object.items()) keys.push_back(entry.key());
+  return keys;
+}
+
 std::optional<CaptionTable::Row> parse_json_row(std::string_view line, const std::string& column) {
   if (line.size() > longest_line) fail("it is larger than 1 MiB");
   const Json object = parse_json(line, "it", {.discard_invalid = true});
   if (!object.is_object()) fail(R"(it is not one JSON object, as in {"file_name": "cat.jpg", "text": "a cat"})");
-  Fields keys;
-  for (const auto& entry : object.items()) keys.push_back(entry.key());
+  const Fields keys = keys_of(object);
   const auto file = file_column(keys);
   if (!file || !object[keys[*file]].is_string()) fail("it has no file_name");
   const Json& caption = object[keys[caption_column(keys, column)]];
@@ -140,12 +153,41 @@ std::optional<CaptionTable::Row> parse_json_row(std::string_view line, const std
   return CaptionTable::Row{.file = object[keys[*file]], .caption = caption_text(caption)};
 }
 
+/// Where the value of a member is written in an object, which is valid JSON. The library does not tell.
+std::string_view value_of(std::string_view object, const std::string& key) {
+  std::string_view found;
+  size_t member = object.find('{') + 1;
+  size_t colon = 0;
+  int64_t depth = 0;
+  bool in_text = false;
+  for (size_t i = member; i < object.size(); ++i) {
+    const char letter = object[i];
+    if (in_text) {
+      in_text = letter != '"';
+      if (letter == '\\') ++i;
+    } else if (depth == 0 && letter == ':') {
+      colon = i;
+    } else if (depth == 0 && (letter == ',' || letter == '}')) {
+      if (parse_json(object.substr(member, colon - member), "A key") == key)
+        found = trim(object.substr(colon + 1, i - colon - 1));
+      member = i + 1;
+    } else {
+      in_text = letter == '"';
+      if (letter == '{' || letter == '[') ++depth;
+      if (letter == '}' || letter == ']') --depth;
+    }
+  }
+  return found;
+}
+
 }  // namespace
+
+bool is_json_table(const fs::path& file) { return ascii_lowercase(file.extension()).starts_with(".json"); }
 
 CaptionTable parse_csv_captions(std::string_view text, const std::string& name, const std::string& column) {
   auto header = find_header(text);
   if (!header) return {.problems = {name + ": it has no header. Start it with the line: file_name,text"}};
-  CaptionTable table;
+  CaptionTable table{.separator = header->rest.separator()};
   int64_t line = header->line;
   const auto add_problem = [&](const auto&... what) {
     table.problems.push_back(concat(name, ":", line, ": ", what...));
@@ -160,8 +202,15 @@ CaptionTable parse_csv_captions(std::string_view text, const std::string& name, 
         add_problem("it has ", fields.size(), " fields, and the header ", header->names.size(),
                     ". Put the caption in double quotes");
       } else if (file < fields.size() && !fields[file].empty() && fields != header->names) {
-        table.rows.push_back(
-            {.line = line, .file = fields[file], .caption = caption < fields.size() ? fields[caption] : ""});
+        const std::vector<std::string_view>& written = header->rest.written();
+        const size_t last = std::min(caption, written.size() - 1);
+        const size_t end = written[last].data() + written[last].size() - text.data();
+        table.rows.push_back({.line = line,
+                              .file = fields[file],
+                              .caption = caption < fields.size() ? fields[caption] : "",
+                              .start = last == caption ? end - written[last].size() : end,
+                              .end = end,
+                              .missing_fields = caption - last});
       }
     }
   } catch (const Error& error) {
@@ -172,18 +221,42 @@ CaptionTable parse_csv_captions(std::string_view text, const std::string& name, 
 
 CaptionTable parse_jsonl_captions(std::string_view text, const std::string& name, const std::string& column) {
   CaptionTable table;
-  for (int64_t number = 1; !text.empty() && table.problems.size() < most_problems; ++number) {
-    const std::string_view line = text.substr(0, text.find('\n'));
-    text.remove_prefix(std::min(line.size() + 1, text.size()));
+  size_t next = 0;
+  for (int64_t number = 1; next < text.size() && table.problems.size() < most_problems; ++number) {
+    const size_t start = next;
+    const std::string_view line = text.substr(start, text.find('\n', start) - start);
+    next += line.size() + 1;
     try {
-      if (const auto row = trim(line).empty() ? std::nullopt : parse_json_row(line, column))
-        table.rows.emplace_back(*row).line = number;
+      if (const auto row = trim(line).empty() ? std::nullopt : parse_json_row(line, column)) {
+        table.rows.push_back(
+            {.line = number, .file = row->file, .caption = row->caption, .start = start, .end = start + line.size()});
+      }
     } catch (const Error& error) {
       table.problems.push_back(concat(name, ":", number, ": ", error.what()));
       if (table.rows.empty()) break;  // the fault is in the file's form, and every line would have it
     }
   }
   return table;
+}
+
+Splice csv_splice(std::string_view text, const CaptionTable::Row& row, char separator, const std::string& caption) {
+  const bool quoted = text.substr(row.start, row.end - row.start).starts_with('"') ||
+                      caption.find_first_of({separator, '"', '\n'}) != std::string::npos;
+  return {.start = row.start,
+          .end = row.end,
+          .text = std::string(row.missing_fields, separator) +
+                  (quoted ? concat('"', boost::replace_all_copy(caption, "\"", "\"\""), '"') : caption)};
+}
+
+Splice jsonl_splice(std::string_view text, const CaptionTable::Row& row, const std::string& column,
+                    const std::string& caption) {
+  const std::string_view object = text.substr(row.start, row.end - row.start);
+  const Fields keys = keys_of(parse_json(object, "A row"));
+  const std::string_view old = value_of(object, keys[caption_column(keys, column)]);
+  const size_t start = old.data() - text.data();
+  return {.start = start,
+          .end = start + old.size(),
+          .text = to_text(old.starts_with('[') ? Json(split(caption, "\n")) : Json(caption))};
 }
 
 }  // namespace gesso

@@ -3,25 +3,18 @@
 #include <gesso/error.h>
 #include <gesso/log.h>
 
-#include <atomic>
-#include <future>
 #include <set>
 #include <unordered_map>
 
+#include "data/in_parallel.h"
 #include "files/atomic_write.h"
 #include "files/digest.h"
 #include "files/mapped_file.h"
-#include "util/progress.h"
-#include "util/signals.h"
-#include "util/watchdog.h"
 
 namespace gesso {
 namespace {
 
 constexpr int64_t widest_aspect = 32;
-constexpr unsigned most_threads = 8;
-constexpr double seconds_worth_remembering = 1;
-constexpr double seconds_between_writes = 60;
 /// Raise it with any change to which images are good, or to what is kept of them.
 constexpr int memory_version = 2;
 
@@ -100,17 +93,6 @@ class Memory {
   std::unordered_map<std::string, Inspection> known_;
 };
 
-void on_all_cores(size_t first, size_t end, const std::function<void(size_t)>& work) {
-  std::atomic<size_t> next = first;
-  std::vector<std::future<void>> threads(std::clamp(std::thread::hardware_concurrency(), 1U, most_threads));
-  for (auto& thread : threads) {
-    thread = std::async(std::launch::async, [&] {
-      for (size_t i = next++; i < end && !stop_requested(); i = next++, note_progress()) work(i);
-    });
-  }
-  for (auto& thread : threads) thread.get();
-}
-
 }  // namespace
 
 bool is_named_as_image(const ListedFile& file) {
@@ -137,22 +119,10 @@ std::vector<Inspection> inspect_files(const fs::path& folder, const std::vector<
   }
   if (!unknown.empty()) image_codec();  // if it is missing, that is not each image's fault
 
-  constexpr size_t at_a_time = 64;
-  const Stopwatch watch;
-  Stopwatch since_write;
-  std::optional<Progress> progress;
-  for (size_t first = 0; first < unknown.size() && !stop_requested(); first += at_a_time) {
-    const size_t end = std::min(first + at_a_time, unknown.size());
-    if (!progress && watch.seconds() > seconds_worth_remembering)
-      progress.emplace("Checking images", static_cast<int64_t>(first), std::ssize(unknown));
-    on_all_cores(first, end, [&](size_t i) { results[unknown[i]] = inspect(folder, files[unknown[i]], mask); });
-    if (progress) progress->advance("", static_cast<int64_t>(end - first));
-    if (since_write.seconds() < seconds_between_writes) continue;
-    memory.write(files, results);
-    since_write = {};
-  }
-  if (watch.seconds() > seconds_worth_remembering) memory.write(files, results);
-  stop_if_requested();
+  work_in_parallel(
+      "Checking images", unknown.size(),
+      [&](size_t i) { results[unknown[i]] = inspect(folder, files[unknown[i]], mask); },
+      [&] { memory.write(files, results); });
   return results;
 }
 

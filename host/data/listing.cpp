@@ -7,6 +7,7 @@
 #include <set>
 
 #include "data/numbered_folders.h"
+#include "files/atomic_write.h"
 #include "files/stamp.h"
 #include "util/text.h"
 #include "util/watchdog.h"
@@ -24,7 +25,7 @@ bool is_litter(const std::string& file_name) {
                                            "icon\r",    ".ds_store",    ".directory",  ".gitattributes",
                                            ".gitignore"};
   const std::string name = ascii_lowercase(file_name);
-  return known.contains(name) || name.starts_with("._") || name.ends_with("zone.identifier");
+  return known.contains(name) || name.starts_with("._") || name.ends_with("zone.identifier") || is_partial(name);
 }
 
 size_t extension_start(const std::string& name) {

@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "files/paths.h"
 
@@ -18,6 +19,17 @@ struct TextRules {
 std::string decode_text(std::string_view bytes, const std::string& name, const TextRules& rules = {});
 
 std::string read_text(const fs::path& file, const TextRules& rules = {});
+
+/// New text for a part of what `decode_text` gives.
+struct Splice {
+  size_t start = 0, end = 0;
+  std::string text;
+};
+
+/// The bytes with these changes, which are in order. They keep their line ends, their mark and their encoding, or
+/// become UTF-8 if the new text could not be read back from that.
+std::string splice_text(std::string_view bytes, const std::string& name, const TextRules& rules,
+                        const std::vector<Splice>& splices);
 
 bool is_known_encoding(const std::string& encoding);
 

@@ -81,7 +81,8 @@ HttpResponse http(const HttpRequest& request) {
   set(CURLOPT_NOBODY, request.head_only ? 1L : 0L);
   set(CURLOPT_CONNECTTIMEOUT, 15L);
   set(CURLOPT_LOW_SPEED_LIMIT, 1L);
-  set(CURLOPT_LOW_SPEED_TIME, 120L);
+  set(CURLOPT_LOW_SPEED_TIME, request.silent_seconds);
+  if (request.direct) set(CURLOPT_NOPROXY, "*");
   set(CURLOPT_HEADERFUNCTION, take_header);
   set(CURLOPT_HEADERDATA, &transfer);
   set(CURLOPT_WRITEFUNCTION, take_body);
@@ -93,6 +94,7 @@ HttpResponse http(const HttpRequest& request) {
   const std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers(
       curl_slist_append(nullptr, "Expect:"), &curl_slist_free_all);  // not every server answers that one
   set(CURLOPT_HTTPHEADER, headers.get());
+  for (const std::string& line : request.headers) curl_slist_append(headers.get(), line.c_str());
   if (!request.body.empty()) {
     set(CURLOPT_POSTFIELDS, request.body.c_str());
     curl_slist_append(headers.get(), ("Content-Type: " + request.content_type).c_str());

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace gesso {
 
@@ -21,6 +22,9 @@ struct HttpRequest {
   int64_t send_size = 0;
   /// Receives a successful response's body piece by piece, with the status. Unset, the body is kept in the response.
   std::function<void(int64_t status, std::string_view piece)> receive;
+  int64_t silent_seconds = 120;      ///< after which a server that sends nothing is given up
+  bool direct = false;               ///< whether to pass by any proxy that the environment names
+  std::vector<std::string> headers;  ///< more lines, as "Name: value"
 };
 
 struct HttpResponse {

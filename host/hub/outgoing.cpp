@@ -2,13 +2,12 @@
 
 #include <fcntl.h>
 #include <gesso/error.h>
-#include <openssl/evp.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <vector>
 
 #include "files/disk_space.h"
+#include "hub/base64.h"
 #include "hub/hash.h"
 #include "util/signals.h"
 
@@ -32,12 +31,9 @@ void Outgoing::send(int64_t start, char* bytes, int64_t count) const {
 }
 
 std::string Outgoing::base64(int64_t most) const {
-  std::vector<unsigned char> bytes(std::min(most, size_));
-  read(0, reinterpret_cast<char*>(bytes.data()), std::ssize(bytes));
-  std::string text((bytes.size() + 2) / 3 * 4 + 1, '\0');
-  text.resize(
-      EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()), bytes.data(), static_cast<int>(bytes.size())));
-  return text;
+  std::string bytes(std::min(most, size_), '\0');
+  read(0, bytes.data(), std::ssize(bytes));
+  return to_base64(bytes);
 }
 
 std::string Outgoing::hash(bool by_git) const {
