@@ -7,6 +7,7 @@
 #include "config/migration.h"
 #include "files/digest.h"
 #include "files/mapped_file.h"
+#include "model/opened_model.h"
 #include "util/watchdog.h"
 
 namespace gesso {
@@ -65,6 +66,14 @@ void Checkpoint::restore(const Snapshot& live, const std::vector<std::string>& p
     for (int64_t rank = 0; rank < file_.ranks; ++rank) files[rank] = folder_ / part_file_name(part, rank);
     read_pieces(files, live.*pieces, passed_over);
   }
+}
+
+std::vector<std::string> unused_names(const OpenedModel& opened) {
+  std::vector<std::string> starts;
+  for (const auto& network : opened.networks()) {
+    for (const std::string& path : network->unused) starts.push_back(concat(network->spec.folder, ".", path, "."));
+  }
+  return starts;
 }
 
 }  // namespace gesso

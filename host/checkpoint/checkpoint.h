@@ -6,6 +6,8 @@
 
 namespace gesso {
 
+class OpenedModel;
+
 constexpr const char* state_name = "state.json";
 inline constexpr std::array snapshot_parts{std::pair("weights", &Snapshot::weights),
                                            std::pair("optimizer", &Snapshot::optimizer)};
@@ -40,5 +42,8 @@ class Checkpoint {
   fs::path folder_;
   StateFile file_;
 };
+
+/// For `passed_over`: earlier releases trained, and so saved, layers that are never run.
+std::vector<std::string> unused_names(const OpenedModel& opened);
 
 }  // namespace gesso

@@ -1,47 +1,24 @@
 #include "checkpoint/export.h"
 
-#include <gesso/version.h>
+#include <gesso/runtime/on_host.h>
 #include <unistd.h>
 
 #include <climits>
 
+#include "files/mapped_file.h"
+#include "step/sampling.h"
 #include "trainables/exports.h"
 
 namespace gesso {
 namespace {
 
-/// What ComfyUI's and Forge's browsers show. No caption and no path of the user's goes into it.
-Metadata metadata_for(const Plan& plan, const ModelInfo& info, int64_t step) {
-  const Config& config = plan.config;
-  const int64_t resolution = config.data[0].largest_resolution(info.resolution);
-  Metadata metadata{{"format", "pt"},
-                    {"software", "Gesso " GESSO_VERSION},
-                    {"modelspec.sai_model_spec", "1.0.1"},
-                    {"modelspec.title", config.output.name},
-                    {"modelspec.resolution", concat(resolution, "x", resolution)},
-                    {"ss_output_name", config.output.name},
-                    {"ss_sd_model_name", fs::path(config.model).filename()},
-                    {"ss_num_train_images", concat(plan.data.order.samples())},
-                    {"ss_optimizer", config.optimizer.name},
-                    {"ss_learning_rate", concat(config.rates.peak)},
-                    {"ss_seed", concat(config.train.seed)},
-                    {"ss_epoch", concat(plan.data.order.epoch(step))},
-                    {"ss_steps", concat(step)}};
-  metadata.insert(info.metadata.begin(), info.metadata.end());
-  if (!config.trains(Trainable::Kind::adapter)) {
-    metadata.erase("ss_network_module");
-    return metadata;
-  }
-  metadata["modelspec.architecture"] += "/lora";
-  if (const auto& ranks = plan.forecast.work.ranks; !ranks.empty())
-    metadata.insert({{"ss_network_dim", concat(ranks[0].rank)}, {"ss_network_alpha", concat(ranks[0].alpha)}});
-  const Chosen<AdapterKind>& kind = config.adapter.kind;
-  for (const auto& [key, value] : kind.component->traits(kind.options).metadata) metadata[key] = value;
-  return metadata;
+/// What follows the run's name.
+std::string name_ending(int64_t step, Weights which, const ExportForm& form) {
+  return concat("-", padded(step), which == Weights::ema ? "-ema" : "", form.ending);
 }
 
 fs::path export_name(const Config& config, int64_t step, Weights which, const ExportForm& form) {
-  return concat("exports/", config.output.name, "-", padded(step), which == Weights::ema ? "-ema" : "", form.ending);
+  return concat("exports/", config.output.name, name_ending(step, which, form));
 }
 
 }  // namespace
@@ -94,12 +71,69 @@ bool has_samples(const Config& config, int64_t step) {
   return true;
 }
 
-void write_exports(const Plan& plan, const OpenedModel& opened, int64_t step, Weights which, RunFolder& folder) {
-  const Metadata metadata = metadata_for(plan, opened.info(), step);
-  for (const ExportForm& form : export_forms(plan.config)) {
-    folder.add(step, export_name(plan.config, step, which, form),
-               [&](const fs::path& path) { form.write(path, opened, plan.export_type(), metadata); });
+Json weights_metadata(const Config& config, int64_t step) {
+  Json metadata{{"step", step}};
+  const std::vector<ExportForm> forms = export_forms(config);
+  const auto name_of_form = [&](size_t form) {
+    return public_name(export_name(config, step, Weights::plain, forms[form]));
+  };
+  const std::string name = step > 0 ? name_of_form(0) : public_name(config.adapter.init_from);
+  if (name.empty()) return metadata;
+  if (config.trains(Trainable::Kind::adapter)) metadata["adapters"].push_back({{"name", name}, {"strength", 1}});
+  if (!config.is_frozen(Role::side_network)) metadata["controlnets"].push_back({{"name", name}, {"strength", 1}});
+  if (!config.is_frozen(Role::denoiser)) metadata["model"] = name;
+  for (size_t form = forms.size() - config.words.size(); form < forms.size() && step > 0; ++form)
+    metadata["embeddings"].push_back({{"name", name_of_form(form)}});
+  return metadata;
+}
+
+void require_finite(const TensorMap& values, int64_t step, at::ScalarType stored_as) {
+  constexpr double largest_half = 65504;
+  const OnHost host;
+  for (const auto& [name, tensor] : values) {
+    if (!std::isfinite(tensor.sum().item<double>()))
+      fail(name, " is not finite after step ", step, ", so it was not saved. Lower optimizer.lr.");
+    if (stored_as != at::kHalf || tensor.numel() == 0) continue;
+    if (const auto largest = at::linalg_vector_norm(tensor, INFINITY).item<double>(); largest > largest_half) {
+      fail(name, " has reached ", largest, ", which is not finite in fp16, so it was not exported. ",
+           "Lower optimizer.lr, or choose another output.dtype.");
+    }
   }
+}
+
+void require_exportable(const TensorMap& values, const RunState& state, at::ScalarType stored_as) {
+  require_finite(values, state.step, stored_as);
+  if (state.step >= state.steps && !state.counters.moved)
+    fail("No step changed the weights, so they are not exported. Check optimizer.lr, the warm-up, and the masks.");
+}
+
+void write_exports(const Config& config, const OpenedModel& opened, const Export& what, Weights which,
+                   RunFolder& folder) {
+  for (const ExportForm& form : export_forms(config)) {
+    folder.add(what.step, export_name(config, what.step, which, form),
+               [&](const fs::path& path) { form.write(path, opened, what.type, what.metadata); });
+  }
+}
+
+std::vector<SavedExport> saved_exports(const Config& config) {
+  const std::vector<ExportForm> forms = export_forms(config);
+  const size_t first_word = forms.size() - config.words.size();
+  const auto is_there = [](const fs::path& path) { return path.empty() || fs::exists(path); };
+  std::map<std::pair<int64_t, Weights>, SavedExport> found;
+  for (const LedgerItem& item : parse_ledger(MappedFile(config.output.dir / "ledger.jsonl").bytes())) {
+    const std::string path = config.output.dir / item.name;
+    for (const Weights which : exported_weights(config)) {
+      if (*item.name.begin() != "exports" || !path.ends_with(name_ending(item.step, which, forms[0]))) continue;
+      SavedExport one{.step = item.step, .which = which, .weights = first_word > 0 ? path : ""};
+      for (size_t form = first_word; form < forms.size(); ++form)
+        one.embeddings.emplace_back(path.substr(0, path.size() - forms[0].ending.size()) + forms[form].ending);
+      if (is_there(one.weights) && std::ranges::all_of(one.embeddings, is_there)) found[{item.step, which}] = one;
+    }
+  }
+  std::vector<SavedExport> all;
+  all.reserve(found.size());
+  for (auto& [key, one] : found) all.push_back(std::move(one));
+  return all;
 }
 
 }  // namespace gesso

@@ -11,6 +11,7 @@
 
 #include "checkpoint/job.h"
 #include "config/check.h"
+#include "config/dotted.h"
 #include "config/schema.h"
 #include "files/digest.h"
 #include "util/text.h"
@@ -18,18 +19,10 @@
 namespace gesso {
 namespace {
 
-/// By dotted keys. Lists of plain values stay whole.
-void flatten(const Json& value, const std::string& key, std::map<std::string, std::string>& flat) {
-  if (!value.is_object() && !(value.is_array() && std::ranges::all_of(value, &Json::is_object))) {
-    flat[key] = to_text(value);
-    return;
-  }
-  for (const auto& [name, inner] : value.items()) flatten(inner, key.empty() ? name : concat(key, ".", name), flat);
-}
-
 std::map<std::string, std::string> all_settings(const RunState& state) {
   std::map<std::string, std::string> flat;
-  flatten(state.settings, "", flat);
+  const Json settings = dotted(state.settings);
+  for (const auto& [key, value] : settings.items()) flat[key] = to_text(value);
   return flat;
 }
 
@@ -141,7 +134,8 @@ RunState initial_state(const Plan& plan) {
                  .quantize = plan.execution.memory.quantize,
                  .data = data.hex(),
                  .job = job_of(plan),
-                 .settings = plan.config.settings};
+                 .settings = plan.config.settings,
+                 .precision = name_of(plan.execution.type)};
   state.settings["output"]["dir"] = ".";  // as the run folder's own config has it, so that the folder can move
   return state;
 }

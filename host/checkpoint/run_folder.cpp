@@ -159,7 +159,7 @@ void RunFolder::rewind(int64_t step) {
   // Checkpoints go first, recorded or not, so that an interrupted rewind never leaves one without its metrics.
   std::error_code absent;
   for (const fs::path& entry : std::set<fs::path>(fs::directory_iterator(folder_ / "checkpoints", absent), {})) {
-    if (checkpoint_step(entry).value_or(0) > step) supersede("checkpoints" / entry.filename());
+    if (checkpoint_step(entry) > step) supersede("checkpoints" / entry.filename());
   }
   for (const LedgerItem& item : std::vector(items_)) {
     if (item.step > step) supersede(item.name);

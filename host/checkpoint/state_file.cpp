@@ -37,7 +37,9 @@ std::string state_text(const StateFile& file) {
                     {"data", state.data},
                     {"job", job},
                     {"settings", state.settings},
-                    {"counters", nlohmann::json(state.counters)}};
+                    {"counters", nlohmann::json(state.counters)},
+                    {"precision", state.precision},
+                    {"metadata", state.metadata}};
   Json sums = file.checksums;
   sums["state"] = digest(to_text(fields));
   return to_text({{"version", format_version}, {"state", fields}, {"checksums", sums}}, 2) + "\n";
@@ -71,7 +73,9 @@ StateFile parse_state(std::string_view text, const std::string& checkpoint) {
                               .sample = job.value("sample", Json::array()),
                               .start = job.value("start", "")},
                       .settings = state.at("settings"),
-                      .counters = nlohmann::json(state["counters"])},
+                      .counters = nlohmann::json(state["counters"]),
+                      .precision = state.value("precision", ""),
+                      .metadata = state.value("metadata", Json::object())},
             .ranks = state["ranks"],
             .checksums = sums};
   } catch (const Json::exception&) {

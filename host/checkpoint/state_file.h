@@ -26,6 +26,9 @@ struct RunState {
   Job job;
   Json settings;
   Counters counters;
+  /// For `gesso export`: the compute type, and the header of this step's exports. Empty in older checkpoints.
+  std::string precision;
+  std::map<std::string, std::string> metadata;
 };
 
 /// A checkpoint's state.json.

@@ -2,6 +2,7 @@
 
 #include "cache/encoding.h"
 #include "checkpoint/export.h"
+#include "checkpoint/export_metadata.h"
 #include "step/kernels.h"
 #include "step/sampling.h"
 
@@ -72,7 +73,9 @@ Tensor Rehearsal::image(const std::string& sampler) const {
 
 std::vector<fs::path> Rehearsal::write_exports() const {
   RunFolder folder(plan_.config.output.dir);
-  training_->with_weights(Weights::plain, [&] { gesso::write_exports(plan_, opened_, 1, Weights::plain, folder); });
+  const Export what{1, plan_.export_type(), model_metadata(plan_.config, opened_.info(), plan_.forecast.work.ranks, 1)};
+  training_->with_weights(Weights::plain,
+                          [&] { gesso::write_exports(plan_.config, opened_, what, Weights::plain, folder); });
   std::vector<fs::path> paths = export_names(plan_.config, 1);
   for (fs::path& path : paths) path = folder.path() / path;
   return paths;

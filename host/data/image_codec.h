@@ -25,6 +25,12 @@ struct MaskTraits {
   bool as_seen = false;         ///< `Layer::on_white` gives its weights
 };
 
+/// Drawn text, cropped to its ink: a byte a pixel, from 0 for none.
+struct Lettering {
+  Size size;
+  std::vector<uint8_t> ink;
+};
+
 /// No larger image is decoded.
 constexpr int64_t most_pixels = int64_t{1} << 28;
 
@@ -49,6 +55,9 @@ class ImageCodec {
   virtual std::vector<uint8_t> decode(std::string_view file_bytes, const Framing& framing, Layer layer) const = 0;
 
   virtual std::string encode_png(const uint8_t* rgb, Size size) const = 0;
+
+  /// Plain text in letters of `height` pixels, wrapped to `width`. It must have something to show.
+  virtual Lettering letter(const std::string& text, int64_t height, int64_t width) const = 0;
 };
 
 /// libvips brings a hundred libraries, so the codec is a module that is loaded on the first call.

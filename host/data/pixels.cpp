@@ -7,6 +7,7 @@
 
 #include "data/image_codec.h"
 #include "data/masks.h"
+#include "data/png_metadata.h"
 #include "files/atomic_write.h"
 #include "files/descriptor.h"
 #include "files/digest.h"
@@ -81,16 +82,22 @@ Pixels read_pixels(const Image& image, const Framing& framing) {
   return pixels;
 }
 
-void write_png(const fs::path& file, const Tensor& pixels) {
+Tensor rgb_of(const Tensor& pixels) {
   const OnHost on_host;
   const Tensor host = pixels[0].cpu();
-  if (!host.isfinite().all().item<bool>()) {
+  if (!host.isfinite().all().item<bool>()) return {};
+  return ((host / 2 + 0.5).clamp(0, 1) * 255).round().to(at::kByte).permute({1, 2, 0}).contiguous();
+}
+
+void write_png(const fs::path& file, const Tensor& pixels, const Json& metadata) {
+  const Tensor rgb = rgb_of(pixels);
+  if (!rgb.defined()) {
     fail("The image for ", file.string(),
          " came out as NaN, so it was not written. Check the model's and the adapter's weights.");
   }
-  const Tensor rgb = ((host / 2 + 0.5).clamp(0, 1) * 255).round().to(at::kByte).permute({1, 2, 0}).contiguous();
-  write_file(file,
-             image_codec().encode_png(rgb.const_data_ptr<uint8_t>(), {.width = rgb.size(1), .height = rgb.size(0)}));
+  const std::string png =
+      image_codec().encode_png(rgb.const_data_ptr<uint8_t>(), {.width = rgb.size(1), .height = rgb.size(0)});
+  write_file(file, metadata.is_null() ? png : with_metadata(png, metadata));
 }
 
 }  // namespace gesso

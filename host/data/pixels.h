@@ -3,6 +3,7 @@
 #include <gesso/tensor.h>
 
 #include "data/views.h"
+#include "util/json.h"
 
 /// Between image files and tensors [1, 3, height, width] that run from -1 to 1.
 namespace gesso {
@@ -18,6 +19,10 @@ Pixels read_pixels(const Image& image, const Framing& framing);
 /// An inpainting mask is [1, 1, height, width] and boolean, and the colours are grey where it is true.
 Pixels read_pixels(const InputImage& input);
 
-void write_png(const fs::path& file, const Tensor& pixels);
+/// Bytes [height, width, 3] on the host. Undefined if the image is not finite.
+Tensor rgb_of(const Tensor& pixels);
+
+/// `metadata` is as `with_metadata` takes it, or null.
+void write_png(const fs::path& file, const Tensor& pixels, const Json& metadata = {});
 
 }  // namespace gesso

@@ -128,6 +128,14 @@ VipsPointer scaled_layer(std::string_view bytes, Size size, Layer layer) {
   return scaled(without_profile(open_image(bytes, options)), size, layer);
 }
 
+std::vector<uint8_t> bytes_of(const VipsPointer& image) {
+  size_t length = 0;
+  const std::unique_ptr<uint8_t, decltype(&g_free)> pixels(
+      static_cast<uint8_t*>(vips_image_write_to_memory(image.get(), &length)), &g_free);
+  if (!pixels) fail_with_reason();
+  return {pixels.get(), pixels.get() + length};
+}
+
 std::vector<uint8_t> framed_pixels(std::string_view bytes, const Framing& framing, Layer layer) {
   if (layer == Layer::alpha && vips_image_hasalpha(open_image(bytes).get()) == 0)
     return std::vector<uint8_t>(3 * framing.bucket.area(), 255);
@@ -141,12 +149,29 @@ std::vector<uint8_t> framed_pixels(std::string_view bytes, const Framing& framin
   if (framing.mirrored)
     image = produce([&](VipsImage** out) { return vips_flip(image.get(), out, VIPS_DIRECTION_HORIZONTAL, nullptr); });
   if (vips_image_get_bands(image.get()) != 3) fail("it has channels other than colour and transparency");
+  return bytes_of(image);
+}
 
-  size_t length = 0;
-  const std::unique_ptr<uint8_t, decltype(&g_free)> pixels(
-      static_cast<uint8_t*>(vips_image_write_to_memory(image.get(), &length)), &g_free);
-  if (!pixels) fail_with_reason();
-  return {pixels.get(), pixels.get() + length};
+/// libvips reads Pango's markup, which must be UTF-8 without control characters.
+std::string as_markup(std::string text) {
+  std::ranges::replace_if(text, [](unsigned char letter) { return letter != '\n' && std::iscntrl(letter) != 0; }, ' ');
+  using Owned = std::unique_ptr<char, decltype(&g_free)>;
+  const Owned valid(g_utf8_make_valid(text.c_str(), -1), &g_free);
+  return Owned(g_markup_escape_text(valid.get(), -1), &g_free).get();
+}
+
+VipsPointer lettering(const std::string& text, int64_t height, int64_t width) {
+  const VipsPointer image = produce([&](VipsImage** out) {
+    return vips_text(out, as_markup(text).c_str(), "font", concat("sans ", height).c_str(), "dpi", 72, "width",
+                     static_cast<int>(width),
+#if VIPS_MINOR_VERSION >= 14
+                     "wrap", VIPS_TEXT_WRAP_WORD_CHAR,
+#endif
+                     nullptr);
+  });
+  return produce([&](VipsImage** out) {  // a word that cannot be broken may be wider
+    return vips_crop(image.get(), out, 0, 0, std::min(image->Xsize, static_cast<int>(width)), image->Ysize, nullptr);
+  });
 }
 
 class VipsCodec final : public ImageCodec {
@@ -204,6 +229,13 @@ class VipsCodec final : public ImageCodec {
     if (vips_pngsave_buffer(image.get(), &buffer, &length, nullptr) != 0) fail_with_reason();
     const std::unique_ptr<char, decltype(&g_free)> owner(static_cast<char*>(buffer), &g_free);
     return {owner.get(), length};
+  }
+
+  Lettering letter(const std::string& text, int64_t height, int64_t width) const override {
+    return guarded({}, [&] {
+      const VipsPointer image = lettering(text, height, width);
+      return Lettering{{image->Xsize, image->Ysize}, bytes_of(image)};
+    });
   }
 
  private:

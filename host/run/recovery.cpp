@@ -105,9 +105,9 @@ void train_with_recovery(Plan plan, const OpenedModel& opened, World& world, Run
     note_activity("loading the model");
     Trainer trainer(plan, opened, encoded, world, folder, trackers, from);
     world.on_leader([&] { describe_run(*folder, plan, report()); });
-    has_begun = true;
+    const Trainer::Attempt which = std::exchange(has_begun, true) ? Trainer::Attempt::later : Trainer::Attempt::first;
     note_faster_strategies(plan);
-    trainer.train();
+    trainer.train(which);
   };
 
   bool had_last_chance = false;

@@ -34,8 +34,15 @@ void TimeLimit::note_save(double seconds) {
   stop_at(last_moment());
 }
 
+void TimeLimit::note_export(double seconds) {
+  export_seconds_ = seconds;
+  stop_at(last_moment());
+}
+
+// The export comes last, and has no margin of its own: if it is cut off, nothing is lost.
 TimeLimit::Clock::time_point TimeLimit::last_moment() const {
-  const std::chrono::duration<double> needed(safety_factor * (step_seconds_ + save_seconds_) + seconds_to_exit);
+  const std::chrono::duration<double> needed(safety_factor * (step_seconds_ + save_seconds_) +
+                                             export_seconds_.value_or(save_seconds_) + seconds_to_exit);
   return end_ ? *end_ - std::chrono::duration_cast<Clock::duration>(needed) : Clock::time_point::max();
 }
 

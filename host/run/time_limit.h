@@ -6,7 +6,7 @@
 
 namespace gesso {
 
-/// Under Slurm, asks the run to stop early enough for one more step and a save before the job's time is up.
+/// Under Slurm, asks the run to stop early enough for one more step, a save and an export before the job's time is up.
 class TimeLimit {
  public:
   /// Until a save has been timed, it is judged by what this rank writes.
@@ -14,6 +14,8 @@ class TimeLimit {
 
   void note_step(double seconds);
   void note_save(double seconds);
+  /// Until one has been timed, it is taken to be as slow as a save.
+  void note_export(double seconds);
 
  private:
   using Clock = std::chrono::system_clock;
@@ -22,6 +24,7 @@ class TimeLimit {
 
   std::optional<Clock::time_point> end_;
   double step_seconds_ = 0, save_seconds_;
+  std::optional<double> export_seconds_;
 };
 
 }  // namespace gesso

@@ -1,11 +1,11 @@
 #include "run/trainer.h"
 
 #include <gesso/log.h>
-#include <gesso/runtime/on_host.h>
 #include <gesso/runtime/op_table.h>
 
 #include "cache/encoding.h"
 #include "checkpoint/export.h"
+#include "checkpoint/export_metadata.h"
 #include "checkpoint/job.h"
 #include "checkpoint/resume.h"
 #include "checkpoint/run_status.h"
@@ -31,15 +31,6 @@ std::optional<double> predicted_seconds(const Plan& plan, const OpenedModel& ope
   return step_seconds(plan, opened.network(Role::denoiser), plan.execution.memory, measure_speeds(plan));
 }
 
-/// Earlier releases trained, and so saved, layers that are never run.
-std::vector<std::string> unused_names(const OpenedModel& opened) {
-  std::vector<std::string> starts;
-  for (const auto& network : opened.networks()) {
-    for (const std::string& path : network->unused) starts.push_back(concat(network->spec.folder, ".", path, "."));
-  }
-  return starts;
-}
-
 }  // namespace
 
 Trainer::Trainer(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded, World& world,
@@ -52,9 +43,11 @@ Trainer::Trainer(const Plan& plan, const OpenedModel& opened, const EncoderCache
       trackers_(trackers),
       training_(plan.config, plan.execution, opened, world, plan.execution.device.get()),
       state_(initial_state(plan)),
+      of_dataset_(dataset_metadata(plan.data)),
       batches_(plan.config.objective, plan.data, opened, encoded),
       train_step_(training_, batches_, plan.schedule, plan.forecast.peaks.optimizer_bytes, state_.counters),
       pace_(predicted_seconds(plan, opened)),
+      pace_recorder_(plan, opened),
       time_limit_(checkpoint_bytes(plan) / plan.execution.sharding.ranks) {
   state_.model = model_digest(opened);
   state_.variants = opened.source().variants();
@@ -67,12 +60,13 @@ Trainer::Trainer(const Plan& plan, const OpenedModel& opened, const EncoderCache
   if (from->belongs_to(plan.config.output.dir)) saved_step_ = state_.step;
 }
 
-void Trainer::train() {
+void Trainer::train(Attempt attempt) {
   const BeforeAbort in_a_destructor([&](const std::exception& error) { end_if_fatal(error); });
   try {
-    take_over();
-    Progress progress("Training", state_.step, plan_.schedule.steps);
     const int64_t last_awaited = last_awaited_step(plan_.config.output.dir);
+    await_every_kernel(state_.step < last_awaited);
+    take_over(attempt);
+    Progress progress("Training", state_.step, plan_.schedule.steps);
     int signal = world_.agreed_stop_signal();
     while (state_.step < plan_.schedule.steps && signal == 0) {
       await_every_kernel(state_.step < last_awaited);
@@ -93,12 +87,13 @@ void Trainer::train() {
   }
 }
 
-void Trainer::take_over() {
-  // A checkpoint from another folder has nothing to do with the steps that this one holds.
-  world_.on_leader([&] { folder_->rewind(saved_step_); });
+void Trainer::take_over(Attempt attempt) {
+  // Without a checkpoint of its own, nothing in the folder need be of this job, not even the samples of step 0.
+  world_.on_leader([&] { folder_->rewind(saved_step_ == 0 && attempt == Attempt::first ? -1 : saved_step_); });
   trackers_.resumed(state_.step);
   trackers_.hub.push_earlier();
   if (state_.step > 0) make_missed_files();
+  if (state_.step == 0 && lacks(has_samples)) draw_samples();
   between_steps_ = true;
   plan_.execution.device.release_unused();
 }
@@ -116,11 +111,22 @@ void Trainer::record(Json metrics, Progress& progress) {
                           format_bytes(metrics.value("reserved_bytes", metrics["peak_bytes"]))));
   time_limit_.note_step(metrics["seconds"]);
   if (world_.leads() && train_step_.was_typical()) check_pace(metrics["seconds"]);
+  if (world_.leads()) pace_recorder_.add(state_.step, metrics["seconds"], train_step_.was_typical());
 }
 
 void Trainer::stop(int signal) {
   if (world_.sum(stopped_by_deadline() ? 1 : 0) > 0) log::info("The job's time limit is near.");
   save();
+  if (state_.step > 0 && lacks(has_exports)) {
+    log::info(concat("The checkpoint of step ", state_.step, " is safe, and is being exported."));
+    try {
+      export_weights();
+    } catch (const std::exception& error) {
+      if (ends_the_device(error) || !world_.failed_together()) throw;
+      if (world_.leads())
+        log::warn(concat("That export failed, and `gesso export` can make up for it: ", message_of(error)));
+    }
+  }
   log::info(concat("Stopped after step ", state_.step, " of ", plan_.schedule.steps, ". To continue: gesso train ",
                    (plan_.config.output.dir / "config.toml").string()));
   throw Stopped(signal);
@@ -179,14 +185,17 @@ void Trainer::write_files() {
 void Trainer::make_missed_files() {
   const Config& config = plan_.config;
   const auto missed = [&](const Interval& every, bool (*has)(const Config&, int64_t)) {
-    const bool due = state_.step > plan_.schedule.steps || plan_.schedule.due(every, state_.step);
-    return due && world_.least(world_.leads() && !has(config, state_.step) ? 0 : 1) == 0;
+    return (state_.step > plan_.schedule.steps || plan_.schedule.due(every, state_.step)) && lacks(has);
   };
   save();
   if (plan_.schedule.due(config.output.save_every, state_.step))
     world_.on_leader([&] { folder_->prune("checkpoints", config.output.keep); });
   if (missed(config.output.export_every, has_exports)) export_weights();
   if (missed(config.sample.every, has_samples)) draw_samples();
+}
+
+bool Trainer::lacks(bool (*has)(const Config&, int64_t)) const {
+  return world_.least(world_.leads() && !has(plan_.config, state_.step) ? 0 : 1) == 0;
 }
 
 void Trainer::require_next_entries() {
@@ -255,7 +264,9 @@ void Trainer::draw_sample(size_t index, int64_t tile) {
                        encoder_placement(plan_.execution, Role::picture_decoder, plan_.execution.device.get()));
   const Tensor pixels = decode_in_tiles(model, latents, job.size.width, tile);
   require_intact_mappings();
-  write_png(plan_.config.output.dir / sample_name(plan_.config, state_.step, index), pixels);
+  Json metadata = sample_metadata(job, opened_.info(), plan_.config.model);
+  metadata.update(weights_metadata(plan_.config, state_.step));
+  write_png(plan_.config.output.dir / sample_name(plan_.config, state_.step, index), pixels, metadata);
 }
 
 // The ranks share the prompts. Rank 0 first enters all of them in the ledger.
@@ -296,34 +307,19 @@ void Trainer::draw_samples() {
   }
 }
 
-void Trainer::require_finite_weights(at::ScalarType stored_as) const {
-  constexpr double largest_half = 65504;
-  world_.together([&] {
-    const OnHost host;
-    for (const auto& [name, tensor] : training_.optimizer().values()) {
-      if (!std::isfinite(tensor.sum().item<double>()))
-        fail(name, " is not finite after step ", state_.step, ", so it was not saved. Lower optimizer.lr.");
-      if (stored_as != at::kHalf || tensor.numel() == 0) continue;
-      if (const auto largest = at::linalg_vector_norm(tensor, INFINITY).item<double>(); largest > largest_half) {
-        fail(name, " has reached ", largest, ", which is not finite in fp16, so it was not exported. ",
-             "Lower optimizer.lr, or choose another output.dtype.");
-      }
-    }
-  });
-}
+Metadata Trainer::metadata() const { return export_metadata(plan_, opened_.info(), of_dataset_, state_.step); }
 
 void Trainer::export_weights() {
   note_activity("exporting");
-  require_finite_weights(plan_.export_type());
-  world_.together([&] {
-    if (state_.step >= plan_.schedule.steps && !state_.counters.moved)
-      fail("No step changed the weights, so they are not exported. Check optimizer.lr, the warm-up, and the masks.");
-  });
+  const Stopwatch watch;
+  const Export what{.step = state_.step, .type = plan_.export_type(), .metadata = metadata()};
+  world_.together([&] { require_exportable(training_.optimizer().values(), state_, what.type); });
   for (const Weights which : exported_weights(plan_.config)) {
     training_.with_weights(which, [&] {
-      if (world_.leads()) write_exports(plan_, opened_, state_.step, which, *folder_);
+      if (world_.leads()) write_exports(plan_.config, opened_, what, which, *folder_);
     });
   }
+  time_limit_.note_export(watch.seconds());
   trackers_.hub.push(state_.step);
   world_.on_leader([&] {
     if (trackers_.hub.lets_prune()) folder_->prune("exports", plan_.config.output.keep_exports);
@@ -337,7 +333,8 @@ void Trainer::save(Timing timing) {
       (saved_step_ == 0 || world_.least(!world_.leads() || last_save_is_there() ? 1 : 0) == 1))
     return;
   note_activity("saving a checkpoint");
-  require_finite_weights();
+  world_.together([&] { require_finite(training_.optimizer().values(), state_.step, at::kFloat); });
+  state_.metadata = metadata();
   state_.next_rate = plan_.schedule.rate(std::min(state_.step, plan_.schedule.steps) + 1);
   writer_ = std::make_unique<CheckpointWriter>(folder_path(), state_, training_.optimizer().snapshot(), world_,
                                                training_.mesh(), timing);

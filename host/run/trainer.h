@@ -1,8 +1,10 @@
 #pragma once
 
 #include "checkpoint/checkpoint_writer.h"
+#include "files/safetensors_header.h"
 #include "plan/plan.h"
 #include "report/pace.h"
+#include "report/pace_recorder.h"
 #include "report/trackers.h"
 #include "run/time_limit.h"
 #include "step/train_step.h"
@@ -35,12 +37,16 @@ class Trainer {
   Trainer(const Plan& plan, const OpenedModel& opened, const EncoderCache& encoded, World& world, RunFolder* folder,
           const Trackers& trackers, const std::optional<Checkpoint>& from);
 
-  /// Trains to the end. Throws `Stopped` after saving if a signal comes, and `RunFailure` for anything else.
-  void train();
+  /// Whether this process has trained in the run folder before, and met a setback.
+  enum class Attempt : bool { first, later };
+
+  /// Trains to the end. Throws `Stopped` after saving and exporting if a signal comes, and `RunFailure` for anything
+  /// else.
+  void train(Attempt attempt);
 
  private:
   /// Makes up for what the run that saved the checkpoint had no time for.
-  void take_over();
+  void take_over(Attempt attempt);
   void record(Json metrics, Progress& progress);
   [[noreturn]] void stop(int signal);
   /// Call it in a handler. It saves what it can, and throws what the run can recover from, or else a `RunFailure`.
@@ -59,6 +65,8 @@ class Trainer {
   void draw_sample(size_t index, int64_t tile);
   void export_weights();
   void make_missed_files();
+  /// On all ranks: whether the run folder is without such files of this step.
+  bool lacks(bool (*has)(const Config&, int64_t)) const;
   void require_next_entries();
 
   using Timing = CheckpointWriter::Timing;
@@ -67,7 +75,7 @@ class Trainer {
   void finish_saving();
   /// Saves what a failure has left whole.
   void rescue(bool device_works);
-  void require_finite_weights(at::ScalarType stored_as = at::kFloat) const;
+  Metadata metadata() const;
 
   const Plan& plan_;
   const OpenedModel& opened_;
@@ -77,9 +85,11 @@ class Trainer {
   const Trackers& trackers_;
   TrainingModel training_;
   RunState state_;
+  Metadata of_dataset_;
   BatchBuilder batches_;
   TrainStep train_step_;
   Pace pace_;
+  PaceRecorder pace_recorder_;
   TimeLimit time_limit_;
   std::unique_ptr<CheckpointWriter> writer_;
   std::optional<double> recent_loss_;

@@ -97,6 +97,20 @@ SampleJob settle(const Prompt& prompt, const OpenedModel& opened, int64_t resolu
   return job;
 }
 
+std::string public_name(const fs::path& file) {
+  const fs::path last = (file.has_filename() ? file : file.parent_path()).filename();
+  return last.extension() == ".safetensors" || last.extension() == ".gguf" ? last.stem() : last;
+}
+
+Json sample_metadata(const SampleJob& job, const ModelInfo& info, const fs::path& model) {
+  Json metadata{{"prompt", job.text}};
+  if (job.negative) metadata["negative_prompt"] = *job.negative;
+  metadata.update({{"seed", job.seed}, {"sampler", job.sampler}, {"steps", job.steps}, {"cfg", job.guidance}});
+  if (!info.uses_negative_prompt && !job.negative) metadata["distilled"] = true;
+  metadata.update({{"width", job.size.width}, {"height", job.size.height}, {"model", public_name(model)}});
+  return metadata;
+}
+
 Tensor sample_latents(const Model& model, const SampleJob& job, const PromptSource& source, at::Device device,
                       const std::function<void()>& step_done) {
   const at::NoGradGuard no_grad;
