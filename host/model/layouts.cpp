@@ -45,6 +45,24 @@ std::map<std::string, Group> groups_of(const Network& network, Names names) {
   return groups;
 }
 
+/// Files may have either name.
+std::map<std::string, Group> all_groups_of(const Network& network) {
+  auto groups = groups_of(network, Names::declared);
+  groups.merge(groups_of(network, Names::original));
+  return groups;
+}
+
+/// `parts` are its members' values.
+LazyTensor stacked(const Group& group, const std::vector<LazyTensor>& parts) {
+  return {.shape = group.shape(), .type = parts[0].type, .make = [parts, form = group.form] {
+            Tensors rows;
+            for (const LazyTensor& part : parts) rows.push_back(part.make());
+            Tensor whole = rows.size() == 1 ? rows[0] : at::cat(rows);
+            if (form == Form::halves_swapped) return swap_halves(whole);
+            return form == Form::transposed ? whole.t() : whole;
+          }};
+}
+
 /// Undoes what a format does to shapes: one pads the sides, and ggml adds or drops sides of one.
 std::optional<FileTensor> in_shape(const FileTensor& tensor, const Shape& shape, bool from_gguf) {
   if (tensor.shape == shape) return tensor;
@@ -93,8 +111,7 @@ TensorMap parts_of(const WeightState& weight, const Tensor& whole) {
 FileTensors open_weights(const Network& network, const StoredTensors& stored) {
   const std::string where = (stored.files.size() == 1 ? stored.files[0] : stored.files.at(0).parent_path()).string();
   const auto declared = groups_of(network, Names::declared);
-  auto known = declared;
-  known.merge(groups_of(network, Names::original));
+  const auto known = all_groups_of(network);
 
   const bool from_gguf = is_gguf(MappedFile(stored.files[0]).bytes());
   FileTensors found;
@@ -137,15 +154,27 @@ LazyTensors to_original(const Network& network, const LazyTensors& declared) {
     std::vector<LazyTensor> parts;
     parts.reserve(group.members.size());
     for (const auto& member : group.members) parts.push_back(declared.at(member.name));
-    original[entry.first] = {.shape = group.shape(), .type = parts[0].type, .make = [parts, form = group.form] {
-                               Tensors rows;
-                               for (const LazyTensor& part : parts) rows.push_back(part.make());
-                               Tensor whole = rows.size() == 1 ? rows[0] : at::cat(rows);
-                               if (form == Form::halves_swapped) return swap_halves(whole);
-                               return form == Form::transposed ? whole.t() : whole;
-                             }};
+    original[entry.first] = stacked(group, parts);
   }
   return original;
+}
+
+LazyTensors as_stored(const Network& network, const StoredTensors& stored, const LazyTensors& declared) {
+  const auto groups = all_groups_of(network);
+  const auto is_given = [&](const WeightState::InFiles& member) { return declared.contains(member.name); };
+  LazyTensors tensors;
+  for (const auto& [name_in_file, shape] : stored.shapes) {
+    const auto name = network.spec.known_name ? network.spec.known_name(name_in_file) : name_in_file;
+    const auto group = name ? groups.find(*name) : groups.end();
+    if (group == groups.end() || std::ranges::none_of(group->second.members, is_given)) continue;
+    std::vector<LazyTensor> parts;
+    for (const WeightState::InFiles& member : group->second.members) {
+      const auto zeros = [sides = member.shape] { return at::zeros(sides); };
+      parts.push_back(is_given(member) ? declared.at(member.name) : LazyTensor{.shape = member.shape, .make = zeros});
+    }
+    tensors[name_in_file] = stacked(group->second, parts);
+  }
+  return tensors;
 }
 
 }  // namespace gesso

@@ -19,6 +19,9 @@ FileTensors open_weights(const Network& network, const StoredTensors& stored);
 /// From the network's tensors by their declared names.
 LazyTensors to_original(const Network& network, const LazyTensors& declared);
 
+/// Some declared tensors, laid out as those of `stored` that hold them, under its names. Their other rows are zero.
+LazyTensors as_stored(const Network& network, const StoredTensors& stored, const LazyTensors& declared);
+
 /// For `Original::Form::halves_swapped`, either way.
 inline Tensor swap_halves(const Tensor& x, int64_t axis = 0) {
   const Tensors halves = x.chunk(2, axis);

@@ -88,6 +88,12 @@ std::string kohya_key(const Network& network, const LinearSite& layer, const std
                             network.adapter_paths == AdapterPaths::declared ? path : original_path(network, path)));
 }
 
+std::string diffusers_key(const Network& network, const std::string& path) {
+  if (network.adapter_paths == AdapterPaths::original) return "diffusion_model." + original_path(network, path);
+  const std::string& omitted = network.spec.omitted_in_adapters;
+  return concat(network.spec.folder, ".", path.substr(path.starts_with(omitted) ? omitted.size() : 0));
+}
+
 AdapterKey split_key(const std::string& key, const std::map<std::string, std::string>& suffixes) {
   AdapterKey found{.stem = key};
   for (const auto& [spelling, usual] : suffixes) {
@@ -97,8 +103,8 @@ AdapterKey split_key(const std::string& key, const std::map<std::string, std::st
   return found;
 }
 
-KeyIndex::KeyIndex(const OpenedModel& opened) {
-  for (const auto& network : opened.networks()) {
+KeyIndex::KeyIndex(const std::vector<std::shared_ptr<Network>>& networks) {
+  for (const auto& network : networks) {
     if (!network->spec.adapter_prefix.empty()) networks_.push_back(names_in(*network));
   }
 }
@@ -156,8 +162,10 @@ std::vector<KeyPlace> KeyIndex::find(const std::string& stem, const std::string&
   constexpr size_t longest_stem = 1000;
   const std::string name = underscored(stem);
   std::vector<KeyPlace> found = find_exactly(concat(name, "_", tensor));
+  const bool may_end_so =
+      name.size() <= longest_stem && (name.ends_with('_') || name.find("_lora") != std::string::npos);
   for (const auto& [ending, usual] : path_endings()) {
-    if (!found.empty() || name.size() > longest_stem) break;
+    if (!found.empty() || !may_end_so) break;
     found = find_exactly(concat(std::regex_replace(name, ending, usual), "_", tensor));
   }
   return found;

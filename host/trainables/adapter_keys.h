@@ -17,6 +17,9 @@ std::string original_path(const Network& network, const std::string& path);
 /// For the original layout's whole matrix; or for one declared `part` of it, as OneTrainer names those.
 std::string kohya_key(const Network& network, const LinearSite& layer, const std::string& part = "");
 
+/// For the declared `path` of a layer, or of one part of it.
+std::string diffusers_key(const Network& network, const std::string& path);
+
 struct AdapterKey {
   std::string stem;    ///< as in the file
   std::string suffix;  ///< as kohya or ComfyUI would have it; empty if it is not known
@@ -36,7 +39,7 @@ struct KeyPlace {
 /// Knows each weight of a model by all its names: declared or original, with dots or underscores, after any prefix.
 class KeyIndex {
  public:
-  explicit KeyIndex(const OpenedModel& opened);
+  explicit KeyIndex(const std::vector<std::shared_ptr<Network>>& networks);
 
   /// What a stem may mean, if `tensor` is "weight" or "bias". There are several if a fused matrix has its part's name.
   std::vector<KeyPlace> find(const std::string& stem, const std::string& tensor) const;

@@ -22,12 +22,6 @@ void write_kohya_form(const fs::path& path, const OpenedModel& opened, at::Scala
   write_safetensors(path, lazily(tensors, type), metadata);
 }
 
-std::string diffusers_key(const Network& network, const std::string& path) {
-  if (network.adapter_paths == AdapterPaths::original) return "diffusion_model." + original_path(network, path);
-  const std::string& omitted = network.spec.omitted_in_adapters;
-  return concat(network.spec.folder, ".", path.substr(path.starts_with(omitted) ? omitted.size() : 0));
-}
-
 /// Fused matrices are split, and alpha / rank is folded into the up matrices.
 void write_diffusers_form(const fs::path& path, const OpenedModel& opened, at::ScalarType type,
                           const Metadata& metadata) {

@@ -42,7 +42,8 @@ LazyTensors current_weights(const OpenedModel& opened, const Network& network, a
   return tensors;
 }
 
-/// diffusers would look for a part that the index lists, so one that the run left out must be null.
+}  // namespace
+
 std::string index_of_parts(const std::string& index, const fs::path& folder) {
   Json parts = parse_json(index, "model_index.json");
   for (const auto& [name, value] : parts.items()) {
@@ -51,8 +52,6 @@ std::string index_of_parts(const std::string& index, const fs::path& folder) {
   }
   return to_text(parts, 2) + "\n";
 }
-
-}  // namespace
 
 void write_model_folder(const fs::path& folder, const OpenedModel& opened, at::ScalarType type) {
   const ModelSource& source = opened.source();

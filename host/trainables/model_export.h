@@ -9,6 +9,9 @@ namespace gesso {
 
 void write_model_folder(const fs::path& folder, const OpenedModel& opened, at::ScalarType type);
 
+/// diffusers would look for a part that model_index.json lists, so one that `folder` lacks becomes null.
+std::string index_of_parts(const std::string& index, const fs::path& folder);
+
 /// For its diffusers class's from_pretrained.
 void write_side_network(const fs::path& folder, const OpenedModel& opened, at::ScalarType type);
 

@@ -35,6 +35,11 @@ void PeftConfig::damaged(const std::exception& error) const {
   fail("The PEFT config of ", file_, " is damaged (", error.what(), "). Download the adapter again.");
 }
 
+std::string PeftConfig::folder_of(const std::string& stem) const {
+  const std::string word = stem.substr(0, stem.find('.'));
+  return keys_.contains(word + ".r") || keys_.contains(word + ".lora_alpha") ? word : "";
+}
+
 // A pipeline saves each network's config with the folder before its keys, and a single network saves them bare.
 void PeftConfig::apply(StoredUpdate& update, const std::string& stem, const std::string& folder) const {
   const auto get = [&](const std::string& name) {

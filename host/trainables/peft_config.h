@@ -16,6 +16,9 @@ class PeftConfig {
   /// Gives an update, which is for the network in `folder`, its alpha and rank. Without a config it does nothing.
   void apply(StoredUpdate& update, const std::string& stem, const std::string& folder) const;
 
+  /// The first word of a stem, if the config has settings for a network of that name. Otherwise it is empty.
+  std::string folder_of(const std::string& stem) const;
+
  private:
   [[noreturn]] void damaged(const std::exception& error) const;
 

@@ -152,10 +152,11 @@ std::unique_ptr<TextEncoder> text_encoder(ModelFiles& files, const Options& opti
                                    .tokenizer_on_hub = concat(hub_id, "/tokenizer"),
                                    .adapter_prefix = "lora_te"},
                                   files, options, networks);
-  config.require("source_dim", config.size("source_dim", 1024), parts::qwen_width(files), "the text encoder");
-  return std::make_unique<ConditionedText>(
+  auto text = std::make_unique<ConditionedText>(
       std::move(qwen), Tokenizer::t5(files.tokenizer("t5_tokenizer", {concat(hub_id, "/t5_tokenizer")})),
       networks.add(conditioner_spec()), config);
+  config.require("source_dim", config.size("source_dim", 1024), parts::qwen_width(files), "the text encoder");
+  return text;
 }
 
 }  // namespace anima
