@@ -1,10 +1,13 @@
 """The page of `gesso serve`, in Chromium. Buttons are pressed by keyboard."""
 
+import base64
 import json
+import tomllib
 
 import pytest
+from PIL import Image
 from safetensors.numpy import load_file
-from support import column
+from support import column, files_in
 from tasks import add_partners
 
 from tools.page import find_chromium, open_browser
@@ -12,6 +15,7 @@ from tools.programs import ROOT, read_metrics
 
 pytestmark = pytest.mark.skipif(not find_chromium(), reason="chromium and chromedriver are not installed")
 CHOSEN = {"model.path": "model", "data.0.path": "photos", "output.name": "cat", "train.device": "cpu"}
+MARKUP = "<img src=x onerror=alert(1)><b>bold"
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +35,124 @@ def page(browser, server):
     yield browser
     browser.driver.get("about:blank")
     assert [line for line in browser.driver.get_log("browser") if line["source"] != "network"] == []
+
+
+def value_of(page, key):
+    return page.find(f"[id='{key}']").get_property("value")
+
+
+def drop(page, files):
+    script = """const dataTransfer = new DataTransfer();
+        for (const [name, data] of arguments[1])
+            dataTransfer.items.add(new File([Uint8Array.from(atob(data), (one) => one.charCodeAt(0))], name));
+        arguments[0].dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));"""
+    encoded = [[name, base64.b64encode(data).decode()] for name, data in files.items()]
+    page.driver.execute_script(script, page.find(".drop"), encoded)
+
+
+def test_from_dropped_images_to_a_resized_export_with_markup_as_text(project, page, downloads):
+    files = files_in(project.photos) | {"notes.md": b"a cat"}
+    del files["coffee.txt"]
+    drop(page, files)
+    page.find("[role=status]", "Uploaded 11 files. notes.md is neither")
+    [dataset] = project.folder.glob("uploads/*")
+    assert (files_in(dataset) | {"notes.md": b"a cat"}, value_of(page, "data.0.path")) == (files, str(dataset))
+    (dataset / f"{MARKUP}.md").touch()
+    page.fill({"output.name": MARKUP, "sample.prompts": MARKUP, "sample.steps": 2, "train.device": "cpu"})
+    page.fill({"train.steps": 4, "output.save_every": 2, "adapter.rank": 4, "data.0.holdout": 1, "model.path": "model"})
+
+    page.press("Dataset")
+    page.find(".excluded", MARKUP)
+    assert len(page.all(".crop")) == 6
+    page.until(lambda: page.find(".frame img").get_property("naturalWidth") == 320)
+    page.press("No caption 1")
+    page.press("Add caption")
+    page.find(".picture textarea").send_keys(MARKUP)
+    page.press("Save caption")
+    page.find(".caption", MARKUP)
+    assert (dataset / "coffee.txt").read_text().strip() == MARKUP
+    assert not page.all("main b")
+
+    page.press("New run")
+    page.press("Start training")
+    page.find("h1", "finished")
+    for selector in ("h1", ".samples th", ".exports", "pre"):
+        page.find(selector, MARKUP)
+    assert [one.text for one in page.all(".samples th[scope=col]")] == ["Before training", "Step 4", "Step 2"]
+    run = project.folder / "runs" / MARKUP
+    _, best = min((line["holdout_loss"], line["step"]) for line in read_metrics(run) if "holdout_loss" in line)
+    assert {one.text for one in page.all("a:has(+ .lowest)")} == {
+        f"{MARKUP}-{best:06}{form}.safetensors" for form in ("", ".diffusers")
+    }
+
+    page.fill({"grid-strengths": "0.5, much"})
+    page.press("Draw a grid")
+    page.find("#grid-status", "should be a list of numbers")
+    page.fill({"grid-strengths": "0.5, 1"})
+    page.press("Draw a grid")
+    page.find("#grid-status .busy")
+    page.driver.refresh()
+    page.find(".sheet", f"is that of step {best}")
+    page.until(lambda: page.find(".sheet img").get_property("naturalWidth") == Image.open(run / "grids/grid.png").width)
+    assert value_of(page, "grid-strengths") == "0.5, 1"
+
+    page.find(f"[aria-label='Inspect or resize {MARKUP}-000004.safetensors']").send_keys(" ")
+    page.find("dialog .facts", "4, alpha 4")
+    assert not page.all("b")
+    page.fill({"resize-rank": 1})
+    page.press("Resize")
+    page.find("#resize-status", "of the update")
+    page.press(f"{MARKUP}-000004-rank1")
+    file = page.until(lambda: next(downloads.glob("*rank1.safetensors"), None))
+    assert file.read_bytes() == (run / f"resized/{MARKUP}-000004-rank1.safetensors").read_bytes()
+    assert {len(value) for name, value in load_file(file).items() if "lora_down" in name} == {1}
+
+
+def test_a_run_is_extended_removed_put_back_and_cloned(project, page):
+    project.train({"sample.prompts": ["a dog"], "sample.steps": 1, "output.save_every": 2, "adapter.rank": 3})
+    Image.new("RGB", (64, 64)).save(project.run / "samples/cat-000002-1.png")  # as earlier releases wrote it
+    config = project.run / "config.toml"
+    config.write_text(config.read_text().replace("a dog", "a heron"))
+    page.press("Runs")
+    page.press("run")
+    page.press("Extend")
+    page.fill({"extend-count": 2})
+    page.press("Train on")
+    page.find("#step", "6 of 6")
+    page.find("h1", "finished")
+    page.until(lambda: len(page.all(".samples img")) == 4)
+    labels = [image.get_attribute("alt") for image in page.all(".samples img")]
+    assert labels == ["a heron, at step 6", "a dog, at step 0", "a dog, at step 4", "Prompt 1, at step 2"]
+
+    page.press("Remove")
+    page.find("main", "There are none yet")
+    page.press("Put back")
+    page.press("run")
+    page.press("Clone")
+    page.find("#updates", "6")
+    keys = ("output.name", "adapter.rank", "train.steps", "sample.prompts", "data.0.holdout")
+    assert [value_of(page, key) for key in keys] == ["run-2", "3", "6", "a heron", ""]
+    assert not page.all(".why:not(:empty)")
+
+
+def test_the_form_suggests_what_init_does_and_finds_other_trainers_names(project, page):
+    project.gesso("init", "fresh", "--model", "model", "--data", "photos")
+    written = tomllib.loads((project.folder / "fresh/gesso.toml").read_text())
+    page.fill({"optimizer.lr": "0.00123"} | CHOSEN)
+    page.find("#updates")
+    page.find("[id='train.steps-why']", "Suggested")
+    assert value_of(page, "train.steps") == str(written["train"]["steps"])
+    assert value_of(page, "optimizer.lr") == "0.00123"
+
+    page.fill({"find": "--gradient-accumulation-steps"})
+    page.find("#found", "kohya")
+    page.press("train.accumulation")
+    assert page.driver.switch_to.active_element.get_attribute("id") == "train.accumulation"
+    page.fill({"data.0.resolution": "32, 64", "adapter.name": "none"})
+    page.find("#plan .warning", "optimizer.lr")
+    page.press("See the TOML")
+    shown = tomllib.loads(page.find("dialog pre").text)
+    assert (shown["data"][0]["resolution"], shown["optimizer"]["lr"]) == ([32, 64], 0.00123)
 
 
 def test_from_an_empty_page_to_a_downloaded_lora(project, page, downloads):
@@ -85,6 +207,8 @@ def test_two_ranks_fsdp_and_autotune_on_mixed_buckets_and_two_runs_on_one_chart(
     for name in ("cat", "run"):
         page.until(lambda name=name: page.find(f"[aria-label='Compare {name}']").send_keys(" ") or True)
     page.until(lambda: len(page.all("#comparison figure:first-child polyline")) == 2)
+    page.find(".differences tr", "adapter.name none lora")
+    page.find(".differences tr", "Steps done 3 4")
 
 
 def test_a_run_on_a_gpu_shows_all_that_the_allocator_holds(project, page):
@@ -110,7 +234,7 @@ def test_an_outside_plugins_options_appear_and_an_import_fills_the_form(page):
     page.press("Import a config")
     page.find("#import-file").send_keys(str(ROOT / "tests/foreign/kohya/gui.json"))
     page.find("dialog pre", "factor -> adapter.factor = 8")
-    assert page.find("[id='train.epochs']").get_property("value") == "6"
+    assert value_of(page, "train.epochs") == "6"
 
 
 def test_objectives_and_adapter_kinds_bring_their_options_and_take_them_away(page):
@@ -143,19 +267,6 @@ def test_pairs_are_shown_side_by_side_and_an_embedding_can_be_added(project, pag
     page.find("dialog pre", '[[embeddings]]\ntoken = "<mochi>"')
 
 
-def test_dropped_files_become_the_dataset(project, page):
-    script = """const dataTransfer = new DataTransfer();
-        for (const name of ["a.txt", "notes.md"]) dataTransfer.items.add(new File(["a cat"], name));
-        arguments[0].dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));"""
-    page.driver.execute_script(script, page.find(".drop"))
-    page.find("[role=status]", "Uploaded 1 file. notes.md is neither")
-    [caption] = project.folder.glob("uploads/*/*")
-    assert (caption.read_text(), str(caption.parent)) == (
-        "a cat",
-        page.find("[id='data.0.path']").get_property("value"),
-    )
-
-
 def test_a_failed_run_shows_its_cause(project, page):
     weights = project.model / "transformer/diffusion_pytorch_model.safetensors"
     weights.write_bytes(weights.read_bytes()[:100_000])
@@ -169,22 +280,3 @@ def test_without_the_token_there_is_no_page(page, server):
     page.driver.delete_all_cookies()
     page.driver.get(server.address.split("?")[0])
     page.find("body", "The token is missing")
-
-
-def test_markup_is_shown_as_text(project, page):
-    markup = "<img src=x onerror=alert(1)><b>bold"
-    (project.photos / "coffee.txt").write_text(markup)
-    (project.photos / f"{markup}.md").touch()
-    page.fill(CHOSEN | {"output.name": markup, "sample.prompts": markup, "train.steps": 1})
-    page.press("Dataset")
-    page.find(".caption", markup)
-    page.find(".excluded", markup)
-    assert len(page.all(".crop")) == 6
-    page.until(lambda: page.find(".frame img").get_property("naturalWidth") == 320)
-    assert not page.all("main b")
-    page.press("New run")
-    page.press("Start training")
-    page.find("h1", "finished")
-    for selector in ("h1", ".samples th", ".exports", "pre"):
-        page.find(selector, markup)
-    assert not page.all("main b")

@@ -1,15 +1,10 @@
 #include "web/form.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include "checkpoint/run_folder.h"
 #include "config/check.h"
 #include "config/schema.h"
 #include "files/child.h"
-#include "files/mapped_file.h"
+#include "files/scratch.h"
 #include "hub/repository.h"
 #include "import/import.h"
 #include "import/reading.h"
@@ -20,13 +15,14 @@
 namespace gesso::web {
 namespace {
 
-Json options_json(const std::vector<Option>& options) {
+Json options_json(const std::vector<Option>& options, const std::string& table = "") {
   constexpr std::array types{"boolean", "integer",  "number", "text", "path", "numbers",
                              "texts",   "interval", "bytes",  "size", "paths"};
   Json list = Json::array();
   for (const Option& option : options) {
     list.push_back({{"name", option.name},
                     {"type", types.at(static_cast<size_t>(option.type))},
+                    {"list", takes_list(table, option)},
                     {"default", to_json(option.fallback)},
                     {"words", option.words},
                     {"help", option.help}});
@@ -38,7 +34,7 @@ Json make_schema(Catalog& catalog) {
   Json tables;
   for (const TableSchema& table : host_schema())
     tables[table.name] = {
-        {"options", options_json(table.options)}, {"plugins", Json::object()}, {"repeats", table.repeats}};
+        {"options", options_json(table.options, table.name)}, {"plugins", Json::object()}, {"repeats", table.repeats}};
   for (const std::string& kind : kind::all) {
     Json& table = tables[kind::table_of(kind)];
     table["selector"] = kind == kind::family ? "family" : "name";
@@ -71,22 +67,6 @@ std::string key_at(const Document& document, const std::string& origin) {
   return "";
 }
 
-/// A file that only this process and its children see.
-class Scratch {
- public:
-  Scratch() : number_(memfd_create("scratch", MFD_CLOEXEC)) {}
-  ~Scratch() { close(number_); }
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-
-  fs::path path() const { return concat("/proc/", getpid(), "/fd/", number_); }
-  Descriptor open() const { return {path(), O_WRONLY}; }
-  std::string contents() const { return std::string(MappedFile(path()).bytes()); }
-
- private:
-  int number_;
-};
-
 }  // namespace
 
 Form::Form(const Roots& roots, Catalog& catalog, std::vector<std::string> flags)
@@ -118,7 +98,6 @@ void Form::change_paths(Json& value, const std::string& key, const fs::path& bas
 }
 
 Form::Checked Form::check(Json settings) const {
-  if (!settings.is_object()) fail("The settings should be a JSON object.");
   change_paths(settings, "", roots_.first(), [&](const fs::path& path) {
     return roots_.confined(import::is_windows_path(path) ? import::portable_path(path) : path.string());
   });
@@ -145,26 +124,23 @@ Form::Checked Form::check(Json settings) const {
 Json Form::plan(const Checked& checked) const {
   const std::scoped_lock lock(planning_);
   const Scratch config;
-  const Scratch printed;
-  const Scratch logged;
   config.open().write(checked.toml);
   std::vector<std::string> words = flags_;
   words.insert(words.end(), {"plan", "--json", config.path()});
-  int status = 0;
-  waitpid(start_gesso(words, printed.open(), logged.open()), &status, 0);
+  const auto [status, printed, logged] = run_gesso(words);
 
   Json result{{"toml", checked.toml}, {"warnings", Json::array()}};
-  for (const std::string& line : split(logged.contents(), "\n")) {
+  for (const std::string& line : split(logged, "\n")) {
     if (line.starts_with("warning: ")) result["warnings"].push_back(line.substr(line.find(' ') + 1));
   }
-  if (!printed.contents().empty()) result["plan"] = Json::parse(printed.contents());
+  if (!printed.empty()) result["plan"] = Json::parse(printed);
   if (status == 0) return result;
-  std::string error = last_error(logged.contents());
+  std::string error = last_error(logged);
   if (const size_t end = error.find(": "); error.starts_with(config.path().string())) {
     result["key"] = key_at(Document(config.path(), checked.toml), error.substr(0, end));
     error.erase(0, end + 2);
   }
-  result["error"] = error.empty() ? concat("Planning ended with status ", exit_status(status), ".") : error;
+  result["error"] = error.empty() ? concat("Planning ended with status ", status, ".") : error;
   return result;
 }
 

@@ -34,8 +34,17 @@ class Form {
   /// The "images" with their buckets, crops and captions, and the "excluded" files.
   Json dataset(const Checked& checked) const;
 
+  /// `action` is "edit", "replace" or "undo". The request has the "settings", and what that action needs.
+  Json change_captions(const std::string& action, const Json& request) const;
+
   /// The "settings" in a config of Gesso's or of another trainer's, and for those a "report".
   Json import(const std::string& text, const fs::path& file) const;
+
+  /// The settings of a run, without those that are at their defaults, and under a name of their own.
+  Json clone(const fs::path& run) const;
+
+  /// What `gesso init` would choose: by dotted keys, a "value" and its "reason".
+  Json suggest(const Checked& checked) const;
 
  private:
   /// Each path among the settings at `key`, but for hub ids and words such as "auto".

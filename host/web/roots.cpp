@@ -94,4 +94,11 @@ fs::path Roots::upload(const std::string& dataset, const std::string& name, std:
   return folder;
 }
 
+fs::path unused_file(const fs::path& stem, const std::string& ending) {
+  fs::path file = stem.string() + ending;
+  for (int number = 2; fs::exists(fs::symlink_status(file)); ++number)
+    file = concat(stem.string(), "-", number, ending);
+  return file;
+}
+
 }  // namespace gesso::web

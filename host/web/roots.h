@@ -32,4 +32,7 @@ class Roots {
   std::vector<fs::path> folders_;
 };
 
+/// STEM + ENDING if there is no such file, or else the first free one of STEM-2 + ENDING and so on.
+fs::path unused_file(const fs::path& stem, const std::string& ending);
+
 }  // namespace gesso::web

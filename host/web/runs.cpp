@@ -8,7 +8,10 @@
 #include "checkpoint/run_status.h"
 #include "files/atomic_write.h"
 #include "files/child.h"
+#include "report/run_reader.h"
 #include "util/outcome.h"
+#include "web/bin.h"
+#include "web/jobs.h"
 #include "web/run_view.h"
 #include "web/server.h"
 
@@ -17,10 +20,20 @@ namespace {
 
 constexpr int deepest_run = 4;
 constexpr size_t most_folders = 20'000;
+constexpr int64_t most_added = 1'000'000'000;
 
 std::string state_of(const fs::path& folder) { return run_status(folder)["state"]; }
 
+void require_idle(const fs::path& folder, const char* what) {
+  if (const std::string state = state_of(folder); state == "running" || state == "queued")
+    throw Refusal(409, concat("The run is ", state, ", so it cannot ", what, ". Stop it first."));
+}
+
 }  // namespace
+
+fs::path config_of(const fs::path& folder) {
+  return folder / (fs::exists(folder / "config.toml") ? "config.toml" : "gesso.toml");
+}
 
 std::set<fs::path> Runs::find() const {
   std::set<fs::path> found;
@@ -52,6 +65,7 @@ Json Runs::list() const {
 fs::path Runs::folder_of(const std::string& path) const {
   fs::path folder = roots_.confined(path);
   if (!is_run(folder)) throw Refusal(404, path + " is not a run's folder.");
+  if (is_in_bin(folder)) throw Refusal(404, path + " is in the bin. Put it back first.");
   return folder;
 }
 
@@ -63,8 +77,14 @@ void Runs::add(const fs::path& folder, const std::string& toml) {
   enqueue(folder);
 }
 
-void Runs::enqueue(const fs::path& folder) {
-  write_status(folder, {{"state", "queued"}, {"since", std::chrono::system_clock::now().time_since_epoch().count()}});
+void Runs::enqueue(const fs::path& folder, const Json& length) {
+  Json status{{"state", "queued"}, {"since", std::chrono::system_clock::now().time_since_epoch().count()}};
+  if (!length.empty()) status["length"] = length;
+  write_status(folder, status);
+  wake_queue(folder);
+}
+
+void Runs::wake_queue(const fs::path& folder) {
   added_.insert(folder);
   may_have_queue_ = true;
   tend();
@@ -81,19 +101,87 @@ void Runs::ask(const fs::path& folder, const std::string& what) {
   what == "stop" && children_.contains(folder) ? void(kill(children_[folder], SIGTERM)) : leave_request(folder, what);
 }
 
+void Runs::extend(const fs::path& folder, const Json& more) {
+  const std::scoped_lock lock(mutex_);
+  require_idle(folder, "be extended");
+  if (more.contains("steps") == more.contains("epochs")) fail("Give either steps or epochs, to say how many more.");
+  const Json run = run_summary(folder);
+  if (!run["updates"].is_number() || !run["updates_per_epoch"].is_number())
+    throw Refusal(409, "The run has not begun, so it cannot be extended. Resume it, or clone it.");
+  const bool by_epochs = more.contains("epochs");
+  const int64_t count = count_in(more, by_epochs ? "epochs" : "steps", most_added);
+  const Json epochs = read_or_empty(config_of(folder)).value(Json::json_pointer("/train/epochs"), Json());
+  if (by_epochs && epochs.is_number()) return enqueue(folder, {{"epochs", epochs.get<int64_t>() + count}});
+  const int64_t steps = std::max(run["updates"].get<int64_t>(), run["step"].get<int64_t>());
+  enqueue(folder, {{"steps", steps + count * (by_epochs ? run["updates_per_epoch"].get<int64_t>() : 1)}});
+}
+
+fs::path Runs::remove(const fs::path& folder) {
+  const std::scoped_lock lock(mutex_);
+  require_idle(folder, "be removed");
+  for (const char* kind : job_kinds) {
+    if (RunJob(roots_, folder, kind).is_pending())
+      throw Refusal(409,
+                    concat("The run's ", kind, " is not done. Wait for it or cancel it, and remove the run then."));
+  }
+  reap();
+  return move_to_bin(roots_, folder);
+}
+
+fs::path Runs::restore(const std::string& path) {
+  const std::scoped_lock lock(mutex_);
+  return *added_.insert(put_back(roots_, roots_.confined(path))).first;
+}
+
+void Runs::add_job(const fs::path& folder, const std::string& kind, const Json& request) {
+  const std::scoped_lock lock(mutex_);
+  const RunJob job(roots_, folder, kind);
+  if (job.is_pending()) throw Refusal(409, concat("The run's last ", kind, " is not done. Wait for it, or cancel it."));
+  if (kind == "export") require_idle(folder, "export a checkpoint");
+  if (kind != "grid") return jobs_.push_back(job.start(request, flags_));
+  job.enqueue(request);
+  wake_queue(folder);
+}
+
+void Runs::cancel_job(const fs::path& folder, const std::string& kind) {
+  const std::scoped_lock lock(mutex_);
+  RunJob(roots_, folder, kind).cancel();
+}
+
+Json Runs::adapter_info(const fs::path& file) const {
+  std::vector<std::string> words = flags_;
+  words.insert(words.end(), {"adapter", "info", file, "--json"});
+  const auto [status, printed, logged] = run_gesso(words);
+  if (status == 0) return Json::parse(printed);
+  const std::string error = last_error(logged);
+  throw Refusal(422, error.empty() ? concat("Reading it ended with status ", status, ".") : error);
+}
+
 void Runs::start(const fs::path& folder) {
+  std::vector<std::string> words = flags_;
+  words.insert(words.end(), {"train", config_of(folder), "--set", "output.dir=" + to_text(folder.string())});
+  const Json length = read_status(folder).value("length", Json());
+  for (const char* unit : {"steps", "epochs"}) {
+    if (length.contains(unit)) words.insert(words.end(), {"--set", concat("train.", unit, "=", to_text(length[unit]))});
+  }
   for (const char* stale : {"stop", "save", "sample"}) take_request(folder, stale);
   const Descriptor console(folder / "console.log", O_RDWR | O_CREAT | O_TRUNC | O_NOFOLLOW);
   mark_alive(console);
   write_status(folder, {{"state", "running"}});
-  std::vector<std::string> words = flags_;
-  words.insert(words.end(), {"train", folder / (fs::exists(folder / "config.toml") ? "config.toml" : "gesso.toml"),
-                             "--set", "output.dir=" + to_text(folder.string())});
   children_[folder] = start_gesso(words, console, console);
 }
 
-void Runs::tend() {
-  const std::scoped_lock lock(mutex_);
+void Runs::start_grid(const fs::path& folder) {
+  const RunJob grid(roots_, folder, "grid");
+  try {
+    jobs_.push_back(grid.start(grid.status()["request"], flags_));
+  } catch (const std::exception& error) {
+    grid.give_up(error.what());
+  }
+}
+
+void Runs::reap() {
+  std::erase_if(jobs_, [](pid_t child) { return waitpid(child, nullptr, WNOHANG) != 0; });
   for (const auto& [folder, child] : std::map(children_)) {
     int status = 0;
     if (waitpid(child, &status, WNOHANG) == 0) continue;
@@ -104,15 +192,25 @@ void Runs::tend() {
                              ? Json{{"state", "stopped"}}
                              : Json{{"state", "failed"}, {"message", cause_of_failure(folder)}});
   }
+}
+
+void Runs::tend() {
+  const std::scoped_lock lock(mutex_);
+  reap();
   if (!may_have_queue_ || !children_.empty()) return;
-  std::map<int64_t, fs::path> queue;
+  std::map<int64_t, fs::path> runs;
+  std::map<int64_t, fs::path> grids;
   for (const fs::path& folder : find()) {
-    const Json status = run_status(folder);
-    if (status["state"] == "running") return;
-    if (status["state"] == "queued") queue.emplace(status.value("since", int64_t{0}), folder);
+    const Json run = run_status(folder);
+    Json grid = RunJob(roots_, folder, "grid").status();
+    if (run["state"] == "running" || grid["state"] == "running") return;
+    if (run["state"] == "queued") runs.emplace(run.value("since", int64_t{0}), folder);
+    if (grid["state"] == "queued") grids.emplace(grid.value("since", int64_t{0}), folder);
   }
-  may_have_queue_ = !queue.empty();
-  if (may_have_queue_) start(queue.begin()->second);
+  may_have_queue_ = !runs.empty() || !grids.empty();
+  if (!grids.empty()) return start_grid(grids.begin()->second);
+  // An export holds the folder's lock.
+  if (!runs.empty() && !RunJob(roots_, runs.begin()->second, "export").is_running()) start(runs.begin()->second);
 }
 
 }  // namespace gesso::web

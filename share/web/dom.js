@@ -34,6 +34,10 @@ export function showChanged(element, data, build) {
 
 export const button = (label, onclick, attributes = {}) => h("button", { type: "button", onclick, ...attributes }, label);
 
+/** A control under its label. */
+export const labelled = (label, control, help) =>
+  h("div", { class: "field" }, h("label", { for: control.id }, label), h("div", { class: "row" }, control), h("p", { class: "help" }, help));
+
 export const facts = (rows) =>
   h("dl", { class: "facts" }, rows.filter(Boolean).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
 

@@ -6,15 +6,17 @@ import { pickPath } from "./picker.js";
 
 const asText = (value) => (Array.isArray(value) ? value.join(", ") : String(value ?? ""));
 
+const promptOf = (entry) => entry.prompt ?? entry;
+
 /** What does not parse stays text, so that the plan can say what is wrong with it. */
-function parse(text, { type }) {
+function parse(text, { type, list }) {
   const numeric = (part) => (part !== "" && Number.isFinite(Number(part)) ? Number(part) : part);
-  const parts = () => text.split(",").map((part) => part.trim()).filter(Boolean);
+  const parts = () => (list ? text.replace(/^\[|\]$/g, "") : text).split(",").map((part) => part.trim()).filter(Boolean);
   if (text === "") return undefined;
   if (type === "boolean") return text === "auto" ? text : text === "true";
-  if (type === "numbers") return parts().map(numeric);
+  if (type === "numbers" || (list && parts().length > 1)) return parts().map(numeric);
   if (type === "texts" || type === "paths") return parts();
-  return ["integer", "number", "interval"].includes(type) ? numeric(text) : text;
+  return ["integer", "number", "interval"].includes(type) ? numeric(list ? (parts()[0] ?? text) : text) : text;
 }
 
 function select(key, option, set) {
@@ -30,17 +32,24 @@ function select(key, option, set) {
 
 /** Imported prompts have sizes and seeds of their own, which they keep while their text stays. */
 function prompts(key, set) {
-  const given = draft.read(key) ?? [];
-  const textOf = (entry) => entry.prompt ?? entry;
+  let given = draft.read(key) ?? [];
+  const onfocus = () => {
+    given = draft.read(key) ?? [];
+  };
   const oninput = ({ target }) => {
     const unused = [...given];
     const entries = target.value.split("\n").filter((line) => line.trim()).map((line) => {
-      const index = unused.findIndex((entry) => textOf(entry) === line);
+      const index = unused.findIndex((entry) => promptOf(entry) === line);
       return index < 0 ? line : unused.splice(index, 1)[0];
     });
     set(entries.length ? entries : undefined);
   };
-  return h("textarea", { rows: 3, oninput }, given.map(textOf).join("\n"));
+  return h("textarea", { rows: 3, onfocus, oninput }, given.map(promptOf).join("\n"));
+}
+
+function reasonFor(key) {
+  const reason = draft.suggestion(key)?.reason;
+  return reason ? `Suggested: ${reason}` : "";
 }
 
 function control(key, option, set) {
@@ -55,16 +64,31 @@ function control(key, option, set) {
   });
 }
 
+/** Brings a field up to date with what is suggested for it. One that the user has set is left alone. */
+export function showSuggestion(key, option) {
+  const [input, why] = [document.getElementById(key), document.getElementById(`${key}-why`)];
+  if (!input) return;
+  why.textContent = reasonFor(key);
+  if (draft.isChosen(key)) return;
+  const value = draft.read(key) ?? (input.tagName === "SELECT" ? option.default : undefined);
+  const text = option.type === "prompts" ? (value ?? []).map(promptOf).join("\n") : asText(value);
+  if (input.value === text) return;
+  input.value = text;
+  if (document.activeElement === input) input.select?.(); // so that typing replaces it
+}
+
 /** `changed` hears of each edit. Without a `label`, the option's own name is shown. */
 export function field(key, option, changed, label) {
   const set = (value) => {
     const cleared = document.getElementById(draft.write(key, value));
     if (cleared) cleared.value = "";
+    why.textContent = "";
     changed(key);
   };
+  const why = h("p", { id: `${key}-why`, class: "help why" }, reasonFor(key));
   const input = control(key, option, set);
   input.id = key;
-  input.setAttribute("aria-describedby", `${key}-error ${key}-help`);
+  input.setAttribute("aria-describedby", `${key}-error ${key}-why ${key}-help`);
   const browse = () =>
     pickPath(option.type === "paths" ? "" : input.value, (path) => {
       input.value = option.type === "paths" && input.value ? `${input.value}, ${path}` : path;
@@ -76,6 +100,7 @@ export function field(key, option, changed, label) {
     h("label", { for: key, title: key }, label ?? h("code", {}, option.name)),
     h("div", { class: "row" }, input, option.type.startsWith("path") && button("Browse", browse, { "aria-label": `Browse for ${key}` })),
     h("p", { id: `${key}-error`, class: "error", role: "alert" }),
+    why,
     h("p", { id: `${key}-help`, class: "help" }, option.help),
   );
 }

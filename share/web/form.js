@@ -2,7 +2,7 @@
 
 import { button, h, show } from "./dom.js";
 import * as draft from "./draft.js";
-import { field } from "./field.js";
+import { field, showSuggestion } from "./field.js";
 
 const FIRST = {
   "What to train": { "model.path": "Model", "data.0.path": "Images", "data.0.trigger": "Trigger phrase", "data.0.resolution": "Resolution", "output.name": "Name" },
@@ -44,6 +44,13 @@ function titleOf(prefix) {
   return index ? `${name === "data" ? "Dataset" : "Embedding"} ${Number(index) + 1}` : name[0].toUpperCase() + name.slice(1);
 }
 
+const others = (options) => [...options].filter(([key]) => !Object.values(FIRST).some((group) => key in group));
+
+function countTag(options) {
+  const count = others(options).filter(([key, option]) => draft.read(key) !== undefined && draft.read(key) !== option.default).length;
+  return count > 0 && h("span", { class: "tag" }, `${count} set`);
+}
+
 export class Form {
   element = h("form", { onsubmit: (event) => event.preventDefault() });
   #tables;
@@ -60,7 +67,7 @@ export class Form {
     if (key === `${name}.${this.#tables[name].selector}`) {
       // The last plugin's options would be refused by this one.
       const known = new Map(sections(this.#tables)).get(name);
-      for (const old of draft.keys()) if (old.startsWith(`${name}.`) && !known.has(old)) draft.write(old, undefined);
+      for (const old of draft.keys()) if (old.startsWith(`${name}.`) && !known.has(old)) draft.forget(old);
       this.render();
       document.getElementById(key).focus();
     }
@@ -78,14 +85,12 @@ export class Form {
   }
 
   #more(prefix, options, open) {
-    const rest = [...options].filter(([key]) => !Object.values(FIRST).some((group) => key in group));
-    const count = rest.filter(([key]) => draft.read(key) !== undefined).length;
     const [name, index] = prefix.split(".");
     return h(
       "details",
       { id: `more-${prefix}`, open: open.has(`more-${prefix}`) },
-      h("summary", {}, titleOf(prefix), count > 0 && h("span", { class: "tag" }, `${count} set`)),
-      h("div", { class: "fields" }, rest.map(([key, option]) => field(key, option, this.#edited))),
+      h("summary", {}, titleOf(prefix), h("span", { id: `count-${prefix}` }, countTag(options))),
+      h("div", { class: "fields" }, others(options).map(([key, option]) => field(key, option, this.#edited))),
       index &&
         h(
           "div",
@@ -105,7 +110,30 @@ export class Form {
       h("section", { class: "card" }, h("h2", {}, title),
         h("div", { class: "fields" }, Object.entries(labels).map(([key, label]) => field(key, options.get(key), this.#edited, label)))),
     );
-    show(this.element, first, h("section", { class: "card more" }, h("h2", {}, "All other settings"), all.map(([prefix, own]) => this.#more(prefix, own, open))));
+    show(this.element, first, h("section", { class: "card" }, h("h2", {}, "All other settings"), all.map(([prefix, own]) => this.#more(prefix, own, open))));
+  }
+
+  /** Fills in what the server suggests, wherever the user has not chosen. */
+  suggest(values) {
+    const plugins = () => Object.entries(this.#tables).map(([name, { selector }]) => draft.read(`${name}.${selector}`)).join();
+    const before = plugins();
+    draft.suggest(values);
+    if (plugins() !== before) {
+      const focused = document.activeElement.id;
+      this.render();
+      document.getElementById(focused)?.focus({ preventScroll: true });
+    }
+    for (const [prefix, options] of sections(this.#tables)) {
+      for (const [key, option] of options) showSuggestion(key, option);
+      const count = document.getElementById(`count-${prefix}`);
+      if (count) show(count, countTag(options));
+    }
+  }
+
+  /** For a key without an index, that of the first dataset or embedding. */
+  controlOf(key) {
+    const [name, ...rest] = key.split(".");
+    return document.getElementById(this.#tables[name]?.repeats ? [name, 0, ...rest].join(".") : key);
   }
 
   /** Puts a refusal at the field of its key, or else at the first one that it names. Returns that field's control. */

@@ -19,7 +19,7 @@ function route() {
   const views = {
     new: () => newRunView(schema),
     dataset: datasetView,
-    runs: runsView,
+    runs: () => runsView(query === "bin"),
     run: () => runView(new URLSearchParams(query).get("path")),
   };
   const chosen = Object.hasOwn(views, name) ? name : "new";

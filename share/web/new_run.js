@@ -8,6 +8,7 @@ import { baseName, counted } from "./format.js";
 import { pickPath } from "./picker.js";
 import { planPanel } from "./plan.js";
 import { runLink } from "./runs.js";
+import { settingSearch } from "./search.js";
 import { droppedFiles, upload } from "./upload.js";
 
 function fileButton(label, attributes, chosen) {
@@ -50,11 +51,13 @@ function tomlDialog(toml) {
     h("div", { class: "row actions" }, button("Save on the server", save), h("a", { class: "button", href, download: "gesso.toml" }, "Download"), outcome));
 }
 
-export function newRunView({ tables, root }) {
+export function newRunView(schema) {
+  const { tables, root } = schema;
   const panel = h("div", { id: "plan" });
   const uploading = h("span", { role: "status" }, "Drop images and their .txt captions anywhere on this page.");
   const start = button("Start training", begin, { class: "primary", disabled: true });
   const form = new Form(tables, edited);
+  const [searchBox, found] = settingSearch(schema, (key) => form.controlOf(key));
   let toml = "";
   const showToml = button("See the TOML", () => tomlDialog(toml), { disabled: true });
   let [edits, timer, planning] = [0, 0, false];
@@ -79,7 +82,12 @@ export function newRunView({ tables, root }) {
     if (planning) return;
     const [asked, ready] = [edits, draft.read("model.path") && draft.read("data.0.path")];
     planning = true;
-    const answer = ready ? await post("plan", draft.settings()).catch((error) => ({ error: error.message })) : {};
+    if (ready && draft.takesSuggestions()) {
+      // Whatever is refused here, the plan refuses too, and says why.
+      const suggested = await post("suggest", draft.choices()).catch(() => undefined);
+      if (suggested && asked === edits && view.isConnected) form.suggest(suggested.values);
+    }
+    const answer = ready && asked === edits ? await post("plan", draft.settings()).catch((error) => ({ error: error.message })) : {};
     planning = false;
     if (asked !== edits) await replan();
     else present(answer);
@@ -115,7 +123,8 @@ export function newRunView({ tables, root }) {
     const { path, refused } = await upload(files, dataset, (index) => show(uploading, `Uploading ${index + 1} of ${files.length}…`));
     show(uploading, `Uploaded ${counted(files.length - refused.length, "file")}. ${refused.slice(0, 3).join(" ")}`);
     if (path) draft.write("data.0.path", path);
-    refill(draft.settings());
+    form.render();
+    edited();
   }
 
   const dragged = (event) => {
@@ -130,9 +139,10 @@ export function newRunView({ tables, root }) {
     "div",
     { ondragover: dragged, ondragleave: dragged, ondrop },
     h("div", { class: "row spread title" }, h("h1", {}, "New run"),
-      h("div", { class: "row" }, button("Import a config", () => importDialog(refill)), button("Clear", () => refill()))),
+      h("div", { class: "row" }, searchBox, button("Import a config", () => importDialog(refill)), button("Clear", () => refill()))),
     h("div", { class: "columns" },
       h("div", {},
+        found,
         h("div", { class: "drop row spread" }, uploading,
           fileButton("Upload images", { id: "upload", multiple: true }, (files) => receive(files.map((file) => [file.name, file])))),
         form.element),

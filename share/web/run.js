@@ -1,10 +1,14 @@
 // One run, live.
 
-import { address, get, poll, post } from "./api.js";
+import { get, poll } from "./api.js";
 import { chart, smoothed } from "./chart.js";
-import { button, facts, h, notify, show, showChanged } from "./dom.js";
-import { baseName, bytes, duration, number } from "./format.js";
+import { facts, h, show, showChanged } from "./dom.js";
+import { exportsCard } from "./exports.js";
+import { bytes, duration, number } from "./format.js";
+import { gridCard } from "./grid.js";
+import { runActions } from "./run_actions.js";
 import { progressText, stateTag } from "./runs.js";
+import { sampleTable } from "./samples.js";
 
 // On a GPU, the budget counts all that the allocator holds.
 const memory = (curves) => (curves.reserved_bytes.length > 0 ? curves.reserved_bytes : curves.peak_bytes);
@@ -37,62 +41,23 @@ function charts(curves) {
   ].map((one) => one && h("div", { class: "card" }, one));
 }
 
-/** A row for each prompt, and a column for each step, the newest first. */
-function sampleGrid({ path, prompts, samples }) {
-  if (!samples.length) return h("p", { class: "help" }, prompts.length ? "None has been drawn yet." : "This run has no sample prompts.");
-  const distinct = (key) => [...new Set(samples.map((sample) => sample[key]))].sort((one, other) => one - other);
-  const steps = distinct("step").reverse();
-  const byPlace = new Map(samples.map((sample) => [`${sample.prompt} ${sample.step}`, sample]));
-  const cell = (prompt, step) => {
-    const sample = byPlace.get(`${prompt} ${step}`);
-    const href = sample && address("run/file", { run: path, name: sample.file, stamp: sample.stamp });
-    return h("td", {}, href && h("a", { href, target: "_blank" }, h("img", { src: href, alt: `Prompt ${prompt} at step ${step}`, loading: "lazy" })));
-  };
-  return h("table", { class: "samples" },
-    h("tr", {}, h("td"), steps.map((step) => h("th", { scope: "col" }, `Step ${number(step)}`))),
-    distinct("prompt").map((prompt) => h("tr", {}, h("th", { scope: "row" }, prompts[prompt - 1]?.prompt ?? `Prompt ${prompt}`), steps.map((step) => cell(prompt, step)))));
-}
-
-function downloads({ path, exports }) {
-  if (!exports.length) return h("p", { class: "help" }, "None yet.");
-  const note = (file) => (file.endsWith(".diffusers.safetensors") ? " · for diffusers" : "");
-  return h("ul", { class: "exports" }, [...exports].reverse().map(({ file, bytes: size }) =>
-    h("li", {}, h("a", { href: address("run/file", { run: path, name: file }), download: baseName(file) }, file.slice("exports/".length)),
-      h("span", { class: "help" }, ` ${bytes(size)}${note(file)}`))));
-}
-
 export function runView(path) {
   const [heading, actions, failure, summary] = [h("h1"), h("div", { class: "row" }), h("div", { role: "alert" }), h("div", { class: "card" })];
-  const [curves, samples, exports] = [h("div", { class: "charts" }), h("div", { class: "scrolls" }), h("div", { class: "scrolls short" })];
+  const [curves, samples] = [h("div", { class: "charts" }), h("div", { class: "scrolls" })];
+  const [grid, exports] = [gridCard(path, refresh), exportsCard(path, refresh)];
   const log = h("pre", { tabindex: 0, "aria-label": "Log" });
   const asked = h("span", { class: "help", role: "status" });
-
-  const action = (label, what, said, attributes = {}) =>
-    button(label, async () => {
-      notify();
-      await post(`run/${what}`, {}, { run: path });
-      show(asked, said);
-      setTimeout(() => asked.textContent === said && show(asked), 5000);
-      await refresh();
-    }, { id: ["stop", "resume"].includes(what) ? "toggle" : what, ...attributes });
-
-  const controls = ({ state, prompts }) => [
-    state === "running" && prompts.length > 0 && action("Sample now", "sample", "Samples follow this step."),
-    state === "running" && action("Save now", "save", "A checkpoint and an export follow this step."),
-    state === "running" && action("Stop", "stop", "It saves, and then stops.", { class: "primary" }),
-    state === "queued" && action("Take off the queue", "stop", ""),
-    ["stopped", "failed"].includes(state) && action("Resume", "resume", "", { class: "primary" }),
-  ];
 
   async function refresh() {
     const run = await get("run", { run: path });
     showChanged(heading, run.state, () => [run.name, stateTag(run.state)]);
-    showChanged(actions, [run.state, run.prompts.length], () => [show(asked), controls(run)]);
+    showChanged(actions, [run.state, run.prompts.length, run.updates], () => [show(asked), runActions(run, asked, refresh)]);
     showChanged(failure, run.message ?? "", () => run.message && h("p", { class: "refusal" }, run.message));
     showChanged(summary, [run.state, run.step, run.updates], () => figures(run));
     showChanged(curves, run.curves, () => charts(run.curves));
-    showChanged(samples, [run.samples, run.prompts], () => sampleGrid(run));
-    showChanged(exports, run.exports, () => downloads(run));
+    showChanged(samples, [run.samples, run.prompts], () => sampleTable(run));
+    grid.update(run);
+    exports.update(run);
     const follows = log.scrollTop + log.clientHeight >= log.scrollHeight - 8;
     showChanged(log, run.log, () => run.log);
     if (follows) log.scrollTop = log.scrollHeight;
@@ -100,7 +65,7 @@ export function runView(path) {
 
   const card = (title, body) => h("section", { class: "card" }, h("h2", {}, title), body);
   const view = h("div", {}, h("div", { class: "row spread title" }, heading, actions), failure, summary, curves,
-    card("Samples", samples), card("Exports", exports), card("Log", log));
+    card("Samples", samples), grid.element, exports.element, card("Log", log));
   poll(view, refresh);
   return view;
 }

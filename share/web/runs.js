@@ -1,9 +1,9 @@
-// All runs, the queue among them, and the chosen ones on one chart.
+// All runs, the queue among them, and the bin.
 
-import { get, poll } from "./api.js";
-import { chart, smoothed } from "./chart.js";
-import { h, showChanged } from "./dom.js";
-import { number } from "./format.js";
+import { get, poll, post } from "./api.js";
+import { comparison } from "./compare.js";
+import { button, h, show, showChanged } from "./dom.js";
+import { counted, number } from "./format.js";
 
 const MOST_COMPARED = 5;
 const compared = new Set();
@@ -31,28 +31,46 @@ function row(run, queue, changed) {
   );
 }
 
-function comparison(runs) {
-  if (!runs.length) return h("p", { class: "help" }, "Tick runs to see them on one chart.");
-  const series = (key, shape = (points) => points) =>
-    runs.map((run, colour) => ({ points: shape(run.curves[key]), label: run.name, colour, dots: key === "holdout_loss" }));
-  return h("div", { class: "card stack" },
-    chart("Loss, smoothed", series("loss", smoothed), { height: 240 }),
-    runs.some((run) => run.curves.holdout_loss.length) && chart("Validation loss", series("holdout_loss")),
-    chart("Learning rate", series("lr"), { fromZero: true, height: 130 }));
+function bin(removed, open, refresh) {
+  const putBack = (run) => post("bin/restore", {}, { run }).then(refresh);
+  return h("details", { class: "card bin", open },
+    h("summary", {}, "Bin", h("span", { class: "tag" }, counted(removed.length, "run"))),
+    h("ul", {}, removed.map(({ path, name, removed: when }) =>
+      h("li", {},
+        h("div", {}, h("p", { class: "name" }, name), h("p", { class: "help" }, `Removed ${new Date(1000 * when).toLocaleString()} · ${path}`)),
+        button("Put back", () => putBack(path), { id: `restore-${path}`, "aria-label": `Put back ${name}` })))),
+    h("p", { class: "help" }, "Gesso never empties the bin. To free the disk, delete these folders yourself."));
 }
 
-export function runsView() {
-  const [list, charts] = [h("div", { class: "card" }), h("div", { id: "comparison" })];
+export function runsView(showsBin) {
+  const [list, charts, removed] = [h("div", { class: "card" }), h("div", { id: "comparison" }), h("div")];
   async function refresh() {
-    const { runs } = await get("runs");
+    const [{ runs }, binned] = await Promise.all([get("runs"), get("bin")]);
     const queue = runs.filter((run) => run.state === "queued").sort((one, other) => one.since - other.since);
     showChanged(list, [runs, [...compared]], () =>
       runs.length ? h("ul", { class: "runs" }, runs.map((run) => row(run, queue, refresh)))
         : h("p", {}, "There are none yet. ", h("a", { href: "#new" }, "Start one"), ", here or from a terminal."));
-    const chosen = await Promise.all([...compared].filter((path) => runs.some((run) => run.path === path)).map((run) => get("run", { run })));
-    showChanged(charts, [runs.length > 0, chosen.map(({ path, step }) => [path, step])], () => runs.length > 0 && comparison(chosen));
+    showChanged(removed, binned, () => binned.runs.length > 0 && bin(binned.runs, removed.firstChild?.open ?? showsBin, refresh));
+    await compare([...compared].flatMap((path) => runs.filter((run) => run.path === path)), runs.length > 0);
   }
-  const view = h("div", {}, h("div", { class: "title" }, h("h1", {}, "Runs")), list, charts);
+
+  // Whole runs are read only when one of them has changed.
+  let latest;
+  async function compare(ticked, hasRuns) {
+    const state = JSON.stringify([ticked, hasRuns]);
+    if (state === latest) return;
+    latest = state;
+    try {
+      const paths = ticked.map(({ path }) => path);
+      const [table, ...whole] = await Promise.all([paths.length && post("compare", { runs: paths }), ...paths.map((run) => get("run", { run }))]);
+      if (state === latest) show(charts, hasRuns && comparison(whole, table));
+    } catch (error) {
+      latest = undefined;
+      throw error;
+    }
+  }
+
+  const view = h("div", {}, h("div", { class: "title" }, h("h1", {}, "Runs")), list, charts, removed);
   poll(view, refresh);
   return view;
 }
