@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import tomllib
 
 import pytest
 from support import MINIATURE, Project, call
@@ -84,9 +85,14 @@ def test_the_first_fine_tune(tmp_path):
     environment = os.environ | {"PATH": f"{GESSO.parent}:{os.environ['PATH']}"}
     call("bash", "-ec", start, cwd=tmp_path, env=environment)
     [config] = blocks("first-fine-tune.md", "toml")
-    (tmp_path / "gesso.toml").write_text(re.sub(r"= (1000|250)\b", "= 2", config).replace("= 1024", "= 64"))
-    script = "".join(rest).replace("001000", "000002").replace("=1500", "=3")
+    written, shown = tomllib.loads((tmp_path / "gesso.toml").read_text()), tomllib.loads(config)
+    assert all(table == "version" or table in written for table in shown)
+    assert written["data"][0].keys() == shown["data"][0].keys()
+    small = config.replace("= 2000", "= 2").replace("= 250", "= 1").replace("= 1024", "= 64")
+    (tmp_path / "gesso.toml").write_text(small.replace("[sample]", "[sample]\nsteps = 2"))
+    script = "".join(rest).replace("001000", "000001").replace("=3000", "=3")
     call("bash", "-ec", script, cwd=tmp_path, env=environment)
-    assert (tmp_path / "cat.png").exists()
+    assert {"cat.png", "grid.png", "mochi.safetensors"} <= {file.name for file in tmp_path.iterdir()}
     assert (tmp_path / "runs/photos/exports/photos-000003.safetensors").exists()
     assert (tmp_path / "runs/photos-2/config.toml").exists()
+    assert len(list(tmp_path.glob("runs/photos-sweep/*/exports/*-000002.safetensors"))) == 2
