@@ -30,7 +30,7 @@ void say_waiting(const Place& place, const std::string& whom) {
 std::string missing_ranks(const StorePointer& store, int64_t ranks) {
   std::vector<std::string> missing;
   for (int64_t rank = 0; rank < ranks; ++rank) {
-    if (!store->check({concat("came/", rank)})) missing.push_back(concat("rank ", rank));
+    if (!store->check({concat("arrived/", rank)})) missing.push_back(concat("rank ", rank));
   }
   return join_some(missing, 8);
 }
@@ -64,10 +64,10 @@ StorePointer meet(const Meeting& meeting, std::chrono::seconds timeout) {
   }
   StorePointer store = opening.get();
   if (const Route route = route_to_store(meeting); !route.is_loopback()) store->set(outer_address, route.to);
-  store->set(concat("came/", place.rank), "1");
-  store->add("came", 1);
+  store->set(concat("arrived/", place.rank), "1");
+  store->add("arrived", 1);
   auto notice = std::min(first_notice, timeout);
-  for (const Stopwatch waited; store->add("came", 0) < place.ranks;) {
+  for (const Stopwatch waited; store->add("arrived", 0) < place.ranks;) {
     stop_if_requested();
     std::this_thread::sleep_for(std::chrono::milliseconds(10 + place.ranks));
     if (waited.seconds() < static_cast<double>(notice.count())) continue;
