@@ -12,6 +12,9 @@ UNPADDED = ["z-image", "krea2-raw", "anima", "qwen-image"]  # whose captions kee
 FAMILIES += ["sd1.5", *UNPADDED]
 WITH_CLIP = ["sdxl-base", "sd3.5-medium", "flux1-dev", "sd1.5"]
 
+OPTIMIZERS = ["adamw", "adamw8bit", "lion", "lion8bit", "adafactor", "prodigy", "schedule_free", "sgd"]
+OPTIMIZERS += ["came", "muon", "prodigy_schedule_free"]
+
 
 def covering(cases, values_of):
     """Few of the cases that have all of their values between them, and the same ones every time."""

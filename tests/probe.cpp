@@ -118,7 +118,7 @@ void add_gradients(TensorMap& dump, const Plan& plan, const OpenedModel& opened,
 }
 
 /// Each of the file's "values/NAME" has a stack of "gradients/NAME". Names that start with "text" get that group's
-/// rate.
+/// rate, and those that end with "outer" are in no block.
 TensorMap follow_gradients(const Config& config, const fs::path& file) {
   const TensorMap given = Safetensors(file).tensors();
   const Device device(config.train.device);
@@ -131,7 +131,8 @@ TensorMap follow_gradients(const Config& config, const fs::path& file) {
     trained.push_back({.name = name,
                        .value = own,
                        .leaf = own.detach().requires_grad_(),
-                       .trainable = name.starts_with("text") ? 1U : 0U});
+                       .trainable = name.starts_with("text") ? 1U : 0U,
+                       .place = {name.starts_with("text") ? "text" : "denoiser", !name.ends_with("outer")}});
   }
   OptimizerState optimizer(config, trained, {.device = device.get()});
   Counters counters;

@@ -4,9 +4,11 @@ import json
 
 import pytest
 import torch
+from axes import OPTIMIZERS
 from diffusers.optimization import get_scheduler
 from diffusers.training_utils import EMAModel
 from lion_pytorch import Lion
+from optimizer_references import Muon, ProdigyInFp32, came
 from parity import LIMIT, TOKENS, UPDATE, assert_same, difference, twin
 from PIL import Image
 from prodigyopt import Prodigy
@@ -20,8 +22,8 @@ from tools.programs import ROOT
 from tools.reference.dumps import read_updates, under
 from tools.reference.trained import trained_parameters
 
-NAMES = ["adamw", "adamw8bit", "lion", "lion8bit", "adafactor", "prodigy", "schedule_free", "sgd"]
 SHAPES = {"matrix": (37, 29), "vector": (300,), "filter": (5, 3, 3, 3), "text.matrix": (4, 70), "text.one": (1,)}
+SHAPES |= {"stacked": (37, 29), "large_filter": (4, 33, 3, 3), "outer": (6, 40)}
 STEPS, WARMUP = 100, 10
 BY_THE_SCHEDULE = {"scale_parameter": False, "relative_step": False}
 ADAPTIVE = {"scale_parameter": True, "relative_step": True}
@@ -63,6 +65,32 @@ CASES = [
         (0.5, 0.5),
         {"d0": 1e-3, "growth_rate": 1.05, "weight_decay": 0.1, "decouple": False, "beta3": 0.9},
     ),
+    ("came", came, (1e-3, 2e-3), {}),
+    (
+        "came",
+        came,
+        (1e-3, 2e-3),
+        {"betas": [0.8, 0.9, 0.99], "eps": [0.1, 0.01], "clip_threshold": 0.5, "weight_decay": 2},
+    ),
+    ("muon", Muon, (1e-2, 2e-3), {"nesterov": False, "ns_steps": 3}),
+    (
+        "muon",
+        Muon,
+        (2e-2, 5e-3),
+        {"adjust_lr_fn": "original", "momentum": 0.8, "weight_decay": 0.3}
+        | {"adam_lr_ratio": 0.1, "adam_betas": [0.5, 0.9], "adam_eps": 0.1, "adam_weight_decay": 2},
+    ),
+    *(
+        ("prodigy_schedule_free", ProdigyInFp32, (1, 0.5), {"d0": 1e-3} | options)
+        for options in (
+            {"d0": 1e-6},
+            {"betas": [0.95, 0.9], "beta3": 0.9, "weight_decay": 0.1, "d_coef": 0.9, "prodigy_steps": 40}
+            | {"split_groups": False, "use_bias_correction": True, "use_cautious": True},
+            {"eps": "atan2", "factored": False, "d_limiter": False, "d_coef": 0.05, "schedulefree_c": 30}
+            | {"weight_decay": 1e-3, "weight_decay_by_lr": False, "split_groups_mean": True, "use_grams": True},
+            {"use_speed": True, "use_adopt": True, "use_orthograd": True, "use_stableadamw": False, "eps": 0.01},
+        )
+    ),
 ]
 
 
@@ -85,17 +113,18 @@ def random_problem():
     }
 
 
-@pytest.mark.parametrize(("name", "reference", "rates", "options"), CASES)
-def test_a_hundred_steps_follow_the_reference(project, name, reference, rates, options):
+def both_after_a_hundred_steps(project, name, reference, rates, options):
+    """For each tensor: its name and first value, and Gesso's and the reference's weights for use and their EMAs."""
     values, gradients = random_problem()
+    if options.get("use_orthograd"):
+        del values["text.one"]  # nothing is orthogonal to one number
     settings = {"optimizer.name": name, "scheduler.warmup_steps": WARMUP, "train.ema.decay": 0.9}
     settings |= {"optimizer.lr": rates[0], "optimizer.text_encoder_lr": rates[1]} if rates[0] else {}
     ours = follow(project, values, gradients, settings | {f"optimizer.{key}": value for key, value in options.items()})
 
     theirs = {key: torch.nn.Parameter(value.clone()) for key, value in values.items()}
-    groups = [
-        {"params": [value for key, value in theirs.items() if key.startswith("text") == text]} for text in (False, True)
-    ]
+    names = [[key for key in theirs if key.startswith("text") == text] for text in (False, True)]
+    groups = [{"params": [theirs[key] for key in some], "names": some} for some in names]
     optimizer, average = reference(groups, **options), EMAModel(theirs.values(), decay=0.9)
     for step in range(STEPS):
         getattr(optimizer, "train", lambda: None)()
@@ -107,26 +136,44 @@ def test_a_hundred_steps_follow_the_reference(project, name, reference, rates, o
         getattr(optimizer, "eval", lambda: None)()
         average.step(theirs.values())
     for (key, value), shadow in zip(theirs.items(), average.shadow_params, strict=True):
-        assert relative_error(value, values[key]) > 0.01
-        assert relative_error(ours[f"used/{key}"], value) < 1e-5, key
-        assert relative_error(ours[f"ema/{key}"], shadow) < 1e-5, key
+        yield key, values[key], (ours[f"used/{key}"], value), (ours[f"ema/{key}"], shadow)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "reference", "rates", "options"), CASES)
+def test_a_hundred_steps_follow_the_reference(project, name, reference, rates, options):
+    for key, first, used, ema in both_after_a_hundred_steps(project, name, reference, rates, options):
+        assert relative_error(used[1], first) > 0.01
+        assert relative_error(*used) < 1e-5, key
+        assert relative_error(*ema) < 1e-5, key
+
+
+def test_muon_in_bf16_strays_from_the_exact_steps_no_more_than_its_package(project):
+    def ends(**options):
+        found = both_after_a_hundred_steps(project, "muon", Muon, (2e-2, 5e-3), {"adjust_lr_fn": "original"} | options)
+        changes = [(ours - first, theirs - first) for _, first, (ours, theirs), _ in found]
+        return [torch.cat([change.flatten() for change in side]) for side in zip(*changes, strict=True)]
+
+    (ours, theirs), (_, exact) = ends(ns_precision="bf16"), ends()
+    assert 1e-4 < relative_error(ours, exact) < relative_error(theirs, exact)
+
+
+@pytest.mark.covering(cause=["gradient"])
+@pytest.mark.covering(cause=["decay"], name=OPTIMIZERS[:8])  # the last three round as Adafactor does
+@pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("cause", ["gradient", "decay"])
 def test_changes_far_below_a_step_of_bf16_move_the_mean_by_the_right_amount(project, name, cause):
-    rate = (
-        {"optimizer.d0": 2e-5, "optimizer.growth_rate": 1, "optimizer.d_coef": 1e-6}
-        if name == "prodigy"
-        else {"optimizer.lr": 2e-5}
-    )
+    rate = {
+        "prodigy": {"optimizer.d0": 2e-5, "optimizer.growth_rate": 1, "optimizer.d_coef": 1e-6},
+        "prodigy_schedule_free": {"optimizer.d0": 2e-5, "optimizer.prodigy_steps": 1},
+        "muon": {"optimizer.lr": 1e-4, "optimizer.ns_steps": 1},
+    }.get(name, {"optimizer.lr": 2e-5})
     settings = rate | {"optimizer.name": name, "optimizer.weight_decay": float(cause == "decay")}
-    value = torch.full((1000, 400), 0.75)  # bf16 has steps of 1 / 256 here
+    value = torch.full((4, 100000), 0.75)  # bf16 has steps of 1 / 256 here
     # Prodigy stands still without a gradient, so there is one that averages to nothing.
     gradient = (
-        torch.ones(1, 1000, 400)
+        torch.ones(1, 4, 100000)
         if cause == "gradient"
-        else torch.tensor([1.0, -1.0]).repeat(1, 1000, 200) * (name == "prodigy")
+        else torch.tensor([1.0, -1.0]).repeat(1, 4, 50000) * (name == "prodigy")
     )
     exact, rounded = (
         follow(project, {"w": value.to(dtype)}, {"w": gradient.to(dtype)}, settings)["values/w"]
@@ -160,7 +207,7 @@ def test_8_bit_state_is_small_and_trains_the_demo_as_well(project, name, rate):
 
 
 @pytest.mark.covering
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize(
     "more", [{"train.ema.decay": 0.9, "adapter.dropout": 0.2}, {"adapter.name": "none", "train.weights": "bf16"}]
 )
@@ -181,13 +228,15 @@ def test_stops_resumes_and_samples_change_no_bit(project, name, more):
         assert (project.run / path).read_bytes() == (project.folder / "unbroken" / path).read_bytes()
 
 
-def test_samples_and_exports_use_the_averaged_weights_and_the_ema_is_exported_beside_them(project):
-    settings = {
-        "optimizer.name": "schedule_free",
-        "optimizer.lr": 0.02,
-        "train.ema.decay": 0.9,
-        "train.ema.place": "host",
-    }
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        {"optimizer.name": "schedule_free", "optimizer.lr": 0.02},
+        {"optimizer.name": "prodigy_schedule_free", "optimizer.d0": 0.005},
+    ],
+)
+def test_samples_and_exports_use_the_averaged_weights_and_the_ema_is_exported_beside_them(project, optimizer):
+    settings = optimizer | {"train.ema.decay": 0.9, "train.ema.place": "host"}
     project.train(settings | {"sample.prompts": ["a red circle"], "train.steps": 20})
     checkpoint = project.run / "checkpoints/step-000020"
     weights, state = load_file(checkpoint / "weights.safetensors"), load_file(checkpoint / "optimizer.safetensors")
@@ -264,9 +313,9 @@ def test_an_implausible_rate_gets_a_warning_and_each_optimizer_has_its_own_defau
         "prodigy usually runs from"
         in project.gesso("plan", settings={"optimizer.name": "prodigy", "optimizer.lr": 1e-4}).stderr
     )
-    for name in NAMES:
+    for name in OPTIMIZERS:
         result = project.gesso("plan", "--json", settings={"optimizer.name": name})
-        assert (json.loads(result.stdout)["lr"]["peak"] == 1, result.stderr) == (name == "prodigy", "")
+        assert (json.loads(result.stdout)["lr"]["peak"] == 1, result.stderr) == (name.startswith("prodigy"), "")
 
 
 @pytest.mark.parametrize(
@@ -281,6 +330,15 @@ def test_an_implausible_rate_gets_a_warning_and_each_optimizer_has_its_own_defau
         (
             {"optimizer.name": "adafactor", "optimizer.warmup_init": True},
             ["optimizer.warmup_init", "optimizer.relative_step"],
+        ),
+        (
+            {"optimizer.name": "adafactor", "optimizer.relative_step": True, "adapter.lr_ratio": 4},
+            ["adapter.lr_ratio", "its own rate"],
+        ),
+        ({"optimizer.name": "came", "optimizer.betas": [0.9, 0.99]}, ["optimizer.betas", "3 numbers"]),
+        (
+            {"optimizer.name": "prodigy_schedule_free", "memory.offload_optimizer": True},
+            ["memory.offload_optimizer", "prodigy_schedule_free"],
         ),
         ({"scheduler.name": "cosine", "scheduler.cycles": 2}, ["scheduler.cycles", "warmup_steps"]),
         ({"scheduler.name": "warmup_stable_decay", "scheduler.decay": "step"}, ['"cosine", "linear", "1-sqrt"']),

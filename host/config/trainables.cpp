@@ -1,6 +1,7 @@
 #include "config/trainables.h"
 
 #include <gesso/adapter.h>
+#include <gesso/parameter_groups.h>
 
 #include "config/components.h"
 #include "config/schema.h"
@@ -40,6 +41,8 @@ AdapterSettings adapter_from(const Table& table, Chosen<AdapterKind> kind, Catal
                            .max_norm = number("max_norm"),
                            .init_from = given<std::string>(options, "init_from").value_or(""),
                            .helper = given<std::string>(options, "helper").value_or("")};
+  if (const void* ups = kind.component != nullptr ? kind.component->extension(HasUpMatrices::name) : nullptr)
+    settings.lr_ratio = static_cast<const HasUpMatrices*>(ups)->rate_ratio(options);
   if (!settings.init_from.empty() && kind.component == nullptr)
     table.reject("init_from", "adapter.init_from is set, but adapter.name is \"", kind.name, "\". Keep one.");
   if (!settings.init_from.empty() || !settings.helper.empty()) settings.readers = adapter_kinds(catalog, kind.name);

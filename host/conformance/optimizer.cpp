@@ -152,7 +152,7 @@ void require_same_on_shards(const Bowl& bowl) {
 /// Each value rounds one way or the other, so the mean change has a standard deviation of at most this.
 void require_unbiased_bf16(const Bowl& bowl, at::Device device) {
   constexpr double spacing = 0x1p-8;  // of bf16 below 1
-  const Tensor ones = at::ones({1024, 1024}, at::device(device));
+  const Tensor ones = at::ones({64, 16384}, at::device(device));
   const auto mean_change = [&](at::ScalarType type) {
     return (1 - bowl.after(1, bowl.start({ones.to(type)})).values().to(at::kDouble)).mean().item<double>();
   };

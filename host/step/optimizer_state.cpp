@@ -8,13 +8,15 @@ namespace gesso {
 OptimizerState::OptimizerState(const Config& config, std::vector<Trained> trained, Setup setup)
     : config_(config), trained_(std::move(trained)), setup_(std::move(setup)) {
   const at::NoGradGuard no_grad;
-  if (!setup_.on_host) ahead_ = static_cast<const StepsAhead*>(config.optimizer.component->extension(StepsAhead::name));
+  placed_ = static_cast<const ReadsPlaces*>(config.optimizer.component->extension(ReadsPlaces::name));
+  if (!setup_.on_host && placed_ == nullptr)
+    ahead_ = static_cast<const StepsAhead*>(config.optimizer.component->extension(StepsAhead::name));
   if (setup_.on_host || config.train.ema_on_host) stream_ = side_stream(setup_.device);
   if (setup_.flat) flatten();
   for (Trained& one : trained_) {
     largest_ = std::max(largest_, one.padded_values());
     const Tensor value = parameter(one).value;
-    one.state = config.optimizer.component->initial_state(value, config.optimizer.options);
+    one.state = initial_state(value, one.place);
     one.average_on_host = setup_.on_host || config.train.ema_on_host;
     if (config.train.ema_decay > 0 && !averages_.defined())
       one.average =
@@ -27,6 +29,12 @@ OptimizerState::OptimizerState(const Config& config, std::vector<Trained> traine
   }
   uses_other_values_ = averages_.defined() &&
                        config.optimizer.component->averaged(parameter(trained_[0]), config.optimizer.options).defined();
+}
+
+TensorMap OptimizerState::initial_state(const Tensor& value, const ParameterPlace& place) const {
+  const Chosen<Optimizer>& optimizer = config_.optimizer;
+  return placed_ != nullptr ? placed_->initial_state_at(value, place, optimizer.options)
+                            : optimizer.component->initial_state(value, optimizer.options);
 }
 
 // An adapter keeps its tensors, which get new memory.
@@ -70,8 +78,7 @@ Snapshot OptimizerState::snapshot() const {
     const auto state_for = [&](int64_t rows) {
       Shape shape = one.value.sizes().vec();
       shape[0] = std::min(rows, one.shard->whole);
-      return config_.optimizer.component->initial_state(at::empty(shape, one.value.options().device(at::kMeta)),
-                                                        config_.optimizer.options);
+      return initial_state(at::empty(shape, one.value.options().device(at::kMeta)), one.place);
     };
     const auto like_value = [&](const Tensor& tensor) {
       return one.shard ? Piece{tensor, {{std::min(one.shard->first, one.shard->whole), one.shard->whole}}}

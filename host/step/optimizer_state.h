@@ -1,6 +1,6 @@
 #pragma once
 
-#include <gesso/optimizer.h>
+#include <gesso/parameter_groups.h>
 
 #include <list>
 #include <span>
@@ -22,7 +22,9 @@ struct Trained {
   Tensor value;
   Tensor leaf;  ///< what autograd gives the gradient to; for a shard, only a place to keep it
   std::optional<Rows> shard;
-  size_t trainable = 0;  ///< its place in the config's list
+  size_t trainable = 0;   ///< its place in the config's list
+  double rate_ratio = 1;  ///< its rate over that trainable's
+  ParameterPlace place;
   bool value_on_host = false, average_on_host = false;
   TensorMap state;
   Tensor average;  ///< the EMA, in fp32
@@ -115,6 +117,7 @@ class OptimizerState {
   };
 
   void flatten();
+  TensorMap initial_state(const Tensor& value, const ParameterPlace& place) const;
   void note_gradient(Trained& trained);
   void move_gradient_to_host(Trained& trained);
   Tensor gradient_of(Trained& trained);
@@ -123,6 +126,7 @@ class OptimizerState {
   /// Calls `use` with all the tensors, or if they pass `through_host` with as many at a time as the largest has values.
   void in_turns(bool through_host, const std::function<Results(std::span<Trained>)>& use);
   Update update_of(std::span<Trained> some, const std::vector<double>& rates, Random& seeds, Counters& counters);
+  void apply(const Update& update, std::span<Trained> some) const;
   void scale_and_clamp(const Update& update, double factor) const;
   Results move_averages(std::span<Trained> some, const std::vector<Parameter>& stepped, int64_t applied) const;
 
@@ -132,6 +136,7 @@ class OptimizerState {
   int64_t largest_ = 0;  ///< tensor's values
   std::optional<c10::Stream> stream_;
   std::list<std::pair<const Trained*, SideCopy>> leaving_;
+  const ReadsPlaces* placed_ = nullptr;
   const StepsAhead* ahead_ = nullptr;
   bool uses_other_values_ = false;        ///< whether the optimizer has `averaged` ones
   Tensor values_, gradients_, averages_;  ///< the buffers, if they are flat

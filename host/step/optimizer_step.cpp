@@ -39,10 +39,17 @@ Update OptimizerState::update_of(std::span<Trained> some, const std::vector<doub
   for (Trained& one : some) {
     Parameter& present = update.parameters.emplace_back(parameter(one));
     present.gradient = gradient_of(one);
-    present.rate = rates.at(one.trainable);
+    present.rate = rates.at(one.trainable) * one.rate_ratio;
     present.seed = seeds.next();
   }
   return update;
+}
+
+void OptimizerState::apply(const Update& update, std::span<Trained> some) const {
+  if (placed_ == nullptr) return config_.optimizer.component->step(update, config_.optimizer.options);
+  std::vector<ParameterPlace> places;
+  std::ranges::transform(some, std::back_inserter(places), &Trained::place);
+  placed_->step_at(update, places, config_.optimizer.options);
 }
 
 void OptimizerState::scale_and_clamp(const Update& update, double factor) const {
@@ -88,7 +95,7 @@ void OptimizerState::step(double factor, const std::vector<double>& rates, Count
   in_turns(setup_.on_host, [&](std::span<Trained> some) {
     const Update update = update_of(some, rates, seeds, counters);
     scale_and_clamp(update, factor);
-    config_.optimizer.component->step(update, config_.optimizer.options);
+    apply(update, some);
     if (!setup_.on_host) return Results();
     Results results = move_averages(some, update.parameters, update.number);
     for (size_t i = 0; const Trained& one : some) {

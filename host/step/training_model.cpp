@@ -3,6 +3,8 @@
 #include <c10/util/ScopeExit.h>
 #include <gesso/runtime/ample_memory.h>
 
+#include <set>
+
 #include "memory/activation_offload.h"
 #include "memory/quantized_file.h"
 #include "memory/transfer.h"
@@ -18,6 +20,20 @@ Tensor room_for_batches(const Config& config, const Execution& execution, at::De
   return device.is_cuda() && keeps_state_on_host(config, execution)
              ? host_empty({pinned_for_batches}, at::kByte, device)
              : Tensor();
+}
+
+std::set<const WeightState*> weights_in_blocks(const Network& network) {
+  std::set<const WeightState*> all;
+  for (const auto& block : network.blocks) {
+    for (const auto& weight : block->weights) all.insert(weight.get());
+  }
+  return all;
+}
+
+/// For an adapter's tensor of that name.
+double rate_ratio(const AdapterSettings& adapter, const std::string& tensor) {
+  const auto* ups = static_cast<const HasUpMatrices*>(adapter.kind.component->extension(HasUpMatrices::name));
+  return ups != nullptr && ups->is_up_matrix(tensor) ? adapter.lr_ratio : 1;
 }
 
 }  // namespace
@@ -102,21 +118,24 @@ std::vector<Trained> TrainingModel::list_trained(const std::vector<TrainedNetwor
   std::vector<Trained> all;
   for (const TrainedNetwork& one : networks) {
     const Network* network = one.network;
-    const auto add = [&](const std::string& name, const Tensor& value, const Tensor& leaf) -> Trained& {
+    const auto add = [&](const std::string& name, const Tensor& value, const Tensor& leaf, bool in_block) -> Trained& {
       return all.emplace_back(Trained{.name = concat(network->spec.folder, ".", name),
                                       .value = value.detach(),
                                       .leaf = leaf,
-                                      .trainable = static_cast<size_t>(one.trainable - config_.trainables.data())});
+                                      .trainable = static_cast<size_t>(one.trainable - config_.trainables.data()),
+                                      .place = {network->spec.folder, in_block}});
     };
     if (one.trainable->kind == Trainable::Kind::tokens) {
       const Tensor rows = words_.rows(*network, one.trainable->word);
-      add(concat("embeddings.", one.trainable->word), rows, rows.requires_grad_());
+      Trained& added = add(concat("embeddings.", one.trainable->word), rows, rows.requires_grad_(), false);
+      added.place.group = added.name;
       continue;
     }
+    const std::set<const WeightState*> in_blocks = weights_in_blocks(*network);
     for (const auto& weight : network->weights) {
       if (!weight->leaf.defined()) continue;
       trained_index_[weight.get()] = all.size();
-      Trained& added = add(weight->stored[0].name, weight->value, weight->leaf);
+      Trained& added = add(weight->stored[0].name, weight->value, weight->leaf, in_blocks.contains(weight.get()));
       added.value_on_host = loaded_.at(network).on_host(*weight);
       if (!sharder_ || weight->residence != sharder_.get()) continue;
       added.shard = rows_of(weight->shape, mesh_.shards.rank(), mesh_.shards.size());
@@ -124,8 +143,10 @@ std::vector<Trained> TrainingModel::list_trained(const std::vector<TrainedNetwor
     }
     for (const auto& layer : network->layers()) {
       if (!layer->adapter) continue;
-      for (const auto& [name, tensor] : layer->adapter->tensors())
-        add(concat(layer->parts[0].name, ".", name), tensor, tensor.requires_grad_());
+      for (const auto& [name, tensor] : layer->adapter->tensors()) {
+        Trained& added = add(concat(layer->parts[0].name, ".", name), tensor, tensor.requires_grad_(), layer->in_block);
+        added.rate_ratio = rate_ratio(config_.adapter, name);
+      }
     }
   }
   return all;

@@ -9,7 +9,12 @@ namespace {
 class LoconKind final : public LoraKind {
  public:
   std::string summary() const override { return "LoCon: a LoRA that adapts a UNet's convolutions too"; }
-  std::vector<Option> options() const override { return convolution_options(); }
+
+  std::vector<Option> options() const override {
+    std::vector<Option> all = convolution_options();
+    std::ranges::copy(LoraKind::options(), std::back_inserter(all));
+    return all;
+  }
 
   AdapterTraits traits(const Options& options) const override {
     AdapterTraits traits = LoraKind::traits(options);

@@ -72,6 +72,11 @@ ops::Lora take_whole_update(const AdapterSite& site, std::vector<StoredUpdate>& 
   return {.down = update.down.to(site.device), .up = update.up.to(site.device), .scale = update.scale};
 }
 
+std::vector<Option> LoraKind::options() const {
+  return {{"lr_ratio", OptionType::number, 1.0, "LoRA+: the up matrices' learning rate over the down matrices'", 1e-3,
+           1e4}};
+}
+
 AdapterTraits LoraKind::traits(const Options& /*options*/) const {
   return {.has_rank = true, .takes_dropout = true, .is_low_rank = true};
 }

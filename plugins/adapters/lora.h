@@ -1,5 +1,7 @@
 #pragma once
 
+#include <gesso/parameter_groups.h>
+
 #include "adapters.h"
 
 /// LoRA, and what DoRA takes from it.
@@ -23,15 +25,22 @@ class Lora : public LayerAdapter {
   ops::Lora update_;
 };
 
-class LoraKind : public AdapterKind {
+class LoraKind : public AdapterKind, public HasUpMatrices {
  public:
   std::string summary() const override { return "LoRA: a product of two thin matrices is added to each weight"; }
+  std::vector<Option> options() const override;
   AdapterTraits traits(const Options& options) const override;
   std::unique_ptr<LayerAdapter> create(const AdapterSite& site, const Uniform& uniform,
                                        const Options& options) const override;
   std::map<std::string, std::string> suffixes() const override;
   std::unique_ptr<LayerAdapter> read(const AdapterSite& site, std::vector<StoredUpdate>& updates) const override;
   int64_t rows_in(const TensorMap& tensors) const override { return rows_of(tensors, "lora_up.weight"); }
+
+  bool is_up_matrix(const std::string& tensor) const final { return tensor.starts_with("lora_up"); }
+  double rate_ratio(const Options& options) const final { return options.get<double>("lr_ratio"); }
+  const void* extension(std::string_view wanted) const final {
+    return wanted == HasUpMatrices::name ? static_cast<const HasUpMatrices*>(this) : nullptr;
+  }
 };
 
 inline bool has_factors(const StoredUpdate& stored) {

@@ -47,15 +47,7 @@ class AdamWOptimizer final : public Fused<AdamW> {
   OptimizerTraits traits(const Options& /*options*/) const override { return with_rates(1e-4, 1e-7, 2e-2); }
 
   void step_ahead(const Update& update, const Clipping& clipping, const Options& options) const override {
-    const auto& beta = options.get<std::vector<double>>("betas");
-    const auto filled = [&](double kept) { return 1 - std::pow(kept, static_cast<double>(update.number)); };
-    run({.mean_share = narrow(1 - beta[0]),
-         .square_share = narrow(1 - beta[1]),
-         .mean_correction = narrow(1 / filled(beta[0])),
-         .root_correction = narrow(1 / std::sqrt(filled(beta[1]))),
-         .epsilon = narrow(options.get<double>("eps")),
-         .decay = narrow(options.get<double>("weight_decay"))},
-        update, clipping);
+    run(adamw_rule(update.number, options), update, clipping);
   }
 };
 

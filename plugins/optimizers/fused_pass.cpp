@@ -138,8 +138,24 @@ void run_pass(const StepKernel& kernel, const std::vector<Parameter>& parameters
   for (const Parameter& parameter : parameters) launch_on_host_copy(kernel, parameter, on_host);
 }
 
-void OptimizerOfPasses::move_averages(const std::vector<Parameter>& parameters, const Tensors& averages, double share,
-                                      const Options& options) const {
+AdamW adamw_rule(int64_t step, const Options& options, const std::string& prefix) {
+  const auto& beta = options.get<std::vector<double>>(prefix + "betas");
+  const auto filled = [&](double kept) { return 1 - std::pow(kept, static_cast<double>(step)); };
+  return {.mean_share = narrow(1 - beta[0]),
+          .square_share = narrow(1 - beta[1]),
+          .mean_correction = narrow(1 / filled(beta[0])),
+          .root_correction = narrow(1 / std::sqrt(filled(beta[1]))),
+          .epsilon = narrow(options.get<double>(prefix + "eps")),
+          .decay = narrow(options.get<double>(prefix + "weight_decay"))};
+}
+
+Tensor AveragingOptimizer::averaged(const Parameter& parameter, const Options& options) const {
+  const double toward = toward_fast(options);
+  return toward == 0 ? Tensor() : at::lerp(parameter.value.to(at::kFloat), parameter.state.at("fast"), toward);
+}
+
+void AveragingOptimizer::move_averages(const std::vector<Parameter>& parameters, const Tensors& averages, double share,
+                                       const Options& options) const {
   std::vector<Parameter> all = parameters;
   for (size_t i = 0; Parameter & one : all) {
     one.gradient = one.value;  // it is not read

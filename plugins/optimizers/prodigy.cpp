@@ -36,19 +36,17 @@ class Prodigy final : public OptimizerOfPasses {
   }
 
   std::vector<Option> options() const override {
-    Option beta3 =
-        number("beta3", 0, "How slowly the estimate forgets; the root of the second beta if unset", 0, highest_beta);
     Option growth = number("growth_rate", 0, "The most that d may grow by in a step; no limit if unset", 1);
-    beta3.fallback = growth.fallback = {};
+    growth.fallback = {};
     return {betas(0.9, 0.999),
-            beta3,
+            beta3(),
             epsilon(),
             weight_decay(0),
             flag("decouple", true, "With false, the decay is added to the gradient"),
             flag("use_bias_correction", false, "Adam's correction of its first steps"),
             flag("safeguard_warmup", false, "Keeps a warm-up from inflating the estimate"),
-            number("d0", 1e-6, "The first estimate", 1e-12),
-            number("d_coef", 1, "Multiplies the estimate: the setting to tune", 1e-6),
+            first_estimate(),
+            estimate_factor(),
             growth};
   }
 
@@ -61,10 +59,8 @@ class Prodigy final : public OptimizerOfPasses {
   void step_ahead(const Update& update, const Clipping& clipping, const Options& options) const override {
     std::map<std::string, double> numbers = update.numbers;
     const auto& beta = options.get<std::vector<double>>("betas");
-    const auto given_or = [&](const char* name, double otherwise) {
-      return options.find<double>(name) != nullptr ? options.get<double>(name) : otherwise;
-    };
-    const double beta3 = given_or("beta3", std::sqrt(beta[1]));
+    const double beta3 = third_beta(options);
+    const auto* most_growth = options.find<double>("growth_rate");
     const auto first_d = options.get<double>("d0");
     const double d = numbers.try_emplace("d", first_d).first->second;
     const auto filled = [&](double kept) { return 1 - std::pow(kept, numbers["steps"] + 1); };
@@ -96,7 +92,7 @@ class Prodigy final : public OptimizerOfPasses {
                             .highest_d = std::max(numbers["highest_d"], first_d),
                             .kept_numerator = beta3 * numbers["numerator"],
                             .coefficient = options.get<double>("d_coef"),
-                            .most_growth = given_or("growth_rate", INFINITY)};
+                            .most_growth = most_growth != nullptr ? *most_growth : INFINITY};
     std::vector<Parameter> moving = update.parameters;
     for (Parameter& one : moving) one.state["terms"] = terms;
     run_pass(ProdigyStep{estimate, narrow(step_size), narrow(options.get<double>("eps")), decoupled ? decay : 0},

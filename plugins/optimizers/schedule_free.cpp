@@ -49,14 +49,8 @@ class ScheduleFree final : public OptimizerOfPasses {
              tensors, clipping);
   }
 
-  Tensor averaged(const Parameter& parameter, const Options& options) const override {
-    return at::lerp(parameter.value.to(at::kFloat), parameter.state.at("fast"), toward_fast(options));
-  }
-
  protected:
-  double toward_fast(const Options& options) const override {
-    return 1 - 1 / options.get<std::vector<double>>("betas")[0];
-  }
+  double toward_fast(const Options& options) const override { return toward_average(options); }
 };
 
 }  // namespace
