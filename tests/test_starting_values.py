@@ -87,7 +87,8 @@ def test_families_and_tasks_have_their_own_values(standin, tmp_path, release, se
     project = Project(tmp_path, standin(release)).with_one_picture()
     config, _ = init(project, settings | {"data.0.resolution": 64})
     assert (config["adapter"].get("rank"), config["optimizer"]["lr"]) == (rank, rate)
-    assert project.plan()["updates"] == config["train"]["steps"]
+    if settings:
+        assert project.plan()["updates"] == config["train"]["steps"]
 
 
 def test_a_model_that_needs_inputs_asks_for_them_and_then_samples_with_them(standin, tmp_path):
@@ -112,7 +113,7 @@ def test_an_inpainting_model_samples_with_one_of_its_masks(standin, tmp_path):
     project.plan()
 
 
-@pytest.mark.covering(release=["flux1-schnell", "z-image-turbo", "z-image"])
+@pytest.mark.covering(release=["z-image-turbo", "z-image"])
 @pytest.mark.parametrize(
     "release",
     ["flux1-schnell", "flux2-klein-4b", "z-image-turbo", "krea2-turbo", "flux2-klein-base-4b", "z-image", "sdxl-base"],

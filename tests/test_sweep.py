@@ -47,7 +47,8 @@ def test_each_combination_is_the_run_that_train_gives_and_they_share_a_cache(fin
     assert column(read_metrics(folder / NAMES[1]), "loss") == column(alone, "loss")
     assert (folder / NAMES[1] / "exports/cat-000004.safetensors").exists()
     assert {settings_of(folder / name)["cache"]["dir"] for name in NAMES} == {str(swept.folder / "cache")}
-    assert result.stdout == swept.gesso("compare", *(folder / name for name in NAMES)).stdout
+    assert result.stdout == swept.gesso("compare", folder).stdout
+    assert result.stdout.splitlines()[-1].startswith("The lowest validation loss is that of")
 
 
 def test_another_value_leaves_the_finished_runs_as_they_are_and_a_failure_stops_no_other(finished, project):
@@ -95,7 +96,7 @@ def test_values_may_be_lists_and_any_text(project):
 @pytest.mark.parametrize(
     ("varied", "words"),
     [
-        (["adapter.rank=2,zero"], ["adapter.rank=zero cannot be", "an integer"]),
+        (["adapter.rank=2,zero"], ["adapter.rank=zero cannot be", "a whole number"]),
         (["data.0.holdout=1,6"], ["data.0.holdout=6 cannot be", "leaves none to train on"]),
         (["adapter.rank"], ["--vary adapter.rank=8,16"]),
         (["adapter.rank=2,"], ["empty value"]),
@@ -159,6 +160,7 @@ def test_runs_that_were_killed_are_queued_or_are_of_the_first_release(project, r
     assert column(comparison["runs"], "loss")[1:] == [None, 0.2800772190093994]
 
     text = project.gesso("compare", killed, whole, queued).stdout
+    assert "Runs that differ in data.0.holdout may not measure the same thing" in text
     assert "0.25 at 1" in text
     assert "2 of 4" in text
     assert f"{killed.name}: The process ended without a word" in text

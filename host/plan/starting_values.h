@@ -11,8 +11,8 @@ struct StartingValue {
   std::string reason;
 };
 
-/// What a new config should say for this model, adapter kind, objective, optimizer and data. The config needs no
-/// length. Whatever it says under these keys is ignored, so a caller skips those that the user has chosen.
+/// What a new config should say for this model, adapter kind, objective, optimizer and data. A caller skips the keys
+/// that the user has chosen. The config needs no length, but the save interval follows one that it has.
 std::vector<StartingValue> starting_values(const Config& config, const OpenedModel& opened);
 
 }  // namespace gesso

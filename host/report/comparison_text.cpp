@@ -3,6 +3,7 @@
 
 #include "config/document.h"
 #include "report/comparison.h"
+#include "util/printable.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -77,6 +78,7 @@ std::vector<Cells> rows_of(const Json& comparison) {
   add("Time", "seconds", [](const Json& run) { return format_duration(run["seconds"]); });
   add("A step", "seconds_per_update", [](const Json& run) { return with_digits(run["seconds_per_update"], 3) + " s"; });
   add("Peak memory", "peak_bytes", [](const Json& run) { return format_bytes(run["peak_bytes"]); });
+  for (Cells& row : rows) std::ranges::transform(row, row.begin(), printable);
   return rows;
 }
 
@@ -88,13 +90,19 @@ std::string remarks(const Json& comparison) {
     if (!run["lowest_holdout_loss"].is_null()) validated.push_back(&run);
     if (!run.contains("message")) continue;
     const std::string message = run["message"];
-    text += concat(run["name"].get<std::string>(), ": ", message.substr(0, message.find('\n')), "\n");
+    text += printable(concat(run["name"].get<std::string>(), ": ", message.substr(0, message.find('\n')))) + "\n";
   }
   if (validated.size() < 2) return text;
   const Json& best =
       *std::ranges::min(validated, {}, [](const Json* run) { return (*run)["lowest_holdout_loss"].get<double>(); });
-  return concat(text, "The lowest validation loss is that of ", best["name"].get<std::string>(), ", at step ",
-                best["lowest_holdout_step"], ".\n");
+  text += concat("The lowest validation loss is that of ", printable(best["name"]), ", at step ",
+                 best["lowest_holdout_step"], ".\n");
+  for (const auto& entry : comparison["settings"].items()) {
+    const std::string& key = entry.key();
+    if (key.starts_with("model.") || key.starts_with("data.") || key.starts_with("objective."))
+      return concat(text, "Runs that differ in ", printable(key), " may not measure the same thing.\n");
+  }
+  return text;
 }
 
 }  // namespace
