@@ -68,7 +68,8 @@ endif()
 
 find_library(GESSO_STB stb REQUIRED)
 add_library(pictures MODULE ${decoders})
-target_link_libraries(pictures PRIVATE gesso_host_headers Boost::headers PkgConfig::exif PkgConfig::vips "${GESSO_STB}")
+target_link_libraries(pictures PRIVATE gesso_host_headers Boost::headers PkgConfig::exif PkgConfig::fontconfig PkgConfig::vips
+  "${GESSO_STB}")
 set_target_properties(pictures PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gesso")
 
 add_executable(gesso main.cpp)

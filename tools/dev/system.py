@@ -34,6 +34,7 @@ BUILD_PACKAGES = [
     *(
         "libcurl4-openssl-dev",
         "libexif-dev",
+        "libfontconfig-dev",
         "libgloo-dev",
         "libprotozero-dev",
         "libssl-dev",
