@@ -205,7 +205,7 @@ void report_cut_texts(const DataPlan& data, const OpenedModel& opened, const Enc
   for (const TextEncoder* encoder : opened.model().text_encoders()) {
     const auto is_cut = [&](const std::string& words) { return encoded.tokenize(*encoder, {words}).cut; };
     std::vector<std::string> cut;
-    for (const Image& image : data.manifest.images) {
+    for (const Image& image : data.manifest.images_once()) {
       if (std::ranges::any_of(whole_captions(image), is_cut)) cut.push_back(image.path);
     }
     for (size_t i = 0; i < data.prompts.size(); ++i) {

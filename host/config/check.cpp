@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "config/other_names.h"
 #include "config/quantities.h"
 #include "config/schema.h"
 #include "util/text.h"
@@ -41,6 +42,10 @@ std::string describe_type(const Option& option) {
     case OptionType::size: break;
   }
   return "a size such as \"1024x768\"";
+}
+
+std::string shown(const Json& given) {
+  return given.is_number_float() && !std::isfinite(given.get<double>()) ? concat(given.get<double>()) : to_text(given);
 }
 
 /// The value as the option's type, or nothing if it is not valid.
@@ -89,6 +94,25 @@ std::optional<Value> convert(const Json& given, const Option& option, const fs::
   return when(parse_size(text).has_value(), as_text);
 }
 
+Value rising_list(const Table& table, const Option& option) {
+  const Json& given = table.values[option.name];
+  const std::string key = table.path(option.name);
+  if (given.empty() || given.size() > longest_list)
+    table.reject(option.name, key, " has ", given.size(), " entries, but should have from 1 to ", longest_list, ".");
+  std::vector<double> list;
+  for (const Json& entry : given) {
+    if (!entry.is_number() || !convert(entry, option, {}))
+      table.reject(option.name, key, " has ", shown(entry), ", but each entry should be ", describe_type(option), ".");
+    list.push_back(entry);
+  }
+  std::ranges::sort(list);
+  if (const auto twice = std::ranges::adjacent_find(list); twice != list.end()) {
+    table.reject(option.name, key, " has ", *twice, " twice. It is not a width and a height: each entry is the side ",
+                 "of a square. Give each once.");
+  }
+  return list.size() == 1 ? Value(static_cast<int64_t>(list[0])) : list;
+}
+
 /// A key of that name in another of the host's tables.
 std::optional<std::string> elsewhere(const std::string& name) {
   std::vector<std::string> found;
@@ -96,6 +120,22 @@ std::optional<std::string> elsewhere(const std::string& name) {
     if (std::ranges::count(table.options, name, &Option::name) > 0) found.push_back(table.name + "." + name);
   }
   return found.empty() ? std::nullopt : std::optional(join(found, " or "));
+}
+
+/// A name that some trainer has is no misspelling. A pattern takes in misspellings too, and so comes last.
+std::string advice_on(const Table& table, const std::string& name, const std::vector<std::string>& known) {
+  const bool is_table = table.values[name].is_object();
+  const auto other = is_table ? std::nullopt : elsewhere(name);
+  const std::string word = name.substr(name.rfind('.') + 1);
+  if (!other && !is_table) {
+    if (const auto names = named_exactly(word); !names.empty()) return advice_for(names);
+  }
+  auto guess = nearest(name, known);
+  if (guess) guess = table.path(*guess);
+  if (other) guess = guess ? *guess + " or " + *other : other;
+  if (guess) return "Did you mean " + *guess + "? ";
+  const auto names = named_by_pattern(word);
+  return names.empty() ? "" : advice_for({names[0]});
 }
 
 }  // namespace
@@ -119,12 +159,8 @@ std::vector<Table> Table::children(const std::string& name) const {
 void Table::allow_only(const std::vector<std::string>& known) const {
   for (const auto& [name, value] : values.items()) {
     if (std::ranges::count(known, name) > 0) continue;
-    auto guess = nearest(name, known);
-    if (guess) guess = path(*guess);
-    if (const auto other = value.is_object() ? std::nullopt : elsewhere(name))
-      guess = guess ? *guess + " or " + *other : other;
-    reject(name, "unknown key ", path(name), ". ", guess ? "Did you mean " + *guess + "? " : "",
-           "The keys here are: ", join(known), ".");
+    reject(name, "unknown key ", path(name), ". ", advice_on(*this, name, known), "The keys here are: ", join(known),
+           ".");
   }
 }
 
@@ -134,12 +170,11 @@ Value Table::value(const Option& option) const {
   const bool textual = option.type == OptionType::text || option.type == OptionType::path;
   if (const auto typed = document.typed(path(option.name)); typed && textual && !given.is_string()) given = *typed;
 
+  const std::string table = key.substr(0, key.find('.'));
+  if (given.is_array() && takes_list(table, option)) return rising_list(*this, option);
   const auto converted = convert(given, option, document.folder());
-  if (!converted) {
-    const bool not_finite = given.is_number_float() && !std::isfinite(given.get<double>());
-    reject(option.name, path(option.name), " is ", not_finite ? concat(given.get<double>()) : to_text(given),
-           ", but should be ", describe(option), ".");
-  }
+  if (!converted)
+    reject(option.name, path(option.name), " is ", shown(given), ", but should be ", describe(option, table), ".");
   return *converted;
 }
 
@@ -167,16 +202,24 @@ void Table::allow_one_of(const std::string& first, const std::string& second) co
          to_text(values[second]), "). Keep one.");
 }
 
-std::string describe(const Option& option) {
-  if (option.words.empty()) return describe_type(option);
+bool takes_list(const std::string& table, const Option& option) {
+  return table == "data" && option.name == "resolution";
+}
+
+std::string describe(const Option& option, const std::string& table) {
+  std::string type = describe_type(option) + (takes_list(table, option) ? ", a list of those in [brackets]" : "");
+  if (option.words.empty()) return type;
   const std::string words = "\"" + join(option.words, "\", \"") + "\"";
-  return option.type == OptionType::text ? "one of " + words : describe_type(option) + ", or " + words;
+  return option.type == OptionType::text ? "one of " + words : type + ", or " + words;
 }
 
 Json settings_of(const Options& options, const std::vector<Option>& order) {
   Json settings = Json::object();
   const auto add = [&](const std::string& name) {
-    const Json value = to_json(options.values().at(name));
+    Json value = to_json(options.values().at(name));
+    const auto option = std::ranges::find(order, name, &Option::name);
+    if (value.is_array() && option != order.end() && option->type == OptionType::integer)
+      value = value.get<std::vector<int64_t>>();
     const size_t dot = name.find('.');
     if (!value.is_null())
       (dot == std::string::npos ? settings[name] : settings[name.substr(0, dot)][name.substr(dot + 1)]) = value;

@@ -40,8 +40,13 @@ struct Table {
   void allow_one_of(const std::string& first, const std::string& second) const;
 };
 
+/// Whether a whole number of one of the host's tables may also be a list of them, for which the SDK has no type. Such a
+/// list is checked into a rising one, or into its only number.
+bool takes_list(const std::string& table, const Option& option);
+inline constexpr size_t longest_list = 32;
+
 /// What an option accepts, such as "a whole number from 1 to 4096, or auto".
-std::string describe(const Option& option);
+std::string describe(const Option& option, const std::string& table = "");
 
 Json to_json(const Value& value);
 

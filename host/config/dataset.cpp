@@ -20,6 +20,12 @@ std::optional<int64_t> number(const Options& options, const char* key) {
   return value != nullptr ? std::optional(*value) : std::nullopt;
 }
 
+std::vector<int64_t> numbers(const Options& options, const char* key) {
+  if (const auto one = number(options, key)) return {*one};
+  const auto* list = options.find<std::vector<double>>(key);
+  return list != nullptr ? std::vector<int64_t>(list->begin(), list->end()) : std::vector<int64_t>();
+}
+
 CaptionFiles caption_files_from(const Table& table, const Options& options) {
   CaptionFiles files{.extension = ascii_lowercase(word(options, "captions.extension")),
                      .encoding = word(options, "captions.encoding"),
@@ -57,8 +63,7 @@ Dataset dataset_from(const Table& table, const Options& options) {
   Dataset dataset{
       .key = table.key,
       .path = options.get<std::string>("path"),
-      .resolutions =
-          number(options, "resolution") ? std::vector{*number(options, "resolution")} : std::vector<int64_t>(),
+      .resolutions = numbers(options, "resolution"),
       .buckets = options.get<bool>("buckets"),
       .repeats = number(options, "repeats"),
       .subfolders = !word(options, "subfolders").empty() || options.get<bool>("subfolders"),

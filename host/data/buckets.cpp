@@ -10,11 +10,16 @@ constexpr int64_t widest_aspect = 4;
 
 double ratio(int64_t over, int64_t under) { return static_cast<double>(over) / static_cast<double>(under); }
 
+int64_t coarse_step(int64_t resolution, int64_t multiple) {
+  int64_t step = multiple;
+  while (step < 64 && 2 * step * 16 <= resolution) step *= 2;
+  return step;
+}
+
 }  // namespace
 
 std::optional<Size> choose_bucket(Size image, int64_t resolution, int64_t multiple, bool upscale) {
-  int64_t step = multiple;
-  while (step < 64 && 2 * step * 16 <= resolution) step *= 2;
+  const int64_t step = coarse_step(resolution, multiple);
   const auto rounded_down = [&](int64_t side) { return side / step * step; };
 
   // Found for the image lying on its long side.
@@ -33,6 +38,13 @@ std::optional<Size> choose_bucket(Size image, int64_t resolution, int64_t multip
             .height = std::min(best.height, rounded_down(image.height))};
   }
   return best.area() > 0 ? std::optional(best) : std::nullopt;
+}
+
+std::optional<Size> choose_square(Size image, int64_t resolution, int64_t multiple, bool upscale) {
+  int64_t side = resolution / multiple * multiple;
+  if (const int64_t shorter = std::min(image.width, image.height); !upscale && shorter < side)
+    side = shorter - shorter % coarse_step(resolution, multiple);
+  return side > 0 ? std::optional(Size{.width = side, .height = side}) : std::nullopt;
 }
 
 bool same_shape(Size first, Size second) {

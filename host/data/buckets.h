@@ -13,6 +13,9 @@ namespace gesso {
 /// Without `upscale`, a smaller image gets a bucket that fits inside it, or none if a side is less than one step.
 std::optional<Size> choose_bucket(Size image, int64_t resolution, int64_t multiple, bool upscale);
 
+/// The same without aspect ratio bucketing: a square of that side, rounded down to `multiple`.
+std::optional<Size> choose_square(Size image, int64_t resolution, int64_t multiple, bool upscale);
+
 /// Whether their aspects agree, but for rounding, so that one crop suits both.
 bool same_shape(Size first, Size second);
 

@@ -1,13 +1,11 @@
 #include "data/manifest.h"
 
 #include <gesso/error.h>
-#include <gesso/log.h>
 
 #include <algorithm>
 #include <set>
 #include <span>
 
-#include "data/buckets.h"
 #include "data/caption_sources.h"
 #include "data/caption_warnings.h"
 #include "data/inspection.h"
@@ -15,6 +13,8 @@
 #include "data/masks.h"
 #include "data/numbered_folders.h"
 #include "data/partners.h"
+#include "data/reach.h"
+#include "data/resolutions.h"
 #include "data/side_images.h"
 #include "data/validation.h"
 #include "files/text_file.h"
@@ -46,15 +46,6 @@ std::string below_minimum(const Dataset& dataset, Size size) {
   return "";
 }
 
-/// An imported config's path is often changed to the folder of the images themselves, where kohya would find none.
-Dataset as_laid_out(Dataset dataset) {
-  if (!dataset.only_numbered || !fs::is_directory(dataset.path) || has_numbered_folders(dataset.path)) return dataset;
-  log::warn(concat(dataset.key, ".subfolders is \"numbered\", but ", dataset.path.string(),
-                   " has no folder such as 10_name, so it is taken as false."));
-  dataset.only_numbered = dataset.subfolders = false;
-  return dataset;
-}
-
 /// Adds one dataset to the manifest.
 class Scanner {
  public:
@@ -70,9 +61,11 @@ class Scanner {
       fail("The dataset ", dataset.path.string(), " is not a folder. Set ", dataset.key,
            ".path to the folder of images.");
     }
-    if (resolution_ < settings.size_multiple)
-      fail(dataset.key, ".resolution is ", resolution_, ", but this model needs at least ", settings.size_multiple,
-           ".");
+    if (const int64_t lowest = dataset.resolutions.empty() ? resolution_ : dataset.resolutions[0];
+        lowest < settings.size_multiple) {
+      fail(dataset.key, ".resolution ", lowest == resolution_ ? "is " : "has ", lowest,
+           ", but this model needs at least ", settings.size_multiple, ".");
+    }
   }
 
   void scan() {
@@ -112,7 +105,7 @@ class Scanner {
     Files files;
     for (ListedFile& file : list(dataset_->path, skipped, manifest_.excluded)) {
       if (sides_.is_partner(file)) continue;
-      if (const std::string reason = out_of_reach(file); !reason.empty()) {
+      if (const std::string reason = out_of_reach(*dataset_, file); !reason.empty()) {
         exclude(file, reason);
         unread_.push_back(std::move(file));
       } else if (const std::string side = sides_.by_name(file); !side.empty() && !holds_captions(*dataset_, file)) {
@@ -128,14 +121,6 @@ class Scanner {
       }
     }
     return files;
-  }
-
-  /// Why `subfolders` leaves it out, if it does. A table at the top may caption the images below.
-  std::string out_of_reach(const ListedFile& file) const {
-    const bool at_top = file.name.find('/') == std::string::npos;
-    if (dataset_->only_numbered)
-      return at_top && holds_captions(*dataset_, file) ? "" : outside_numbered_folders(file.name);
-    return dataset_->subfolders || at_top ? "" : "in a subfolder, and subfolders is false";
   }
 
   /// Excludes the other files. A damaged image stays, so that its caption is not reported as a stray.
@@ -225,14 +210,10 @@ class Scanner {
       return;
     }
     if (const std::string reason = below_minimum(*dataset_, found.size); !reason.empty()) return exclude(file, reason);
-    const auto bucket = choose_bucket(found.size, resolution_, settings_.size_multiple, dataset_->upscale);
-    if (!bucket) return exclude(file, concat("too small (", found.size, ") without upscale"));
-    Image image{.path = path(file),
-                .dataset = dataset_,
-                .digest = found.digest,
-                .original = found.size,
-                .bucket = *bucket,
-                .repeats = repeats};
+    Image image{
+        .path = path(file), .dataset = dataset_, .digest = found.digest, .original = found.size, .repeats = repeats};
+    if (!fit_to_resolution(image, resolution_, settings_.size_multiple))
+      return exclude(file, concat("too small (", found.size, ") without upscale"));
     for (const std::string& fault : {caption.fault, masks.attach(image, file, found), partners.attach(image, file)}) {
       if (!fault.empty()) return note_damage(file, "", fault);
     }
@@ -274,6 +255,12 @@ int64_t Image::pixels() const {
   return all;
 }
 
+std::vector<std::reference_wrapper<const Image>> Manifest::images_once() const {
+  std::vector<std::reference_wrapper<const Image>> once;
+  std::ranges::remove_copy(images, std::back_inserter(once), true, &Image::lower_resolution);
+  return once;
+}
+
 std::string InputRules::describe() const {
   if (most == 0) return model + " takes no input image";
   return concat(model, " takes ", least == most ? "" : (least == 0 ? "up to " : concat(least, " to ")),
@@ -304,9 +291,13 @@ Manifest scan_datasets(const std::vector<Dataset>& datasets, const ScanSettings&
   problems.report();
   choose_validation(manifest);
   int64_t samples = 0;
-  for (const Image& image : manifest.images) samples += std::min(image.repeats, 1000 * most_samples);
+  for (const Image& image : manifest.images) {
+    samples +=
+        std::min(image.repeats, 1000 * most_samples) * std::max<int64_t>(1, std::ssize(image.dataset->resolutions));
+  }
   if (samples > most_samples)
     fail("An epoch would have ", samples, " samples, and the limit is ", most_samples, ". Lower the repeats.");
+  add_lower_resolutions(manifest, settings.size_multiple);
   return manifest;
 }
 

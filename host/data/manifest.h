@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 
@@ -17,6 +18,7 @@ struct Partner {
   bool aligned = true;  ///< whether it shares that image's bucket and crop
 };
 
+/// An image of a dataset at one of its resolutions.
 struct Image {
   fs::path path;
   std::shared_ptr<const Dataset> dataset;
@@ -29,6 +31,7 @@ struct Image {
   bool masked = false;            ///< whether a mask, of either sort, weights its loss
   std::vector<Partner> inputs;
   std::optional<Partner> inpaint_mask, rejected;
+  bool lower_resolution = false;  ///< whether the manifest has it at a higher one too
 
   /// Only images that agree in these, and in their buckets, can share a micro-batch.
   std::vector<Size> input_sizes() const;
@@ -48,9 +51,13 @@ struct InputRules {
 
 /// Every file in the datasets, used or excluded with a reason.
 struct Manifest {
+  /// By dataset, then by resolution. An image for validation is there at the highest only.
   std::vector<Image> images;
   std::vector<ExcludedFile> excluded;
   std::map<std::string, int64_t> numbered_folders;  ///< with the repeats that their names give
+
+  /// Each dataset's at its highest resolution: what users count as its images.
+  std::vector<std::reference_wrapper<const Image>> images_once() const;
 };
 
 struct ScanSettings {

@@ -6,6 +6,8 @@
 #include <array>
 #include <functional>
 
+#include "data/buckets.h"
+#include "data/resolutions.h"
 #include "data/side_images.h"
 #include "util/text.h"
 
@@ -79,15 +81,13 @@ void Partners::attach_from(Folder& folder, Image& image, const std::string& stem
   for (const File* file : files) {
     const Inspection& found = file->found;
     if (found.verdict == Inspection::damaged) fail(file->path.string(), ": ", found.reason);
-    Partner partner{file->path, found.digest, found.size, image.bucket, same_shape(found.size, image.original)};
+    Partner partner{file->path, found.digest, found.size, {}, same_shape(found.size, image.original)};
     if (!partner.aligned && (folder.holds != Folder::inputs || settings_.inputs.use != InputRules::references)) {
       fail(file->path.string(), ": it is ", found.size, ", which is not the shape of its image (", image.original,
            "). Crop or scale one of them");
     }
-    if (!partner.aligned) {
-      const int64_t resolution = dataset_.largest_resolution(settings_.default_resolution);
-      partner.bucket = choose_bucket(found.size, resolution, settings_.size_multiple, true).value_or(image.bucket);
-    }
+    partner.bucket = bucket_beside(image.bucket, partner, dataset_.largest_resolution(settings_.default_resolution),
+                                   settings_.size_multiple);
     if (folder.holds == Folder::inputs) {
       image.inputs.push_back(partner);
     } else {
