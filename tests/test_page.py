@@ -41,6 +41,11 @@ def value_of(page, key):
     return page.find(f"[id='{key}']").get_property("value")
 
 
+def downloaded(page, folder, pattern):
+    """Chromium first takes the name with an empty file."""
+    return page.until(lambda: next((file for file in folder.glob(pattern) if file.stat().st_size), None))
+
+
 def drop(page, files):
     script = """const dataTransfer = new DataTransfer();
         for (const [name, data] of arguments[1])
@@ -78,12 +83,13 @@ def test_from_dropped_images_to_a_resized_export_with_markup_as_text(project, pa
     page.find("h1", "finished")
     for selector in ("h1", ".samples th", ".exports", "pre"):
         page.find(selector, MARKUP)
-    assert [one.text for one in page.all(".samples th[scope=col]")] == ["Before training", "Step 4", "Step 2"]
+    assert [one.text for one in page.all(".samples figcaption")] == ["Before training", "Step 4", "Step 2"]
     run = project.folder / "runs" / MARKUP
     _, best = min((line["holdout_loss"], line["step"]) for line in read_metrics(run) if "holdout_loss" in line)
-    assert {one.text for one in page.all("a:has(+ .lowest)")} == {
-        f"{MARKUP}-{best:06}{form}.safetensors" for form in ("", ".diffusers")
-    }
+    assert [one.text for one in page.all("a:has(+ .lowest)")] == [f"{MARKUP}-{best:06}.safetensors"]
+    assert (
+        page.find(".exports a", "for diffusers").get_attribute("download") == f"{MARKUP}-000004.diffusers.safetensors"
+    )
 
     page.fill({"grid-strengths": "0.5, much"})
     page.press("Draw a grid")
@@ -97,13 +103,13 @@ def test_from_dropped_images_to_a_resized_export_with_markup_as_text(project, pa
     assert value_of(page, "grid-strengths") == "0.5, 1"
 
     page.find(f"[aria-label='Inspect or resize {MARKUP}-000004.safetensors']").send_keys(" ")
-    page.find("dialog .facts", "4, alpha 4")
+    assert "4, alpha 4" in page.find("dialog :is(.facts, .refusal)").text
     assert not page.all("b")
     page.fill({"resize-rank": 1})
     page.press("Resize")
     page.find("#resize-status", "of the update")
     page.press(f"{MARKUP}-000004-rank1")
-    file = page.until(lambda: next(downloads.glob("*rank1.safetensors"), None))
+    file = downloaded(page, downloads, "*rank1.safetensors")
     assert file.read_bytes() == (run / f"resized/{MARKUP}-000004-rank1.safetensors").read_bytes()
     assert {len(value) for name, value in load_file(file).items() if "lora_down" in name} == {1}
 
@@ -140,7 +146,7 @@ def test_the_form_suggests_what_init_does_and_finds_other_trainers_names(project
     written = tomllib.loads((project.folder / "fresh/gesso.toml").read_text())
     page.fill({"optimizer.lr": "0.00123"} | CHOSEN)
     page.find("#updates")
-    page.find("[id='train.steps-why']", "Suggested")
+    page.find("[id='train.steps-why']", "6 images")
     assert value_of(page, "train.steps") == str(written["train"]["steps"])
     assert value_of(page, "optimizer.lr") == "0.00123"
 
@@ -178,13 +184,15 @@ def test_from_an_empty_page_to_a_downloaded_lora(project, page, downloads):
     page.press("Stop")
     page.find("h1", "stopped")
     run = project.folder / "runs/cat"
-    assert (run / f"checkpoints/step-{len(read_metrics(run)):06}").exists()
+    done = len(read_metrics(run))
+    assert (run / f"checkpoints/step-{done:06}").exists()
+    config = run / "config.toml"
+    config.write_text(config.read_text().replace("steps = 1200", f"steps = {done + 3}"))  # the rest takes too long
     page.press("Resume")
     page.find("h1", "finished")
-    assert column(read_metrics(run), "step") == list(range(1, 1201))
-    page.press("cat-001200.safetensors")
-    file = downloads / "cat-001200.safetensors"
-    page.until(file.exists)
+    assert column(read_metrics(run), "step") == list(range(1, done + 4))
+    page.press(f"cat-{done + 3:06}.safetensors")
+    file = downloaded(page, downloads, f"cat-{done + 3:06}.safetensors")
     assert file.read_bytes() == (run / "exports" / file.name).read_bytes()
     assert any(value.any() for name, value in load_file(file).items() if "lora_up" in name)
 

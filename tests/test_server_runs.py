@@ -160,9 +160,14 @@ def test_a_grid_waits_for_the_gpu_outlives_the_server_and_takes_prompts_as_text(
         rows = [(row["prompt"], row["strength"]) for row in grid["metadata"]["grid"]["rows"]]
         assert sorted(rows) == sorted((prompt, strength) for prompt in prompts for strength in (-0.5, 1))
         assert again.request("/api/run/file", run="run", name=grid["file"])[1] == (run / grid["file"]).read_bytes()
+        assert again.request("/api/run/grid", {}, run="run")[1]["state"] == "running"
+        again.request("/api/run/cancel", b"", run="run", job="grid")
+        assert wait_for_job(again, "grid", "stopped")["grids"] == [grid]
         shutil.rmtree(project.model)
         again.request("/api/run/grid", {}, run="run")
         assert str(project.model) in wait_for_job(again, "grid", "failed")["jobs"]["grid"]["message"]
+        for ended in ("run", queued, endless):  # nothing that the server wrote is taken for the user's
+            assert again.request("/api/run/remove", b"", run=ended)[0] == 200
 
 
 def test_a_checkpoint_is_exported_and_samples_say_only_what_they_record(server, run):

@@ -26,7 +26,7 @@ function table({ runs, settings }) {
   const results = Object.entries(RESULTS).filter(([key]) => runs.some((run) => run[key] !== null))
     .map(([key, [label, format]]) => row(label, runs.map((run) => (run[key] === null ? NOTHING : format(run[key], run)))));
   return h("table", { class: "differences" },
-    h("thead", {}, h("tr", {}, h("td"), runs.map(({ name }, colour) => h("th", { scope: "col", class: `colour-${colour}` }, name)))),
+    h("thead", {}, h("tr", {}, h("td"), runs.map(({ name }, colour) => h("th", { scope: "col", class: `colour-${colour}`, style: { width: `${76 / runs.length}%` } }, name)))),
     runs.length > 1 && group(differing.length ? "Settings that differ" : "No setting differs", differing),
     group("Results", results));
 }

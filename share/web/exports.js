@@ -45,20 +45,23 @@ async function detailsDialog(run, name, resize) {
   }
 }
 
-/** The copies first, and then the newest. */
+/** The copies first, and then the newest. A file for diffusers stands with its twin. */
 function list({ path, exports, resized }, resize) {
-  if (!exports.length && !resized.length) return h("p", { class: "help" }, "None yet.");
-  const measured = exports.filter((one) => "validation_loss" in one);
-  const lowest = Math.min(...measured.map((one) => one.validation_loss));
-  return h("ul", { class: "exports" }, [...exports, ...resized].reverse().map(({ file, bytes: size, validation_loss: loss }) => {
+  const all = [...exports, ...resized].reverse();
+  if (!all.length) return h("p", { class: "help" }, "None yet.");
+  const files = new Set(all.map(({ file }) => file));
+  const twinOf = (file) => file.replace(/\.safetensors$/, ".diffusers$&");
+  const twins = new Set([...files].map(twinOf).filter((file) => file.endsWith(".diffusers.safetensors") && files.has(file)));
+  const lowest = Math.min(...exports.map((one) => one.validation_loss ?? Infinity));
+  const link = (file, label) => h("a", { href: address("run/file", { run: path, name: file }), download: baseName(file) }, label);
+  return h("ul", { class: "exports" }, all.filter(({ file }) => !twins.has(file)).map(({ file, bytes: size, validation_loss: loss }) => {
     const name = file.slice(file.indexOf("/") + 1);
-    const notes = [bytes(size), file.startsWith("resized/") && "resized", file.endsWith(".diffusers.safetensors") && "for diffusers", loss !== undefined && `validation loss ${number(loss)}`];
+    const notes = [bytes(size), file.startsWith("resized/") && "resized", loss !== undefined && `validation loss ${number(loss)}`];
     const isAdapter = /^[^/]*(?<!\.embedding)\.safetensors$/.test(name);
     return h("li", {},
       h("div", {},
-        h("a", { href: address("run/file", { run: path, name: file }), download: baseName(file) }, name),
-        loss === lowest && h("span", { class: "tag lowest" }, "lowest validation loss"),
-        h("p", { class: "help" }, notes.filter(Boolean).join(" · "))),
+        h("p", { class: "row" }, link(file, name), loss === lowest && h("span", { class: "tag lowest" }, "lowest validation loss")),
+        h("p", { class: "help" }, notes.filter(Boolean).join(" · "), twins.has(twinOf(file)) && [" · ", link(twinOf(file), "for diffusers")])),
       isAdapter && button("Inspect or resize", () => detailsDialog(path, file, resize), { id: `inspect-${file}`, "aria-label": `Inspect or resize ${name}` }));
   }));
 }

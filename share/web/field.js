@@ -48,8 +48,8 @@ function prompts(key, set) {
 }
 
 function reasonFor(key) {
-  const reason = draft.suggestion(key)?.reason;
-  return reason ? `Suggested: ${reason}` : "";
+  const reason = draft.suggestion(key)?.reason ?? "";
+  return reason.charAt(0).toUpperCase() + reason.slice(1);
 }
 
 function control(key, option, set) {
@@ -97,7 +97,7 @@ export function field(key, option, changed, label) {
   return h(
     "div",
     { class: `field ${option.type}` },
-    h("label", { for: key, title: key }, label ?? h("code", {}, option.name)),
+    h("label", { for: key, title: `${key}: ${option.help}` }, label ?? h("code", {}, option.name)),
     h("div", { class: "row" }, input, option.type.startsWith("path") && button("Browse", browse, { "aria-label": `Browse for ${key}` })),
     h("p", { id: `${key}-error`, class: "error", role: "alert" }),
     why,

@@ -5,7 +5,7 @@ import * as draft from "./draft.js";
 import { field, showSuggestion } from "./field.js";
 
 const FIRST = {
-  "What to train": { "model.path": "Model", "data.0.path": "Images", "data.0.trigger": "Trigger phrase", "data.0.resolution": "Resolution", "output.name": "Name" },
+  "What to train": { "model.path": "Model", "data.0.path": "Images", "data.0.trigger": "Trigger phrase", "data.0.resolution": "Resolutions", "output.name": "Name" },
   "How": {
     "adapter.name": "Adapter",
     "adapter.rank": "Rank",

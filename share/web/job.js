@@ -14,7 +14,7 @@ export function jobStatus(run, kind, refresh) {
 
   function words(job) {
     if (job.state === "failed") return h("p", { class: "refusal" }, `The last ${kind} failed. ${job.message}`);
-    if (job.state === "finished") return kind === "resize" && h("p", { class: "help printed" }, job.printed);
+    if (job.state === "finished") return kind === "resize" && h("p", { class: "help printed" }, job.printed.split("\n")[0]);
     const text = job.state === "queued" ? "Waiting for the GPU. It starts when the running run or grid has ended." : `${DOING[kind]}…`;
     return isPending(job) && h("div", { class: "row spread busy" },
       h("div", {}, h("p", {}, text), h("p", { class: "help" }, job.progress)), button("Cancel", cancel, { id: `cancel-${kind}` }));

@@ -5,9 +5,9 @@ import { h } from "./dom.js";
 import { number } from "./format.js";
 
 /** The prompt and how it was drawn. Samples of older releases do not say, and the config may have changed since. */
-function label({ prompt: place, metadata: { prompt, negative_prompt, seed, width, height, steps, cfg, sampler } }) {
+function label({ prompt: place, metadata: { prompt, negative_prompt, seed, width, height, steps, cfg, distilled, sampler } }) {
   if (typeof prompt !== "string") return [`Prompt ${place}`, "These images do not record their prompt"];
-  const how = [`seed ${seed}`, `${width} × ${height}`, `${steps} steps`, `CFG ${cfg}`, sampler, negative_prompt && `negative: ${negative_prompt}`];
+  const how = [`seed ${seed}`, `${width} × ${height}`, `${steps} steps`, `${distilled ? "guidance" : "CFG"} ${cfg}`, sampler, negative_prompt && `negative: ${negative_prompt}`];
   return [prompt, how.filter(Boolean).join(" · ")];
 }
 
@@ -37,10 +37,13 @@ export function sampleTable({ path, prompts, samples }) {
   const cell = (sample, prompt, step) => {
     const href = sample && address("run/file", { run: path, name: sample.file, stamp: sample.stamp });
     return h("td", { class: step === 0 && "before" },
-      href && h("a", { href, target: "_blank" }, h("img", { src: href, alt: `${prompt}, at step ${step}`, loading: "lazy" })));
+      href && h("figure", {},
+        h("a", { href, target: "_blank" }, h("img", { src: href, alt: `${prompt}, at step ${step}`, loading: "lazy" })),
+        h("figcaption", { class: "help" }, step ? `Step ${number(step)}` : "Before training")));
   };
   return h("table", { class: "samples" },
-    h("tr", {}, h("td"), steps.map((step) => h("th", { scope: "col", class: step === 0 && "before" }, step ? `Step ${number(step)}` : "Before training"))),
     rowsOf(samples).map(({ words: [prompt, how], cells }) =>
-      h("tr", {}, h("th", { scope: "row" }, h("p", {}, prompt), h("p", { class: "help" }, how)), steps.map((step) => cell(cells.get(step), prompt, step)))));
+      h("tbody", {},
+        h("tr", {}, h("th", { scope: "rowgroup", colspan: steps.length + 1 }, h("div", {}, h("p", {}, prompt), h("p", { class: "help" }, how)))),
+        h("tr", {}, steps.map((step) => cell(cells.get(step), prompt, step)), h("td", { class: "rest" })))));
 }

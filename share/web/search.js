@@ -23,7 +23,7 @@ function index(tables) {
 /** A name may be a shell's pattern. */
 const fits = (name, word) => new RegExp(`^${name.replace(/[.+^$(){}|\\]/g, "\\$&").replaceAll("*", ".*").replaceAll("?", ".").replaceAll("[!", "[^")}$`).test(word);
 
-/** The best first: whole names, then parts of ours, parts of others', and the help. */
+/** The best first: whole names, then parts of ours, parts of others', the help, and what has no setting here. */
 function matches(options, otherNames, typed) {
   const word = typed.replace(/^-+/, "").replace(/[- ]/g, "_");
   const isKnown = otherNames.some(({ name }) => name.toLowerCase() === word);
@@ -35,7 +35,7 @@ function matches(options, otherNames, typed) {
   for (const other of otherNames) {
     const name = other.name.toLowerCase();
     const rank = [false, name === word, false, name.includes(word) || (!isKnown && fits(name, word))].indexOf(true);
-    if (rank >= 0) ranked.push(...(other.keys.length ? other.keys : [undefined]).map((key) => ({ rank, key, other })));
+    if (rank >= 0) ranked.push(...(other.keys.length ? other.keys : [undefined]).map((key) => ({ rank: key || rank === 1 ? rank : 5, key, other })));
   }
   const best = new Map();
   for (const match of ranked.sort((one, other) => one.rank - other.rank)) {
@@ -66,7 +66,7 @@ export function settingSearch({ tables, other_names }, controlOf) {
     return h("li", {},
       control ? button(name, () => goTo(control)) : name,
       h("div", {},
-        other && h("p", {}, key && [h("code", {}, other.name), " "], `in ${other.trainers.join(", ")}`, other.note && `: ${other.note}`),
+        other && h("p", {}, key ? [h("code", {}, other.name), " in "] : "In ", other.trainers.join(", "), other.note && ` (${other.note})`),
         h("p", { class: "help" }, help, !own && plugins && ` (once ${selector} is ${plugins.join(", ")})`)));
   }
 
@@ -79,6 +79,6 @@ export function settingSearch({ tables, other_names }, controlOf) {
   }
 
   const onkeydown = ({ key }) => key === "Enter" && !results.hidden && results.querySelector("button")?.click();
-  const box = h("input", { id: "find", type: "search", placeholder: "Find a setting, also by kohya's name", "aria-label": "Find a setting", oninput, onkeydown });
+  const box = h("input", { id: "find", type: "search", placeholder: "Find a setting, e.g. network_dim", "aria-label": "Find a setting", oninput, onkeydown });
   return [box, results];
 }
