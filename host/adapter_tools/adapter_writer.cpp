@@ -7,7 +7,6 @@
 #include "files/safetensors.h"
 #include "memory/device.h"
 #include "util/printable.h"
-#include "util/signals.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -27,7 +26,7 @@ AdapterWriter::AdapterWriter(AdapterOutput output, at::ScalarType inputs_type)
       spool_(draft_.path(), O_WRONLY | O_CREAT | O_EXCL) {}
 
 void AdapterWriter::add(const std::string& key, const Tensor& values) {
-  stop_if_requested();
+  between_layers();
   const Tensor wide = values.to(at::kFloat).contiguous();
   if (!tensors_.try_emplace(key, Spooled{wide.sizes().vec(), size_}).second) return;
   if (wide.dim() > 0) fits_inputs_type_ = fits_inputs_type_ && wide.to(inputs_type_).to(at::kFloat).equal(wide);
@@ -98,6 +97,7 @@ std::string AdapterWriter::finish(const Metadata& metadata) const {
   for (const auto& entry : tensors_) {
     const at::ScalarType own = entry.second.shape.empty() ? at::kFloat : type;
     tensors[entry.first] = {.shape = entry.second.shape, .type = own, .make = [&spooled, &entry, own] {
+                              between_layers();
                               const auto& [shape, offset] = entry.second;
                               const Tensor values = at::empty(shape, own);
                               copy_from_file(values,
@@ -112,13 +112,6 @@ std::string AdapterWriter::finish(const Metadata& metadata) const {
           : concat(" ", name_of(inputs_type_), " would round it; --dtype ", name_of(inputs_type_), " accepts that.");
   return concat(output_.rank ? describe_loss() : "", "Wrote ", printable(output_.path), " (",
                 format_bytes(static_cast<int64_t>(fs::file_size(output_.path))), ", ", name_of(type), ").", why, "\n");
-}
-
-Tensor require_finite(const Tensor& values, const std::string& name) {
-  stop_if_requested();
-  if (values.numel() > 0 && !std::isfinite(values.abs().max().item<double>()))
-    fail(name, " overflows in ", name_of(values.scalar_type()), ". Use smaller weights, or a wider type.");
-  return values;
 }
 
 }  // namespace gesso

@@ -13,7 +13,6 @@
 #include "trainables/model_export.h"
 #include "util/printable.h"
 #include "util/progress.h"
-#include "util/signals.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -29,9 +28,13 @@ Tensor changed(const FileTensor& tensor, const LazyTensor& change, const fs::pat
   if (tensor.mapped.defined() && stored.const_data_ptr() != tensor.mapped.const_data_ptr())
     refuse_quantised(file, name, "scaled");
   Tensor sum = at::empty(tensor.shape, tensor.type);
-  at::add_out(sum, stored, change.make().reshape(tensor.shape));
-  tensor.release();
-  return require_finite(sum, name);
+  const Tensor added = change.make().flatten();
+  constexpr int64_t at_a_time = 1 << 20;  // adding makes copies in fp32
+  for (int64_t first = 0; first < sum.numel(); first += at_a_time) {
+    const auto part = [&](const Tensor& all) { return all.view(-1).slice(0, first, first + at_a_time); };
+    require_finite(part(sum).copy_(part(stored) + part(added)), name);
+  }
+  return sum;
 }
 
 /// A network's changed tensors, by their whole names in the one file that `stored` is of.
@@ -70,7 +73,7 @@ std::vector<fs::path> sorted_entries(const fs::path& folder) {
 void copy_synced(const fs::path& from, const fs::path& to) {
   write_file(to, [&](const Descriptor& output) {
     MappedFile(from).for_each_part([&](std::string_view part) {
-      stop_if_requested();
+      between_layers();
       output.write(part);
     });
     require_intact_mappings();
@@ -199,7 +202,7 @@ class Bake {
     Progress progress("Baking " + printable(file.filename()), 0, std::ssize(tensors));
     for (auto& [name, tensor] : tensors) {
       tensor.make = [&progress, make = tensor.make] {
-        stop_if_requested();
+        between_layers();
         progress.advance();
         return make();
       };

@@ -62,8 +62,8 @@ Candidates shared_candidates(const Surveys& inputs, const Recognition& recogniti
   return shared;
 }
 
-/// Whether one file has every key's stem that the others have, which shows that all name their layers alike. Where
-/// their family is not known, it must do that each shares one with it.
+/// Whether one file has all the stems that the others have, which shows that they name their layers alike. Where no
+/// family tells their other names, one shared stem has to be enough.
 bool are_named_alike(const Surveys& inputs, bool one_is_enough) {
   const auto stems_of = [](const WeightedSurvey& input) {
     std::set<std::string> stems;

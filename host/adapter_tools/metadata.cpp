@@ -18,7 +18,8 @@ std::string text_of(const json& value) { return value.dump(-1, ' ', false, json:
 bool is_path(const std::string& text) {
   const bool on_drive = text.size() > 3 && std::isalpha(static_cast<unsigned char>(text[0])) != 0 && text[1] == ':' &&
                         (text[2] == '/' || text[2] == '\\');
-  return (on_drive || text.starts_with('/') || text.starts_with("~/") || text.starts_with("\\\\")) &&
+  const bool from_root = text.starts_with('/') && text.find('/', 1) != std::string::npos;
+  return (on_drive || from_root || text.starts_with("~/") || text.starts_with("\\\\")) &&
          text.find_first_not_of("/\\") != std::string::npos;
 }
 

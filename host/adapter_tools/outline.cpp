@@ -50,6 +50,8 @@ std::shared_ptr<Network> network_of(const Network& pattern, const std::vector<In
 /// With the sides that the file has. The parts of a fused matrix keep their shares of its rows.
 std::optional<Instance> resized(const KeyPlace& pattern, const AdapterSite& site) {
   const LinearSite* layer = pattern.layer;
+  const bool is_matrix = layer != nullptr || pattern.weight->shape.size() == 2;
+  if (is_matrix != (site.in > 0)) return std::nullopt;
   const int64_t filter = layer != nullptr && layer->window ? layer->window->size : 1;
   if (layer != nullptr && (site.in % (filter * filter) != 0 || (site.window && site.window->size != filter)))
     return std::nullopt;

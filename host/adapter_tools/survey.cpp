@@ -2,11 +2,13 @@
 
 #include <set>
 
-#include "util/signals.h"
+#include "adapter_tools/tools.h"
 #include "util/text.h"
 
 namespace gesso {
 namespace {
+
+bool is_read(const Survey::Layer& layer) { return layer.fault.empty(); }
 
 /// The side of its filters: 1 for a 1x1 convolution, and 0 if it has none.
 int64_t filter_side(const AdapterFile& file, const AdapterFile::Entry& entry) {
@@ -65,10 +67,10 @@ Survey::Survey(const fs::path& path, const AdapterKinds& kinds) : file_(path, ki
          unknown.empty() ? file_.embedding_keys()[0] : unknown[0], ". ", file_.way_out(), ".");
   }
   for (const AdapterFile::Entry& entry : file_.entries()) {
-    stop_if_requested();
+    between_layers();
     layers_.push_back(measure(entry));
   }
-  if (std::ranges::none_of(layers_, &std::string::empty, &Layer::fault)) fail(fault());
+  if (std::ranges::none_of(layers_, is_read)) fail(fault());
 }
 
 std::shared_ptr<AttachedAdapter> Survey::read(const AdapterSite& site, StoredUpdate stored) const {
@@ -127,13 +129,12 @@ at::ScalarType Survey::type() const {
 }
 
 std::string Survey::fault() const {
-  for (const Layer& layer : layers_) {
-    if (!layer.fault.empty()) return layer.fault;
+  if (const auto& unknown = file_.unknown_keys(); !unknown.empty()) {
+    return concat(file_.path(), " has ", counted(std::ssize(unknown), "tensor"), " that Gesso does not read (",
+                  join_some(unknown, 3), "). ", file_.way_out(), ".");
   }
-  const std::vector<std::string>& unknown = file_.unknown_keys();
-  if (unknown.empty()) return "";
-  return concat(file_.path(), " has ", counted(std::ssize(unknown), "tensor"), " that Gesso does not read (",
-                join_some(unknown, 3), "). ", file_.way_out(), ".");
+  const auto faulty = std::ranges::find_if_not(layers_, is_read);
+  return faulty != layers_.end() ? faulty->fault : "";
 }
 
 ops::Lora Survey::update_of(const Layer& layer) const {

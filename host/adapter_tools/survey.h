@@ -9,7 +9,7 @@ class Survey {
  public:
   struct Layer {
     const AdapterFile::Entry* entry = nullptr;
-    AdapterSite site;  ///< the one that its tensors fit
+    AdapterSite site;  ///< the one that its tensors fit; without columns if they change no matrix
     std::string kind;  ///< empty if no kind takes it
     std::optional<RankAndScale> rank;
     bool is_low_rank = false;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <gesso/tensor.h>
+
 #include "config/config.h"
 #include "plugins/catalog.h"
 #include "util/json.h"
@@ -36,6 +38,9 @@ std::string merge_adapters(const std::vector<WeightedFile>& files, const Adapter
 /// Writes the model, in the form that it has, with that sum added to its weights.
 std::string bake_adapters(const std::vector<WeightedFile>& files, const StoredModel& model, const fs::path& out,
                           Catalog& catalog);
+
+/// Between one layer and the next: it lets go of what was read, and ends the work if the user has asked for that.
+void between_layers();
 
 /// For a result in the type in which it is written.
 Tensor require_finite(const Tensor& values, const std::string& name);

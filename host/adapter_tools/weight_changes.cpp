@@ -4,7 +4,6 @@
 
 #include "model/layouts.h"
 #include "util/printable.h"
-#include "util/signals.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -14,7 +13,7 @@ namespace {
 void add_by_probing(const Tensor& matrix, const LinearSite& layer, const AttachedAdapter& adapter) {
   constexpr int64_t at_a_time = 2048;
   for (int64_t first = 0; first < layer.in; first += at_a_time) {
-    stop_if_requested();
+    between_layers();
     const int64_t count = std::min(at_a_time, layer.in - first);
     const Tensor units = at::zeros({count, layer.in});
     units.diagonal(first).fill_(1);
@@ -49,7 +48,7 @@ WeightChanges::WeightChanges(const std::vector<WeightedFile>& files, const Skele
   for (const auto& [path, weight] : files) {
     PlacedAdapter placed(files_.emplace_back(path, kinds), index, skeleton.name);
     for (const auto& [state, changes] : placed.by_weight()) {
-      stop_if_requested();
+      between_layers();
       changes[0].place.layer != nullptr ? void(placed.adapter_of(changes, at::kCPU, 1))
                                         : void(placed.offset_of(changes));
     }

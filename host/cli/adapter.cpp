@@ -18,6 +18,8 @@ std::vector<WeightedFile> inputs_of(const Arguments& arguments) {
   for (const std::string& text : arguments.adapters) {
     const auto [file, weight] =
         takes_weights ? file_and_strength(text, "The file") : std::pair(fs::path(text), std::optional<double>());
+    if (std::abs(weight.value_or(1)) > std::numeric_limits<float>::max())
+      fail("The file ", text, " has a weight that no tensor can hold. Use a smaller one.");
     files.push_back({file, weight.value_or(1)});
   }
   return files;
@@ -36,6 +38,7 @@ void require_new_file(const fs::path& out, std::vector<WeightedFile> inputs, con
 }
 
 void require_new_folder(const fs::path& out, const fs::path& model) {
+  if (out.empty()) fail("--out is empty, but should name a new folder.");
   if (is_within(out, model))
     fail("--out is ", out.string(), ", which is within the model. Choose a new folder: inputs are never changed.");
   if (out.extension() == ".safetensors") {

@@ -141,6 +141,13 @@ void require_intact_mappings() {
   }
 }
 
+void release_mappings() {
+  Registry* all = registry;
+  if (all == nullptr) return;
+  const std::scoped_lock lock(all->mutex);
+  for (const auto& [start, mapping] : all->mappings) madvise(const_cast<char*>(start), mapping.size, MADV_DONTNEED);
+}
+
 void note_mapping(std::string_view bytes, const fs::path& file) {
   Registry* all = registry;
   if (all == nullptr) return;

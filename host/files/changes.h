@@ -20,6 +20,10 @@ void watch_same_file(const fs::path& file);
 /// An `Error` that names the file, if any mapping has failed, or a watched file was written to while it was mapped.
 void require_intact_mappings();
 
+/// Takes every mapped file out of the process's resident memory. The kernel maps a page's neighbours with it, so
+/// releasing only the parts that were read lets that grow with the file.
+void release_mappings();
+
 /// For `MappedFile`.
 void note_mapping(std::string_view bytes, const fs::path& file);
 void forget_mapping(const char* start);
