@@ -165,6 +165,11 @@ class Project:
         return sorted(path.name for path in (self.run / subfolder).iterdir())
 
 
+def disk(path, **faults):
+    settings = {f"MOCK_DISK_{name.upper()}": value for name, value in (faults | {"path": path}).items()}
+    return settings | {"LD_PRELOAD": BUILD / "lib/mocks/libmock_disk.so"}
+
+
 def column(metrics, key):
     return [line[key] for line in metrics]
 

@@ -236,7 +236,8 @@ def test_running_out_of_memory_ends_in_a_finished_run_with_the_right_losses(proj
     metrics = read_metrics(project.run)
     assert column(metrics, "loss") == pytest.approx(column(plain, "loss"), rel=1e-4)
     assert (metrics[-1]["peak_bytes"] < 0.9 * plain[-1]["peak_bytes"]) == (during != "sampling")
-    assert len(project.names("samples")) == 2
+    assert project.names("samples") == [f"cat-00000{step}-1.png" for step in (0, 2, 3)]
+    assert not (project.run / "superseded/1/samples").exists()
 
 
 def test_tiles_stay_close_to_the_whole_picture(project):

@@ -276,7 +276,7 @@ def test_fp16_keeps_the_vae_in_fp32(standin, tmp_path):
     save_file({name: tensor * (1e6 if "conv_in" in name else 1) for name, tensor in load_file(file).items()}, file)
     assert load_reference(project.model, torch.float16).posterior(torch.ones(1, 3, 64, 64).half())[0].isnan().any()
     project.train({"train.precision": "fp16", "sample.prompts": ["a cat"], "sample.steps": 2})
-    assert project.names("samples") == ["cat-000004-1.png"]
+    assert project.names("samples") == ["cat-000000-1.png", "cat-000004-1.png"]
 
 
 def test_one_update_that_is_not_finite_is_skipped_and_weights_that_never_moved_are_a_failure(project):

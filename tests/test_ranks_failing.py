@@ -166,6 +166,7 @@ def test_a_job_saves_before_its_time_is_up(project, start, warning):
     printed = ended(run, 128 + (signal.SIGUSR1 if warning == "signal" else signal.SIGTERM))
     assert ("time limit is near" in printed) == (warning == "end")
     assert warning == "signal" or time.time() < end
+    assert project.names("exports")[-1] == f"cat-{len(read_metrics(project.run)):06}.safetensors"
     assert project.names("checkpoints")[-1] == f"step-{len(read_metrics(project.run)):06}"
 
 
@@ -192,6 +193,7 @@ def test_a_signal_to_any_process_makes_all_save_and_stop(project, start, target,
     wait_for_checkpoint(project)
     os.kill(launcher.pid if target == "launcher" else ranks_of(launcher)[1], number)
     assert ended(launcher, 128 + number).count("Stopped after step") == 1
+    assert f"-{len(read_metrics(project.run)):06}" in project.names("exports")[-1]
     assert project.names("checkpoints")[-1] == f"step-{len(read_metrics(project.run)):06}"
     assert_resumes(project)
 
@@ -284,7 +286,7 @@ def test_slow_sampling_on_one_rank_counts_as_progress(project):
         on(2) | flaky("slow", "sampling") | {"distributed.timeout": 6, "sample.prompts": ["a", "b"], "sample.steps": 30}
     )
     project.gesso("train", *FAULTY, settings=settings)
-    assert len(project.names("samples")) == 2
+    assert len(project.names("samples")) == 4
 
 
 @pytest.mark.covering

@@ -5,14 +5,9 @@ import shutil
 import signal
 
 import pytest
-from support import files_in, refusal, results
+from support import disk, files_in, refusal, results
 
-from tools.programs import BUILD, read_metrics
-
-
-def disk(path, **faults):
-    settings = {f"MOCK_DISK_{name.upper()}": value for name, value in (faults | {"path": path}).items()}
-    return settings | {"LD_PRELOAD": BUILD / "lib/mocks/libmock_disk.so"}
+from tools.programs import read_metrics
 
 
 def test_a_kill_at_each_write_of_a_save_loses_nothing(project):

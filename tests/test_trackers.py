@@ -52,9 +52,10 @@ def test_tensorboard_reads_each_step_once_and_the_samples(project):
         assert [event.step for event in events.Scalars(tag)] == [1, 2, 3, 4]
         assert [event.value for event in events.Scalars(tag)] == pytest.approx(column(metrics, tag))
     assert [event.step for event in events.Scalars("holdout_loss")] == [2, 4]
-    earlier, last = events.Images("samples/1")
+    first, earlier, last = events.Images("samples/1")
     assert last.encoded_image_string == (project.run / "samples/cat-000004-1.png").read_bytes()
-    assert (earlier.step, (last.width, last.height)) == (2, Image.open(io.BytesIO(last.encoded_image_string)).size)
+    assert (first.step, earlier.step) == (0, 2)
+    assert (last.width, last.height) == Image.open(io.BytesIO(last.encoded_image_string)).size
 
 
 def test_tensorboard_cannot_fail_a_run(project):
@@ -106,9 +107,9 @@ def test_no_secret_reaches_the_run_folder(project, hook):
 def test_files_ask_for_a_sample_a_save_and_a_stop(project):
     with project.start({"train.steps": 10**6, "output.save_every": 10**6, "sample.prompts": ["a cat"]}) as process:
         project.wait_for_step(process, 1)
-        for request, folder in (("sample", "samples"), ("save", "exports")):
+        for request, folder in (("sample", "samples"), ("save", "exports")):  # step 0 has one, and each export two
             (project.run / f"{request}-now").touch()
-            project.wait_until(process, lambda folder=folder: any(project.run.glob(f"{folder}/cat-*")))
+            project.wait_until(process, lambda folder=folder: len(list(project.run.glob(f"{folder}/cat-*"))) == 2)
         assert status(project)["state"] == "running"
         (project.run / "stop-now").touch()
     assert (process.returncode, status(project)["state"]) == (128 + signal.SIGTERM, "stopped")

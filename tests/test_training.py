@@ -38,7 +38,7 @@ def test_the_run_folder(project):
     assert project.names("exports") == [
         f"cat-00000{step}{form}.safetensors" for step in (6, 7) for form in (".diffusers", "")
     ]
-    assert project.names("samples") == [f"cat-00000{step}-{prompt}.png" for step in (6, 7) for prompt in (1, 2)]
+    assert project.names("samples") == [f"cat-00000{step}-{prompt}.png" for step in (0, 6, 7) for prompt in (1, 2)]
     assert result.stdout.splitlines()[0] == str(project.run / "exports/cat-000007.safetensors")
     assert "Training 7/7" in (project.run / "train.log").read_text()
     assert "\r" not in result.stderr

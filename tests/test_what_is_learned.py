@@ -166,5 +166,5 @@ def test_a_marker_in_a_sample_prompt_becomes_the_trigger(project):
         "data.0.trigger": "qlv",
     }
     project.train(ONE_STEP | prompts)
-    marked, written, without = (file.read_bytes() for file in sorted(project.run.glob("samples/*.png")))
+    marked, written, without = (file.read_bytes() for file in sorted(project.run.glob("samples/cat-000001-*.png")))
     assert marked == written != without

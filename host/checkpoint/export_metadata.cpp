@@ -43,8 +43,7 @@ std::set<std::string> tags_of(const Image& image) {
 std::string trigger_phrase(const Config& config) {
   std::vector<std::string> phrases;
   const auto add = [&](const std::string& phrase) {
-    const auto has_it = [&](const std::string& earlier) { return earlier == phrase; };
-    if (!phrase.empty() && std::ranges::none_of(phrases, has_it)) phrases.push_back(phrase);
+    if (!phrase.empty() && std::ranges::count(phrases, phrase) == 0) phrases.push_back(phrase);
   };
   for (const Dataset& dataset : config.data) add(dataset.regularize ? "" : dataset.captions.trigger);
   for (const NewWord& word : config.words) add(word.token);
@@ -80,17 +79,22 @@ Metadata model_metadata(const Config& config, const ModelInfo& info, const std::
     metadata.insert({{"ss_network_dim", concat(ranks[0].rank)}, {"ss_network_alpha", concat(ranks[0].alpha)}});
   const Chosen<AdapterKind>& kind = config.adapter.kind;
   for (const auto& [key, value] : kind.component->traits(kind.options).metadata) metadata[key] = value;
+  if (config.adapter.lr_ratio != 1) {
+    Json arguments = parse_json_or_null(metadata["ss_network_args"]);
+    if (!arguments.is_object()) arguments = Json::object();
+    arguments["loraplus_lr_ratio"] = concat(config.adapter.lr_ratio);
+    metadata["ss_network_args"] = to_text(arguments);
+  }
   return metadata;
 }
 
-// kohya's keys are the names of folders, and these are "data.0" and so on. An image counts once for all resolutions.
+// kohya's keys are the names of folders, and these are "data.0" and so on.
 Metadata dataset_metadata(const DataPlan& data) {
   TagCounts tags;
   Json datasets = Json::object();
-  std::set<std::pair<std::string_view, std::string_view>> seen;
-  for (const Image& image : data.manifest.images) {
+  for (const Image& image : data.manifest.images_once()) {
     const std::string& dataset = image.dataset->key;
-    if (image.repeats == 0 || image.dataset->regularize || !seen.emplace(dataset, image.path.native()).second) continue;
+    if (image.repeats == 0 || image.dataset->regularize) continue;
     for (const std::string& tag : tags_of(image)) ++tags[{dataset, tag}];
     Json& own = datasets.emplace(dataset, Json::object()).first.value();
     own = {{"n_repeats", std::max(image.repeats, own.value("n_repeats", int64_t{0}))},

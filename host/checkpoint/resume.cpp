@@ -75,8 +75,8 @@ std::vector<std::string> changed_settings(const RunState& saved, const RunState&
 std::map<std::string, std::string> fixed_settings(const RunState& state, std::map<std::string, std::string> flat) {
   // The first file may have moved, and its shapes are checked with the tensors.
   static const std::regex fixed(
-      R"(adapter\.(?!(init_from|helper|dropout|rank_dropout|module_dropout|max_norm)$).*|(objective|optimizer)\.name|)"
-      R"(embeddings\.\d+\.(token|vectors))");
+      R"(adapter\.(?!(init_from|helper|dropout|rank_dropout|module_dropout|max_norm|lr_ratio)$).*|)"
+      R"((objective|optimizer)\.name|embeddings\.\d+\.(token|vectors))");
   std::erase_if(flat, [](const auto& entry) { return !std::regex_match(entry.first, fixed); });
   const Json& adapter = state.settings.at("adapter");
   if (adapter.value("alpha", Json()) == "auto") flat["adapter.alpha"] = to_text(adapter.at("rank").get<double>());

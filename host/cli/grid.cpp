@@ -46,7 +46,12 @@ std::vector<double> strengths_of(const Arguments& arguments, const Config& confi
 
 std::vector<Prompt> prompts_of(const Arguments& arguments, const Config& config) {
   std::vector<Prompt> prompts = arguments.prompts.empty() ? config.sample.prompts : std::vector<Prompt>();
-  for (const std::string& text : arguments.prompts) prompts.emplace_back(config.sample.defaults).text = text;
+  Prompt given = config.sample.defaults;
+  if (given.images.empty() && !config.sample.prompts.empty()) {
+    given.images = config.sample.prompts[0].images;
+    given.mask = config.sample.prompts[0].mask;
+  }
+  for (const std::string& text : arguments.prompts) prompts.emplace_back(given).text = text;
   if (prompts.empty()) fail("The run has no sample.prompts. Say what to draw with --prompt.");
   const std::string& trigger = config.data.at(0).captions.trigger;
   for (Prompt& prompt : prompts) {

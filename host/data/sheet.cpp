@@ -25,23 +25,6 @@ std::string shortened(const std::string& label) {
   return label.substr(0, end) + "…";
 }
 
-/// Without a font, every letter comes out as the same box, or as nothing.
-void require_font() {
-  const ImageCodec& codec = image_codec();
-  const auto ink_of = [&](const char* letter) {
-    try {
-      return codec.letter(letter, 20, 100).ink;
-    } catch (const Error&) {
-      return std::vector<uint8_t>();
-    }
-  };
-  if (ink_of("i") == ink_of("W")) {
-    fail(
-        "This machine has no font for the labels. Install one, as with `apt install fonts-dejavu-core`, or put a "
-        ".ttf file into ~/.fonts.");
-  }
-}
-
 }  // namespace
 
 Sheet::Sheet(const std::vector<Column>& columns, std::vector<Row> rows, const std::string& way_out)
@@ -50,7 +33,6 @@ Sheet::Sheet(const std::vector<Column>& columns, std::vector<Row> rows, const st
       concat("A sheet of ", counted(std::ssize(rows_), "row"), " and ", counted(std::ssize(columns), "column"));
   if (const int64_t cells = std::ssize(rows_) * std::ssize(columns); cells > most_cells)
     fail(shape, " has ", cells, " images, and the limit is ", most_cells, ". ", way_out);
-  require_font();
   for (const Row& row : rows_) column_width_ = std::max(column_width_, row.cell.width);
   const int64_t font = std::clamp<int64_t>(column_width_ / 24, 12, 48);
   gap_ = font / 2;

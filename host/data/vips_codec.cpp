@@ -1,5 +1,6 @@
 // The module pictures.so.
 
+#include <fontconfig/fontconfig.h>
 #include <gesso/error.h>
 
 #include <algorithm>
@@ -161,6 +162,12 @@ std::string as_markup(std::string text) {
 }
 
 VipsPointer lettering(const std::string& text, int64_t height, int64_t width) {
+  // Without a font, Pango gives boxes of any size.
+  if (const FcFontSet* fonts = FcConfigGetFonts(nullptr, FcSetSystem); fonts == nullptr || fonts->nfont == 0) {
+    fail(
+        "This machine has no font for the labels. Install one, as with `apt install fonts-dejavu-core`, or put a "
+        ".ttf file into ~/.local/share/fonts.");
+  }
   const VipsPointer image = produce([&](VipsImage** out) {
     return vips_text(out, as_markup(text).c_str(), "font", concat("sans ", height).c_str(), "dpi", 72, "width",
                      static_cast<int>(width),

@@ -25,15 +25,6 @@ Config with_model(Config config, const fs::path& folder) {
   return config;
 }
 
-/// A prompt without the images that the model needs gets those of the run's first prompt.
-void lend_images(Prompt& prompt, const Config& config, const InputRules& rules) {
-  if (!prompt.images.empty() || rules.least == 0) return;
-  if (config.sample.prompts.empty())
-    fail(rules.describe(), ", but the run has no sample prompt with any. Pass --set sample.images=FILE.");
-  prompt.images = config.sample.prompts[0].images;
-  prompt.mask = config.sample.prompts[0].mask;
-}
-
 std::vector<Tensor> denoise_all(const Sampler& sampler, const OpenedModel& opened, const std::vector<SampleJob>& jobs,
                                 const EncodedPrompts& encoded, Progress& progress) {
   std::vector<Tensor> latents;
@@ -45,7 +36,7 @@ std::vector<Tensor> denoise_all(const Sampler& sampler, const OpenedModel& opene
 }  // namespace
 
 Grid::Grid(const Config& config, std::vector<SavedExport> exports, std::vector<double> strengths,
-           std::vector<Prompt> prompts, AdapterKinds readers)
+           const std::vector<Prompt>& prompts, AdapterKinds readers)
     : config_(config),
       exports_(std::move(exports)),
       strengths_(std::move(strengths)),
@@ -63,8 +54,10 @@ Grid::Grid(const Config& config, std::vector<SavedExport> exports, std::vector<d
     }
   }
   const auto settle_all = [&](const OpenedModel& opened) {
-    for (Prompt& prompt : prompts) {
-      lend_images(prompt, config, input_rules(opened));
+    const InputRules rules = input_rules(opened);
+    for (const Prompt& prompt : prompts) {
+      if (prompt.images.empty() && rules.least > 0)
+        fail(rules.describe(), ", but the prompt has none. Pass --set sample.images=/full/path.");
       jobs_.push_back(settle(prompt, opened, config.data.at(0).largest_resolution(opened.info().resolution)));
     }
   };

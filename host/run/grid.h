@@ -10,7 +10,7 @@ class Grid {
  public:
   /// It checks the prompts and the exports' headers, and reads no weight.
   Grid(const Config& config, std::vector<SavedExport> exports, std::vector<double> strengths,
-       std::vector<Prompt> prompts, AdapterKinds readers);
+       const std::vector<Prompt>& prompts, AdapterKinds readers);
 
   const ModelInfo& info() const { return base_.info(); }
   /// One for each prompt.
