@@ -34,7 +34,7 @@ std::string base_path(std::string path) {
   while (path.ends_with('/')) path.pop_back();
   const auto drop = [&](std::string_view end) {
     const bool found = path.ends_with(end);
-    if (found) path.resize(path.size() - end.size());
+    if (found) path.erase(path.size() - end.size());
     return found;
   };
   if (drop("/chat/completions")) return path;

@@ -22,7 +22,7 @@ function problemLine({ kind, detail, original }) {
     duplicate: () => `Duplicate of ${baseName(original)}`,
     near_duplicate: () => `Near-duplicate of ${baseName(original)}`,
   };
-  return h("p", { class: kind === "no_caption" ? "error" : "warning", title: original }, lines[kind]());
+  return h("p", { class: kind === "no_caption" ? "error" : "problem", title: original }, lines[kind]());
 }
 
 const marking = (text, part) => (part ? text.split(part).map((piece, index) => [index > 0 && h("mark", {}, part), piece]) : text);
@@ -60,9 +60,11 @@ export function card(picture, save, marked) {
   const words = h("div", { class: "words" });
 
   function edit(typed) {
+    // By the time that a caption is saved, the next may be being typed.
+    const elsewhere = typed === undefined && document.activeElement !== document.body && !words.contains(document.activeElement);
     Object.assign(picture, { typed, was: picture.stored });
     redraw();
-    words.querySelector("textarea, button").focus();
+    if (!elsewhere) words.querySelector("textarea, button").focus();
   }
   function redraw() {
     const caption = marked ? picture.stored : picture.caption;
