@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import budgets, data, job, optimizer, page, sharded, updates
+from bench import budgets, data, estimate, job, optimizer, page, sharded, updates
 from bench.workload import SIZES
 
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
@@ -19,6 +19,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "planning": data.planning,
     "decoding": data.decoding,
     "page": page.benchmark,
+    "estimate": estimate.benchmark,
     "forecasts": budgets.forecasts,
     "large": budgets.large_models,
 }

@@ -56,9 +56,10 @@ class Turn:
 
 
 class Workload:
-    def __init__(self, args: argparse.Namespace, family: str) -> None:
+    def __init__(self, args: argparse.Namespace, family: str, depth: str | None = None) -> None:
         self.args, self.on_cpu = args, args.device == "cpu"
-        self.release, depth, self.resolution, self.tokens, self.batch = SIZES["cpu" if self.on_cpu else "cuda"][family]
+        self.release, usual, self.resolution, self.tokens, self.batch = SIZES["cpu" if self.on_cpu else "cuda"][family]
+        depth = usual if depth is None else depth
         self.precision = "fp32" if self.on_cpu else "bf16"
         self.title = (
             f"{self.release} at real width, depth {depth or 'all'}, {self.resolution} px, batch {self.batch}, "

@@ -18,7 +18,7 @@ from tools.programs import BUILD, read_metrics
 pytestmark = needs_mock
 GIB = 2**30
 TIMED_UPLOAD = 2**25 + 4096  # what measuring the rate of uploads pins for a moment, whatever the plan
-FULL = {"adapter.name": "none", "optimizer.name": "adafactor", "train.weights": "bf16"}
+FULL = {"adapter.name": "none", "optimizer.name": "adafactor", "train.weights": "bf16", "optimizer.lr": 1e-5}
 FUSED = {"compile.name": "fused"}
 INPUTS = {"data.0.inputs": "copies", "sample.images": "copies/0.png"}
 QUANTIZE = {"memory.quantize": "auto"}
@@ -111,9 +111,10 @@ def test_a_plan_that_fits_the_card_holds_through_six_buckets_a_sample_and_a_save
     print(f"host {host / GIB:.2f}, of which pinned {record['peak_pinned_bytes'] / GIB:.2f}")
     print(plan["levers_text"])
 
-    assert "warning" not in printed, printed
+    warnings = [line for line in printed.splitlines() if "warning" in line]
+    assert ["is step-distilled" in line for line in warnings] == [True] * ("klein" in release), printed
     assert len(plan["buckets"]) == len(SIZES)
-    assert project.names("samples")
+    assert len(project.names("samples")) == 2 * len(BASE["sample.prompts"])  # at the start, and after six steps
     assert project.names("checkpoints")
     for name, (ours, held) in pairs.items():
         assert held <= ours <= 1.08 * held, name

@@ -98,14 +98,18 @@ at::ScalarType Device::compute_type(const std::optional<std::string>& precision)
   if (device_.is_cpu()) return type_named(precision.value_or("fp32"));
   const bool capable = capability() == 0 || capability() >= 80;
   if (precision == "bf16" && !capable) {
-    fail("train.precision is bf16, but ", named_ != nullptr ? "the " + name() : device_.str(), " is older than Ampere and has no bf16. Use \"fp16\".");
+    fail("train.precision is bf16, but ", named_ != nullptr ? "the " + name() : device_.str(),
+         " is older than Ampere and has no bf16. Use \"fp16\".");
   }
   return type_named(precision.value_or(capable ? "bf16" : "fp16"));
 }
 
 Platform Device::platform(at::ScalarType type, const fs::path& cache_folder) const {
-  Platform platform{
-      .device = device_, .type = type, .capability = capability(), .description = "LibTorch " GESSO_LIBTORCH_VERSION, .cache_folder = cache_folder};
+  Platform platform{.device = device_,
+                    .type = type,
+                    .capability = capability(),
+                    .description = "LibTorch " GESSO_LIBTORCH_VERSION,
+                    .cache_folder = cache_folder};
   if (device_.is_cpu()) {
     platform.description += concat(" ", processor_name(), " ", at::get_num_threads(), " threads");
   } else if (present()) {

@@ -46,7 +46,8 @@ class Adviser {
     for (const int64_t side : {768, 512}) {
       const double seconds = corrected(own_.mean_step(side));
       if (time_.step >= much_faster * seconds)
-        return concat("With data.resolution = ", side, ", which learns less fine detail, a step takes at most ", gain(seconds), ".");
+        return concat("With data.resolution = ", side, ", which learns less fine detail, a step takes at most ",
+                      gain(seconds), ".");
     }
     return "";
   }
@@ -118,9 +119,11 @@ std::string disk_streaming(const Plan& plan, const OpenedModel& opened) {
     cause = "memory.pin is false";
     ways.push_back(concat("remove memory.pin, which takes ", swapped, " of RAM"));
   } else if (plan.execution.on_gpu()) {
-    cause = concat("they fit neither in VRAM nor in the ", format_bytes(budgets.host.value_or(0)), " of RAM that it may use");
+    cause = concat("they fit neither in VRAM nor in the ", format_bytes(budgets.host.value_or(0)),
+                   " of RAM that it may use");
     const int64_t needed = plan.forecast.peaks.step.host.total() + std::llround(bytes.swapped);
-    ways.push_back(concat(memory.host_budget ? "raise memory.host_budget to " : "free or add RAM, to ", format_bytes(needed)));
+    ways.push_back(
+        concat(memory.host_budget ? "raise memory.host_budget to " : "free or add RAM, to ", format_bytes(needed)));
   } else if (memory.swapped) {
     cause = "memory.stream asks for that";
     ways.emplace_back("remove memory.stream");

@@ -23,7 +23,8 @@ std::string key_of(const Plan& plan, const OpenedModel& opened) {
   const int64_t threads = execution.on_gpu() ? 0 : at::get_num_threads() / sharing_threads(plan);
   std::string key = concat(execution.device.name(), '\n', threads, ' ', name_of(execution.type), ' ',
                            execution.traits.frozen_format, ' ', plan.config.family.name);
-  for (const auto& weight : opened.network(Role::denoiser).weights) key += concat(' ', c10::multiply_integers(weight->shape));
+  for (const auto& weight : opened.network(Role::denoiser).weights)
+    key += concat(' ', c10::multiply_integers(weight->shape));
   return key;
 }
 
@@ -36,12 +37,14 @@ double product_rate(const Execution& execution) {
   const at::NoGradGuard no_grad;
   const fast_path::Unnoted no_part_of_the_run;
   const fs::path no_cache = "/dev/null";  // a plan writes nothing
-  const ActiveKernels kernels(execution.strategy.component->kernels(
-      execution.device.platform(execution.type, no_cache), execution.strategy.options));
+  const ActiveKernels kernels(execution.strategy.component->kernels(execution.device.platform(execution.type, no_cache),
+                                                                    execution.strategy.options));
   for (int64_t width = 256;; width *= 2) {
     const Tensor x = at::ones({tokens, width}, execution.compute());
-    const Weight weight(std::make_shared<WeightState>(WeightState{
-        .shape = {width, width}, .value = at::ones({width, width}, execution.compute()), .compute_type = execution.type}));
+    const Weight weight(
+        std::make_shared<WeightState>(WeightState{.shape = {width, width},
+                                                  .value = at::ones({width, width}, execution.compute()),
+                                                  .compute_type = execution.type}));
     const double seconds = execution.device.seconds_for([&] { ops::run(ops::Linear{.x = x, .weight = weight}); });
     if (seconds >= long_enough || width == widest) return static_cast<double>(2 * tokens * width * width) / seconds;
   }

@@ -78,7 +78,8 @@ std::optional<PaceRecord> read_pace(const fs::path& file) {
     PaceRecord record{.file = file};
     for (const auto& [name, rate] : rates) record.speeds.*rate = number_within(stored.at("speeds").at(name), 1, 1e18);
     for (const Json& run : stored.at("runs"))
-      record.runs.push_back({number_within(run.at("calculated"), 1e-6, 1e7), number_within(run.at("measured"), 1e-6, 1e7)});
+      record.runs.push_back(
+          {number_within(run.at("calculated"), 1e-6, 1e7), number_within(run.at("measured"), 1e-6, 1e7)});
     return record;
   } catch (const std::exception&) {
     return std::nullopt;

@@ -61,8 +61,8 @@ struct Forecast {
   int64_t plain_peak = 0;  ///< of a step without any of them
   /// Those with quantised weights that would be faster, or would keep the model off the disk.
   std::optional<MemorySettings> quantized;
-  PaceRecord pace;         ///< for the run's time. No choice depends on it
-  std::string refusal;     ///< why it does not fit; empty if it does
+  PaceRecord pace;      ///< for the run's time. No choice depends on it
+  std::string refusal;  ///< why it does not fit; empty if it does
 };
 
 /// All that a run will do. `gesso plan` prints it and `gesso train` executes it. The layers below get only its parts.

@@ -7,7 +7,8 @@
 namespace gesso {
 namespace {
 
-/// Bytes in a second, of a model's files and of what Gesso writes and syncs; and the seconds for each such file.
+/// Bytes in a second, of weights that are loaded and of what Gesso writes and syncs; and the seconds for each such
+/// file.
 constexpr double loading_rate = 1.5e9;
 constexpr double writing_rate = 5e8;
 constexpr double file_seconds = 0.005;
@@ -18,10 +19,11 @@ constexpr double compressing_rate = 1e7;
 double count(int64_t number) { return static_cast<double>(number); }
 
 double starting_seconds(const Plan& plan, const OpenedModel& opened) {
-  const double libraries = plan.execution.on_gpu() ? 10 : 0.4;
+  const double libraries = plan.execution.on_gpu() ? 10 : 0.6;
   double values = 0;
-  for (const auto& weight : opened.network(Role::denoiser).weights) values += count(c10::multiply_integers(weight->shape));
-  return libraries + 2 * values / loading_rate;
+  for (const auto& weight : opened.network(Role::denoiser).weights)
+    values += count(c10::multiply_integers(weight->shape));
+  return libraries + values * static_cast<double>(at::elementSize(plan.execution.type)) / loading_rate;
 }
 
 double encoding_seconds(const Plan& plan, const StepTime& time, double correction) {
@@ -30,14 +32,16 @@ double encoding_seconds(const Plan& plan, const StepTime& time, double correctio
   const double growth = count(entries.pixels) / count(entries.images) / count(work.shapes.bucket.area());
   const double image = std::max(correction * time.encoders(growth * work.image_encoding),
                                 count(entries.original_pixels) / count(entries.images) / decoding_rate);
-  const double swapping = plan.execution.swap_encoders ? count(work.encoder_bytes) / plan.forecast.pace.speeds.bus_bytes /
-                                                             count(plan.execution.captions_at_a_time())
-                                                       : 0;
-  const double text = plan.data.caches_text ? correction * time.encoders(work.text_encoding) + swapping + file_seconds : 0;
+  const double swapping =
+      plan.execution.swap_encoders
+          ? count(work.encoder_bytes) / plan.forecast.pace.speeds.bus_bytes / count(plan.execution.captions_at_a_time())
+          : 0;
+  const double text =
+      plan.data.caches_text ? correction * time.encoders(work.text_encoding) + swapping + file_seconds : 0;
   const double drawn = count(plan.schedule.steps) * count(plan.data.images_per_step());
   const auto made = [&](int64_t all) { return plan.config.cache_on_demand ? std::min(count(all), drawn) : count(all); };
-  const double work_seconds =
-      made(entries.images) * (image + file_seconds) + (made(entries.texts) + count(std::ssize(plan.data.prompts))) * text;
+  const double work_seconds = made(entries.images) * (image + file_seconds) +
+                              (made(entries.texts) + count(std::ssize(plan.data.prompts))) * text;
   return count(work.encoder_bytes) / loading_rate + work_seconds / count(plan.execution.place.ranks);
 }
 
@@ -62,7 +66,8 @@ double sampling_seconds(const Plan& plan, const StepTime& time) {
   for (size_t i = 0; const SampleJob& job : plan.data.prompts) {
     of_ranks[i++ % of_ranks.size()] +=
         count(job.steps) * time.inference(peaks.sampler_step, peaks.sample_pixels, pixels_of(job)) +
-        count(job.size.area()) * (time.encoders(peaks.decoding) / count(traced_area) + 1 / compressing_rate) + file_seconds;
+        count(job.size.area()) * (time.encoders(peaks.decoding) / count(traced_area) + 1 / compressing_rate) +
+        file_seconds;
   }
   return std::ranges::max(of_ranks);
 }
@@ -74,7 +79,8 @@ double saving_seconds(const Plan& plan) {
   const double written = checkpoint / writing_rate + files * file_seconds;
   const double midway = plan.execution.save_in_background ? checkpoint / plan.forecast.pace.speeds.bus_bytes : written;
   return written + count(times_due(plan, output.save_every) - 1) * midway +
-         count(times_due(plan, output.export_every)) * (count(export_bytes(plan)) / writing_rate + files * file_seconds);
+         count(times_due(plan, output.export_every)) *
+             (count(export_bytes(plan)) / writing_rate + files * file_seconds);
 }
 
 }  // namespace

@@ -6,10 +6,10 @@ namespace {
 /// A tensor is written once, and read about twice.
 constexpr double crossings_of_a_tensor = 3;
 
-/// The host's seconds for each tensor that it makes, and a GPU's for starting the kernel that fills it.
+/// The host's seconds for each tensor that it makes, and a GPU's for starting and draining the kernel that fills it.
 constexpr double cpu_dispatch = 12e-6;
 constexpr double gpu_dispatch = 20e-6;
-constexpr double gpu_launch = 3e-6;
+constexpr double gpu_launch = 8e-6;
 
 }  // namespace
 
@@ -51,11 +51,13 @@ Load StepTime::grown(const Load& load, double growth) const {
   return result;
 }
 
-double StepTime::arithmetic(const Load& load, double product_flops, double flops) const {
-  const double attention_flops = speeds_.attention_flops * flops / speeds_.flops;
-  return load.products / product_flops + load.convolutions / flops + load.attention / attention_flops +
-         crossings_of_a_tensor * load.bytes / speeds_.memory_bytes;
+double StepTime::arithmetic(const Load& load, double product_flops, double convolution_flops) const {
+  return load.products / product_flops + load.convolutions / convolution_flops +
+         load.attention / speeds_.attention_flops + crossings_of_a_tensor * load.bytes / speeds_.memory_bytes;
 }
+
+// Unlike the VAE's, its convolutions have many filters for few pixels, and so get less of the rate.
+double StepTime::in_denoiser(const Load& load) const { return arithmetic(load, product_flops_, 0.78 * speeds_.flops); }
 
 // A GPU's host runs ahead of it, so the slower of the two decides.
 double StepTime::launched(double seconds, double launches, bool replayed) const {
@@ -71,15 +73,16 @@ double StepTime::step(double images, double pixels) const {
 
   // A selective block makes all its tensors again, but repeats only some products.
   const double selective = static_cast<double>(settings_.selective) / blocks_;
-  const Load selectively{.products = work.selective_flops, .bytes = work.forward.bytes, .tensors = work.forward.tensors};
+  const Load selectively{
+      .products = work.selective_flops, .bytes = work.forward.bytes, .tensors = work.forward.tensors};
   const double wholly = static_cast<double>(settings_.checkpointed) / blocks_ - selective;
   const Load image =
       grown(work.pass + wholly * work.forward + selective * selectively, pixels / static_cast<double>(work.pixels));
 
   Transfers moving = transfers(plan_, settings_, bytes_, blocks_, speeds_, own_images);
   if (!plan_.execution.sharded()) moving.beside += 2 * (1 - 1 / ranks) * work.trained_bytes / speeds_.peer_bytes;
-  const double computing = launched(own_images * arithmetic(image, product_flops_, speeds_.flops) + moving.reading,
-                                    micro_batches * image.tensors, plan_.execution.traits.fixes_addresses);
+  const double computing = launched(own_images * in_denoiser(image) + moving.reading, micro_batches * image.tensors,
+                                    plan_.execution.traits.fixes_addresses);
 
   // The optimizer reads and writes the values and its state, and the gradients are cleared, summed and read.
   const Load& optimizer = plan_.forecast.peaks.optimizer;
@@ -102,7 +105,9 @@ double StepTime::mean_step(std::optional<int64_t> resolution) const {
   double seconds = 0;
   double samples = 0;
   for (const auto& [pixels, count] : by_pixels) {
-    const auto of = [&, own = static_cast<double>(pixels)](int64_t images) { return step(static_cast<double>(images), own); };
+    const auto of = [&, own = static_cast<double>(pixels)](int64_t images) {
+      return step(static_cast<double>(images), own);
+    };
     seconds += static_cast<double>(count) * std::lerp(of(full), of(last), 1 / static_cast<double>(steps));
     samples += static_cast<double>(count);
   }
@@ -119,9 +124,10 @@ double StepTime::inference(const Load& traced, int64_t traced_pixels, int64_t pi
   const double fetches = std::max(1.0, std::round(runs));
   const auto own = 1 / static_cast<double>(plan_.execution.sharding.ranks);
   const double source = streams_from_disk(plan_, settings_) ? speeds_.disk_bytes : speeds_.bus_bytes;
-  const Transfers moving{.reading = fetches * (bytes_.stored + 2 * bytes_.widened) / speeds_.memory_bytes,
-                         .beside = fetches * (own * bytes_.swapped / source + (1 - own) * bytes_.stored / speeds_.peer_bytes)};
-  const double computing = runs * arithmetic(forward_at(pixels), product_flops_, speeds_.flops) + moving.reading;
+  const Transfers moving{
+      .reading = fetches * (bytes_.stored + 2 * bytes_.widened) / speeds_.memory_bytes,
+      .beside = fetches * (own * bytes_.swapped / source + (1 - own) * bytes_.stored / speeds_.peer_bytes)};
+  const double computing = runs * in_denoiser(forward_at(pixels)) + moving.reading;
   return moving.step_with(launched(computing, traced.tensors, false), plan_.execution.on_gpu());
 }
 

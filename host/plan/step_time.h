@@ -29,7 +29,8 @@ class StepTime {
  private:
   /// What becomes of a load at the traced size, if the image has that many times the pixels.
   Load grown(const Load& load, double growth) const;
-  double arithmetic(const Load& load, double product_flops, double flops) const;
+  double arithmetic(const Load& load, double product_flops, double convolution_flops) const;
+  double in_denoiser(const Load& load) const;
   /// The device's seconds together with the host's, for so many launches.
   double launched(double seconds, double launches, bool replayed) const;
 

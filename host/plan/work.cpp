@@ -12,20 +12,26 @@
 namespace gesso {
 namespace {
 
-/// In `pass` every block is checkpointed, so those that backward reaches run again there.
-Load find_forward_only_blocks(const Network& network, const std::function<Load()>& pass) {
+/// In `pass` every block is checkpointed, so those that backward reaches run again there. Returns what that adds.
+Load find_forward_only_blocks(const Network& network, const std::function<void()>& pass) {
   std::vector<BlockBody> bodies;
+  Load repeated;
   for (const auto& block : network.blocks) {
     block->forward_only = true;
-    block->body = [own = block.get(), body = bodies.emplace_back(block->body)](const Tensors& inputs) {
-      own->forward_only &= torch::autograd::get_current_graph_task_id() < 0;
-      return body(inputs);
+    block->body = [&repeated, own = block.get(), body = bodies.emplace_back(block->body)](const Tensors& inputs) {
+      if (torch::autograd::get_current_graph_task_id() < 0) return body(inputs);
+      own->forward_only = false;
+      const Load others = repeated - traced_load();  // so that the blocks inside this one count once
+      Tensors outputs = body(inputs);
+      repeated = others + traced_load();
+      return outputs;
     };
   }
   const auto restore = c10::make_scope_exit([&] {
     for (size_t i = 0; i < bodies.size(); ++i) network.blocks[i]->body = std::move(bodies[i]);
   });
-  return pass();
+  pass();
+  return repeated;
 }
 
 class WorkTracer : public Tracer {
@@ -65,12 +71,13 @@ class WorkTracer : public Tracer {
       const Tensor loss = training.forward(batch, plan_.config.objective.kind.options).sum;
       work.forward = one_evaluation();
       loss.backward();
-      return traced_load() - work.forward;
     };
-    work.pass =
-        find_forward_only_blocks(opened_.network(Role::denoiser), [&] { return trace_pass(/*selective=*/false); });
-    const double selective = trace_pass(/*selective=*/true).flops();
-    work.selective_flops = work.forward.flops() - (work.pass.flops() - selective);
+    const Load repeated =
+        find_forward_only_blocks(opened_.network(Role::denoiser), [&] { trace_pass(/*selective=*/false); });
+    const Load checkpointed = traced_load();
+    work.pass = checkpointed - repeated;
+    trace_pass(/*selective=*/true);
+    work.selective_flops = work.forward.flops() - (checkpointed.flops() - trace_.flops());
     note_text_share(training, image, work);
     return work;
   }
@@ -91,7 +98,8 @@ class WorkTracer : public Tracer {
     shapes.bucket = least->bucket;
     int64_t pixels = least->pixels();
     const auto is_much_smaller = [&] { return 3 * pixels < 2 * work.pixels; };
-    const bool stands_alone = least->inputs.empty() && !least->rejected && plan_.data.input_use != InputRules::inpainting;
+    const bool stands_alone =
+        least->inputs.empty() && !least->rejected && plan_.data.input_use != InputRules::inpainting;
     if (!is_much_smaller() && stands_alone && is_worth_timing(work)) {
       const int64_t multiple = model_.info().size_multiple;
       shapes.bucket.height = std::max(multiple, shapes.bucket.height / 2 / multiple * multiple);

@@ -15,7 +15,10 @@ std::string data_text(const Json& plan) {
   std::vector<std::string> buckets;
   for (const Json& bucket : plan["buckets"])
     buckets.push_back(concat(bucket["width"], "x", bucket["height"], " (", bucket["samples"], ")"));
-  std::string text = concat(counted(plan["pictures"], "image"), plan["resolutions"].size() > 1 ? concat(" at ", plan["resolutions"].size(), " resolutions") : "", ", ", counted(plan["samples"], "sample"), " an epoch");
+  std::string text =
+      concat(counted(plan["pictures"], "image"),
+             plan["resolutions"].size() > 1 ? concat(" at ", plan["resolutions"].size(), " resolutions") : "", ", ",
+             counted(plan["samples"], "sample"), " an epoch");
   if (plan["regularization"] > 0)
     text += concat(", half of them from ", counted(plan["regularization"], "prior preservation image"));
   if (plan["held_out"] > 0) text += concat("; ", plan["held_out"], " for validation");
@@ -45,7 +48,8 @@ std::string trained_text(const Json& plan) {
   if (adapter.contains("frozen_denoiser"))
     text = adapter.contains("side_network") ? "a " + adapter.value("name", "") : "only embeddings";
   text += concat(": ", with_digits(plan["trained_parameters"].get<double>() / 1e6, 5), " million values");
-  if (adapter.contains("lr_ratio")) text += concat("\nLoRA+: the up matrices at ", adapter["lr_ratio"].get<double>(), " times each rate");
+  if (adapter.contains("lr_ratio"))
+    text += concat("\nLoRA+: the up matrices at ", adapter["lr_ratio"].get<double>(), " times each rate");
   if (adapter.contains("init_from")) text += "\nstarting from " + adapter.value("init_from", "");
   const auto at = [](double rate, const char* otherwise) { return rate > 0 ? concat("at ", rate) : otherwise; };
   if (adapter.contains("helper")) text += "\nwith the helper " + adapter.value("helper", "");

@@ -7,7 +7,7 @@ namespace gesso {
 /// What some work asks of a device.
 struct Load {
   double products = 0, attention = 0, convolutions = 0;  ///< in FLOPs
-  double bytes = 0, tensors = 0;                         ///< that it allocates, which stand for its traffic and launches
+  double bytes = 0, tensors = 0;  ///< that it allocates, which stand for its traffic and launches
 
   double flops() const { return products + attention + convolutions; }
 
