@@ -67,7 +67,7 @@ def last_word(key):
 
 def known_names(trainer):
     rules = tomllib.loads((ROOT / f"share/import/{trainer}.toml").read_text())
-    patterns = " ".join([*rules["not_needed"].values(), *rules["unsupported"].values()])
+    patterns = " ".join([names for table in ("not_needed", "unread", "unsupported") for names in rules[table].values()])
     return sorted(word for word in patterns.split() if word.isidentifier())
 
 

@@ -78,11 +78,10 @@ def test_yaml_as_written_by_hand(project):
     result.has({"optimizer.name": "adamw8bit", "optimizer.lr": 2e-4, "optimizer.eps": 1e-6})
     result.has({"objective.timesteps": "logit_normal", "objective.shift": 1, "objective.guidance": 1})
     result.has({"output.dir": "output/lanterns_v2", "output.name": "lanterns_v2", "output.keep_exports": 2})
-    for index, resolution in enumerate((48, 64)):
-        data = {"resolution": resolution, "trigger": "l4nt", "captions.trigger_anywhere": True, "upscale": False}
-        result.has({f"data.{index}.{key}": value for key, value in data.items()})
-    result.has({"data.2.resolution": 32, "data.2.regularize": True, "data.2.repeats": 3, "data.2.trigger": None})
-    result.has({"data.2.path": "photos", "data.2.captions.dropout": 0.1, "data.2.captions.fallback": "a lamp"})
+    data = {"resolution": [48, 64], "trigger": "l4nt", "captions.trigger_anywhere": True, "upscale": False}
+    result.has({f"data.0.{key}": value for key, value in data.items()})
+    result.has({"data.1.resolution": 32, "data.1.regularize": True, "data.1.repeats": 3, "data.1.trigger": None})
+    result.has({"data.1.path": "photos", "data.1.captions.dropout": 0.1, "data.1.captions.fallback": "a lamp"})
     result.has({"sample.every": 300, "sample.size": "64x64", "sample.seed": 7, "sample.guidance": 3, "sample.steps": 2})
     assert result.values["sample.prompts"] == [
         {"prompt": "l4nt in fog"},
@@ -92,7 +91,7 @@ def test_yaml_as_written_by_hand(project):
     assert not result.unsupported()
     metrics = project.train({"model.path": project.model, "train.steps": 2, "cache.dir": "cache", "output.dir": "run"})
     assert len(metrics) == 2
-    assert len(project.names("samples")) == 3
+    assert len(project.names("samples")) == 2 * 3  # at the start and at the end
 
 
 def test_json_as_its_page_saves_it(project):
@@ -226,7 +225,6 @@ def test_its_meanings(importer, name):
         ({}, ("trigger_word", "${WORD}")),
         ({}, ("save.push_to_hub", True)),
         ({}, (ONLY, ["to_q"])),
-        ({}, ("dataset.buckets", False)),
         ({}, ("dataset.network_weight", 0)),
         ({}, ("dataset.controls", ["mask"])),
         ({"model.quantize": True}, ("model.qtype", "uint3|some/adapter.safetensors")),
@@ -310,7 +308,7 @@ def test_each_family_plans(standin, project, release, settings):
         (("l4nt", r'"caf\xe9\_\U0001F3EE"'), {"data.0.trigger": "caf\xe9\xa0\U0001f3ee"}),
         (("folder_path: photos", r'folder_path: "D:\art\Users\x"'), {"data.0.path": "D:/art/Users/x"}),
         (("folder_path: photos", r'folder_path: "D:\art\veg"'), {"data.0.path": "D:/art/veg"}),
-        (("- <<: *photos", "- <<: [{folder_path: b}, *photos]"), {"data.2.path": "b", "data.2.resolution": 32}),
+        (("- <<: *photos", "- <<: [{folder_path: b}, *photos]"), {"data.1.path": "b", "data.1.resolution": 32}),
         (("job:", "train: &spare {lr: 1}\njob:"), {"optimizer.lr": 2e-4}),
         (("a child's", "INFO desk,"), {"train.steps": 1200}),
     ],

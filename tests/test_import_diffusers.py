@@ -36,8 +36,7 @@ def test_a_command_as_the_readmes_write_them(project):
     result.has({"output.dir": "kite-lora", "output.save_every": 300, "output.keep": 2, "sample.every": "20 epochs"})
     result.has({"output.hub.repo": "example/kite", "output.hub.private": True})
     assert result.values["sample.prompts"] == [{"prompt": "a zwx kite over a beach", "seed": seed} for seed in (5, 6)]
-    assert not result.unsupported()
-    assert differing(result) == {"use_aspect_ratio_buckets"}
+    assert not differing(result)
 
 
 def test_the_prompts_are_the_only_captions_and_class_pictures_join_each_batch(project):
@@ -85,7 +84,8 @@ SDXL = {"data.0.resolution": 1024, "objective.timesteps": None, "model.max_token
 def test_each_scripts_defaults(project, script, expected, differs):
     result = command(project, f"train_{script}")
     result.has(expected | {"optimizer.name": "adamw", "optimizer.lr": 1e-4, "output.save_every": 500})
-    assert differing(result) == {"use_aspect_ratio_buckets", *differs.split()}
+    result.has({"data.0.buckets": False})
+    assert differing(result) == set(differs.split())
 
 
 @pytest.mark.parametrize(

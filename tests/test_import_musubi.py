@@ -46,10 +46,8 @@ def test_a_command_over_its_config_with_datasets_and_prompts(project):
         },
         {"prompt": "a kite", "size": "256x256", "steps": 20, "images": ["other.png"]},
     ]
-    assert result.unsupported() == {
-        "network_args.loraplus_lr_ratio",
-        "prompts.1.guidance_scale",
-    }
+    result.has({"adapter.lr_ratio": 4})
+    assert result.unsupported() == {"prompts.1.guidance_scale"}
 
 
 def test_a_config_alone(project):

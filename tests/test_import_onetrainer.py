@@ -194,7 +194,7 @@ UNSUPPORTED = [
         ({"masked_training": True}, "masked_training"),
         ({"normalize_masked_area_loss": True}, "normalize_masked_area_loss"),
         ({"custom_conditioning_image": True}, "custom_conditioning_image"),
-        ({"resolution": "512,768"}, "resolution"),
+        ({"resolution": "512,512"}, "resolution"),
         ({"layer_filter": "attn,resnets"}, "layer_filter"),  # with the DoRA below
         ({"lora_decompose": True, "lora_decompose_output_axis": False}, "lora_decompose_output_axis"),
         ({"text_encoder_2": {"train": True}}, "text_encoder.train"),

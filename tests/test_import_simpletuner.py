@@ -107,7 +107,7 @@ def case(*rows):
         case(
             ({"model_family": "sdxl", "prediction_type": "epsilon"}, {"model.prediction": "epsilon"}),
             ({"tokenizer_max_length": 512}, {"model.zero_terminal_snr": None, "model.max_tokens": None}),
-            ({"optimizer": "prodigy"}, {"train.max_grad_value": None, "train.max_grad_norm": 0}, "optimizer"),
+            ({"optimizer": "prodigy"}, {"train.max_grad_value": None, "train.max_grad_norm": 0}),
             ({"push_to_hub": False, "hub_model_id": "me/fox"}, {"output.hub.repo": None}),
         ),
         case(

@@ -59,7 +59,8 @@ def test_the_plan_counts_and_names_each_file_once(project):
 def test_a_cut_caption_and_a_damaged_file_are_reported_once(project):
     project.with_one_picture().add_picture("long.png", Image.new("RGB", (80, 80)), b"word " * 600)
     said = project.gesso("cache", settings=LIST).stderr
-    assert said.count("long.png") == said.count("cuts 1 caption:") == 2  # the miniature has two text encoders
+    assert "text_encoder reads 77 tokens, which cuts 1 caption:" in said
+    assert said.count("long.png") == 2  # for each of the text encoders
     (project.photos / "coffee.png").write_bytes((project.photos / "coffee.png").read_bytes()[:5000])
     assert project.refuses("1 problem", settings=LIST).count("coffee.png") == 1
 

@@ -242,6 +242,7 @@ void import_ai_toolkit(Import& out, const Input& input) {
   import_ai_toolkit_datasets(out, args, datasets);
   import_ai_toolkit_samples(out, args, samples);
   import_saves(out, args);
+  copy_wandb(out, args["logging.use_wandb"], args["logging.project_name"], "ai-toolkit");
   settle_ai_toolkit(out, args);
 }
 

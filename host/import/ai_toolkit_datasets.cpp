@@ -1,6 +1,4 @@
-// ai-toolkit's datasets. Each becomes a table for each of its resolutions.
-
-#include <cmath>
+// ai-toolkit's datasets.
 
 #include "import/ai_toolkit.h"
 #include "import/tasks.h"
@@ -9,7 +7,7 @@
 namespace gesso::import {
 namespace {
 
-constexpr size_t most_tables = 200;
+constexpr size_t most_resolutions = 200;
 
 /// What holds for the datasets together.
 struct Shared {
@@ -87,6 +85,18 @@ void import_inputs(Import& out, const std::string& data, const Keys& keys) {
                                        : keys["control_path"].not_needed("the numbered ones take its place");
 }
 
+/// ai-toolkit enlarges an image to fill a square, and never to fill a bucket.
+void import_shape(Import& out, const std::string& data, const Keys& keys) {
+  const Setting buckets = keys["buckets"];
+  const Setting square = keys["square_crop"];
+  if (buckets.flag() && !square.flag()) {
+    if (buckets.stated()) out.copy(data + "buckets", buckets);
+    return out.set(data + "upscale", false, keys["resolution"]);
+  }
+  out.set(data + "buckets", false, buckets.flag() ? square : buckets);
+  (buckets.flag() ? buckets : square).not_needed("every image is cropped to a square");
+}
+
 void import_images(Import& out, const std::string& data, const Keys& keys, const Shared& shared) {
   if (const Setting path = keys["dataset_path folder_path"]; matches("*.json", path.text())) {
     path.unsupported("Gesso reads folders; set " + data + "path, and captions.table for a CSV or JSONL table");
@@ -115,23 +125,24 @@ void import_ai_toolkit_datasets(Import& out, const Keys& args, const Json& datas
   Shared shared{.args = args, .caches_captions = args["train.cache_text_embeddings"].flag()};
   const Keys defaults = out.defaults("dataset_defaults", "datasets.");
   std::vector<Keys> all;
-  size_t tables = 0;
+  size_t resolutions = 0;
   for (const Json& entry : datasets) {
     const std::string scope = concat("datasets.", all.size(), ".");
     const Keys& keys = all.emplace_back(defaults.with(scope, dotted(entry)));
     refuse_for_ai_toolkit(out, entry, scope);
     shared.caches_captions = shared.caches_captions || keys["cache_text_embeddings"].flag();
     shared.all_flip = shared.all_flip && keys["flip_x"].flag();
-    tables += keys["resolution"].numbers().size();
-    if (tables > most_tables) fail("Its datasets have more than ", most_tables, " resolutions together. Join some.");
+    resolutions += keys["resolution"].numbers().size();
+    if (resolutions > most_resolutions)
+      fail("Its datasets have more than ", most_resolutions, " resolutions together. Join some.");
   }
   for (const Keys& keys : all) {
     const Setting resolution = keys["resolution"];
-    for (const double side : resolution.numbers()) {
+    // A resolution that is listed twice takes a second table.
+    for (std::vector<double> sides = resolution.numbers(); !sides.empty();) {
       const std::string data = out.add_dataset();
-      if (side != std::trunc(side) || std::fabs(side) > 1e9) resolution.reject("one or more whole numbers");
-      out.set(data + "resolution", std::llround(side), resolution);
-      out.set(data + "upscale", false, resolution);
+      sides = set_resolutions(out, data, sides, resolution);
+      import_shape(out, data, keys);
       import_images(out, data, keys, shared);
       import_captions(out, data, keys, shared);
       import_masks(out, data, keys);

@@ -155,9 +155,9 @@ void import_loss(Import& out, const Keys& args) {
 
 void import_slider(Import& out, const Keys& args) {
   out.set("objective.name", "slider", args["type"]);
-  for (const auto& [option, name] : out.rules()["slider"].items()) out.copy("objective." + option, args[name]);
+  for (const auto& [option, name] : out.rules()["objective"].items()) out.copy("objective." + option, args[name]);
   for (const char* end : {"positive", "negative"}) {
-    const Setting prompt = args[out.rules()["slider"][end]];
+    const Setting prompt = args[out.rules()["objective"][end]];
     if (!prompt.has_value()) out.set(concat("objective.", end), "", prompt);
   }
   args.dismiss("train.loss_type train.min_snr_gamma", "a slider has its own loss");

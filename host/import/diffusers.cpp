@@ -217,6 +217,7 @@ void import_diffusers(Import& out, const Input& input) {
   import_diffusers_objective(out, args);
   import_diffusers_samples(out, args);
   import_output(out, args);
+  copy_wandb(out, args["report_to"], args["tracker_project_name tracker_name"], fs::path(input.script).stem());
 }
 
 }  // namespace gesso::import

@@ -29,8 +29,7 @@ std::string add_folder(Import& out, const Keys& args, const Setting& folder) {
     args.dismiss("resolution use_aspect_ratio_buckets", "aspect_ratio_buckets takes its place");
   } else {
     out.copy(data + "resolution", args["resolution"]);
-    keeps_aspect.flag() ? keeps_aspect.not_needed("Gesso always sorts images into buckets")
-                        : keeps_aspect.unsupported("Gesso keeps each image's aspect, where the script crops squares");
+    out.copy(data + "buckets", keeps_aspect);
   }
   return data;
 }

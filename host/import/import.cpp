@@ -69,6 +69,7 @@ Json Import::rules_of(const std::string& trainer) {
   Json rules = parse_settings(std::string(embedded_file("import/" + trainer + ".toml").value()), trainer);
   const Json models = rules["models"];
   for (Json& model : rules["models"]) model = with_inherited(models, model);
+  rules["not_needed"].update(Json(rules["unread"]));
   return rules;
 }
 
@@ -207,31 +208,6 @@ void Import::add_prompt(Json prompt, const std::vector<Setting>& from) {
   for (const Setting& setting : from) {
     if (setting.has_value()) credit("sample.prompts", setting);
   }
-}
-
-void Import::set_optimizer(const Setting& name, const Setting& rate,
-                           const std::function<Keys(const Keys&)>& arguments) {
-  const Json& known = rules_["optimizers"];
-  const Json rule = *std::ranges::find_if(known, [&](const Json& one) { return matches(one["for"], name.word()); });
-  set("optimizer.name", rule["name"], name);
-  if (rule.contains("differs")) name.unsupported(rule["differs"]);
-  const Keys given = arguments(Keys(keys_).with_defaults("", rule.value("defaults", Json())));
-  for (const Option& option : catalog_.get(kind::optimizer, rule["name"]).options()) {
-    const std::string key = "optimizer." + option.name;
-    const auto* pair = std::get_if<std::vector<double>>(&option.fallback);
-    const std::vector<std::string> halves = split(rules_["pairs"].value(option.name, ""), " ");
-    if (pair == nullptr || halves.empty() || (given[option.name].stated() && option.name != halves[0])) {
-      copy(key, given[option.name], &option);
-      continue;
-    }
-    const auto half = [&](size_t i) { return given[halves[i]].has_value() ? given[halves[i]].number() : pair->at(i); };
-    set(key, {half(0), half(1)}, given[halves[0]]);
-    credit(key, given[halves[1]]);
-  }
-  if (value("optimizer.warmup_init") == true) set("optimizer.relative_step", true, given["warmup_init"]);
-  if (value("optimizer.relative_step") == true)
-    return rate.not_needed("with relative_step the optimizer sets its own rate");
-  copy("optimizer.lr", rate);
 }
 
 }  // namespace gesso::import

@@ -119,6 +119,13 @@ void import_hub(Import& out, const Keys& args) {
   out.set("output.hub.private", visibility.text() != "public", visibility);
 }
 
+/// Older versions of the GUI have a box in place of log_with.
+void import_wandb(Import& out, const KohyaJob& job) {
+  const bool dreambooth = job.method == KohyaJob::whole_model && out.model_shows("dreambooth");
+  const char* usual = std::array{"network_train", "finetuning", "textual_inversion", "controlnet_train"}.at(job.method);
+  copy_wandb(out, job.args["log_with use_wandb"], job.args["log_tracker_name"], dreambooth ? "dreambooth" : usual);
+}
+
 bool looks_like_prompts(const std::string& text, const fs::path& file) {
   const auto is_script = [](const std::string& word) { return word.ends_with(".py"); };
   if (matches(".sh .bat .cmd .ps1 .py .yaml .yml", file.extension()) ||
@@ -248,12 +255,13 @@ void import_kohya(Import& out, const Input& input) {
   } else {
     import_parts(out, args, is_sure);
     import_inpainting(out, args);
-    import_kohya_adapter(out, job);
+    const Keys network = import_kohya_adapter(out, job);
     import_run(out, job, out.defaults("").with("accelerate.", input.launcher));
-    import_kohya_rates(out, job);
+    import_kohya_rates(out, job, network);
     import_output(out, job);
     import_saves(out, args);
     import_hub(out, args);
+    import_wandb(out, job);
     import_kohya_objective(out, job);
   }
   import_kohya_datasets(out, job, std::move(datasets));

@@ -27,8 +27,9 @@ Setting kohya_argument(const Import& out, const Keys& args, const std::string& n
 /// Keys such as optimizer_args, which hold more keys.
 Keys inner_keys(const Keys& outer, const Setting& list, const std::string& target);
 
-void import_kohya_adapter(Import& out, const KohyaJob& job);
-void import_kohya_rates(Import& out, const KohyaJob& job);
+/// Returns the keys of network_args.
+Keys import_kohya_adapter(Import& out, const KohyaJob& job);
+void import_kohya_rates(Import& out, const KohyaJob& job, const Keys& network);
 void import_kohya_objective(Import& out, const KohyaJob& job);
 void import_kohya_datasets(Import& out, const KohyaJob& job, Json datasets);
 void import_kohya_samples(Import& out, const KohyaJob& job);

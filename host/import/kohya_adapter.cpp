@@ -105,28 +105,30 @@ void import_whole_model(Import& out, const Keys& args) {
 
 }  // namespace
 
-void import_kohya_adapter(Import& out, const KohyaJob& job) {
+Keys import_kohya_adapter(Import& out, const KohyaJob& job) {
   const Keys& args = job.args;
   if (job.method == KohyaJob::inversion) import_inversion(out, args);
   if (job.method == KohyaJob::controlnet) import_controlnet(out, args);
   if (job.method == KohyaJob::whole_model) import_whole_model(out, args);
   if (job.method != KohyaJob::adapter) {
-    return args.dismiss("network_* unet_lr text_encoder_lr scale_weight_norms dim_from_weights train_blocks",
-                        "only the scripts that train an adapter read it");
+    args.dismiss("network_* unet_lr text_encoder_lr scale_weight_norms dim_from_weights train_blocks loraplus_*",
+                 "only the scripts that train an adapter read it");
+    return out.defaults("");
   }
   const Setting module = args["network_module LoRA_type"];
   // The GUI has a field for each of network_args.
-  const Keys network = inner_keys(job.from_gui ? args : out.defaults(""), args["network_args"], "adapter");
+  Keys network = inner_keys(job.from_gui ? args : out.defaults(""), args["network_args"], "adapter");
   const bool lycoris = import_kind(out, module, network);
   import_size(out, args);
   import_regularisers(out, args, network, lycoris);
   import_blocks(out, job, network);
   import_convolutions(out, job, module, network, lycoris);
-  if (!job.from_gui) return;
+  if (!job.from_gui) return network;
   const std::string why = "not used by this LoRA_type";
   if (!lycoris) args.dismiss("dora_wd train_norm use_cp use_scalar rescaled decompose_both rank_dropout_scale", why);
   if (!lycoris) args.dismiss("LyCORIS_preset use_tucker", why);
   if (!args["train_lora_ggpo"].flag()) args.dismiss("ggpo_*", "train_lora_ggpo is off");
+  return network;
 }
 
 }  // namespace gesso::import

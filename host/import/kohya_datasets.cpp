@@ -41,8 +41,7 @@ void import_buckets(Import& out, const std::string& data, const Keys& keys) {
   const Setting size = keys["resolution max_resolution"];
   if (size.has_value()) out.set(data + "resolution", side_of_area(size), size);
   const Setting buckets = keys["enable_bucket"];
-  buckets.flag() ? buckets.not_needed("Gesso always sorts images into buckets")
-                 : buckets.unsupported("Gesso keeps each image's aspect, where kohya crops all to one size");
+  copy_buckets(out, data, buckets, size);
   const bool upscale = !(buckets.flag() && keys["bucket_no_upscale"].flag());
   out.set(data + "upscale", upscale, keys["bucket_no_upscale"]);
   if (!buckets.flag() || !upscale || !size.has_value()) return;

@@ -162,6 +162,26 @@ void import_optimizer(Import& out, const Keys& args, const Groups& groups) {
   args["learning_rate"].not_needed("every group has a rate of its own");
 }
 
+/// A group's own ratio wins over the general one, unless it is 0.
+void import_lr_ratio(Import& out, const Keys& network) {
+  const Setting general = network["loraplus_lr_ratio"];
+  std::vector<Setting> ratios;
+  const auto add = [&](const Setting& own, bool trained) {
+    trained ? void(ratios.push_back(own.is_on() ? own : general)) : own.not_needed("that part is not trained");
+  };
+  add(network["loraplus_unet_lr_ratio"], out.value("optimizer.lr") != 0);
+  add(network["loraplus_text_encoder_lr_ratio"], out.value("adapter.text_encoders") == true);
+  const auto factor = [](const Setting& ratio) { return ratio.is_on() ? ratio.number() : 1; };
+  const Setting &first = ratios.front(), &last = ratios.back();
+  const bool used = copy_lr_ratio(out, first);
+  if (factor(first) != factor(last)) {
+    (last.is_on() ? last : first).unsupported("Gesso has one ratio for all that is trained, and takes the denoiser's");
+  } else {
+    used ? Import::credit("adapter.lr_ratio", last) : last.not_needed("there is no LoRA+");
+  }
+  if (general.is_on()) general.not_needed("every group has a ratio of its own");
+}
+
 void import_warmup(Import& out, const Keys& args) {
   if (const Setting warmup = args["lr_warmup_steps"]; warmup.is_on()) {
     const bool share = warmup.number() < 1;
@@ -191,7 +211,7 @@ void import_fall(Import& out, const Keys& args) {
 
 void import_schedule(Import& out, const KohyaJob& job) {
   const Keys& args = job.args;
-  if (out.value("optimizer.name") == "schedule_free")
+  if (matches("*schedulefree", args["optimizer_type optimizer"].word()) && out.value("optimizer.name") != "adamw")
     return args.dismiss("lr_scheduler* lr_warmup* lr_decay_steps", "kohya gives this optimizer no schedule");
   const Setting name = args["lr_scheduler"];
   copy_schedule(out, name);
@@ -208,8 +228,9 @@ void import_schedule(Import& out, const KohyaJob& job) {
 
 }  // namespace
 
-void import_kohya_rates(Import& out, const KohyaJob& job) {
+void import_kohya_rates(Import& out, const KohyaJob& job, const Keys& network) {
   import_optimizer(out, job.args, groups_of(out, job));
+  import_lr_ratio(out, network);
   import_schedule(out, job);
 }
 

@@ -69,8 +69,7 @@ void import_helper(Import& out, const Keys& args) {
   strength.not_needed("at a value that changes nothing");
 }
 
-void import_adapter(Import& out, const Keys& args) {
-  const Keys network = with_assignments(out.defaults(""), args["network_args"], "adapter");
+void import_adapter(Import& out, const Keys& args, const Keys& network) {
   const std::string kind = adapter_kind(out, args["network_module"], network);
   if (out.model().contains("targets")) out.set("adapter.targets", out.model()["targets"], args["network_module"]);
   const Setting rank = args["network_dim"];
@@ -257,17 +256,21 @@ void import_musubi(Import& out, const Input& input) {
                         .with("", config)
                         .with(config.empty() ? "" : "--", flags);
   import_model(out, args);
-  out.model_shows("whole") ? import_whole_model(out, args) : import_adapter(out, args);
+  const bool whole = out.model_shows("whole");
+  const Keys network = whole ? out.defaults("") : with_assignments(out.defaults(""), args["network_args"], "adapter");
+  whole ? import_whole_model(out, args) : import_adapter(out, args, network);
   import_launch(out, args, input.launcher);
   import_run(out, args);
   out.set_optimizer(args["optimizer_type"], args["learning_rate"],
                     [&](const Keys& own) { return with_assignments(own, args["optimizer_args"], "optimizer"); });
+  copy_lr_ratio(out, network["loraplus_lr_ratio"]);
   import_schedule(out, args);
   import_musubi_timesteps(out, args);
   if (const auto file = out.side_file(args["dataset_config"], "data"))
     import_musubi_datasets(out, args, read_settings(*file));
   import_musubi_samples(out, args);
   import_output(out, args);
+  copy_wandb(out, args["log_with"], args["log_tracker_name"], whole ? "fine-tuning" : "network_train");
 }
 
 }  // namespace gesso::import

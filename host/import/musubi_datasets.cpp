@@ -110,8 +110,7 @@ void import_dataset(Import& out, const Keys& keys) {
   const Setting buckets = keys["enable_bucket"];
   const Setting stay_small = keys["bucket_no_upscale"];
   out.set(data + "upscale", !buckets.flag() || !stay_small.flag(), stay_small);
-  buckets.flag() ? buckets.not_needed("Gesso always sorts images into buckets")
-                 : buckets.unsupported("Gesso keeps each image's aspect, where the script crops all to one size");
+  copy_buckets(out, data, buckets, keys["resolution"]);
 
   const Setting batch = keys["batch_size"];
   if (out.value("train.batch_size").is_null()) out.copy("train.batch_size", batch);

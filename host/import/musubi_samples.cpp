@@ -78,7 +78,7 @@ void import_musubi_samples(Import& out, const Keys& args) {
   const Setting source = args["sample_prompts"];
   const Setting first = args["sample_at_first"];
   if (!source.has_value()) return args.dismiss("sample_*", "there are no prompts");
-  if (first.flag()) first.unsupported("Gesso draws no samples before the first step");
+  if (first.flag()) first.not_needed("Gesso always draws samples before the first step");
   if (!copy_intervals(out, "sample.every", args["sample_every_n_steps"], args["sample_every_n_epochs"]) &&
       !first.flag())
     return source.not_needed("without an interval the script draws no samples");

@@ -155,6 +155,25 @@ void import_samples(Import& out, const Settings& args) {
                                         : copy_interval(out, "sample.every", args, "sample_after");
 }
 
+/// For an epoch that holds `joined` of OneTrainer's.
+void join_epochs(Import& out, const Settings& args, int64_t joined) {
+  if (joined == 1) return;
+  for (const auto& [key, name] : {std::pair("train.epochs", "epochs"),
+                                  {"output.export_every", "save_every"},
+                                  {"output.save_every", "backup_after"},
+                                  {"sample.every", "sample_after"}}) {
+    const Setting stated = args[name];
+    const bool is_length = std::string_view(name) == "epochs";
+    if (!is_length && !out.value(key).is_string()) continue;
+    const double exact = std::min(stated.number(), 1e15) / static_cast<double>(joined);
+    const int64_t epochs = std::max(1LL, std::llround(exact));
+    const std::string remark = concat("with all resolutions, an epoch is ", joined, " of OneTrainer's");
+    out.set(key, is_length ? Json(epochs) : Json(counted(epochs, "epoch")), stated, remark);
+    if (is_length && static_cast<double>(epochs) != exact)
+      stated.unsupported(concat(remark, ", so the run is as long as ", epochs * joined, " of those"));
+  }
+}
+
 }  // namespace
 
 bool is_onetrainer(const Input& input) {
@@ -178,7 +197,7 @@ void import_onetrainer(Import& out, const Input& input) {
   import_rates(out, args, rates);
   import_objective(out, args);
   import_samples(out, args);
-  import_concepts(out, args, listed(out, args, "concepts", "concept_file_name", "data"));
+  join_epochs(out, args, import_concepts(out, args, listed(out, args, "concepts", "concept_file_name", "data")));
   args.dismiss("__version", "only for OneTrainer's own window and files");
   // Not in the rules, which would take the transformer's keys in an old file for these.
   args.dismiss("prior.*", "for a part that this run does not have or train");

@@ -36,6 +36,7 @@ std::optional<Setting> import_embeddings(Import& out, const Settings& args);
 Rates import_model(Import& out, const Settings& args);
 void import_rates(Import& out, Settings& args, const Rates& rates);
 void import_objective(Import& out, const Settings& args);
-void import_concepts(Import& out, const Settings& args, const Json& concepts);
+/// Returns how many of OneTrainer's epochs one of Gesso's holds.
+int64_t import_concepts(Import& out, const Settings& args, const Json& concepts);
 
 }  // namespace gesso::import::onetrainer

@@ -1,6 +1,7 @@
 // OneTrainer's datasets.
 
 #include <cmath>
+#include <numeric>
 
 #include "files/text_file.h"
 #include "import/onetrainer.h"
@@ -10,16 +11,19 @@
 namespace gesso::import::onetrainer {
 namespace {
 
-void import_resolution(Import& out, const std::string& data, const Setting& size) {
-  const bool several = size.text().find(',') != std::string::npos;
-  out.set(data + "resolution", several ? std::llround(std::ranges::max(size.numbers())) : side_of_area(size), size);
-  if (several) {
-    size.unsupported(
-        "OneTrainer draws one of these for each use of an image, and Gesso takes the largest; for the others, repeat "
-        "the [[data]] table and divide the epochs by the number of tables");
-  } else if (size.numbers().size() > 1) {
-    size.unsupported("OneTrainer crops every image to this shape, and Gesso keeps its aspect at the same area");
+void import_resolution(Import& out, const std::string& data, const Setting& size, const Setting& buckets) {
+  out.copy(data + "buckets", buckets);
+  if (size.text().find(',') != std::string::npos) {
+    if (!set_resolutions(out, data, size.numbers(), size).empty()) size.unsupported("Gesso takes each of these once");
+    return size.settle(Fate::carried, "OneTrainer draws one for each use of an image, and Gesso takes them in turn");
   }
+  out.set(data + "resolution", side_of_area(size), size);
+  const std::vector<double> sides = size.numbers();
+  if (sides.size() == 1) return;
+  const bool is_square = sides[0] == sides[1];
+  out.set(data + "buckets", !is_square, size);
+  if (!is_square)
+    size.unsupported("OneTrainer crops every image to this shape, and Gesso keeps its aspect at the same area");
 }
 
 void import_tags(Import& out, const std::string& data, const Settings& keys) {
@@ -99,10 +103,9 @@ void add_concept(Import& out, const Settings& args, const Settings& keys) {
   out.copy_path(data + "path", keys["path"]);
   out.copy(data + "subfolders", keys["include_subdirectories"]);
   const Setting overrides = keys["image.enable_resolution_override"];
-  import_resolution(out, data, overrides.flag() ? keys["image.resolution_override"] : args["resolution"]);
+  import_resolution(out, data, overrides.flag() ? keys["image.resolution_override"] : args["resolution"],
+                    args["aspect_ratio_bucketing"]);
   if (overrides.flag()) Import::credit(data + "resolution", overrides);
-  if (!args["aspect_ratio_bucketing"].flag())
-    args["aspect_ratio_bucketing"].unsupported("OneTrainer crops squares, and Gesso keeps each image's aspect");
   import_repeats(out, data, keys);
   if (keys["loss_weight"].number() != 1) out.copy(data + "weight", keys["loss_weight"]);
   out.set(data + "crop", keys["image.enable_crop_jitter"].flag() ? "random" : "center",
@@ -123,25 +126,49 @@ bool is_trained(const Import& out, const Settings& keys) {
   return false;
 }
 
+/// An epoch of OneTrainer's has each image at one of its resolutions, and one of Gesso's at all. So that is as long as
+/// the fewest of OneTrainer's in which every concept's share comes out whole. `balancings` are the datasets'.
+int64_t spread_repeats(Import& out, const std::vector<Setting>& balancings) {
+  const auto count = [&](size_t i) {
+    return static_cast<int64_t>(out.value(concat("data.", i, ".resolution")).size());
+  };
+  const auto key = [](size_t i) { return concat("data.", i, ".repeats"); };
+  int64_t epochs = 1;
+  for (size_t i = 0; i < balancings.size(); ++i)
+    epochs = std::lcm(epochs, count(i) / std::gcd(count(i), out.value(key(i)).get<int64_t>()));
+  for (size_t i = 0; i < balancings.size(); ++i) {
+    if (epochs == count(i)) continue;
+    const double repeats =
+        out.value(key(i)).get<double>() * static_cast<double>(epochs) / static_cast<double>(count(i));
+    out.set(key(i), std::llround(std::min(repeats, 1e15)), balancings[i],
+            concat("in ", counted(epochs, "epoch"), " of OneTrainer's, at each resolution"));
+  }
+  return epochs;
+}
+
 }  // namespace
 
-void import_concepts(Import& out, const Settings& args, const Json& concepts) {
-  bool any = false;
+int64_t import_concepts(Import& out, const Settings& args, const Json& concepts) {
+  std::vector<Setting> balancings;
+  const auto add = [&](const Settings& keys) {
+    add_concept(out, args, keys);
+    balancings.push_back(keys["balancing"]);
+  };
   for (int64_t index = 0; const Json& entry : concepts) {
     if (!entry.is_object())
       fail("concepts.", index, " should be a table of settings, but is a ", entry.type_name(), ".");
     const Settings keys(out.defaults("concept_defaults"), concat("concepts.", index++, "."), migrate_concept(entry));
     if (is_trained(out, keys)) {
-      add_concept(out, args, keys);
-      any = true;
+      add(keys);
     } else {
       keys.dismiss("*", "this concept is not trained on");
     }
     keys.dismiss("__version", "only for OneTrainer's own window and files");
     keys.settle_renamed(out);
   }
-  if (!any) add_concept(out, args, Settings(out.defaults("concept_defaults"), "", migrate_concept(Json::object())));
+  if (balancings.empty()) add(Settings(out.defaults("concept_defaults"), "", migrate_concept(Json::object())));
   args["resolution"].not_needed("every concept has its own");
+  return spread_repeats(out, balancings);
 }
 
 }  // namespace gesso::import::onetrainer

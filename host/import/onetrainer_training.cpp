@@ -31,6 +31,19 @@ void dismiss_other_options(const Import& out, const Settings& args, const Keys& 
   }
 }
 
+/// Muon's table for its Adam holds the options of every optimizer too.
+Keys with_adam_options(const Keys& options) {
+  const Setting table = options["muon_adam_config"];
+  if (table.key().fate != Fate::open || !table.key().value.is_object()) return options;
+  Import::credit("optimizer", table);
+  Json read = Json::object();
+  for (const std::string name : {"beta1", "beta2", "eps", "weight_decay"}) {
+    if (const Json value = table.key().value.value(name, Json()); !value.is_null())
+      read["muon_adam_config." + name] = value;
+  }
+  return options.with(table.key().scope, read);
+}
+
 void import_schedule(Import& out, const Settings& args) {
   const Setting name = args["learning_rate_scheduler"];
   const Setting cycles = args["learning_rate_cycles"];
@@ -130,7 +143,7 @@ void import_rates(Import& out, Settings& args, const Rates& rates) {
   out.set_optimizer(args["optimizer.optimizer"], rate, [&](const Keys& defaults) {
     Keys options = args.with_options(defaults);
     dismiss_other_options(out, args, options);
-    return options;
+    return out.value("optimizer.name") == "muon" ? with_adam_options(options) : options;
   });
   const Setting trained = args[out.model()["denoiser"].get<std::string>() + ".train"];
   if (out.value("optimizer.lr").is_null()) {

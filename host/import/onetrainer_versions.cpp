@@ -16,7 +16,7 @@ constexpr int newest_concept = 2;
 constexpr size_t most_keys = 10'000;
 
 /// Tables that count as one key. Nothing in them is read, and some hold secrets.
-constexpr std::array<std::string_view, 4> whole{"secrets", "cloud", "concept_stats", "optimizer.muon_adam_config"};
+constexpr std::array<std::string_view, 3> whole{"secrets", "cloud", "concept_stats"};
 
 class Migration {
  public:
@@ -74,7 +74,8 @@ class Migration {
     if (name.size() > 1000 || values_.size() >= most_keys)
       fail("It has more than ", most_keys, " keys, or one of over 1000 letters. Check that it is the right file.");
     const bool is_whole = std::ranges::count(whole, name) > 0;
-    if (value.is_object() && !value.empty() && !is_whole && name != "optimizer_defaults") {
+    const bool is_read_later = name == "optimizer_defaults" || name == "optimizer.muon_adam_config";
+    if (value.is_object() && !value.empty() && !is_whole && !is_read_later) {
       for (const auto& [inner, entry] : value.items()) add(concat(name, ".", inner), entry);
       return;
     }

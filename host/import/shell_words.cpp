@@ -13,7 +13,7 @@
 namespace gesso::import {
 namespace {
 
-constexpr const char* name_letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
+constexpr const char* variable_letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
 constexpr size_t most_filled_in = 1 << 20;
 
 class Splitter {
@@ -98,7 +98,7 @@ class Splitter {
   bool fill_variable() {
     if (!next_is("$%") || (words_.empty() && !word_)) return false;
     const size_t start = rest_.starts_with("${") ? 2 : 1;
-    const size_t end = std::min(rest_.find_first_not_of(name_letters, start), rest_.size());
+    const size_t end = std::min(rest_.find_first_not_of(variable_letters, start), rest_.size());
     const auto value = variables_.find(std::string(rest_.substr(start, end - start)));
     const bool closes = start == 2 || next_is("%");
     if (value == variables_.end() || (closes && !next_is("}%", end))) return false;
@@ -123,7 +123,7 @@ class Splitter {
       is_powershell_ = true;
     }
     const std::string line = join({words_.begin() + (declares ? 1 : 0), words_.end()}, " ");
-    const size_t end = line.find_first_not_of(name_letters);
+    const size_t end = line.find_first_not_of(variable_letters);
     if ((declares || words_.size() == 1) && end != std::string::npos && line[end] == '=')
       variables_[line.substr(0, end)] = line.substr(end + 1);
     commands_.push_back(std::exchange(words_, {}));

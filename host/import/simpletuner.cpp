@@ -129,7 +129,7 @@ void import_rates(Import& out, const Keys& args) {
       stated[name] = stated.value(name, "") + (equals != std::string::npos ? part.substr(equals + 1) : "," + part);
       Import::credit("optimizer", config);
     }
-    return defaults.with_keys_of(args, "optimizer_beta?").with("optimizer_config.", stated);
+    return defaults.with_keys_of(args, "optimizer_beta? prodigy_steps").with("optimizer_config.", stated);
   });
   if (out.value("adapter.text_encoders") == true) out.copy("optimizer.text_encoder_lr", args["text_encoder_lr"]);
   if (!args["lr_scale"].flag() || out.value("optimizer.lr").is_null()) return;

@@ -68,7 +68,9 @@ void import_size(Import& out, const std::string& data, const Keys& keys) {
   const double side = unit.word() == "area" ? 64 * std::round(std::sqrt(size.number()) * 1000 / 64) : size.number();
   out.set(data + "resolution", std::llround(side), size);
   Import::credit(data + "resolution", unit);
-  if (unit.word() == "pixel")
+  const Setting aspect = keys["crop_aspect"];
+  const bool squares = keys["crop"].flag() && aspect.word() == "square";
+  if (unit.word() == "pixel" && !squares)
     unit.unsupported(
         "Gesso's buckets have the area of a square of that side, where SimpleTuner's have that shorter side");
   if (!keys["crop"].flag()) return keys.dismiss_own("crop*", "images keep their aspect, as they do in Gesso's buckets");
@@ -76,7 +78,7 @@ void import_size(Import& out, const std::string& data, const Keys& keys) {
   out.set(data + "crop", style.word() == "random" ? "random" : "center", style);
   Import::credit(data + "crop", keys["crop"]);
   if (!matches("random center centre", style.word())) style.unsupported("Gesso crops to the centre, or at random");
-  const Setting aspect = keys["crop_aspect"];
+  if (squares) return out.set(data + "buckets", false, aspect);
   matches("preserve closest", aspect.word()) ? aspect.not_needed("Gesso takes the nearest aspect")
                                              : aspect.unsupported("Gesso keeps each image's aspect");
 }

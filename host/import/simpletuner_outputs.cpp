@@ -144,6 +144,7 @@ void import_simpletuner_outputs(Import& out, const Keys& args) {
   const Setting limit = args["checkpoints_total_limit"];
   limit.integer() > 0 ? out.copy("output.keep", limit) : out.set("output.keep", longest_run, limit, "all are kept");
   import_push(out, args);
+  copy_wandb(out, args["report_to"], args["tracker_project_name"], "simpletuner");
   import_samples(out, args);
 }
 

@@ -5,7 +5,9 @@
 #include <boost/algorithm/string/replace.hpp>
 
 #include <cmath>
+#include <set>
 
+#include "config/check.h"
 #include "import/reading.h"
 #include "import/shell_words.h"
 #include "util/text.h"
@@ -103,6 +105,48 @@ int64_t side_of_area(const Setting& size) {
   const std::vector<double> sides = size.numbers();
   if (sides.size() > 2 || std::ranges::min(sides) <= 0) size.reject("a side, or a width and a height");
   return std::llround(std::sqrt(sides.front() * sides.back()));
+}
+
+void copy_buckets(Import& out, const std::string& data, const Setting& buckets, const Setting& size) {
+  if (!buckets.stated() && !size.has_value()) return;
+  const std::vector<double> sides = size.has_value() ? size.numbers() : std::vector{0.0};
+  if (buckets.flag() || sides.front() == sides.back()) return out.set(data + "buckets", buckets.flag(), buckets);
+  buckets.unsupported("without buckets Gesso crops only squares, so it keeps each image's aspect at the same area");
+}
+
+std::vector<double> set_resolutions(Import& out, const std::string& data, const std::vector<double>& sides,
+                                    const Setting& from) {
+  std::set<int64_t> taken;
+  std::vector<double> others;
+  for (const double side : sides) {
+    if (side != std::trunc(side) || std::fabs(side) > 1e9) from.reject("one or more whole numbers");
+    if (taken.size() == longest_list || !taken.insert(std::llround(side)).second) others.push_back(side);
+  }
+  out.set(data + "resolution", taken.size() == 1 ? Json(*taken.begin()) : Json(taken), from);
+  return others;
+}
+
+void copy_wandb(Import& out, const Setting& choice, const Setting& project, const std::string& usual) {
+  if (!choice.is_on()) return;
+  const auto asks = [](const std::string& word) { return matches("wandb all true yes on 1", word); };
+  if (std::ranges::none_of(split(to_text(choice.key().value), "[], \""), asks)) return;
+  out.set("trackers.wandb", project.has_value() ? project.text() : usual, project.has_value() ? project : choice);
+  Import::credit("trackers.wandb", choice);
+  choice.settle(Fate::carried, "the key comes from WANDB_API_KEY");
+}
+
+bool copy_lr_ratio(Import& out, const Setting& ratio) {
+  if (!ratio.is_on()) return false;
+  if (out.value("optimizer.lr").is_null()) {
+    ratio.not_needed("the optimizer sets its own rate");
+    return false;
+  }
+  if (!matches("lora locon dora", out.value("adapter.name"))) {
+    ratio.unsupported("Gesso has LoRA+ for a LoRA, a LoCon or a DoRA only");
+    return false;
+  }
+  out.copy("adapter.lr_ratio", ratio);
+  return true;
 }
 
 void copy_float_type(Import& out, const std::string& key, const Setting& from) {

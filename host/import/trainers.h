@@ -39,6 +39,19 @@ inline std::string in_epochs(const Setting& count) {
 /// The side of a square with the area of "1024" or "832,1216".
 int64_t side_of_area(const Setting& size);
 
+/// Without buckets a trainer crops every image to `size`, which Gesso does if that is a square.
+void copy_buckets(Import& out, const std::string& data, const Setting& buckets, const Setting& size);
+
+/// The distinct ones among `sides`, as many as one dataset takes. Returns the others.
+std::vector<double> set_resolutions(Import& out, const std::string& data, const std::vector<double>& sides,
+                                    const Setting& from);
+
+/// If `choice` is on, or names Weights & Biases among its trackers. `usual` is the project where none is named.
+void copy_wandb(Import& out, const Setting& choice, const Setting& project, const std::string& usual);
+
+/// LoRA+, once the adapter and the optimizer are set. Returns whether it is in use.
+bool copy_lr_ratio(Import& out, const Setting& ratio);
+
 /// "fp16" for fp16, float16 and FLOAT_16, and so on.
 void copy_float_type(Import& out, const std::string& key, const Setting& from);
 
