@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from axes import FAMILIES
+from axes import FAMILIES, OPTIMIZERS
 from parity import assert_same
 from PIL import Image
 from ranks import RUN, assert_same_change, assert_same_metrics, exported, on
@@ -84,12 +84,10 @@ def test_ranks_combine_with_the_other_settings(project, count, strategy, more):
         assert_same(*(Image.open(folder / f"samples/cat-000003-{index}.png") for folder in (run, alone)))
 
 
-@pytest.mark.covering(model=["miniature"])
+@pytest.mark.covering(model=["miniature"], optimizer=set(OPTIMIZERS) - {"came"})  # which has Adafactor's sums
 @pytest.mark.covering(model=["sdxl-base"], optimizer=["adafactor"])  # which factors a convolution's filters
 @pytest.mark.parametrize("model", ["miniature", "sdxl-base"])
-@pytest.mark.parametrize(
-    "optimizer", ["adamw", "adamw8bit", "lion", "lion8bit", "adafactor", "prodigy", "schedule_free", "sgd"]
-)
+@pytest.mark.parametrize("optimizer", [name for name in OPTIMIZERS if name != "prodigy_schedule_free"])
 def test_every_optimizer_is_right_on_shards_and_its_state_moves_between_them(standin, tmp_path, optimizer, model):
     """An update is one picture, to whose gradients the other ranks add zeros, so those have the same bits."""
     project = Project(tmp_path, MINIATURE if model == "miniature" else standin(model))
@@ -224,6 +222,7 @@ def test_sd35_large_fits_eight_gpus_and_its_sharded_part_falls_with_their_number
         ({"distributed.wrap": ["FluxTransformerBlock"], "distributed.exclude": ["FluxTransformerBlock"]}, ["both"]),
         ({"distributed.nproc": 3, "distributed.shard_ranks": 2}, ["distributed.shard_ranks", "3 ranks"]),
         (FULL | {"optimizer.name": "drifting"}, ["drifting", "distributed.strategy"]),
+        (FULL | {"optimizer.name": "prodigy_schedule_free"}, ["prodigy_schedule_free", "distributed.strategy"]),
         ({"compile.name": "flaky", "compile.fault": "capture"}, ["compile.name", "distributed.strategy"]),
         ({"train.device": "cuda:1"}, ["train.device", "CUDA_VISIBLE_DEVICES"]),
         ({"train.device": "cuda", "distributed.nproc": 64}, ["64 ranks", "--nproc"]),

@@ -4,6 +4,7 @@ Each limit is today's count, rounded up. docs/performance.md has the counts, and
 """
 
 import pytest
+from axes import OPTIMIZERS
 from on_mock import needs_mock
 
 from bench.counted import Job, total
@@ -74,6 +75,8 @@ def test_graphs_cost_few_more_activations(request, family):
 EMA, CLAMP = {"train.ema.decay": 0.9}, {"train.max_grad_value": 1}
 
 
+@pytest.mark.covering(optimizer=set(OPTIMIZERS) - {"came", "muon"})  # which stack their tensors as Adafactor does
+@pytest.mark.covering(optimizer=["schedule_free"])
 @pytest.mark.parametrize(
     ("optimizer", "more", "most"),
     [
@@ -84,13 +87,16 @@ EMA, CLAMP = {"train.ema.decay": 0.9}, {"train.max_grad_value": 1}
         ("schedule_free", {}, 9),
         ("schedule_free", EMA | CLAMP, 11),
         ("adafactor", EMA, 350),
+        ("came", EMA, 520),
+        ("muon", EMA, 270),
+        ("prodigy_schedule_free", EMA, 480),
     ],
 )
 def test_the_optimizer_takes_a_few_launches_and_no_wait_of_its_own(shallow_sdxl, optimizer, more, most):
     """All that a step launches outside its graph."""
     counts = shallow_sdxl.gesso({"optimizer.name": optimizer} | more)
     assert 0 < counts["launches"] - counts["replayed launches"] <= most
-    assert counts["waits"] == 1
+    assert counts["waits"] == (2 if optimizer == "prodigy_schedule_free" else 1)  # which reads its next d
 
 
 def test_transfers_run_beside_the_compute_stream(flux1):

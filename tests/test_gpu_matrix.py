@@ -10,7 +10,7 @@ import random
 
 import pytest
 import torch
-from axes import FAMILIES, UNPADDED, covering
+from axes import FAMILIES, OPTIMIZERS, UNPADDED, covering
 from on_mock import assert_trains_as, needs_mock, on_mock
 from parity import difference
 from PIL import Image
@@ -36,10 +36,7 @@ AXES = {
         "int8": {"memory.quantize": "int8"},
     },
     "adapter": {name: {"adapter.name": name} for name in ("lora", "dora", "lokr", "none")},
-    "optimizer": {
-        name: {"optimizer.name": name}
-        for name in ("adamw", "adamw8bit", "lion", "lion8bit", "adafactor", "prodigy", "schedule_free", "sgd")
-    },
+    "optimizer": {name: {"optimizer.name": name} for name in OPTIMIZERS},
 }
 RUN = {
     "train.steps": 4,
@@ -59,7 +56,7 @@ def makes_sense(case):
     return not (
         (strategy == "cuda-graph" and memory in ("inputs", "pinned", "mapped", "state"))
         or (adapter == "none" and memory == "int8")
-        or (optimizer == "prodigy" and offloads_optimizer(memory, adapter))
+        or (optimizer.startswith("prodigy") and offloads_optimizer(memory, adapter))
     )
 
 
@@ -89,6 +86,8 @@ def test_it_trains_as_on_the_cpu_whenever_the_queued_work_runs(standin, tmp_path
     settings = RUN | ({} if family == "sdxl-base" else {"model.max_tokens": 16})
     for axis, value in zip(AXES.values(), case, strict=True):
         settings |= axis[value]
+    if family in UNPADDED and strategy == "cuda-graph":
+        settings["train.accumulation"] = 2  # each length of caption has its own graph, and some must come again
     expected = project.train(settings | apart("cpu") | {"compile.name": "eager", "train.device": "cpu"})
 
     for order in ["late", "now"] + ["early"] * (memory in ("inputs", "pinned", "mapped", "state")):
@@ -101,8 +100,9 @@ def test_it_trains_as_on_the_cpu_whenever_the_queued_work_runs(standin, tmp_path
         assert (("rms_modulate" if family in UNPADDED else "group_norm") in result.taken) == (strategy != "eager")
         assert (result.record["calls of row kernel"] > 0) == (strategy != "eager")
         assert (result.record["replays"] > result.record["captures"] > 0) == (strategy == "cuda-graph")
-        # Adafactor has a kernel only for tensors of one shape that it steps together, and offloading may part them.
-        assert "the optimizer" in result.taken or (optimizer == "adafactor" and offloads_optimizer(memory, adapter))
+        # These have a kernel only for tensors of one shape that they step together, and offloading may part them.
+        stacks = optimizer in ("adafactor", "came", "muon")
+        assert "the optimizer" in result.taken or (stacks and offloads_optimizer(memory, adapter))
 
 
 @pytest.mark.covering(release=["sdxl-base", "flux2-klein-base-4b"])
