@@ -60,14 +60,16 @@ CASES = {
         "",
     ),
     "kohya, a LoHa": (
-        KOHYA | {"network_module": "lycoris.kohya", "network_args": ["algo=loha", "loraplus_lr_ratio=4"]},
-        {"adapter.lr_ratio": None},
+        KOHYA
+        | {"network_module": "lycoris.kohya", "network_args": ["algo=loha", "loraplus_lr_ratio=4"]}
+        | {"no_metadata": True},
+        {"adapter.lr_ratio": None, "output.tags": False},
         "network_args.loraplus_lr_ratio",
     ),
     "musubi-tuner": (
         MUSUBI + f"--network_args loraplus_lr_ratio=4 --log_with wandb --wandb_api_key {SECRET} "
-        "--optimizer_type pytorch_optimizer.CAME",
-        {"adapter.lr_ratio": 4, "trackers.wandb": "network_train", "optimizer.name": "came"},
+        "--optimizer_type pytorch_optimizer.CAME --no_metadata",
+        {"adapter.lr_ratio": 4, "trackers.wandb": "network_train", "optimizer.name": "came", "output.tags": False},
         "",
     ),
     "diffusers": (

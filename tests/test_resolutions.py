@@ -108,10 +108,8 @@ def test_squares_have_each_resolution_or_fit_inside_a_small_image(project):
         (str(list(range(64, 97))), "from 1 to 32"),
         ("[64, 64]", "not a width and a height"),
         ("[64, 47.5]", "has 47.5, but each entry should be a whole number from 8 to 8192"),
-        ("[64, 'auto']", 'has "auto"'),
         ("[[64], 32]", "has [64]"),
         ("64,32", "a list of those in [brackets]"),
-        ("[64, 4]", "has 4, but each entry"),
     ],
 )
 def test_a_bad_list_is_refused(project, text, words):

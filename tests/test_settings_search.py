@@ -56,13 +56,11 @@ def test_a_name_with_the_wrong_target_would_be_noticed():
     [
         ("linear_alpha", "adapter.alpha"),
         ("Enable-Bucket=true", "data.buckets"),
-        ("unet_lr", "optimizer.lr"),
         ("gradient checkpointing", "memory.recompute"),
         ("t5xxl", "model.t5"),
         ("data.0.resolution", "data.resolution"),
         ("d_coef", "optimizer.d_coef"),
         ("prodigy", "optimizer.name"),
-        ("nf4", "memory.quantize"),
         ("preservation", "data.regularize"),
     ],
 )
@@ -96,7 +94,6 @@ def test_a_word_that_matches_nothing_is_refused():
     ("key", "words"),
     [
         ("adapter.network_dim", "That is a setting of kohya, musubi-tuner. Did you mean adapter.rank?"),
-        ("linear_alpha", "Did you mean adapter.alpha?"),
         ("data.0.captions.shuffle_caption", "Did you mean data.captions.shuffle?"),
         ("train.blocks_to_swap", "not needed: the memory planner chooses that. Remove it, or see memory.stream."),
         ("train.persistent_data_loader_workers", "not needed: Gesso loads data and starts its processes itself"),

@@ -75,6 +75,7 @@ void import_output(Import& out, const KohyaJob& job) {
     if (parent.filename() != name.text())
       out.set("output.dir", (parent / name.text()).string(), folder, "each job has a folder of its own there");
   }
+  copy_no_metadata(out, job.args["no_metadata"]);
   copy_float_type(out, "output.dtype", job.args["save_precision"]);
   if (const Setting form = job.args["save_model_as"];
       job.method == KohyaJob::whole_model && matches("safetensors ckpt", form.word()))

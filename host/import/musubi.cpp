@@ -176,6 +176,7 @@ void import_output(Import& out, const Keys& args) {
   }
   out.copy_path("output.dir", folder);
   if (!out.model_shows("whole")) copy_float_type(out, "output.dtype", args["save_precision"]);
+  copy_no_metadata(out, args["no_metadata"]);
   import_saves(out, args);
   const Setting repository = args["huggingface_repo_id"];
   if (!repository.has_value()) return args.dismiss("huggingface_*", "huggingface_repo_id is not set");

@@ -135,6 +135,11 @@ void copy_wandb(Import& out, const Setting& choice, const Setting& project, cons
   choice.settle(Fate::carried, "the key comes from WANDB_API_KEY");
 }
 
+void copy_no_metadata(Import& out, const Setting& flag) {
+  if (flag.flag())
+    out.set("output.tags", false, flag, "the captions' tags stay out, and the other metadata is written");
+}
+
 bool copy_lr_ratio(Import& out, const Setting& ratio) {
   if (!ratio.is_on()) return false;
   if (out.value("optimizer.lr").is_null()) {

@@ -49,6 +49,9 @@ std::vector<double> set_resolutions(Import& out, const std::string& data, const 
 /// If `choice` is on, or names Weights & Biases among its trackers. `usual` is the project where none is named.
 void copy_wandb(Import& out, const Setting& choice, const Setting& project, const std::string& usual);
 
+/// For a flag that keeps all metadata out of the exports.
+void copy_no_metadata(Import& out, const Setting& flag);
+
 /// LoRA+, once the adapter and the optimizer are set. Returns whether it is in use.
 bool copy_lr_ratio(Import& out, const Setting& ratio);
 
