@@ -168,7 +168,7 @@ def test_a_plan_that_swaps_blocks_says_what_8_bits_would_gain(tmp_path):
 
 
 def test_the_levers_follow_the_measured_rate_of_uploads(tmp_path):
-    project = Project(tmp_path, release_data("releases/flux2-klein-4b"))
+    project = Project(tmp_path, release_data("releases/flux2-klein-base-4b"))
     settings = {"data.0.resolution": 1024, "train.precision": "bf16", "memory.host_budget": "32GiB"}
 
     def levers(bus):

@@ -151,7 +151,8 @@ def test_the_advice_gives_the_time_that_its_setting_does(tmp_path):
     assert "Samples" not in fewer["advice"]
 
 
-# Other trainers' seconds for a LoRA's step. docs/time.md has the sources.
+# Other trainers' seconds for a LoRA's step, as reported by: bmaltais/kohya_ss#1288, SimpleTuner's manual, NVIDIA's NeMo
+# Automodel (second-hand), huggingface/diffusers#9258, musubi-tuner#1008, sorryhyun/anima_lora, and SimpleTuner's again.
 @pytest.mark.parametrize(
     ("release", "card", "resolution", "batch", "settings", "published"),
     [

@@ -4,7 +4,7 @@
 
 namespace gesso {
 
-/// Calculates how long the plan's traced work takes at some speeds. docs/performance.md states how.
+/// Calculates how long the plan's traced work takes at some speeds. docs/time.md states how.
 class StepTime {
  public:
   /// With the plan's own settings and speeds.
