@@ -26,6 +26,7 @@ include(cmake/Cuda.cmake)
 include(cmake/Embed.cmake)
 include(cmake/Plugin.cmake)
 include(cmake/Precompiled.cmake)
+include(cmake/Unity.cmake)
 
 find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS filesystem)
 find_package(nlohmann_json REQUIRED)

@@ -72,6 +72,10 @@ target_link_libraries(pictures PRIVATE gesso_host_headers Boost::headers PkgConf
   "${GESSO_STB}")
 set_target_properties(pictures PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gesso")
 
+foreach(target IN ITEMS gesso_host gesso_host_basics pictures)
+  gesso_unite(${target})
+endforeach()
+
 add_executable(gesso main.cpp)
 target_link_libraries(gesso PRIVATE gesso_host Torch::headers Torch::libraries)
 

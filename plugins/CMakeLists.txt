@@ -1,5 +1,6 @@
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gesso/plugins")
 foreach(plugin IN LISTS GESSO_BUNDLED_PLUGINS)
   add_subdirectory(${plugin})
+  gesso_unite(${plugin})
   install(TARGETS ${plugin} DESTINATION lib/gesso/plugins)
 endforeach()

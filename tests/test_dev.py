@@ -206,6 +206,23 @@ def test_clang_tidy_runs_again_only_when_something_that_a_file_includes_changed(
         assert calls.read_text().count("\n") == total
 
 
+def test_clang_tidy_reads_a_folder_as_one_file_and_names_the_source_of_a_finding(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tidy, "HOME", tmp_path)
+    monkeypatch.setattr(tidy, "BUILD", tmp_path)
+    sources, unit = [tmp_path / "one.cpp", tmp_path / "two.cpp"], tmp_path / "Unity/unity.cxx"
+    unit.parent.mkdir()
+    unit.write_text("".join(f'#include "{source}"\n' for source in sources))
+    for source in sources:
+        source.write_text("good\ngood\n")
+    program = script(tmp_path / "clang-tidy", "[ $1 = --version ] && exit; ! grep -Hn bad $2")
+    (tmp_path / "compile_commands.json").write_text(json.dumps([{"file": str(unit), "command": "c++ unity.cxx"}]))
+    tidy.tidy(str(program), sources)
+    sources[1].write_text("good\nbad\n")
+    with pytest.raises(DevError, match="faults in 1 of 1"):
+        tidy.tidy(str(program), sources)
+    assert capsys.readouterr().out.strip() == f"{sources[1]}:2:bad"
+
+
 @pytest.mark.parametrize(("version", "expected"), [("1.15.1\n", False), ("1.17.6\n", True), ("", False)])
 def test_only_a_libheif_with_plugins_gets_one(monkeypatch, version, expected):
     monkeypatch.setattr(build, "output", lambda *_: version)

@@ -167,3 +167,6 @@ def test_only_the_commonest_tags_fit(project):
     assert 60_000 < len(text) <= 65_536
     assert json.loads(text)["data.0"]["zebra"] == 6
     assert "xxx" not in text
+
+    project.gesso("export", "run", settings={"output.tags": False})
+    assert [file.name for file in project.run.glob("exports/*") if b"zebra" in file.read_bytes()] == []

@@ -288,3 +288,33 @@ def test_without_the_token_there_is_no_page(page, server):
     page.driver.delete_all_cookies()
     page.driver.get(server.address.split("?")[0])
     page.find("body", "The token is missing")
+
+
+def test_captions_are_edited_replaced_and_undone_as_text(project, page):
+    caption, markup = project.photos / "rocket.txt", '<b>a "cat"</b> & <img src=x>'
+    caption.unlink()
+    page.fill(CHOSEN | {"data.0.trigger": "sks"})
+    page.press("Dataset")
+    page.press("No caption 1")
+    page.press("Add caption")
+    caption.write_text("written elsewhere")
+    page.find(".picture textarea").send_keys(markup + "\n")
+    page.find(".editor .error", "changed to “written elsewhere”")
+    page.press("Save caption")
+    page.find(".caption", f"sks, {markup}")
+    page.find(".filters", "No caption 0")
+    page.press("Edit caption")
+    assert page.find(".picture textarea").get_property("value") == caption.read_text() == markup
+    page.press("Cancel")
+
+    page.press("Replace…")
+    page.fill({"replace-old": "<b>", "replace-new": "<i>"})
+    page.find(".caption mark", "<b>")
+    page.press("Replace in 1 caption")
+    page.find("#caption-status", 'Replaced "<b>" with "<i>" in 1 caption.')
+    page.find(".caption", "sks, <i>a")
+    assert not page.all("main :is(b, i), .caption img")
+    for message in ("Undid replacing", "Undid the edit"):
+        page.press("Undo")
+        page.find("#caption-status", message)
+    assert caption.read_text() == "written elsewhere"

@@ -109,9 +109,11 @@ void require_exportable(const TensorMap& values, const RunState& state, at::Scal
 
 void write_exports(const Config& config, const OpenedModel& opened, const Export& what, Weights which,
                    RunFolder& folder) {
+  Metadata metadata = what.metadata;
+  if (!config.output.tags) metadata.erase("ss_tag_frequency");
   for (const ExportForm& form : export_forms(config)) {
     folder.add(what.step, export_name(config, what.step, which, form),
-               [&](const fs::path& path) { form.write(path, opened, what.type, what.metadata); });
+               [&](const fs::path& path) { form.write(path, opened, what.type, metadata); });
   }
 }
 

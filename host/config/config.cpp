@@ -53,10 +53,7 @@ class Reader {
     config_.family = choose_family(root_.child("model"), catalog_);
     config_.model = keep("model", config_.family.options).get<std::string>("path");
     config_.tokenizers = given<std::string>(config_.family.options, "tokenizers").value_or("");
-    if (const void* share = config_.family.component->extension(default_rate_share))
-      scale_default_rate(*static_cast<const double*>(share));
-    if (const Chosen<AdapterKind>& kind = config_.adapter.kind; kind.component != nullptr)
-      scale_default_rate(kind.component->traits(kind.options).default_rate_share);
+    scale_default_rate(config_.share_of_default_rate());
     return std::move(config_);
   }
 
@@ -317,6 +314,7 @@ class Reader {
                                           .value_or(all_exports ? std::numeric_limits<int64_t>::max() : checkpoints),
                       .dtype = given<std::string>(options, "dtype"),
                       .single_file = options.get<bool>("single_file"),
+                      .tags = options.get<bool>("tags"),
                       .disk_wait = options.get<int64_t>("disk_wait"),
                       .hub = {.repo = given<std::string>(options, "hub.repo").value_or(""),
                               .folder = given<std::string>(options, "hub.folder").value_or(""),
@@ -379,6 +377,13 @@ const Trainable* Config::trainable(Role role) const {
 bool Config::is_frozen(Role role) const {
   return std::ranges::none_of(
       trainables, [&](const Trainable& one) { return one.role == role && one.kind == Trainable::Kind::weights; });
+}
+
+double Config::share_of_default_rate() const {
+  const auto* of_family = static_cast<const double*>(family.component->extension(default_rate_share));
+  const Chosen<AdapterKind>& kind = adapter.kind;
+  return (of_family != nullptr ? *of_family : 1) *
+         (kind.component != nullptr ? kind.component->traits(kind.options).default_rate_share : 1);
 }
 
 bool Config::trains(Trainable::Kind kind) const { return std::ranges::count(trainables, kind, &Trainable::kind) > 0; }

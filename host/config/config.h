@@ -154,6 +154,7 @@ struct Config {
     int64_t keep = 0, keep_exports = 0;
     std::optional<std::string> dtype;
     bool single_file = false;
+    bool tags = true;       ///< whether exports list the captions' tags
     int64_t disk_wait = 0;  ///< in seconds
     struct Hub {
       std::string repo, folder;  ///< nothing is pushed without a repository
@@ -171,6 +172,8 @@ struct Config {
   /// Whether the network's own weights stay as they are, so that they may be quantised, and take no gradient.
   bool is_frozen(Role role) const;
   bool trains(Trainable::Kind kind) const;
+  /// Of an optimizer's, that suits the family and the adapter kind.
+  double share_of_default_rate() const;
 };
 
 /// Sampling needs neither data nor a length. To check the settings alone, the model need not be there.

@@ -15,13 +15,13 @@ std::string word(const Options& options, const char* key) {
   return text != nullptr && *text != "auto" ? *text : "";
 }
 
-std::optional<int64_t> number(const Options& options, const char* key) {
+std::optional<int64_t> whole_number(const Options& options, const char* key) {
   const auto* value = options.find<int64_t>(key);
   return value != nullptr ? std::optional(*value) : std::nullopt;
 }
 
-std::vector<int64_t> numbers(const Options& options, const char* key) {
-  if (const auto one = number(options, key)) return {*one};
+std::vector<int64_t> whole_numbers(const Options& options, const char* key) {
+  if (const auto one = whole_number(options, key)) return {*one};
   const auto* list = options.find<std::vector<double>>(key);
   return list != nullptr ? std::vector<int64_t>(list->begin(), list->end()) : std::vector<int64_t>();
 }
@@ -63,9 +63,9 @@ Dataset dataset_from(const Table& table, const Options& options) {
   Dataset dataset{
       .key = table.key,
       .path = options.get<std::string>("path"),
-      .resolutions = numbers(options, "resolution"),
+      .resolutions = whole_numbers(options, "resolution"),
       .buckets = options.get<bool>("buckets"),
-      .repeats = number(options, "repeats"),
+      .repeats = whole_number(options, "repeats"),
       .subfolders = !word(options, "subfolders").empty() || options.get<bool>("subfolders"),
       .numbered_folders = options.get<bool>("numbered_folders"),
       .only_numbered = word(options, "subfolders") == "numbered",

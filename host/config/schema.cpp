@@ -273,6 +273,7 @@ const std::vector<TableSchema>& host_schema() {
                 automatic("keep_exports", integer, "auto is all for adapters and keep for full models", 1, most_steps)),
         choice("dtype", {"auto", "fp32", "fp16", "bf16"}, "The type of exported weights; auto is the compute type"),
         plain("single_file", boolean, false, "Whether a whole model is also exported in the original layout"),
+        plain("tags", boolean, true, "Whether exports list the captions' tags, which model managers show"),
         ranged("disk_wait", integer, 3600, 0, 1e7, "The seconds for which a write is tried again on a full disk"),
         plain("hub.repo", text, unset, "A Hugging Face repository, as owner/name, that each export is pushed to"),
         plain("hub.folder", text, unset, "The folder for them in that repository; its top by default"),

@@ -6,7 +6,7 @@
 namespace gesso {
 namespace {
 
-constexpr int64_t widest_aspect = 4;
+constexpr int64_t widest_bucket = 4;
 
 double ratio(int64_t over, int64_t under) { return static_cast<double>(over) / static_cast<double>(under); }
 
@@ -28,7 +28,7 @@ std::optional<Size> choose_bucket(Size image, int64_t resolution, int64_t multip
   Size best{.width = rounded_down(resolution), .height = rounded_down(resolution)};
   for (int64_t height = best.height; height > 0; height -= step) {
     const Size candidate{.width = rounded_down(resolution * resolution / height), .height = height};
-    if (candidate.width > widest_aspect * height) break;
+    if (candidate.width > widest_bucket * height) break;
     if (mismatch(candidate) < mismatch(best)) best = candidate;
   }
   if (image.height > image.width) std::swap(best.width, best.height);

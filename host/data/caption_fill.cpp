@@ -13,7 +13,7 @@ namespace gesso {
 namespace {
 
 /// Vision models scale an image to about this, or spend tokens on what is larger.
-constexpr int64_t longest_side = 1024;
+constexpr int64_t longest_sent_side = 1024;
 
 class Filler {
  public:
@@ -66,7 +66,7 @@ class Filler {
     try {
       file = set.new_file(image);
       if (fs::exists(fs::symlink_status(file))) return void(++counts_.kept);
-      png = preview_png(image, longest_side);
+      png = preview_png(image, longest_sent_side);
     } catch (const Error& error) {
       return give_up(image, error);
     }

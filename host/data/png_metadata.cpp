@@ -19,7 +19,7 @@ constexpr size_t end_of_header = signature.size() + 25;  // IHDR always comes fi
 /// After the keyword of an iTXt chunk: not compressed, in no particular language.
 constexpr std::string_view plain_utf8 = "\0\0\0\0\0"sv;
 constexpr std::string_view own_keyword = "gesso";
-constexpr int64_t most_chunks = 64, most_bytes = 16 << 20;
+constexpr int64_t most_chunks = 64, most_chunk_bytes = 16 << 20;
 
 std::string big_endian(size_t number) {
   std::string bytes(4, '\0');
@@ -112,7 +112,8 @@ Json png_metadata(const fs::path& file) {
     const int64_t size = boost::endian::load_big_u32(reinterpret_cast<const unsigned char*>(head.data()));
     if (!input || head.ends_with("IDAT")) break;
     const std::streampos next = input.tellg() + std::streamoff(size + 4);
-    if (head.ends_with("iTXt") && size > std::ssize(start) && size <= most_bytes && read(std::ssize(start)) == start) {
+    if (head.ends_with("iTXt") && size > std::ssize(start) && size <= most_chunk_bytes &&
+        read(std::ssize(start)) == start) {
       const Json found = parse_json_or_null(read(size - std::ssize(start)));
       return found.is_object() ? found : Json::object();
     }

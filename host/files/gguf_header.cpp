@@ -13,7 +13,7 @@ namespace {
 
 using Sides = std::vector<int64_t>;
 
-constexpr uint64_t most_entries = 100'000, most_axes = 8, most_tokens = 1 << 22;
+constexpr uint64_t most_entries = 100'000, most_gguf_axes = 8, most_tokens = 1 << 22;
 constexpr size_t largest_header = 100'000'000;
 constexpr std::string_view shape_key = "comfy.gguf.orig_shape.";
 
@@ -156,7 +156,7 @@ class Parser {
       for (uint64_t left = count(number<uint64_t>(), most); left > 0; --left) read();
     };
     if (key.starts_with(shape_key)) {
-      each(most_axes, [&] { shapes_[key.substr(shape_key.size())].push_back(integer(inner).value_or(0)); });
+      each(most_gguf_axes, [&] { shapes_[key.substr(shape_key.size())].push_back(integer(inner).value_or(0)); });
     } else if (key == "tokenizer.ggml.tokens" && inner == Kind::text) {
       each(most_tokens, [&] { header_.tokens.push_back(text()); });
     } else if (key == "tokenizer.ggml.token_type") {
@@ -168,7 +168,7 @@ class Parser {
 
   Listed read_tensor() {
     Listed tensor{.name = std::string(text())};
-    for (uint64_t axes = count(number<uint32_t>(), most_axes); axes > 0; --axes)
+    for (uint64_t axes = count(number<uint32_t>(), most_gguf_axes); axes > 0; --axes)
       tensor.shape.insert(tensor.shape.begin(), number<int64_t>());
     tensor.type = number<uint32_t>();
     tensor.offset = number<uint64_t>();

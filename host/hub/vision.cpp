@@ -22,7 +22,7 @@ constexpr const char* usual_prompt =
 /// Ollama's own is 1, at which small models invent things.
 constexpr double temperature = 0.6;
 /// A model may have to be loaded first, and may run on a CPU.
-constexpr int64_t longest_silence = 900;
+constexpr int64_t most_silent_seconds = 900;
 constexpr int64_t most_errors_in_a_row = 10;
 
 bool has_any(const std::string& text, std::initializer_list<const char*> parts) {
@@ -72,7 +72,7 @@ VisionServer::VisionServer(const std::string& endpoint, std::string model, const
 }
 
 HttpRequest VisionServer::request_for(const std::string& route) const {
-  return {.url = base_ + route + query_, .token = key_, .silent_seconds = longest_silence, .direct = is_local_};
+  return {.url = base_ + route + query_, .token = key_, .silent_seconds = most_silent_seconds, .direct = is_local_};
 }
 
 // There is no limit on tokens, since vLLM refuses one that its context cannot hold.

@@ -7,12 +7,12 @@
 namespace gesso {
 namespace {
 
-using Names = std::map<std::string, std::string>;
+using Renamings = std::map<std::string, std::string>;
 
 /// How llama.cpp names one kind of text model. A layer without a new name is one that no encoder has.
 struct Renaming {
   std::string blocks, new_blocks;
-  Names in_blocks, others;
+  Renamings in_blocks, others;
 
   std::string operator()(const std::string& name) const {
     const size_t dot = std::min(name.rfind('.'), name.size());

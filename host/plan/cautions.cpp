@@ -1,8 +1,5 @@
 #include "plan/cautions.h"
 
-#include <gesso/adapter.h>
-#include <gesso/family.h>
-#include <gesso/family_extensions.h>
 #include <gesso/log.h>
 #include <gesso/objective.h>
 #include <gesso/optimizer.h>
@@ -46,11 +43,7 @@ std::optional<double> usual_rate(const Config& config) {
   constexpr double least_factor = 0.1;  // a default near 1 is a factor on the optimizer's own estimate
   const OptimizerTraits traits = config.optimizer.component->traits(config.optimizer.options);
   if (!traits.follows_rate || traits.default_rate >= least_factor) return std::nullopt;
-  double rate = traits.default_rate;
-  if (const void* share = config.family.component->extension(default_rate_share))
-    rate *= *static_cast<const double*>(share);
-  if (const Chosen<AdapterKind>& kind = config.adapter.kind; kind.component != nullptr)
-    rate *= kind.component->traits(kind.options).default_rate_share;
+  const double rate = traits.default_rate * config.share_of_default_rate();
   return config.is_frozen(Role::denoiser) ? rate : rate * share_for_all_weights;
 }
 

@@ -9,10 +9,10 @@
 namespace gesso {
 namespace {
 
-using Clock = std::chrono::system_clock;
+using WallClock = std::chrono::system_clock;
 
 std::atomic<int> received = 0;
-std::atomic<Clock::time_point> deadline = Clock::time_point::max();
+std::atomic<WallClock::time_point> deadline = WallClock::time_point::max();
 std::atomic<bool> deadline_met = false;
 
 void note_signal(int number) { received = number; }
@@ -49,12 +49,12 @@ void catch_stop_signals() {
   sigaction(SIGPIPE, &action, nullptr);
 }
 
-void stop_at(Clock::time_point moment) { deadline = moment; }
+void stop_at(WallClock::time_point moment) { deadline = moment; }
 
 bool stopped_by_deadline() { return deadline_met; }
 
 int stop_signal() {
-  if (received == 0 && Clock::now() >= deadline.load()) {
+  if (received == 0 && WallClock::now() >= deadline.load()) {
     deadline_met = true;
     received = SIGTERM;
   }

@@ -16,8 +16,8 @@ namespace {
 
 constexpr double epsilon = 1e-6;
 
-struct Sizes {
-  explicit Sizes(const ConfigFile& config)
+struct ConditionerSizes {
+  explicit ConditionerSizes(const ConfigFile& config)
       : source(config.size("source_dim", 1024)),
         width(config.size("model_dim", 1024)),
         heads(config.size("num_attention_heads", 16)),
@@ -30,7 +30,7 @@ struct Sizes {
 };
 
 struct Attention {
-  Attention(const Scope& scope, const Sizes& s, int64_t context)
+  Attention(const Scope& scope, const ConditionerSizes& s, int64_t context)
       : heads(s.heads),
         q(scope / "q_proj", s.width, s.width, Bias::no),
         k(scope / "k_proj", context, s.width, Bias::no),
@@ -53,7 +53,7 @@ struct Attention {
 };
 
 struct ConditionerBlock {
-  ConditionerBlock(const Scope& scope, const Sizes& s)
+  ConditionerBlock(const Scope& scope, const ConditionerSizes& s)
       : self_norm(scope / "norm_self_attn", s.width, epsilon),
         cross_norm(scope / "norm_cross_attn", s.width, epsilon),
         mlp_norm(scope / "norm_mlp", s.width, epsilon),
@@ -134,7 +134,7 @@ class ConditionedText final : public TextEncoder, Unpadded {
  private:
   std::unique_ptr<TextEncoder> qwen_;
   Tokenizer t5_;
-  Sizes sizes_;
+  ConditionerSizes sizes_;
   int64_t filled_rows_;
   Embedding tokens_;
   Linear out_;

@@ -17,7 +17,7 @@ using namespace gesso;
 
 namespace {
 
-constexpr int64_t most_tokens = 512;
+constexpr int64_t most_t5_tokens = 512;
 const std::string kontext_pipeline = "FluxKontextPipeline";
 
 /// Fill's mask is not scaled down: each square of pixels that a latent spans becomes channels.
@@ -39,8 +39,8 @@ class Flux1 final : public Model {
             files, options, networks)),
         t5_(parts::t5_encoder(
             {"text_encoder_2",
-             parts::token_count(options, recommended_.size("max_tokens", sizes_.guided ? most_tokens : 256),
-                                most_tokens)},
+             parts::token_count(options, recommended_.size("max_tokens", sizes_.guided ? most_t5_tokens : 256),
+                                most_t5_tokens)},
             files, options, networks)),
         vae_({.scaling = 0.3611, .shift = 0.1159}, files, options, networks),
         transformer_(networks.add(denoiser_spec(Generation::flux1)), sizes_),

@@ -31,5 +31,9 @@ target_link_libraries(gesso_core PUBLIC gesso_headers PRIVATE gesso_core_basics 
 gesso_use_torch(gesso_core)
 add_library(Gesso::core ALIAS gesso_core)
 
+foreach(target IN ITEMS gesso_core gesso_core_basics gesso_tokenizers)
+  gesso_unite(${target})
+endforeach()
+
 install(TARGETS gesso_core DESTINATION lib)
 install(DIRECTORY include/ "${CMAKE_CURRENT_BINARY_DIR}/include/" DESTINATION include)

@@ -11,7 +11,7 @@ from tools.dev.shell import BUILD, CORES, HOME, ROOT, DevError, is_current, outp
 
 USUAL_CARDS = (75, 80, 90)  # for a machine without any
 
-# With these, ccache can keep objects that were compiled against a precompiled header, and share them between clones.
+# With these, ccache can keep objects that were compiled against a precompiled header.
 CCACHE = {
     "CCACHE_DIR": str(HOME / "ccache"),
     "CCACHE_BASEDIR": str(ROOT),

@@ -16,7 +16,8 @@ from tools.dev.shell import BUILD, CORES, HOME, ROOT, DevError, output, run, say
 # Each with a source that has its flags.
 SHARED_HEADERS = {
     "CMakeFiles/gesso_precompiled.dir/cmake_pch.hxx": BUILD / "precompiled.cpp",
-    "host/CMakeFiles/gesso_host_basics.dir/cmake_pch.hxx": ROOT / "host/util/text.cpp",
+    "host/CMakeFiles/gesso_host_basics.dir/cmake_pch.hxx": BUILD
+    / "host/CMakeFiles/gesso_host_basics.dir/Unity/unity_util_cxx.cxx",
 }
 INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
@@ -50,17 +51,37 @@ def project_files(source: Path, folders: Sequence[Path]) -> list[Path]:
     return found
 
 
-def receipt(setup: str, source: Path, flags: list[str]) -> Path:
-    """The file that exists if this source has passed."""
+def parts_of(unit: Path) -> list[Path]:
+    """The sources that the build compiles as this one file."""
+    return [Path(name) for name in included_by(unit)] if unit.parent.name == "Unity" else [unit]
+
+
+def joined(unit: Path) -> Path:
+    """Its sources' text in one file, since the checks for what is unused pass over included files."""
+    parts = parts_of(unit)
+    if len(parts) == 1:
+        return parts[0]
+    file = BUILD / "tidy" / f"{unit.parents[1].stem}-{unit.stem}.cpp"
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("".join(part.read_text() for part in parts))
+    return file
+
+
+def receipt(setup: str, unit: Path, flags: list[str]) -> Path:
+    """The file that exists if this unit has passed."""
     folders = [Path(flag[2:]) for flag in flags if flag.startswith(f"-I{ROOT}")]
-    contents = [setup, *flags, *(f"{file}\n{file.read_text()}" for file in project_files(source, folders))]
+    contents = [setup, *flags, *(f"{file}\n{file.read_text()}" for file in project_files(unit, folders))]
     return HOME / "tidy" / hashlib.sha256("\0".join(contents).replace(str(ROOT), "").encode()).hexdigest()
 
 
-def check(program: str, source: Path, flags: list[str], passed: Path) -> bool:
-    result = subprocess.run([program, "--quiet", source, "--", *flags], capture_output=True, text=True, check=False)
+def check(program: str, unit: Path, flags: list[str], passed: Path) -> bool:
+    parts, file = parts_of(unit), joined(unit)
+    command: list[str | Path] = [program, "--quiet", file, "--", *flags, f"-iquote{parts[0].parent}"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
-        print(result.stdout or result.stderr, flush=True)
+        places = [f"{part}:{line + 1}" for part in parts for line in range(part.read_text().count("\n"))]
+        place = re.compile(rf"{re.escape(str(file))}:(\d+)")
+        print(place.sub(lambda found: places[int(found[1]) - 1], result.stdout or result.stderr), flush=True)
         return False
     passed.parent.mkdir(exist_ok=True)
     passed.touch()
@@ -81,23 +102,24 @@ def tidy(program: str, sources: Sequence[Path]) -> None:
     commands = {
         Path(entry["file"]): entry["command"] for entry in json.loads((BUILD / "compile_commands.json").read_text())
     }
+    units = {part: unit for unit in sorted(commands, key=lambda unit: len(parts_of(unit))) for part in parts_of(unit)}
     jobs = {}
     for source in sources:
-        if source in commands:
-            jobs[source] = (cuda_flags if source.suffix == ".cu" else clang_flags)(commands[source])
+        if unit := units.get(source):
+            jobs[unit] = (cuda_flags if source.suffix == ".cu" else clang_flags)(commands[unit])
         elif source.suffix == ".cu" or source.parent == ROOT / "tests/gpu/mock":
             say(f"Skipping {source.relative_to(ROOT)}: this build lacks the CUDA that it needs")
         else:
             raise DevError(f"No target builds {source.relative_to(ROOT)}. Add it to one, or delete it.")
     setup = output(program, "--version").split("Host CPU")[0] + (ROOT / ".clang-tidy").read_text()
-    receipts = {source: receipt(setup, source, flags) for source, flags in jobs.items()}
-    waiting = [source for source in jobs if not receipts[source].exists()]
+    receipts = {unit: receipt(setup, unit, flags) for unit, flags in jobs.items()}
+    waiting = [unit for unit in jobs if not receipts[unit].exists()]
     for header, example in SHARED_HEADERS.items():
-        sharing = [source for source in waiting if header in commands[source]]
+        sharing = [unit for unit in waiting if header in commands[unit]]
         precompiled = precompile(program, header, clang_flags(commands[example])) if len(sharing) > CORES else []
-        for source in sharing:
-            jobs[source] += precompiled
+        for unit in sharing:
+            jobs[unit] += precompiled
     with ThreadPoolExecutor(CORES) as pool:
-        results = list(pool.map(lambda source: check(program, source, jobs[source], receipts[source]), waiting))
+        results = list(pool.map(lambda unit: check(program, unit, jobs[unit], receipts[unit]), waiting))
     if not all(results):
         raise DevError(f"clang-tidy found faults in {results.count(False)} of {len(jobs)} files.")

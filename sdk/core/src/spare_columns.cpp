@@ -15,7 +15,7 @@ struct Unclaimed {
 };
 
 const AmpleMemory* ample = nullptr;
-std::mutex mutex;
+std::mutex spares_mutex;
 std::vector<Unclaimed> unclaimed;
 
 }  // namespace
@@ -30,14 +30,14 @@ Tensor empty_with_spare_columns(const Tensor& x) {
   shape.back() += spare;
   if (spare == 0) return x.new_empty(shape);
   Tensor result = x.new_empty(shape).narrow(-1, 0, x.size(-1)).detach();
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(spares_mutex);
   std::erase_if(unclaimed, [](const Unclaimed& one) { return one.storage.expired(); });
   unclaimed.push_back({result.storage().getWeakStorageImpl(), result.sizes().vec(), result.strides().vec(), spare});
   return result;
 }
 
 Tensor claim_spare_columns(const Tensor& x, int64_t count) {
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(spares_mutex);
   const auto found = std::ranges::find_if(unclaimed, [&](const Unclaimed& one) {
     return one.storage._unsafe_get_target() == x.storage().unsafeGetStorageImpl() && x.storage_offset() == 0 &&
            x.sizes() == one.sizes && x.strides() == one.strides && count <= one.spare;

@@ -1,0 +1,18 @@
+# gesso_unite(target)
+# Compiles the target's sources a folder at a time, and the importers a trainer at a time. Most of a file's time goes into
+# LibTorch's and the JSON library's templates, which its neighbours instantiate too. Files with flags of their own stay apart.
+function(gesso_unite target)
+  get_target_property(folder ${target} SOURCE_DIR)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    get_filename_component(path "${source}" ABSOLUTE BASE_DIR "${folder}")
+    get_filename_component(group "${path}/.." ABSOLUTE)
+    get_filename_component(group "${group}" NAME)
+    if(path MATCHES "/import/(ai_toolkit|diffusers|kohya|musubi|onetrainer|simpletuner)[^/]*$")
+      set(group "${CMAKE_MATCH_1}")
+    endif()
+    set_source_files_properties("${path}" TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP "${group}")
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
+endfunction()
