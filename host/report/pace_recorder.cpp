@@ -19,7 +19,8 @@ double median(std::vector<double> values) {
 // The first step also pays for the start. Steps with a new shape count only for lack of others.
 void PaceRecorder::add(int64_t step, double seconds, bool typical) {
   constexpr int64_t enough = 4096;
-  if (++steps_ == 1 || steps_ > enough) return;
+  ++steps_;
+  if (steps_ == 1 || steps_ > enough) return;
   const StepTime time(plan_, opened_.network(Role::denoiser));
   const Draws draws = plan_.data.order.draws_of(step);
   double pixels = 0;
