@@ -74,12 +74,7 @@ std::string family_text(const Json& info) {
 }
 
 /// Thumbnails and lists of tags run to pages, which --json has whole.
-std::string shortened(std::string text) {
-  size_t end = 160;
-  if (text.size() <= end) return text;
-  while (end > 0 && (static_cast<unsigned char>(text[end]) & 0xc0) == 0x80) --end;
-  return text.replace(end, text.size(), "...");
-}
+std::string shortened(const std::string& text) { return cut_short(text, 160, "..."); }
 
 }  // namespace
 

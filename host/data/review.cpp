@@ -59,12 +59,15 @@ std::vector<Problem> CaptionCheck::problems(const Image& image) const {
   return {{.kind = Problem::cut_caption, .detail = join(cutting)}};
 }
 
+Dataset without_stops(Dataset dataset) {
+  dataset.excludes_damaged = true;
+  if (std::string& missing = dataset.caption_files.missing; missing.empty() || missing == "stop") missing = "empty";
+  return dataset;
+}
+
 Review review_datasets(const Config& config, const OpenedModel& opened) {
-  std::vector<Dataset> datasets = config.data;
-  for (Dataset& dataset : datasets) {
-    dataset.excludes_damaged = true;
-    if (std::string& missing = dataset.caption_files.missing; missing.empty() || missing == "stop") missing = "empty";
-  }
+  std::vector<Dataset> datasets;
+  std::ranges::transform(config.data, std::back_inserter(datasets), without_stops);
   Manifest manifest = scan_datasets(datasets, scan_settings(config, opened));
   const CaptionCheck captions(opened);
   Review review{.images = each_file_once(std::move(manifest.images)),

@@ -51,6 +51,9 @@ struct Review {
   std::string warning;
 };
 
+/// With settings under which a scan passes over a damaged file, and takes a missing caption as empty.
+Dataset without_stops(Dataset dataset);
+
 /// A damaged file or a missing caption, which would stop a run, does not stop this.
 Review review_datasets(const Config& config, const OpenedModel& opened);
 

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "data/image_codec.h"
+#include "util/printable.h"
 #include "util/text.h"
 
 namespace gesso {
@@ -17,13 +18,6 @@ constexpr size_t longest_label = 600;  // bytes
 
 using Colour = std::array<uint8_t, 3>;
 constexpr Colour empty_cell{200, 200, 200}, marker{178, 236, 190};
-
-std::string shortened(const std::string& label) {
-  if (label.size() <= longest_label) return label;
-  size_t end = longest_label;
-  while (end > 0 && (static_cast<uint8_t>(label[end]) & 0xc0) == 0x80) --end;  // to the start of a character
-  return label.substr(0, end) + "…";
-}
 
 }  // namespace
 
@@ -47,7 +41,8 @@ Sheet::Sheet(const std::vector<Column>& columns, std::vector<Row> rows, const st
   size_ = {.width = left(columns.size()), .height = head_height + 2 * gap_};
   std::vector<Lettering> sides;
   for (const Row& row : rows_) {
-    sides.push_back(image_codec().letter(shortened(row.label), font, std::min(size_.width - 2 * gap_, 120 * font)));
+    sides.push_back(image_codec().letter(cut_short(row.label, longest_label, "…"), font,
+                                         std::min(size_.width - 2 * gap_, 120 * font)));
     tops_.push_back(size_.height + sides.back().size.height + 2 * gap_);
     size_.height = tops_.back() + row.cell.height + gap_;
   }

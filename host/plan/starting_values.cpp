@@ -5,6 +5,7 @@
 #include <set>
 
 #include "data/input_rules.h"
+#include "data/review.h"
 #include "data/variants.h"
 #include "plan/cautions.h"
 #include "util/embedded.h"
@@ -30,10 +31,8 @@ std::vector<Image> subject_images(const Config& config, const OpenedModel& opene
   std::vector<Dataset> datasets = config.data;
   ScanSettings settings = scan_settings(config, opened);
   for (Dataset& dataset : datasets) {
-    dataset.excludes_damaged = true;
+    dataset = without_stops(dataset);
     dataset.holdout = 0;
-    if (dataset.caption_files.missing.empty() || dataset.caption_files.missing == "stop")
-      dataset.caption_files.missing = "empty";
     if (dataset.inputs.empty() && settings.inputs.use != InputRules::inpainting) settings.inputs = {};
   }
   try {

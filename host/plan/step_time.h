@@ -24,8 +24,6 @@ class StepTime {
   /// Of the VAE's or the text encoders' work.
   double encoders(const Load& load) const;
 
-  const BlockBytes& bytes() const { return bytes_; }
-
  private:
   /// What becomes of a load at the traced size, if the image has that many times the pixels.
   Load grown(const Load& load, double growth) const;

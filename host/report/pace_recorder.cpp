@@ -2,8 +2,6 @@
 
 #include <bit>
 
-#include "plan/step_time.h"
-
 namespace gesso {
 namespace {
 
@@ -21,15 +19,14 @@ void PaceRecorder::add(int64_t step, double seconds, bool typical) {
   constexpr int64_t enough = 4096;
   ++steps_;
   if (steps_ == 1 || steps_ > enough) return;
-  const StepTime time(plan_, opened_.network(Role::denoiser));
   const Draws draws = plan_.data.order.draws_of(step);
   double pixels = 0;
   for (const Draw& draw : draws) pixels += static_cast<double>(plan_.data.image(draw).pixels());
   const auto images = static_cast<double>(draws.size());
-  (typical ? typical_ : others_).push_back(seconds / time.step(images, pixels / images));
+  (typical ? typical_ : others_).push_back(seconds / time_.step(images, pixels / images));
 
   if (!std::has_single_bit(static_cast<uint64_t>(steps_)) && step < plan_.schedule.steps) return;
-  const double calculated = time.mean_step();
+  const double calculated = time_.mean_step();
   plan_.forecast.pace.save_with(
       {.calculated = calculated, .measured = calculated * median(typical_.empty() ? others_ : typical_)});
 }

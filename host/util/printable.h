@@ -26,4 +26,11 @@ inline std::string printable(const std::string& text) {
   return shown;
 }
 
+/// If it is longer, the whole characters among its first `most` bytes, and then `ending`.
+inline std::string cut_short(std::string text, size_t most, const char* ending) {
+  if (text.size() <= most) return text;
+  while (most > 0 && (text[most] & 0xc0) == 0x80) --most;
+  return text.replace(most, text.size(), ending);
+}
+
 }  // namespace gesso
